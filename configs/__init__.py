@@ -1,0 +1,1 @@
+"""The shipped device profiles, installed as `hpu_attn.configs`."""

@@ -1,0 +1,42 @@
+format_version: 1
+name: gaudi1
+memory_gb:
+  value: 32
+  basis: published
+  source: Intel's specification of the HL-205 board
+bandwidth_gb_s:
+  value: 1000
+  basis: published
+  source: Intel's specification of the HL-205 board
+fp8_max:
+  value: null
+  basis: published
+  source: First-generation Gaudi has no FP8 type
+block_size:
+  value: 128
+  basis: published
+  source: vllm-gaudi's default, which it recommends for the matrix engine
+decode_graphs:
+  value: 80
+  basis: estimated
+  source: Enough to pad no more than vllm-gaudi's defaults; see hpu-attn buckets
+prompt_graphs:
+  value: 50
+  basis: estimated
+  source: Enough to pad no more than vllm-gaudi's defaults; see hpu-attn buckets
+seconds_per_graph:
+  value: 5
+  basis: estimated
+  source: Users of vllm-gaudi report 0.7 to 14 s a bucket, depending on the model
+gathered_block_cost:
+  value: 0.94
+  basis: estimated
+  source: No comparison is published for this generation; Gaudi 2's figure is used
+sliced_block_cost:
+  value: 1.0
+  basis: estimated
+  source: The unit in which the gathered cost is given
+hysteresis:
+  value: 0.03
+  basis: estimated
+  source: Below the smallest published gap between the paths

@@ -1,0 +1,43 @@
+format_version: 1
+name: gaudi3
+memory_gb:
+  value: 128
+  basis: published
+  source: Intel's specification of the HL-325L board
+bandwidth_gb_s:
+  value: 3700
+  basis: published
+  source: Intel's specification of the HL-325L board
+fp8_max:
+  value: 448
+  basis: published
+  source: Gaudi 3's e4m3 has the range of torch.float8_e4m3fn
+block_size:
+  value: 128
+  basis: published
+  source: vllm-gaudi's default, which it recommends for the matrix engine
+decode_graphs:
+  value: 80
+  basis: estimated
+  source: Enough to pad no more than vllm-gaudi's defaults; see hpu-attn buckets
+prompt_graphs:
+  value: 50
+  basis: estimated
+  source: Enough to pad no more than vllm-gaudi's defaults; see hpu-attn buckets
+seconds_per_graph:
+  value: 5
+  basis: estimated
+  source: Users of vllm-gaudi report 0.7 to 14 s a bucket, depending on the model
+gathered_block_cost:
+  value: 1.3
+  basis: estimated
+  source: From throughput in vLLM's "Support Contiguous Cache Fetch", where contiguous
+    gains 9-22%, taking attention to be about half of a step
+sliced_block_cost:
+  value: 1.0
+  basis: estimated
+  source: The unit in which the gathered cost is given
+hysteresis:
+  value: 0.03
+  basis: estimated
+  source: Below the smallest published gap between the paths

@@ -1,0 +1,156 @@
+"""Paged attention: `plan` on the host once per step, `run` on the device once per layer."""
+
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpu_attn.cache.fp8 import fp8_max
+from hpu_attn.cache.layout import FP8, CacheLayout, check_tokens
+from hpu_attn.cache.storage import KVCache
+from hpu_attn.device.registry import device_for, profile_for
+from hpu_attn.errors import InputError, positive_int
+from hpu_attn.kernels.dispatch import choose_kernel, run_part
+from hpu_attn.kernels.scoring import Scoring
+from hpu_attn.planning.batch import read_batch
+from hpu_attn.planning.planner import Planner
+from hpu_attn.planning.shapes import Part
+from hpu_attn.settings import Settings
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What one step reads. It serves every layer that has the same layout and window."""
+
+    path: str  # "gather" or "contiguous"
+    reason: str  # one sentence: what decided
+    blocks_read: int  # padding included
+    _layout: CacheLayout = field(repr=False)
+    _window: int | None = field(repr=False)
+    _tokens: int = field(repr=False)
+    _parts: tuple[tuple[Part, Tensor], ...] = field(repr=False)  # each with its index on the device
+    _order: Tensor | None = field(repr=False)  # the queries in the parts' order, if that differs
+
+
+class PagedAttention:
+    """Causal attention over a `KVCache`, for decode, prefill and any mix of them.
+
+    Args:
+        scale: multiplies q.k; by default 1 / sqrt(head_size).
+        sliding_window: a query sees the last so many positions, its own included.
+        alibi_slopes: per head; adds slope * (key position - query position).
+        logit_softcap: c in c * tanh(scaled logit / c), applied before ALiBi.
+        sinks: per head, one more logit that has no value.
+        profile: a name such as "gaudi3" or a file; by default HPU_ATTN_PROFILE or the device's.
+        kernel: "portable" or "fused"; by default HPU_ATTN_KERNEL or the device's fastest.
+    """
+
+    def __init__(
+        self,
+        layout: CacheLayout,
+        num_heads: int,
+        *,
+        scale: float | None = None,
+        sliding_window: int | None = None,
+        alibi_slopes: Any = None,
+        logit_softcap: float | None = None,
+        sinks: Any = None,
+        profile: str | PathLike[str] | None = None,
+        kernel: str | None = None,
+    ) -> None:
+        self.layout = layout
+        self.num_heads = positive_int("num_heads", num_heads)
+        if self.num_heads % layout.num_kv_heads:
+            raise InputError(
+                f"num_heads={num_heads} is not divisible by num_kv_heads={layout.num_kv_heads}."
+            )
+        self._settings = Settings.from_env()
+        self._device = device_for(layout.device)
+        self._profile = profile_for(self._device, profile)
+        if layout.dtype == FP8:
+            fp8_max(self._profile)
+        self.kernel = choose_kernel(self._settings.kernel if kernel is None else kernel, self._device)
+        self._scoring = Scoring.checked(
+            self.num_heads,
+            self._device.torch_device,
+            scale=layout.head_size**-0.5 if scale is None else scale,
+            sliding_window=sliding_window,
+            alibi_slopes=alibi_slopes,
+            logit_softcap=logit_softcap,
+            sinks=sinks,
+        )
+        self._planner = Planner(self._profile, self._settings.contiguous, self._scoring.window)
+
+    def plan(self, block_tables: Any, seq_lens: Any, query_lens: Any = None) -> Plan:
+        """Plan a step.
+
+        `block_tables` is a list of lists, or a padded array or tensor. `seq_lens` include the
+        queries, whose keys and values must be written before `run`. `query_lens` default to ones.
+        """
+        layout = self.layout
+        batch = read_batch(block_tables, seq_lens, query_lens, layout.num_blocks, layout.block_size)
+        step = self._planner.plan(batch)
+        order = None
+        if len(step.parts) > 1:
+            places = np.concatenate([part.places for part in step.parts])
+            if (np.diff(places) < 0).any():
+                order = self._to_device(np.stack([places, places.argsort()]))
+        return Plan(
+            step.path,
+            step.reason,
+            sum(part.shape.blocks for part in step.parts),
+            layout,
+            self._scoring.window,
+            sum(len(part.places) for part in step.parts),
+            tuple((part, self._to_device(part.index)) for part in step.parts),
+            order,
+        )
+
+    def run(self, query: Tensor, cache: KVCache, plan: Plan) -> Tensor:
+        """[tokens, heads, head_size] in and out, with the sequences' queries end to end."""
+        self._check(query, cache, plan)
+        if not plan._parts:
+            return torch.empty_like(query)
+        query = query.detach()
+        if plan._order is not None:
+            query = query.index_select(0, plan._order[0])
+        outputs, start = [], 0
+        for part, index in plan._parts:
+            queries = query[start : start + len(part.places)]
+            outputs.append(self._run_part(queries, cache, part, index))
+            start += len(part.places)
+        output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        return output if plan._order is None else output.index_select(0, plan._order[1])
+
+    def _run_part(self, query: Tensor, cache: KVCache, part: Part, index: Tensor) -> Tensor:
+        return run_part(self.kernel, query, cache, part.shape, index, self._scoring, part.index)
+
+    def _to_device(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.layout.device)
+
+    def _check_cache(self, cache: KVCache) -> None:
+        if not isinstance(cache, KVCache):
+            raise InputError(f"cache must be a KVCache, not {type(cache).__name__}.")
+        if cache.layout != self.layout:
+            raise InputError(f"The cache has another layout: {cache.layout}, not {self.layout}.")
+
+    def _check(self, query: Tensor, cache: KVCache, plan: Plan) -> None:
+        self._check_cache(cache)
+        if not isinstance(plan, Plan):
+            raise InputError(f"plan must come from PagedAttention.plan, not {type(plan).__name__}.")
+        if plan._layout != self.layout:
+            raise InputError(
+                f"The plan was made for another layout: {plan._layout}, not {self.layout}."
+            )
+        window = self._scoring.window
+        if plan._window is not None and (window is None or window > plan._window):
+            raise InputError(
+                f"The plan was made for sliding_window={plan._window}, so it lacks blocks that "
+                f"sliding_window={window} needs. Plan with the widest window."
+            )
+        check_tokens("query", query, self.num_heads, self.layout)
+        if len(query) != plan._tokens:
+            raise InputError(f"query has {len(query)} tokens but the plan has {plan._tokens}.")

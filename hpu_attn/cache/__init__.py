@@ -1,0 +1,1 @@
+"""The paged KV cache: its layout, writes and block moves."""

@@ -1,0 +1,19 @@
+"""Rounding to FP8 (e4m3), within what the device can represent."""
+
+import torch
+from torch import Tensor
+
+from hpu_attn.cache.layout import FP8
+from hpu_attn.errors import InputError
+from hpu_attn.profiles import Profile
+
+
+def fp8_max(profile: Profile) -> float:
+    if profile.fp8_max is None:
+        raise InputError(f"The {profile.name} profile has no FP8 ({FP8}). Use bfloat16 instead.")
+    return min(profile.fp8_max, torch.finfo(FP8).max)
+
+
+def quantise(values: Tensor, scale: float | Tensor, maximum: float) -> Tensor:
+    """Clamp first: a cast turns what is too large into NaN or Inf, depending on the device."""
+    return (values.float() / scale).clamp(-maximum, maximum).to(FP8)

@@ -1,0 +1,101 @@
+"""One layer's keys and values."""
+
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpu_attn.cache.fp8 import fp8_max, quantise
+from hpu_attn.cache.layout import FP8, CacheLayout, check_indices, check_tokens
+from hpu_attn.device.graphs import readable_on_host
+from hpu_attn.device.registry import device_for, profile_for
+from hpu_attn.errors import InputError, positive_float
+from hpu_attn.planning.batch import integers
+
+
+class KVCache:
+    """K and V as [slots, kv_heads, head_size], with one private block at the end for padding.
+
+    Stored values are always finite, so a masked slot adds an exact zero and no kernel has to copy V
+    to clean it. A value that is not finite is stored as zeros under a key of NaN: the queries that
+    see it still get NaN, and no others do.
+
+    An FP8 cache stores `key / key_scale` and `value / value_scale`, saturated at the maximum that
+    `profile` gives (by default, the device's).
+    """
+
+    def __init__(
+        self,
+        layout: CacheLayout,
+        *,
+        key_scale: float = 1.0,
+        value_scale: float = 1.0,
+        profile: str | PathLike[str] | None = None,
+    ) -> None:
+        self.layout = layout
+        self.key_scale = positive_float("key_scale", key_scale)
+        self.value_scale = positive_float("value_scale", value_scale)
+        self.device = device_for(layout.device)
+        self._fp8_max = None
+        if layout.dtype == FP8:
+            self._fp8_max = fp8_max(profile_for(self.device, profile))
+        elif (key_scale, value_scale) != (1, 1):
+            raise InputError(
+                f"key_scale={key_scale} and value_scale={value_scale} apply only to an FP8 cache, "
+                f"not to {layout.dtype}."
+            )
+        shape = (layout.num_slots + layout.block_size, layout.num_kv_heads, layout.head_size)
+        # A cache made in inference mode could not be written outside it.
+        with torch.inference_mode(False):
+            self.key = torch.zeros(shape, dtype=layout.dtype, device=layout.device)
+            self.value = torch.zeros_like(self.key)
+
+    def write(self, key: Tensor, value: Tensor, slot_mapping: Any) -> None:
+        """Store [tokens, kv_heads, head_size] at `slot_mapping` [tokens]. Slot -1 is skipped.
+
+        Slots on the host are checked. Checking those on an accelerator would stall it, so there a
+        slot out of range is skipped too.
+        """
+        check_tokens("key", key, self.layout.num_kv_heads, self.layout)
+        check_tokens("value", value, self.layout.num_kv_heads, self.layout)
+        slots = self._checked_slots(slot_mapping)
+        if not len(key) == len(value) == len(slots):
+            raise InputError(
+                f"key has {len(key)} tokens, value {len(value)} and slot_mapping {len(slots)}, "
+                "but they must be equal."
+            )
+        self.store(key.detach(), value.detach(), slots)
+
+    def store(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
+        """`write` for int64 slots on the device, without the checks: this is what a graph holds."""
+        # Zero times a finite number is zero, and times anything else is NaN.
+        poison = (value * 0).sum(-1, keepdim=True)
+        key, value = key + poison, torch.where(poison == 0, value, 0)
+        if self._fp8_max is not None:
+            key = quantise(key, self.key_scale, self._fp8_max)
+            value = quantise(value, self.value_scale, self._fp8_max)
+        scratch = self.layout.num_slots
+        slots = torch.where((slots >= 0) & (slots < scratch), slots, scratch)
+        self.device.copy_rows(self.key, slots, key)
+        self.device.copy_rows(self.value, slots, value)
+
+    def _checked_slots(self, slots: Any) -> Tensor:
+        layout = self.layout
+        if isinstance(slots, Tensor):
+            if slots.device not in (layout.device, torch.device("cpu")):
+                raise InputError(
+                    f"slot_mapping is on device {slots.device} but the cache is on {layout.device}."
+                )
+            if slots.shape != (0,):  # torch.tensor([]) is float
+                check_indices("slot_mapping", slots, (torch.int32, torch.int64))
+        else:
+            slots = torch.tensor(integers("slot_mapping", slots, 1))
+        if readable_on_host(slots):
+            host = slots.numpy()
+            if (wrong := (host < -1) | (host >= layout.num_slots)).any():
+                raise InputError(
+                    f"Token {wrong.argmax()} has slot {host[wrong.argmax()]}, out of range for a "
+                    f"cache of {layout.num_slots} slots. Use 0 to {layout.num_slots - 1}, or -1."
+                )
+        return slots.to(layout.device, torch.int64)

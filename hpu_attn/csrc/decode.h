@@ -1,0 +1,280 @@
+// Decode: one pass over K and V in the order that they lie in memory, all heads of a slot at once.
+// Memory sets the pace, so each tile of slots is prefetched while the one before is computed.
+#pragma once
+
+#include "problem.h"
+
+namespace {
+
+// Consecutive slots that one query sees. `age` is that of the first.
+struct Tile { int64_t slot, count, age; };
+
+// Requests the next tile's cache lines a few at a time, between the sums.
+struct Prefetcher {
+  const char *next, *end;
+  template <int Bytes>
+  INLINE void advance() {
+    UNROLL for (int i = 0; i < Bytes; i += 64) __builtin_prefetch(next + i, 0, 2);
+    next = std::min(next + Bytes, end);
+  }
+};
+
+// A running softmax for all heads of one query: [peak, total] per head, then the weighted values.
+struct Running {
+  float *peak, *total, *values;
+  Running(const Problem& p, float* memory)
+      : peak(memory), total(peak + round_up(p.heads, W)), values(total + round_up(p.heads, W)) {}
+  static int64_t floats(const Problem& p) {
+    return 2 * round_up(p.heads, W) + p.heads * p.padded_size();
+  }
+};
+
+template <class T>
+class Decoder {
+ public:
+  static constexpr int kMostSlots = 64;
+
+  explicit Decoder(const Problem& problem)
+      : p(problem), width(round_up(p.heads, W)), size(p.padded_size()), stride(p.slot_size()),
+        query(p.heads * size), slopes(width), weights((kMostSlots + 8) * width) {
+    if (p.slopes) std::copy_n(p.slopes, p.heads, &slopes[0]);
+  }
+
+  void run(int64_t row, const Tile* tile, const Tile* end, Running state) {
+    for (int64_t h = 0; h < p.heads; ++h)
+      for (int64_t d = 0; d < p.size; ++d)
+        query[h * size + lane_of<T>(d)] = p.query[(row * p.heads + h) * p.size + d];
+    std::fill_n(state.peak, width, kNoPeak);
+    std::fill_n(state.total, Running::floats(p) - width, 0.f);
+    const T *key = static_cast<const T*>(p.key), *value = static_cast<const T*>(p.value);
+    for (; tile != end; ++tile) {
+      const Tile& next = tile + 1 != end ? tile[1] : *tile;
+      const T *keys = key + tile->slot * stride, *values = value + tile->slot * stride;
+      ahead = lines_of(value, *tile);
+      for_head_groups([&](auto heads, int64_t head, int64_t offset) {
+        score<heads()>(keys + offset, tile->count, head);
+      });
+      update_softmax(*tile, state);
+      ahead = lines_of(key, next);
+      for_head_groups([&](auto heads, int64_t head, int64_t offset) {
+        weigh<heads()>(values + offset, tile->count, head, state.values + head * size);
+      });
+    }
+  }
+
+ private:
+  Prefetcher lines_of(const T* base, const Tile& tile) const {
+    const T* first = base + tile.slot * stride;
+    return {(const char*)first, (const char*)(first + tile.count * stride)};
+  }
+
+  // Up to four query heads share each load of their KV head.
+  template <class Visit>
+  INLINE void for_head_groups(Visit visit) {
+    const int64_t group = p.group();
+    for (int64_t g = 0; g < p.kv_heads; ++g)
+      for (int64_t r = 0; r < group; r += 4) {
+        const int64_t head = g * group + r, offset = g * p.size;
+        switch (group - r) {
+          case 1: visit(std::integral_constant<int, 1>{}, head, offset); break;
+          case 2: visit(std::integral_constant<int, 2>{}, head, offset); break;
+          case 3: visit(std::integral_constant<int, 3>{}, head, offset); break;
+          default: visit(std::integral_constant<int, 4>{}, head, offset);
+        }
+      }
+  }
+
+  // weights[slot][head] = q . k, for `Heads` heads and as many slots at once as make eight sums.
+  template <int Heads>
+  void score(const T* keys, int64_t count, int64_t head) {
+    constexpr int Slots = 8 / Heads;
+    const int64_t size = this->size, whole = p.size / kChunk * kChunk;
+    const float* q = query + head * size;
+    Prefetcher ahead = this->ahead;
+    for (int64_t s = 0; s < count; s += Slots) {
+      const T* rows[Slots];
+      UNROLL for (int i = 0; i < Slots; ++i) rows[i] = keys + std::min(s + i, count - 1) * stride;
+      Vec sums[8] = {};
+      auto add = [&](int64_t d, auto read) __attribute__((always_inline)) {
+        UNROLL for (int i = 0; i < Slots; ++i) {
+          const Chunk k = read(rows[i] + d);
+          UNROLL for (int h = 0; h < Heads; ++h) {
+            sums[i * Heads + h] += k.low * load(q + h * size + d);
+            sums[i * Heads + h] += k.high * load(q + h * size + d + W);
+          }
+        }
+      };
+      for (int64_t d = 0; d < whole; d += kChunk) {
+        ahead.advance<Slots * kChunk * sizeof(T)>();
+        add(d, [](const T* from) { return widen(from); });
+      }
+      if (whole < size) add(whole, [&](const T* from) { return widen_tail(from, p.size - whole); });
+      float products[8];
+      sum_lanes(sums, products);
+      UNROLL for (int i = 0; i < Slots; ++i)
+        std::memcpy(weights + (s + i) * width + head, products + i * Heads, Heads * sizeof(float));
+    }
+    this->ahead = ahead;
+  }
+
+  // Turns the products into weights. The lanes are heads, so nothing is reduced across a vector.
+  void update_softmax(const Tile& tile, Running state) {
+    const Problem p = this->p;
+    const int64_t width = this->width, count = tile.count;
+    for (int64_t h = 0; h < width; h += W) {
+      float* column = weights + h;
+      const Vec before = load(state.peak + h), slope = load(slopes + h);
+      Vec peak = before, total = {}, back = splat(-tile.age);
+      for (int64_t s = 0; s < count; ++s, back += 1.f) {
+        const Vec logit = p.logit(load(column + s * width), slope * back);
+        store(column + s * width, logit);
+        peak = larger(peak, logit);
+      }
+      for (int64_t s = 0; s < count; ++s) {
+        const Vec weight = exp_negative(load(column + s * width) - peak);
+        store(column + s * width, weight);
+        total += weight;
+      }
+      const Vec kept = exp_negative(before - peak);
+      store(state.peak + h, peak);
+      store(state.total + h, load(state.total + h) * kept + total);
+      for (int64_t i = 0; i < std::min<int64_t>(W, p.heads - h); ++i)
+        if (kept[i] != 1.f)
+          for (float *v = state.values + (h + i) * size, *end = v + size; v < end; v += W)
+            store(v, load(v) * kept[i]);
+    }
+  }
+
+  // out[head] += weights[:, head] . values, as many chunks at once as make about eight sums.
+  template <int Heads>
+  void weigh(const T* values, int64_t count, int64_t head, float* out) {
+    constexpr int Chunks = Heads == 3 ? 1 : 4 / Heads;
+    auto whole = [](const T* from) { return widen(from); };
+    int64_t d = 0;
+    for (; d + Chunks * kChunk <= p.size; d += Chunks * kChunk)
+      weigh_chunks<Heads, Chunks>(values + d, count, head, out + d, whole);
+    for (; d + kChunk <= p.size; d += kChunk)
+      weigh_chunks<Heads, 1>(values + d, count, head, out + d, whole);
+    if (d < p.size)
+      weigh_chunks<Heads, 1>(values + d, count, head, out + d,
+                             [&](const T* from) { return widen_tail(from, p.size - d); });
+  }
+
+  template <int Heads, int Chunks, class Read>
+  INLINE void weigh_chunks(const T* values, int64_t count, int64_t head, float* out, Read read) {
+    Chunk sums[Heads][Chunks] = {};
+    const float* weight = weights + head;
+    Prefetcher ahead = this->ahead;
+    auto add = [&]() __attribute__((always_inline)) {
+      UNROLL for (int c = 0; c < Chunks; ++c) {
+        const Chunk v = read(values + c * kChunk);
+        UNROLL for (int h = 0; h < Heads; ++h) {
+          sums[h][c].low += v.low * weight[h];
+          sums[h][c].high += v.high * weight[h];
+        }
+      }
+      values += stride, weight += width;
+    };
+    for (int64_t s = 1; s < count; s += 2) {
+      ahead.advance<2 * Chunks * kChunk * sizeof(T)>();
+      add(), add();
+    }
+    if (count % 2) add();
+    this->ahead = ahead;
+    UNROLL for (int h = 0; h < Heads; ++h)
+      UNROLL for (int c = 0; c < Chunks; ++c) {
+        float* to = out + h * size + c * kChunk;
+        store(to, load(to) + sums[h][c].low);
+        store(to + W, load(to + W) + sums[h][c].high);
+      }
+  }
+
+  const Problem& p;
+  const int64_t width, size, stride;
+  Floats query, slopes, weights;
+  Prefetcher ahead{};
+};
+
+// Each query's tiles, oldest first, so that a result does not depend on the path or on where the
+// blocks lie. Query i has tiles [starts[i], starts[i + 1]).
+void list_tiles(const Problem& p, int64_t most, std::vector<Tile>& tiles, std::vector<int64_t>& starts) {
+  const int64_t *block = p.index, *row = block + p.blocks, *reach = row + p.blocks;
+  std::vector<int64_t> entries;
+  for (int64_t e = 0; e < p.blocks; ++e)
+    if (row[e] < p.tokens) entries.push_back(e);
+  auto earlier = [&](int64_t a, int64_t b) { return row[a] != row[b] ? row[a] < row[b] : reach[a] > reach[b]; };
+  if (!std::is_sorted(entries.begin(), entries.end(), earlier))
+    std::sort(entries.begin(), entries.end(), earlier);
+  starts.assign(p.tokens + 1, 0);
+  for (int64_t e : entries) {
+    const int64_t stop = std::min(p.block_size, reach[e] + 1);
+    for (int64_t s = std::max<int64_t>(0, reach[e] + 1 - p.window); s < stop; s += most) {
+      tiles.push_back({block[e] * p.block_size + s, std::min(most, stop - s), reach[e] - s});
+      ++starts[row[e] + 1];
+    }
+  }
+  for (int64_t i = 0; i < p.tokens; ++i) starts[i + 1] += starts[i];
+}
+
+// Merges a query's `count` running softmaxes, which lie end to end, into its output.
+template <class T>
+void finish_row(const Problem& p, int64_t row, float* states, int64_t count) {
+  const int64_t floats = Running::floats(p), size = p.padded_size();
+  const Running first(p, states);
+  for (int64_t h = 0; h < p.heads; ++h) {
+    float peak = first.peak[h], total = first.total[h], *values = first.values + h * size;
+    for (int64_t i = 1; i < count; ++i) {
+      const Running other(p, states + i * floats);
+      const float both = std::max(peak, other.peak[h]);
+      const float a = std::exp(peak - both), b = std::exp(other.peak[h] - both);
+      for (int64_t d = 0; d < size; ++d) values[d] = values[d] * a + other.values[h * size + d] * b;
+      total = total * a + other.total[h] * b, peak = both;
+    }
+    const float factor = p.normaliser(h, peak, total);
+    float* out = p.out + (row * p.heads + h) * p.size;
+    for (int64_t d = 0; d < p.size; ++d) out[d] = values[lane_of<T>(d)] * factor;
+  }
+}
+
+template <class T>
+void decode(const Problem& p) {
+  constexpr int64_t kTileBytes = 32768, kLeastTaskBytes = 262144;
+  const int64_t slot_bytes = p.slot_size() * sizeof(T);
+  const int64_t tile_slots = std::clamp<int64_t>(kTileBytes / slot_bytes / 8 * 8, 8, Decoder<T>::kMostSlots);
+  std::vector<Tile> tiles;
+  std::vector<int64_t> starts;
+  list_tiles(p, tile_slots, tiles, starts);
+
+  // A query that is more than a small share of the work is cut up, so that all threads help.
+  const int64_t least = kLeastTaskBytes / (std::min(tile_slots, p.block_size) * slot_bytes) + 1;
+  const int64_t share = std::max<int64_t>(least, tiles.size() / (p.threads > 1 ? 4 * p.threads : 1));
+  struct Task { int64_t row, begin, end, state; };  // state -1: the task is the whole query
+  struct Cut { int64_t row, state, count; };
+  std::vector<Task> tasks;
+  std::vector<Cut> cuts;
+  int64_t states = 0;
+  for (int64_t row = 0; row < p.tokens; ++row) {
+    const int64_t begin = starts[row], count = starts[row + 1] - begin;
+    const int64_t pieces = round_up(count, share) / share;
+    if (pieces == 0) std::fill_n(p.out + row * p.heads * p.size, p.heads * p.size, 0.f);
+    if (pieces > 1) cuts.push_back({row, states, pieces});
+    for (int64_t i = 0; i < pieces; ++i)
+      tasks.push_back({row, begin + count * i / pieces, begin + count * (i + 1) / pieces, pieces > 1 ? states++ : -1});
+  }
+
+  struct Worker {
+    Decoder<T> decoder;
+    Floats state;
+    explicit Worker(const Problem& p) : decoder(p), state(Running::floats(p)) {}
+  };
+  Floats shared(states * Running::floats(p));
+  run_tasks<Worker>(p, tasks.size(), [&](Worker& worker, int64_t i) {
+    const Task& task = tasks[i];
+    float* state = task.state < 0 ? worker.state : shared + task.state * Running::floats(p);
+    worker.decoder.run(task.row, tiles.data() + task.begin, tiles.data() + task.end, Running(p, state));
+    if (task.state < 0) finish_row<T>(p, task.row, state, 1);
+  });
+  for (const Cut& cut : cuts) finish_row<T>(p, cut.row, shared + cut.state * Running::floats(p), cut.count);
+}
+
+}  // namespace

@@ -1,0 +1,55 @@
+// One call's arguments, and the softmax steps that decode and prefill share.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+
+#include "simd.h"
+
+namespace {
+
+constexpr float kNoPeak = -3e38f;  // finite, so that peak - peak is 0
+
+struct Problem {
+  float* out;              // [tokens, heads, size]
+  const float* query;      // [tokens, heads, size]
+  const void *key, *value; // [slots, kv_heads, size]
+  const int64_t* index;    // see Shape.unpack in planning/shapes.py
+  const float *slopes, *sinks;  // [heads] or null
+  int64_t tokens, heads, size, kv_heads, blocks, block_size, window;
+  float scale, softcap, value_scale;
+  int64_t threads;
+
+  int64_t group() const { return heads / kv_heads; }
+  int64_t slot_size() const { return kv_heads * size; }
+  int64_t padded_size() const { return round_up(size, kChunk); }
+
+  // `bias` is ALiBi's, which comes after the cap.
+  INLINE Vec logit(Vec product, Vec bias) const {
+    if (softcap > 0) return tanh(product * (scale / softcap)) * softcap + bias;
+    return product * scale + bias;
+  }
+
+  // What turns a head's weighted values into its output.
+  float normaliser(int64_t head, float peak, float total) const {
+    if (sinks) total += std::exp(sinks[head] - peak);
+    return value_scale / total;
+  }
+};
+
+// Runs tasks 0..count on up to `threads` threads, each of which takes the next task as it falls
+// free. The workers are made beforehand, since an exception must not leave an OpenMP region.
+template <class Worker, class Run>
+void run_tasks(const Problem& problem, int64_t count, Run run) {
+  const int64_t threads = std::max<int64_t>(1, std::min(problem.threads, count));
+  std::vector<Worker> workers;
+  workers.reserve(threads);
+  for (int64_t i = 0; i < threads; ++i) workers.emplace_back(problem);
+  std::atomic<int64_t> next_worker{0}, next_task{0};
+  // Always the whole team: OpenMP ends and restarts threads whenever a team's size changes.
+#pragma omp parallel num_threads(problem.threads) if (threads > 1)
+  if (const int64_t mine = next_worker++; mine < threads)
+    for (int64_t task; (task = next_task++) < count;) run(workers[mine], task);
+}
+
+}  // namespace

@@ -1,0 +1,70 @@
+"""The seam between the tensor program and the hardware."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hpu_attn.device.graphs import Program
+
+# (query [heads, tokens, size], key and value [kv_heads, slots, size], visible [tokens, slots], scale)
+MaskedAttention = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
+
+
+class Memory(NamedTuple):
+    free: int
+    total: int
+
+
+class Device(ABC):
+    dist_backend: str
+    graphs_by_default = False
+    # The portable kernel works through K and V in tiles of about this many elements.
+    tile_elements = 2**29
+    # The device's own attention over dense tensors, for prompts that need only a mask.
+    masked_attention: MaskedAttention | None = None
+
+    def __init__(self, torch_device: torch.device) -> None:
+        self.torch_device = torch_device
+
+    @abstractmethod
+    def profile_name(self) -> str:
+        """The shipped profile that describes this device."""
+
+    @abstractmethod
+    def capture(self, program: Program) -> Program:
+        """Record `program`, which may run in the process, and return what replays it."""
+
+    @abstractmethod
+    def memory(self) -> Memory:
+        """Bytes, now."""
+
+    @abstractmethod
+    def peak_memory(self, program: Program) -> int:
+        """Run `program`, and return the most bytes that it held beyond those in use before."""
+
+    def product(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+        """[n, g, i, k] @ [n, g, k, j], summed and returned in float32.
+
+        `right` is a strided view of K or V. The factors may be rounded to `dtype`, the query's.
+        """
+        return left.float() @ right.float()
+
+    def copy_rows(self, target: Tensor, rows: Tensor, source: Tensor) -> None:
+        """target[rows] = source, in place."""
+        target.index_copy_(0, rows, source)
+
+    def select(self, local_rank: int) -> None:  # noqa: B027
+        """Take the card that this process will use."""
+
+    def end_step(self) -> None:  # noqa: B027
+        """Launch the work queued so far, without waiting for it."""
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for all work to finish."""
+
+    def compilations(self) -> int:
+        """How often the device's compiler has run, where it also runs outside `capture`."""
+        return 0

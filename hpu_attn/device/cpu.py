@@ -1,0 +1,48 @@
+"""The host's processor."""
+
+import os
+import re
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from hpu_attn.device.base import Device, Memory
+from hpu_attn.device.graphs import Program, capture_on_cpu
+
+
+class CpuDevice(Device):
+    dist_backend = "gloo"
+    tile_elements = 2**20  # A gathered or widened tile is read again while it is still in cache.
+
+    def profile_name(self) -> str:
+        return "cpu"
+
+    def capture(self, program: Program) -> Program:
+        return capture_on_cpu(program)
+
+    def memory(self) -> Memory:
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return Memory(_kilobytes("/proc/meminfo", "MemAvailable") or total // 2, total)
+
+    def peak_memory(self, program: Program) -> int:
+        before = _kilobytes("/proc/self/status", "VmRSS")
+        program()
+        # The process's high-water mark: an upper bound, which is the safe side for sizing a cache.
+        return _kilobytes("/proc/self/status", "VmHWM") - before
+
+    def product(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+        # One matmul over blocks and heads would first copy K or V into head-major order. One per
+        # head reads them where they lie. Narrow types are widened: a CPU rounds their products.
+        pairs = zip(left.float().unbind(1), right.float().unbind(1), strict=True)
+        return torch.stack([torch.bmm(a, b) for a, b in pairs], 1)
+
+    def copy_rows(self, target: Tensor, rows: Tensor, source: Tensor) -> None:
+        target.index_put_((rows,), source)  # index_copy_ has no FP8 on the CPU.
+
+
+def _kilobytes(file: str, key: str) -> int:
+    """A figure of Linux's /proc in bytes, or 0 on a system without it."""
+    path = Path(file)
+    found = path.exists() and re.search(rf"^{key}:\s+(\d+) kB", path.read_text(), re.MULTILINE)
+    return int(found[1]) * 1024 if found else 0

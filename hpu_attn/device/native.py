@@ -1,0 +1,57 @@
+"""Loads the C++ library that `setup.py` builds, in the best variant that this CPU runs."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import torch  # First, so that the library shares torch's OpenMP threads.
+
+# The codes of `Dtype` in csrc/simd.h.
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 3}
+MISSING = "the fused kernel was not built; install a C++ compiler and reinstall hpu_attn"
+
+
+@cache
+def load_variant(name: str) -> ctypes.CDLL | None:
+    spec = find_spec(f"hpu_attn.csrc.{name}")
+    return ctypes.CDLL(spec.origin) if spec and spec.origin else None
+
+
+@cache
+def library() -> ctypes.CDLL | None:
+    """None where the package was installed without a compiler."""
+    baseline = load_variant("baseline")
+    if baseline is not None and baseline.supports_avx2():
+        return load_variant("avx2") or baseline
+    return baseline
+
+
+def call(function: str, *arguments: object) -> bool:
+    """Call the library and say if it succeeded. Tensors go as addresses, ints as int64."""
+    converted: list[object] = []
+    for argument in arguments:
+        if isinstance(argument, torch.Tensor):
+            converted.append(ctypes.c_void_p(argument.data_ptr()))
+        elif isinstance(argument, int):
+            converted.append(ctypes.c_int64(argument))
+        else:
+            converted.append(ctypes.c_float(argument) if isinstance(argument, float) else argument)
+    return bool(getattr(library(), function)(*converted))
+
+
+_OPERATORS = torch.library.Library("hpu_attn", "DEF")
+
+
+def define_operator(
+    name: str, function: Callable[..., Any], fake: Callable[..., Any], mutates: Sequence[str] = ()
+) -> Callable[..., Any]:
+    """Register `function` as torch.ops.hpu_attn.<name>, which graphs record as one step.
+
+    torch.library.custom_op does the same, but its wrappers cost more than a small decode does.
+    """
+    _OPERATORS.define(name + torch.library.infer_schema(function, mutates_args=mutates))
+    _OPERATORS.impl(name, function, "CPU")
+    _OPERATORS.impl(name, fake, "Meta")
+    return getattr(torch.ops.hpu_attn, name).default

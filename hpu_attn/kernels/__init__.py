@@ -1,0 +1,1 @@
+"""The kernels: each serves one part of a plan."""

@@ -1,0 +1,134 @@
+"""The environment's flags, parsed once into a value that is passed down."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from hpu_attn.errors import InputError
+
+TRUE_WORDS = ("true", "t", "1", "yes", "y", "on")
+FALSE_WORDS = ("false", "f", "0", "no", "n", "off")
+BUCKET_AXES = ("PROMPT_BS", "PROMPT_QUERY", "PROMPT_CTX", "DECODE_BS", "DECODE_BLOCK")
+RANGE_PARTS = ("MIN", "STEP", "MAX", "PAD_MAX", "PAD_PERCENT")
+
+# vllm-gaudi's flags that change nothing here, each with the reason.
+IDLE_FLAGS = {
+    "VLLM_GRAPH_PROMPT_RATIO": "prompt and decode graphs share one memory budget",
+    "VLLM_GRAPH_PROMPT_STRATEGY": "graphs are always warmed largest first",
+    "VLLM_GRAPH_DECODE_STRATEGY": "graphs are always warmed largest first",
+    "VLLM_MERGED_PREFILL": "prompts are always packed together",
+    "VLLM_PROMPT_USE_FUSEDSDPA": "FusedSDPA is used wherever its features suffice",
+    "VLLM_FP32_SOFTMAX": "the softmax is always in float32",
+    "VLLM_DEFRAG_WITH_GRAPHS": "block moves always run in graphs when the model does",
+    "VLLM_UNIFIED_ATTN": "there is one attention backend",
+    "VLLM_DELAYED_SAMPLING": "tokens are sampled in the step that computes them",
+    **{
+        f"VLLM_PROMPT_SEQ_BUCKET_{part}": f"its name is now VLLM_PROMPT_QUERY_BUCKET_{part}"
+        for part in ("MIN", "STEP", "MAX")
+    },
+}
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """How to read a flag's text. `parse` raises KeyError or ValueError on anything else."""
+
+    parse: Callable[[str], Any]
+    advice: str
+
+    def read(self, name: str, text: str) -> Any:
+        try:
+            return self.parse(text.strip())
+        except (KeyError, ValueError):
+            raise InputError(f"{name}={text!r} is not understood. Use {self.advice}.") from None
+
+
+def _words(meanings: Mapping[str, Any], advice: str) -> Syntax:
+    return Syntax(lambda text: meanings[text.lower()], advice)
+
+
+def _one_of(*words: str) -> Syntax:
+    return _words({word: word for word in words}, f"{', '.join(words[:-1])} or {words[-1]}")
+
+
+def _number(kind: type, accepts: Callable[[Any], bool], advice: str) -> Syntax:
+    def parse(text: str) -> Any:
+        if not accepts(value := kind(text)):
+            raise ValueError(text)
+        return value
+
+    return Syntax(parse, advice)
+
+
+_TRUTH = dict.fromkeys(TRUE_WORDS, True) | dict.fromkeys(FALSE_WORDS, False)
+BOOLEAN = _words(_TRUTH, "true or false")
+SWITCH = _words({**_TRUTH, "auto": None}, "true, false or auto")
+COUNT = _number(int, lambda n: n >= 0, "a whole number, 0 or more")
+POSITIVE = _number(int, lambda n: n >= 1, "a whole number, 1 or more")
+SHARE = _number(float, lambda x: 0 <= x < 1, "a share from 0 up to, but not including, 1")
+PERCENT = _number(int, lambda n: 0 <= n <= 50, "a whole number from 0 to 50")
+TEXT = Syntax(str, "text")
+_RANGE_FLAGS = {
+    f"VLLM_{axis}_BUCKET_{part}": {"STEP": POSITIVE, "PAD_PERCENT": PERCENT}.get(part, COUNT)
+    for axis in BUCKET_AXES
+    for part in RANGE_PARTS
+}
+
+
+def _flag(name: str, syntax: Syntax, default: Any = None) -> Any:
+    return field(default=default, metadata={"flag": name, "syntax": syntax})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the user asked for. None leaves the choice to the device and its profile."""
+
+    device: str | None = _flag("HPU_ATTN_DEVICE", _one_of("cpu", "hpu"))
+    profile: str | None = _flag("HPU_ATTN_PROFILE", TEXT)
+    kernel: str | None = _flag("HPU_ATTN_KERNEL", _one_of("portable", "fused"))
+    graphs: bool | None = _flag("HPU_ATTN_GRAPHS", SWITCH)
+    decode_graphs: int | None = _flag("HPU_ATTN_DECODE_GRAPHS", POSITIVE)
+    prompt_graphs: int | None = _flag("HPU_ATTN_PROMPT_GRAPHS", POSITIVE)
+    drop_in: bool = _flag("HPU_ATTN_DROP_IN", BOOLEAN, False)
+    contiguous: bool | None = _flag("VLLM_CONTIGUOUS_PA", SWITCH)
+    defrag: bool | None = _flag("VLLM_DEFRAG", SWITCH)
+    defrag_threshold: int = _flag("VLLM_DEFRAG_THRESHOLD", COUNT, 32)
+    skip_warmup: bool = _flag("VLLM_SKIP_WARMUP", BOOLEAN, False)
+    full_warmup: bool = _flag("VLLM_FULL_WARMUP", BOOLEAN, False)
+    graph_reserved_mem: float = _flag("VLLM_GRAPH_RESERVED_MEM", SHARE, 0.1)
+    bucketing: bool | None = _flag("VLLM_ENABLE_BUCKETING", SWITCH)
+    bucket_strategy: str | None = _flag("VLLM_BUCKETING_STRATEGY", _one_of("exp", "lin", "pad"))
+    exponential_buckets: bool | None = _flag("VLLM_EXPONENTIAL_BUCKETING", SWITCH)
+    bucket_file: str | None = _flag("VLLM_BUCKETING_FROM_FILE", TEXT)
+    bucket_ranges: Mapping[str, int] = field(default_factory=dict)  # by the flag's full name
+    given: frozenset[str] = frozenset()  # the flags that the environment sets
+
+    @classmethod
+    def from_env(cls, environ: Mapping[str, str] = os.environ) -> "Settings":
+        """Parse every flag. An empty one counts as unset, as in most container files."""
+        syntaxes = {f.metadata["flag"]: f.metadata["syntax"] for f in fields(cls) if f.metadata}
+        syntaxes |= _RANGE_FLAGS | dict.fromkeys(IDLE_FLAGS, TEXT)
+        values = {
+            name: syntax.read(name, environ[name])
+            for name, syntax in syntaxes.items()
+            if environ.get(name, "").strip()
+        }
+        return cls(
+            **{attr: values[name] for name, attr in cls.flags().items() if name in values},
+            bucket_ranges={name: values[name] for name in _RANGE_FLAGS if name in values},
+            given=frozenset(values),
+        )
+
+    @classmethod
+    def flags(cls) -> dict[str, str]:
+        """Each flag's name, and the attribute that holds it. The bucket ranges are apart."""
+        return {f.metadata["flag"]: f.name for f in fields(cls) if f.metadata}
+
+    def notices(self) -> list[str]:
+        """One line for each flag that is set and has no meaning here."""
+        return [
+            f"{name} has no effect in hpu_attn: {reason}."
+            for name, reason in IDLE_FLAGS.items()
+            if name in self.given
+        ]

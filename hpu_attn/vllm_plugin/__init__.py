@@ -1,0 +1,2 @@
+def register_platform() -> None:
+    return None

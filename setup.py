@@ -1,0 +1,35 @@
+"""Builds the fused CPU kernel. Everything else is declared in pyproject.toml."""
+
+import platform
+from glob import glob
+
+from setuptools import Extension, find_packages, setup
+
+
+def kernel_library(name: str, *flags: str) -> Extension:
+    """A plain C library for ctypes: with no torch headers, one build serves every torch."""
+    openmp = ["-fopenmp"] if platform.system() == "Linux" else []
+    return Extension(
+        f"hpu_attn.csrc.{name}",
+        sources=[f"hpu_attn/csrc/{name}.cpp"],
+        depends=[*glob("hpu_attn/csrc/*.h"), "hpu_attn/csrc/baseline.cpp"],
+        extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", *openmp, *flags],
+        extra_link_args=openmp,
+        optional=True,  # Without a compiler the portable kernel still runs.
+    )
+
+
+libraries = [kernel_library("baseline")]
+if platform.machine().lower() in ("x86_64", "amd64"):
+    libraries.append(kernel_library("avx2", "-mavx2", "-mfma", "-mf16c"))
+
+setup(
+    packages=[*find_packages(include=["hpu_attn*"]), "hpu_attn.configs"],
+    package_dir={"hpu_attn.configs": "configs"},
+    package_data={
+        "hpu_attn": ["py.typed"],
+        "hpu_attn.configs": ["*.yaml"],
+        "hpu_attn.csrc": ["*.h", "*.cpp"],
+    },
+    ext_modules=libraries,
+)

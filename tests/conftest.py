@@ -1,0 +1,49 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from hpu_attn.settings import IDLE_FLAGS, Settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+# The tests set the flags that they need, and talk to nothing but this machine and the model hub.
+for name in list(os.environ):
+    if name in Settings.flags() or name in IDLE_FLAGS or "_BUCKET_" in name:
+        del os.environ[name]
+os.environ.update(
+    VLLM_NO_USAGE_STATS="1",
+    DO_NOT_TRACK="1",
+    VLLM_HOST_IP="127.0.0.1",
+    VLLM_LOOPBACK_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the kernel and graph tests run")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return request.config.getoption("--device")
+
+
+def pytest_generate_tests(metafunc):
+    if "kernel" in metafunc.fixturenames:
+        on_cpu = metafunc.config.getoption("--device") == "cpu"
+        metafunc.parametrize("kernel", ["portable", "fused"] if on_cpu else ["portable"])
+
+
+@pytest.fixture(params=["gather", "contiguous"])
+def path(request, monkeypatch):
+    monkeypatch.setenv("VLLM_CONTIGUOUS_PA", str(request.param == "contiguous"))
+    return request.param
