@@ -1,5 +1,7 @@
 """Paged attention: `plan` on the host once per step, `run` on the device once per layer."""
 
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any
@@ -17,8 +19,12 @@ from hpu_attn.kernels.dispatch import choose_kernel, run_part
 from hpu_attn.kernels.scoring import Scoring
 from hpu_attn.planning.batch import read_batch
 from hpu_attn.planning.planner import Planner
-from hpu_attn.planning.shapes import Part
+from hpu_attn.planning.shapes import Part, Shape
 from hpu_attn.settings import Settings
+from hpu_attn.warmup.attention_graphs import AttentionGraphs
+from hpu_attn.warmup.graph_set import GraphSet, WarmUpSummary
+from hpu_attn.planning.buckets.design import design_buckets
+from hpu_attn.planning.buckets.limits import Limits
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +89,8 @@ class PagedAttention:
             sinks=sinks,
         )
         self._planner = Planner(self._profile, self._settings.contiguous, self._scoring.window)
+        self._warmed: AttentionGraphs | None = None
+        self._buckets: frozenset[Shape] = frozenset()
 
     def plan(self, block_tables: Any, seq_lens: Any, query_lens: Any = None) -> Plan:
         """Plan a step.
@@ -125,8 +133,58 @@ class PagedAttention:
         output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return output if plan._order is None else output.index_select(0, plan._order[1])
 
+    def warm_up(
+        self,
+        caches: KVCache | Sequence[KVCache],
+        *,
+        max_num_seqs: int,
+        max_model_len: int,
+        max_num_batched_tokens: int = 2048,
+        graphs: bool | None = None,
+    ) -> WarmUpSummary:
+        """Compile every shape within these limits, for each of `caches`, which stay unchanged.
+
+        Later plans are padded to those shapes. `graphs` says whether to capture them; by default
+        HPU_ATTN_GRAPHS decides, or else the device. An FP8 cache is warmed for bfloat16 queries.
+        """
+        caches = list(caches) if isinstance(caches, Sequence) else [caches]
+        for cache in caches:
+            self._check_cache(cache)
+        layout, settings, device = self.layout, self._settings, self._device
+        limits = Limits(
+            max_num_seqs, max_model_len, max_num_batched_tokens, layout.num_blocks, layout.block_size
+        )
+        capture = settings.captures(device.graphs_by_default, graphs)
+        buckets = design_buckets(limits, settings, self._profile)
+        for notice in settings.notices():
+            logging.getLogger(__name__).warning(notice)
+        if settings.bucketing is False:
+            return WarmUpSummary(0, 0, 0.0, 0)
+        warmed = AttentionGraphs(
+            GraphSet(device, settings, capture),
+            lambda *arguments: run_part(self.kernel, *arguments, scoring=self._scoring),
+            (max(shape.tokens for shape in buckets), self.num_heads, layout.head_size),
+        )
+        dtype = torch.bfloat16 if layout.dtype == FP8 else layout.dtype
+        budget = int(device.memory().free * settings.graph_reserved_mem)
+        summary = warmed.graphs.warm_up(warmed.jobs(reversed(buckets), caches, dtype), budget)
+        self._planner = Planner(self._profile, settings.contiguous, self._scoring.window, buckets)
+        self._warmed, self._buckets = warmed, frozenset(buckets)
+        return summary
+
+    @property
+    def late_compilations(self) -> int:
+        """How often something was compiled after `warm_up`."""
+        return self._warmed.graphs.late_compilations if self._warmed else 0
+
     def _run_part(self, query: Tensor, cache: KVCache, part: Part, index: Tensor) -> Tensor:
-        return run_part(self.kernel, query, cache, part.shape, index, self._scoring, part.index)
+        if self._warmed and part.shape in self._buckets:
+            return self._warmed.run(query, cache, part)
+        count = len(query)
+        if count < part.shape.tokens:  # The plan comes from another layer, which was warmed up.
+            query = torch.cat([query, query.new_zeros(part.shape.tokens - count, *query.shape[1:])])
+        output = run_part(self.kernel, query, cache, part.shape, index, self._scoring, part.index)
+        return output[:count]
 
     def _to_device(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.layout.device)

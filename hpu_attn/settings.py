@@ -125,6 +125,13 @@ class Settings:
         """Each flag's name, and the attribute that holds it. The bucket ranges are apart."""
         return {f.metadata["flag"]: f.name for f in fields(cls) if f.metadata}
 
+    def captures(self, by_default: bool, asked: bool | None = None) -> bool:
+        """Whether to capture graphs: as the caller asks, or else the flag, or else the default."""
+        asked = self.graphs if asked is None else asked
+        if asked and self.bucketing is False:
+            raise InputError("Graphs need static shapes, but VLLM_ENABLE_BUCKETING is false.")
+        return (by_default and self.bucketing is not False) if asked is None else asked
+
     def notices(self) -> list[str]:
         """One line for each flag that is set and has no meaning here."""
         return [

@@ -7,11 +7,15 @@ import torch
 from torch import Tensor
 
 from hpu_attn.cache.fp8 import fp8_max, quantise
+from hpu_attn.cache.grouped import is_compiled, store_kv_block, store_kv_block_metadata
 from hpu_attn.cache.layout import FP8, CacheLayout, check_indices, check_tokens
 from hpu_attn.device.graphs import readable_on_host
 from hpu_attn.device.registry import device_for, profile_for
 from hpu_attn.errors import InputError, positive_float
 from hpu_attn.planning.batch import integers
+
+# Grouped writes measure faster only on the CPU, for narrow types, from this many elements on.
+_GROUPED_FROM = 2**19
 
 
 class KVCache:
@@ -75,6 +79,21 @@ class KVCache:
         if self._fp8_max is not None:
             key = quantise(key, self.key_scale, self._fp8_max)
             value = quantise(value, self.value_scale, self._fp8_max)
+        if key.numel() >= _GROUPED_FROM and key.itemsize < 4 and is_compiled(self.key):
+            self.store_grouped(key, value, slots)
+        else:
+            self.store_plain(key, value, slots)
+
+    def store_grouped(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
+        """Copy tokens that `store` has prepared, a run of slots at a time."""
+        size = self.layout.block_size
+        length, token, slot = (slots.new_empty(len(slots), dtype=torch.int32) for _ in range(3))
+        store_kv_block_metadata(slots, length, token, slot, size)
+        for tokens, stored in ((key, self.key), (value, self.value)):
+            store_kv_block(tokens, stored.unflatten(0, (-1, size)), length, token, slot, size)
+
+    def store_plain(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
+        """Copy tokens that `store` has prepared, one by one."""
         scratch = self.layout.num_slots
         slots = torch.where((slots >= 0) & (slots < scratch), slots, scratch)
         self.device.copy_rows(self.key, slots, key)

@@ -14,7 +14,7 @@ struct Prefetcher {
   const char *next, *end;
   template <int Bytes>
   INLINE void advance() {
-    UNROLL for (int i = 0; i < Bytes; i += 64) __builtin_prefetch(next + i, 0, 2);
+    UNROLL for (int i = 0; i < Bytes; i += 64) __builtin_prefetch(next + i);
     next = std::min(next + Bytes, end);
   }
 };
@@ -42,8 +42,7 @@ class Decoder {
 
   void run(int64_t row, const Tile* tile, const Tile* end, Running state) {
     for (int64_t h = 0; h < p.heads; ++h)
-      for (int64_t d = 0; d < p.size; ++d)
-        query[h * size + lane_of<T>(d)] = p.query[(row * p.heads + h) * p.size + d];
+      to_lanes<T>(p.query + (row * p.heads + h) * p.size, p.size, query + h * size);
     std::fill_n(state.peak, width, kNoPeak);
     std::fill_n(state.total, Running::floats(p) - width, 0.f);
     const T *key = static_cast<const T*>(p.key), *value = static_cast<const T*>(p.value);
@@ -89,19 +88,24 @@ class Decoder {
   void score(const T* keys, int64_t count, int64_t head) {
     constexpr int Slots = 8 / Heads;
     const int64_t size = this->size, whole = p.size / kChunk * kChunk;
+    const int64_t width = this->width, stride = this->stride;
     const float* q = query + head * size;
+    float* out = weights + head;
     Prefetcher ahead = this->ahead;
     for (int64_t s = 0; s < count; s += Slots) {
       const T* rows[Slots];
       UNROLL for (int i = 0; i < Slots; ++i) rows[i] = keys + std::min(s + i, count - 1) * stride;
       Vec sums[8] = {};
       auto add = [&](int64_t d, auto read) __attribute__((always_inline)) {
-        UNROLL for (int i = 0; i < Slots; ++i) {
-          const Chunk k = read(rows[i] + d);
-          UNROLL for (int h = 0; h < Heads; ++h) {
-            sums[i * Heads + h] += k.low * load(q + h * size + d);
-            sums[i * Heads + h] += k.high * load(q + h * size + d + W);
-          }
+        // Two slots at a time, low halves first: no sum waits for itself, and q is loaded once.
+        UNROLL for (int i = 0; i < Slots; i += 2) {
+          const Chunk a = read(rows[i] + d), b = read(rows[i + 1] + d);
+          UNROLL for (int half = 0; half < 2; ++half)
+            UNROLL for (int h = 0; h < Heads; ++h) {
+              const Vec part = in_register(load(q + h * size + d + half * W));
+              sums[i * Heads + h] += part * (half ? a.high : a.low);
+              sums[(i + 1) * Heads + h] += part * (half ? b.high : b.low);
+            }
         }
       };
       for (int64_t d = 0; d < whole; d += kChunk) {
@@ -112,7 +116,7 @@ class Decoder {
       float products[8];
       sum_lanes(sums, products);
       UNROLL for (int i = 0; i < Slots; ++i)
-        std::memcpy(weights + (s + i) * width + head, products + i * Heads, Heads * sizeof(float));
+        std::memcpy(out + (s + i) * width, products + i * Heads, Heads * sizeof(float));
     }
     this->ahead = ahead;
   }
@@ -232,15 +236,15 @@ void finish_row(const Problem& p, int64_t row, float* states, int64_t count) {
     }
     const float factor = p.normaliser(h, peak, total);
     float* out = p.out + (row * p.heads + h) * p.size;
-    for (int64_t d = 0; d < p.size; ++d) out[d] = values[lane_of<T>(d)] * factor;
+    from_lanes<T>(values, p.size, factor, out);
   }
 }
 
 template <class T>
 void decode(const Problem& p) {
-  constexpr int64_t kTileBytes = 32768, kLeastTaskBytes = 262144;
+  constexpr int64_t kTileBytes = 16384, kLeastTaskBytes = 262144;
   const int64_t slot_bytes = p.slot_size() * sizeof(T);
-  const int64_t tile_slots = std::clamp<int64_t>(kTileBytes / slot_bytes / 8 * 8, 8, Decoder<T>::kMostSlots);
+  const int64_t tile_slots = std::clamp<int64_t>(kTileBytes / slot_bytes / 8 * 8, 16, Decoder<T>::kMostSlots);
   std::vector<Tile> tiles;
   std::vector<int64_t> starts;
   list_tiles(p, tile_slots, tiles, starts);

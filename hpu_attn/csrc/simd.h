@@ -37,7 +37,18 @@ INLINE V load(const void* from) {
   std::memcpy(&v, from, sizeof v);
   return v;
 }
-INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+// Not memcpy, after which the compiler would have to reload every pointer and size.
+INLINE void store(float* to, Vec v) {
+  typedef float Unaligned __attribute__((vector_size(4 * W), aligned(4)));
+  *reinterpret_cast<Unaligned*>(to) = v;
+}
+// Stops the compiler from loading `v` again for each use.
+INLINE Vec in_register(Vec v) {
+#ifdef __AVX2__
+  asm("" : "+x"(v));
+#endif
+  return v;
+}
 INLINE Vec splat(float x) { return x - Vec{}; }
 // Keeps `a` where `b` is NaN. Such a logit still reaches the output, through its weight.
 INLINE Vec larger(Vec a, Vec b) { return b > a ? b : a; }
@@ -86,6 +97,23 @@ template <class T>
 INLINE int64_t lane_of(int64_t i) { return i; }
 template <>
 INLINE int64_t lane_of<Bf16>(int64_t i) { return i / kChunk * kChunk + i % 2 * W + i % kChunk / 2; }
+
+// A row of floats, put into that order and taken out of it. Whole chunks unroll to plain moves.
+template <class T>
+INLINE void to_lanes(const float* __restrict row, int64_t size, float* __restrict lanes) {
+  int64_t d = 0;
+  for (; d + kChunk <= size; d += kChunk)
+    UNROLL for (int i = 0; i < kChunk; ++i) lanes[d + lane_of<T>(i)] = row[d + i];
+  for (; d < size; ++d) lanes[lane_of<T>(d)] = row[d];
+}
+
+template <class T>
+INLINE void from_lanes(const float* __restrict lanes, int64_t size, float factor, float* __restrict row) {
+  int64_t d = 0;
+  for (; d + kChunk <= size; d += kChunk)
+    UNROLL for (int i = 0; i < kChunk; ++i) row[d + i] = lanes[d + lane_of<T>(i)] * factor;
+  for (; d < size; ++d) row[d] = lanes[lane_of<T>(d)] * factor;
+}
 
 // FP8 is widened as if it were float16, which leaves it 256 times too small.
 template <class T>

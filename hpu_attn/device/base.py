@@ -41,9 +41,19 @@ class Device(ABC):
     def memory(self) -> Memory:
         """Bytes, now."""
 
-    @abstractmethod
+    def bytes_in_use(self) -> int:
+        """By this process."""
+        free, total = self.memory()
+        return total - free
+
     def peak_memory(self, program: Program) -> int:
         """Run `program`, and return the most bytes that it held beyond those in use before."""
+        raise NotImplementedError(f"{self.torch_device} does not track its peak memory.")
+
+    def usable_memory(self, largest_step: Program, utilization: float, least: int) -> int:
+        """Bytes for the cache and the graphs, given that the cache needs `least` to be of use."""
+        peak = self.peak_memory(largest_step)
+        return max(0, int((self.memory().free - peak) * utilization))
 
     def product(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
         """[n, g, i, k] @ [n, g, k, j], summed and returned in float32.

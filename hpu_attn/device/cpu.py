@@ -25,11 +25,13 @@ class CpuDevice(Device):
         total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return Memory(_kilobytes("/proc/meminfo", "MemAvailable") or total // 2, total)
 
-    def peak_memory(self, program: Program) -> int:
-        before = _kilobytes("/proc/self/status", "VmRSS")
-        program()
-        # The process's high-water mark: an upper bound, which is the safe side for sizing a cache.
-        return _kilobytes("/proc/self/status", "VmHWM") - before
+    def bytes_in_use(self) -> int:
+        return _kilobytes("/proc/self/status", "VmRSS")
+
+    def usable_memory(self, largest_step: Program, utilization: float, least: int) -> int:
+        # The host's memory is shared with everything else, so take a modest amount. That needs no
+        # profiling run, which would take a CPU many seconds.
+        return min(max(2**30, 2 * least), int(self.memory().free * utilization))
 
     def product(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
         # One matmul over blocks and heads would first copy K or V into head-major order. One per

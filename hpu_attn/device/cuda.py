@@ -24,11 +24,5 @@ class CudaDevice(Device):
     def memory(self) -> Memory:
         return Memory(*torch.cuda.mem_get_info(self.torch_device))
 
-    def peak_memory(self, program: Program) -> int:
-        torch.cuda.reset_peak_memory_stats(self.torch_device)
-        before = torch.cuda.memory_allocated(self.torch_device)
-        program()
-        return torch.cuda.max_memory_allocated(self.torch_device) - before
-
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch_device)

@@ -15,7 +15,3 @@ class MetaDevice(Device):
 
     def memory(self) -> Memory:
         return Memory(0, 0)
-
-    def peak_memory(self, program: Program) -> int:
-        program()
-        return 0

@@ -55,14 +55,12 @@ class Entries:
 
     def lay_out(self, shape: Shape) -> Part:
         """Give each block of the span to one of its readers, and gather for all the others."""
-        index = np.empty(shape.index_size, np.int64)
+        index = shape.idle_index()
         block, row, reach = shape.unpack(index)
         rows = np.arange(len(self.places)).repeat(self.counts)
-        block[shape.span :], row[:], reach[:] = 0, shape.tokens, -1
         rest: slice | Ints = slice(None)
         if shape.span:
             owner = self.owner[: shape.span]
-            block[: shape.span] = np.arange(shape.span)
             # Owner -1 picks the appended value, which marks a hole.
             row[: len(owner)] = np.append(rows, shape.tokens)[owner]
             reach[: len(owner)] = np.append(self.reach, -1)[owner]

@@ -27,7 +27,7 @@ class Step:
 class Planner:
     """Plans step after step. It remembers only its last path, so equal inputs give equal plans.
 
-    With `buckets`, every part takes one of those shapes, and a step that fits none is split.
+    With `buckets`, every part takes the first of them that holds it, or is split if none does.
     """
 
     def __init__(
@@ -36,13 +36,11 @@ class Planner:
         contiguous: bool | None,
         window: int | None = None,
         buckets: Sequence[Shape] = (),
-        work: Callable[[Shape], float] = lambda shape: shape.blocks,
     ) -> None:
         self._profile, self._forced, self._window = profile, contiguous, window
-        by_work = sorted(buckets, key=work)
-        self._prompt_buckets = [shape for shape in by_work if shape.prompt]
+        self._prompt_buckets = [shape for shape in buckets if shape.prompt]
         self._decode_buckets = {
-            sliced: [shape for shape in by_work if not shape.prompt and bool(shape.span) == sliced]
+            sliced: [shape for shape in buckets if not shape.prompt and bool(shape.span) == sliced]
             for sliced in (False, True)
         }
         self._bucketed = bool(buckets)

@@ -38,9 +38,9 @@ class Prompts:
         return Shape(True, len(self.places), 0, len(self.blocks))
 
     def lay_out(self, shape: Shape) -> Part:
-        index = np.zeros(shape.index_size, np.int64)
+        index = shape.idle_index()
         blocks, first, own = shape.unpack(index)
         count = len(self.places)
         blocks[: len(self.blocks)] = self.blocks
-        first[:count], own[:count], own[count:] = self.first, self.own, -1
+        first[:count], own[:count] = self.first, self.own
         return Part(shape, self.places, index, len(self.blocks))

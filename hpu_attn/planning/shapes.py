@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hpu_attn.planning.batch import Ints
 
 
@@ -38,6 +40,14 @@ class Shape(NamedTuple):
         """
         second = self.blocks + (self.tokens if self.prompt else self.blocks)
         return index[: self.blocks], index[self.blocks : second], index[second:]
+
+    def idle_index(self) -> Ints:
+        """An index in which every query is padding."""
+        index = np.zeros(self.index_size, np.int64)
+        blocks, second, third = self.unpack(index)
+        blocks[: self.span] = np.arange(self.span)
+        second[:], third[:] = 0 if self.prompt else self.tokens, -1
+        return index
 
     def __str__(self) -> str:
         if self.prompt:

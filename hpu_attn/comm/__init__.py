@@ -1,0 +1,1 @@
+"""Collectives that graphs can hold."""

@@ -1,0 +1,1 @@
+"""The static shapes that every step is padded to."""

@@ -1,0 +1,1 @@
+"""Runs programs from graphs, and compiles them all before serving starts."""
