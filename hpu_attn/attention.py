@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -18,13 +19,13 @@ from hpu_attn.errors import InputError, positive_int
 from hpu_attn.kernels.dispatch import choose_kernel, run_part
 from hpu_attn.kernels.scoring import Scoring
 from hpu_attn.planning.batch import read_batch
+from hpu_attn.planning.buckets.design import design_buckets
+from hpu_attn.planning.buckets.limits import Limits
 from hpu_attn.planning.planner import Planner
 from hpu_attn.planning.shapes import Part, Shape
 from hpu_attn.settings import Settings
 from hpu_attn.warmup.attention_graphs import AttentionGraphs
 from hpu_attn.warmup.graph_set import GraphSet, WarmUpSummary
-from hpu_attn.planning.buckets.design import design_buckets
-from hpu_attn.planning.buckets.limits import Limits
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +79,9 @@ class PagedAttention:
         self._profile = profile_for(self._device, profile)
         if layout.dtype == FP8:
             fp8_max(self._profile)
-        self.kernel = choose_kernel(self._settings.kernel if kernel is None else kernel, self._device)
+        self.kernel = choose_kernel(
+            self._settings.kernel if kernel is None else kernel, self._device
+        )
         self._scoring = Scoring.checked(
             self.num_heads,
             self._device.torch_device,
@@ -152,7 +155,11 @@ class PagedAttention:
             self._check_cache(cache)
         layout, settings, device = self.layout, self._settings, self._device
         limits = Limits(
-            max_num_seqs, max_model_len, max_num_batched_tokens, layout.num_blocks, layout.block_size
+            max_num_seqs,
+            max_model_len,
+            max_num_batched_tokens,
+            layout.num_blocks,
+            layout.block_size,
         )
         capture = settings.captures(device.graphs_by_default, graphs)
         buckets = design_buckets(limits, settings, self._profile)
@@ -162,7 +169,7 @@ class PagedAttention:
             return WarmUpSummary(0, 0, 0.0, 0)
         warmed = AttentionGraphs(
             GraphSet(device, settings, capture),
-            lambda *arguments: run_part(self.kernel, *arguments, scoring=self._scoring),
+            partial(run_part, self.kernel, scoring=self._scoring),
             (max(shape.tokens for shape in buckets), self.num_heads, layout.head_size),
         )
         dtype = torch.bfloat16 if layout.dtype == FP8 else layout.dtype

@@ -42,6 +42,7 @@ def _figure(check: Callable[[str, object], object]) -> Any:
 @dataclass(frozen=True)
 class Profile:
     name: str
+    provenance: Mapping[str, Provenance] = field(compare=False)  # by figure
     memory_gb: float | None = _figure(_positive_or_null)
     bandwidth_gb_s: float = _figure(positive_float)
     fp8_max: float | None = _figure(_positive_or_null)  # None: the device has no FP8
@@ -52,7 +53,6 @@ class Profile:
     gathered_block_cost: float = _figure(positive_float)
     sliced_block_cost: float = _figure(positive_float)
     hysteresis: float = _figure(_share)
-    provenance: Mapping[str, Provenance] = field(compare=False)  # by figure
 
     def to_yaml(self) -> str:
         figures = {

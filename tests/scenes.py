@@ -70,7 +70,9 @@ class Scene:
         return cache
 
     def attention(self, kernel=None, device="cpu", **more):
-        return PagedAttention(self.layout(device), self.heads, kernel=kernel, **self.options, **more)
+        return PagedAttention(
+            self.layout(device), self.heads, kernel=kernel, **self.options, **more
+        )
 
     def run(self, attention, cache):
         plan = attention.plan(self.tables, self.seq_lens, self.query_lens)

@@ -121,7 +121,9 @@ def _find_groups(slots: Tensor, length: Tensor, token: Tensor, slot: Tensor, siz
     slot.copy_(by_group(starts, slots.int()))
 
 
-def _copy_groups(source: Tensor, cache: Tensor, length: Tensor, token: Tensor, slot: Tensor) -> None:
+def _copy_groups(
+    source: Tensor, cache: Tensor, length: Tensor, token: Tensor, slot: Tensor
+) -> None:
     count, size = len(source), cache.shape[1]
     tokens = torch.arange(count, device=source.device)
     firsts = torch.where((length > 0) & (token >= 0) & (token < count), token, count).long()
@@ -144,7 +146,9 @@ def _find_compiled(slots: Tensor, length: Tensor, token: Tensor, slot: Tensor, s
     native.call("find_groups", slots, length, token, slot, len(slots), len(length), size)
 
 
-def _copy_compiled(source: Tensor, cache: Tensor, length: Tensor, token: Tensor, slot: Tensor) -> None:
+def _copy_compiled(
+    source: Tensor, cache: Tensor, length: Tensor, token: Tensor, slot: Tensor
+) -> None:
     row_bytes = source.shape[1:].numel() * source.element_size()
     source = source if source[:1].is_contiguous() else source.contiguous()
     pitch = source.stride(0) * source.element_size()

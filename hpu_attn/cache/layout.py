@@ -56,7 +56,9 @@ def check_tokens(name: str, tensor: object, heads: int, layout: CacheLayout) -> 
             f"{' or '.join(map(str, dtypes))}."
         )
     if tensor.device != layout.device:
-        raise InputError(f"{name} is on device {tensor.device} but the cache is on {layout.device}.")
+        raise InputError(
+            f"{name} is on device {tensor.device} but the cache is on {layout.device}."
+        )
 
 
 def check_indices(name: str, tensor: object, dtypes: tuple[torch.dtype, ...]) -> None:

@@ -1,0 +1,1 @@
+"""The `hpu-attn` command."""

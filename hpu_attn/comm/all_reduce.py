@@ -55,7 +55,8 @@ def all_reduce_norm_fp8(
     _check("quant_out", quant_out, partial, FP8)
     if scale.numel() != 1 or scale.device != partial.device:
         raise InputError(
-            f"scale is {list(scale.shape)} on {scale.device} but must be one number on {partial.device}."
+            f"scale is {list(scale.shape)} on {scale.device} but must be "
+            f"one number on {partial.device}."
         )
     normed = _add_and_norm(partial, residual, weight, eps, group, residual_out)
     quant_out.copy_(quantise(normed, scale, fp8_max))
@@ -67,14 +68,20 @@ def _add_and_norm(
     _check("residual", residual, partial)
     _check("residual_out", out, partial)
     if weight.shape != partial.shape[-1:]:
-        raise InputError(f"weight has shape {list(weight.shape)} but must be [{partial.shape[-1]}].")
+        raise InputError(
+            f"weight has shape {list(weight.shape)} but must be [{partial.shape[-1]}]."
+        )
     hidden = summed(partial, group).float() + residual.float()
     out.copy_(hidden)
     return hidden * torch.rsqrt((hidden * hidden).mean(-1, keepdim=True) + eps) * weight.float()
 
 
 def _check(name: str, tensor: Tensor, like: Tensor, dtype: torch.dtype | None = None) -> None:
-    if (tensor.shape, tensor.dtype, tensor.device) != (like.shape, dtype or like.dtype, like.device):
+    if (tensor.shape, tensor.dtype, tensor.device) != (
+        like.shape,
+        dtype or like.dtype,
+        like.device,
+    ):
         raise InputError(
             f"{name} is {list(tensor.shape)} of {tensor.dtype} on {tensor.device} but must be "
             f"{list(like.shape)} of {dtype or like.dtype} on {like.device}."

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from hpu_attn.device.graphs import Program
 
-# (query [heads, tokens, size], key and value [kv_heads, slots, size], visible [tokens, slots], scale)
+# Takes query [heads, tokens, size], key and value [kv_heads, slots, size], a boolean mask
+# [tokens, slots] of what is visible, and the scale.
 MaskedAttention = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
 
 

@@ -28,5 +28,5 @@ def capture_on_cuda(program: Program, pool: tuple[int, int]) -> Program:
 
 
 def readable_on_host(tensor: torch.Tensor) -> bool:
-    """Whether looking at the values is free: not on an accelerator, not fake, not being compiled."""
+    """Whether reading the values is free: not on an accelerator, fake, or being compiled."""
     return not torch.compiler.is_compiling() and tensor.is_cpu and type(tensor) is torch.Tensor

@@ -37,7 +37,9 @@ def decode(query: Tensor, cache: KVCache, shape: Shape, index: Tensor, scoring: 
 
     tile = max(1, device.tile_elements // layout.block_elements)
     lanes = ((0, shape.span), (shape.span, shape.blocks))
-    tiles = [read(slice(i, min(i + tile, end))) for start, end in lanes for i in range(start, end, tile)]
+    tiles = [
+        read(slice(i, min(i + tile, end))) for start, end in lanes for i in range(start, end, tile)
+    ]
     pieces = tiles[0] if len(tiles) == 1 else Partial(*map(torch.cat, zip(*tiles, strict=True)))
     merged = merge_rows(pieces, row, shape.tokens + 1)
     return finish(merged, scoring.sinks, cache.value_scale)[:-1].flatten(1, 2).to(query.dtype)

@@ -72,8 +72,9 @@ def read_batch(
     # As unsigned numbers the negative ids are huge, so one pass finds both faults.
     if blocks.size and blocks.view(np.uint64).max() >= num_blocks:
         at = ((blocks < 0) | (blocks >= num_blocks)).argmax()
+        sequence = np.searchsorted(table_starts, at, "right") - 1
         raise InputError(
-            f"Sequence {np.searchsorted(table_starts, at, 'right') - 1} uses block id {blocks[at]}, "
+            f"Sequence {sequence} uses block id {blocks[at]}, "
             f"out of range for a cache of {num_blocks} blocks (0 to {num_blocks - 1})."
         )
     return Batch(blocks, table_starts, lengths, queries, block_size)

@@ -47,7 +47,7 @@ class Planner:
         self._last_path: str | None = None
 
     def plan(self, batch: Batch, decoding: np.ndarray | None = None) -> Step:
-        """`decoding` marks the sequences for the decode kernel; by default, those with one query."""
+        """`decoding` marks the decode kernel's sequences; by default, those with one query."""
         if decoding is None:
             decoding = batch.query_lens == 1
         parts: list[Part] = []
@@ -117,7 +117,7 @@ def _split(
     while (shape := shape_for(queries)) is None:
         total = len(queries.places)
         take = queries.take
-        count = bisect_left(range(1, total), True, key=lambda n: not shape_for(take(0, n)))  # noqa: B023
+        count = bisect_left(range(1, total), True, key=lambda n: not shape_for(take(0, n)))
         if count == 0:
             raise InputError(
                 f"The sequence of query {queries.places[0]} reads more blocks than any bucket "

@@ -52,7 +52,8 @@ class Shape(NamedTuple):
     def __str__(self) -> str:
         if self.prompt:
             return f"prompt of {self.tokens} tokens over {self.gathered} blocks"
-        return f"decode of {self.tokens} tokens, {self.span} sliced and {self.gathered} gathered blocks"
+        lanes = f"{self.span} sliced and {self.gathered} gathered blocks"
+        return f"decode of {self.tokens} tokens over {lanes}"
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,9 @@ class GraphSet:
                 captured, used = captured + 1, max(0, self._device.bytes_in_use() - before)
         self._compiled_before = self._device.compilations()
         summary = WarmUpSummary(len(jobs), captured, time.perf_counter() - started, used)
-        logger.info("%s", "Warm-up is off (VLLM_SKIP_WARMUP)." if self._settings.skip_warmup else summary)
+        logger.info(
+            "%s", "Warm-up is off (VLLM_SKIP_WARMUP)." if self._settings.skip_warmup else summary
+        )
         if self._capture and captured < len(jobs):
             self._capture = False
             logger.warning(

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -47,7 +48,7 @@ def test_the_build_for_older_cpus_matches_the_oracle(monkeypatch, scene):
 @pytest.mark.parametrize("threads", [1, 2, 5])
 @pytest.mark.parametrize("query_lens", [[1, 1], [300, 1]])
 def test_a_long_context_is_right_on_any_number_of_threads(path, request, threads, query_lens):
-    request.addfinalizer(lambda before=torch.get_num_threads(): torch.set_num_threads(before))
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(threads)
     options = {"sinks": torch.arange(8.0), "alibi_slopes": torch.arange(8) / 4000}
     scene = Scene([3001, 5], query_lens, 8, 2, 64, 16, options=options)
@@ -88,7 +89,9 @@ def test_stale_slots_and_free_blocks_change_nothing(kernel, path, device, scene,
 def test_a_poisoned_request_changes_no_other(kernel, path, device, scene, where, poison, data):
     clean = scene.output(kernel, device).split(scene.query_lens)
     victim = data.draw(st.integers(0, len(clean) - 1))
-    getattr(scene, where)[victim][:] = torch.finfo(scene.dtype).max if poison == "largest" else poison
+    getattr(scene, where)[victim][:] = (
+        torch.finfo(scene.dtype).max if poison == "largest" else poison
+    )
     for i, output in enumerate(scene.output(kernel, device).split(scene.query_lens)):
         assert i == victim or torch.equal(output, clean[i])
 

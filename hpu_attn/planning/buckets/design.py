@@ -110,8 +110,10 @@ def _optimal(limits: Limits, family: Family, budget: int) -> Sizes:
     return _fitted(limits, family, least_padding(tokens, blocks, likelihood, work, budget))
 
 
-def _likelihood(limits: Limits, family: Family, tokens: Ints, blocks: Ints, usual: int) -> np.ndarray:
-    """How often steps round up to each candidate, in the absence of any knowledge of the traffic."""
+def _likelihood(
+    limits: Limits, family: Family, tokens: Ints, blocks: Ints, usual: int
+) -> np.ndarray:
+    """How often steps round up to each candidate, for traffic that we know nothing of."""
 
     def evenly(least: int, most: int) -> np.ndarray:
         least = min(least, most)
@@ -163,7 +165,9 @@ def _prompt_grid(limits: Limits, settings: Settings) -> Sizes:
     context = limits.blocks_per_sequence - 1
     axes = (
         ladder(settings, "PROMPT_BS", low=1, step=1, high=1, top=limits.max_num_seqs),
-        ladder(settings, "PROMPT_QUERY", low=size, step=size, high=longest, top=longest, growth=1.4),
+        ladder(
+            settings, "PROMPT_QUERY", low=size, step=size, high=longest, top=longest, growth=1.4
+        ),
         ladder(settings, "PROMPT_CTX", low=0, step=2, high=context, top=context),
     )
     check_count(len(axes[0]) * len(axes[1]) * len(axes[2]), "The VLLM_PROMPT_*_BUCKET_* flags give")

@@ -30,7 +30,7 @@ def least_padding(
     """
     cost = work(tokens[:, None], blocks)
     weight = likelihood / cost  # Padding counts as a share of the step's own time.
-    budget = min(budget, np.count_nonzero(weight))
+    budget = min(budget, int(np.count_nonzero(weight)))
     # best[i, n]: the least cost of the first i token sizes with n graphs.
     best = np.full((len(tokens) + 1, budget + 1), np.inf)
     best[0] = 0

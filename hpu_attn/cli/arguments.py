@@ -1,0 +1,43 @@
+"""Arguments that several commands take."""
+
+import argparse
+import os
+from importlib.util import find_spec
+
+from hpu_attn.profiles import load_profile
+from hpu_attn.settings import Settings
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} must be a whole number of at least 1")
+    return int(text)
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device",
+        choices=("cpu", "hpu"),
+        help="default: HPU_ATTN_DEVICE, or else hpu where Habana's runtime is installed",
+    )
+
+
+def chosen_device(args: argparse.Namespace) -> str:
+    """Also checks the flags and the profile, so that a mistake shows before a slow start."""
+    settings = Settings.from_env()
+    if settings.profile:
+        load_profile(settings.profile)
+    return args.device or settings.device or ("hpu" if find_spec("habana_frameworks") else "cpu")
+
+
+def add_graphs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--graphs", action="store_true", help="warm up and replay graphs (the default on a Gaudi)"
+    )
+
+
+def apply_graphs(args: argparse.Namespace) -> None:
+    if args.graphs:
+        os.environ["HPU_ATTN_GRAPHS"] = "true"  # The workers read it there.

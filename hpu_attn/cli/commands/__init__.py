@@ -1,0 +1,1 @@
+"""One module per command, with `add_arguments` and `run`. Slow imports wait until `run`."""

@@ -1,0 +1,110 @@
+"""The attention backend that vLLM's models call, once per layer."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
+
+from hpu_attn.cache.storage import KVCache
+from hpu_attn.errors import InputError
+from hpu_attn.kernels.dispatch import run_part
+from hpu_attn.kernels.scoring import Scoring
+from hpu_attn.planning.batch import Ints
+from hpu_attn.planning.shapes import Shape
+
+
+class Metadata(NamedTuple):
+    """One forward pass. Its tokens are those of its parts, end to end."""
+
+    kernel: str
+    slots: Tensor
+    parts: tuple[tuple[Shape, Tensor, Ints | None], ...]  # the last is run_part's host_index
+
+
+class LayerAttention(AttentionImpl):
+    cache: KVCache  # Both are set by `attach`.
+    scoring: Scoring
+
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: Tensor | None = None,
+        **others: Any,
+    ) -> None:
+        if attn_type != AttentionType.DECODER:
+            raise InputError(f"hpu_attn does not support {attn_type} attention.")
+        others["kv_sharing_target_layer_name"] = kv_sharing_target_layer_name
+        if unknown := [name for name, value in others.items() if value is not None]:
+            raise InputError(f"hpu_attn does not support attention with {', '.join(unknown)}.")
+        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
+        self.scale, self.kv_cache_dtype = scale, kv_cache_dtype
+        self._options = {
+            "sliding_window": sliding_window,
+            "alibi_slopes": alibi_slopes,
+            "logit_softcap": logits_soft_cap or None,
+            "sinks": sinks,
+        }
+
+    def attach(self, cache: KVCache) -> None:
+        """Call it once the weights are loaded, since the sinks are among them."""
+        self.cache = cache
+        device = cache.device.torch_device
+        self.scoring = Scoring.checked(self.num_heads, device, scale=self.scale, **self._options)
+
+    def forward(
+        self,
+        layer: torch.nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: Metadata,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        self.cache.store(key, value, attn_metadata.slots)
+        kernel, start = attn_metadata.kernel, 0
+        for shape, index, host_index in attn_metadata.parts:
+            tokens = slice(start, start + shape.tokens)
+            output[tokens] = run_part(
+                kernel, query[tokens], self.cache, shape, index, self.scoring, host_index
+            )
+            start += shape.tokens
+        return output
+
+
+class Backend(AttentionBackend):
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"  # vLLM's name for any backend that is not its own
+
+    @staticmethod
+    def get_impl_cls() -> type[LayerAttention]:
+        return LayerAttention
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        raise InputError(
+            "hpu_attn does not support models that build their own attention metadata."
+        )
+
+    @staticmethod
+    def get_kv_cache_shape(
+        num_blocks: int,
+        block_size: int,
+        num_kv_heads: int,
+        head_size: int,
+        cache_dtype_str: str = "auto",
+    ) -> tuple[int, ...]:
+        return 2, num_blocks * block_size, num_kv_heads, head_size

@@ -1,0 +1,65 @@
+"""Starts vLLM with this plugin, for our own commands. vLLM is imported only once it is needed."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+from hpu_attn.vllm_plugin.support import check_version
+
+
+class Completion(NamedTuple):
+    text: str
+    token_ids: list[int]
+
+
+class Engine:
+    """An offline engine in this process."""
+
+    def __init__(self, model: str, **arguments: Any) -> None:
+        from vllm import LLM
+
+        self.llm = LLM(model, **arguments)
+
+    def generate(self, prompts: list[Any], **sampling: Any) -> list[Completion]:
+        from vllm import SamplingParams
+
+        results = self.llm.generate(prompts, SamplingParams(**sampling), use_tqdm=False)
+        return [Completion(r.outputs[0].text, list(r.outputs[0].token_ids)) for r in results]
+
+    def reports(self) -> list[dict[str, Any]]:
+        """One for each rank."""
+        return self.llm.collective_rpc("report")
+
+
+@contextmanager
+def offline_engine(model: str, device: str, **arguments: Any) -> Iterator[Engine]:
+    """`arguments` are those of vllm.LLM."""
+    _opt_in(device)
+    # One process starts sooner, and the standard output is kept for the results.
+    os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    engine = Engine(model, **{"use_tqdm_on_load": False, **arguments})
+    try:
+        yield engine
+    finally:
+        engine.llm.llm_engine.engine_core.shutdown()
+
+
+def serve(model: str, device: str, flags: list[str]) -> None:
+    """Run `vllm serve` in this process, until it is stopped."""
+    _opt_in(device)
+    from vllm.entrypoints.cli.main import main
+
+    sys.argv = ["vllm", "serve", model, *flags]
+    main()
+
+
+def _opt_in(device: str) -> None:
+    check_version()
+    os.environ["HPU_ATTN_DEVICE"] = device
+    if find_spec("vllm_gaudi"):  # vLLM allows only one platform plugin.
+        os.environ.setdefault("VLLM_PLUGINS", "hpu_attn")

@@ -1,0 +1,80 @@
+"""What tensor and pipeline ranks exchange, over vLLM's process groups."""
+
+from itertools import pairwise
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from vllm.distributed import get_pp_group, get_tp_group
+from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
+
+from hpu_attn.comm.all_reduce import all_reduce_norm, summed
+
+# Layers that are known to pass each projection straight to the next norm, with the residual.
+_PRE_NORM_LAYERS = (
+    "LlamaDecoderLayer",
+    "MistralDecoderLayer",
+    "Qwen2DecoderLayer",
+    "Qwen3DecoderLayer",
+)
+
+
+class Communicator(DeviceCommunicatorBase):
+    def all_reduce(self, input_: Tensor) -> Tensor:
+        return summed(input_, self.device_group)
+
+
+class AllReduceNorm(nn.Module):
+    """Stands in for an RMSNorm whose input has not been summed over the ranks yet."""
+
+    def __init__(self, norm: nn.Module, group: dist.ProcessGroup) -> None:
+        super().__init__()
+        self.weight: Tensor = norm.weight  # type: ignore[assignment]
+        self._eps: float = norm.variance_epsilon  # type: ignore[assignment]
+        self._group = group
+
+    def forward(self, partial: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        normed, added = torch.empty_like(partial), torch.empty_like(residual)
+        all_reduce_norm(
+            partial,
+            residual,
+            self.weight,
+            self._eps,
+            self._group,
+            residual_out=added,
+            norm_out=normed,
+        )
+        return normed, added
+
+
+def fuse_all_reduces(model: nn.Module) -> int:
+    """Move each all-reduce that a residual and RMSNorm follow into that norm. Returns how many."""
+    body = getattr(model, "model", None)
+    layers = [x for x in getattr(body, "layers", ()) if type(x).__name__ in _PRE_NORM_LAYERS]
+    if get_tp_group().world_size == 1 or not layers:
+        return 0
+    sites = [(layer.self_attn.o_proj, layer, "post_attention_layernorm") for layer in layers]
+    sites += [(layer.mlp.down_proj, after, "input_layernorm") for layer, after in pairwise(layers)]
+    if get_pp_group().is_last_rank:
+        sites.append((layers[-1].mlp.down_proj, body, "norm"))
+    for projection, owner, name in sites:
+        projection.reduce_results = False  # vLLM adds a bias on one rank only, so the sum is right.
+        setattr(owner, name, AllReduceNorm(getattr(owner, name), get_tp_group().device_group))
+    return len(sites)
+
+
+def largest_across_ranks(number: int) -> int:
+    """Among the ranks that share this stage's collectives."""
+    numbers = torch.tensor([number])
+    dist.all_reduce(numbers, dist.ReduceOp.MAX, get_tp_group().cpu_group)
+    return int(numbers)
+
+
+def send_to_next_stage(buffers: dict[str, Tensor], rows: int) -> None:
+    for buffer in buffers.values():
+        dist.send(buffer[:rows], get_pp_group().next_rank, get_pp_group().device_group)
+
+
+def receive_from_previous_stage(buffers: dict[str, Tensor], rows: int) -> None:
+    for buffer in buffers.values():
+        dist.recv(buffer[:rows], get_pp_group().prev_rank, get_pp_group().device_group)

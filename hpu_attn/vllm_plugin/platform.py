@@ -1,0 +1,118 @@
+"""The out-of-tree platform: it names our worker and backend, and sets vLLM up for them."""
+
+import logging
+import os
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from hpu_attn.device.registry import device_for, profile_for
+from hpu_attn.errors import InputError
+from hpu_attn.settings import Settings
+from hpu_attn.vllm_plugin import metrics
+from hpu_attn.vllm_plugin.options import resolve_options
+from hpu_attn.vllm_plugin.support import check_config, check_version
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+check_version()
+# vLLM reads the device from class attributes, so it is fixed when the platform is loaded.
+DEVICE = device_for(Settings.from_env().device or "hpu")
+
+
+def _adapt_process() -> None:
+    # Our runner takes the scheduler output of vLLM's first runner.
+    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
+    # Log through vLLM's handlers, at its level.
+    ours, theirs = logging.getLogger("hpu_attn"), logging.getLogger("vllm")
+    if theirs.handlers and not ours.handlers:
+        ours.parent = theirs
+    # vLLM empties the accelerator's caches at shutdown, which raises where there is none.
+    if DEVICE.torch_device.type == "cpu":
+        for name in ("empty_cache", "empty_host_cache"):
+            setattr(torch.accelerator, name, lambda: None)
+
+
+_adapt_process()
+
+
+class HpuAttnPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = device_type = DEVICE.torch_device.type
+    dispatch_key = device_type.upper()
+    dist_backend = DEVICE.dist_backend
+    ray_device_key = "HPU"
+    device_control_env_var = "HABANA_VISIBLE_MODULES"
+    # Helpers of vLLM that it would compile on first use run as they are written.
+    simple_compile_backend = "eager"
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        # The runner has its own graphs.
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+        vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        if vllm_config.model_config is None:
+            return
+        check_config(vllm_config)
+        options = resolve_options(vllm_config, DEVICE)
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "hpu_attn.vllm_plugin.worker.Worker"
+        if not vllm_config.cache_config.user_specified_block_size:
+            vllm_config.cache_config.block_size = options.profile.block_size
+        vllm_config.scheduler_config.async_scheduling = False
+        vllm_config.model_config.disable_cascade_attn = True
+        metrics.export(vllm_config.additional_config)
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        """Any size works, so the profile's or the user's stands."""
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        if getattr(params, "thinking_token_budget", None) is not None:
+            raise InputError("hpu_attn does not support thinking_token_budget.")
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend: Any, *args: Any, **kwargs: Any) -> str:
+        if selected_backend is not None and selected_backend.name != "CUSTOM":
+            raise InputError(
+                f"hpu_attn does not support --attention-backend {selected_backend.name}."
+            )
+        return "hpu_attn.vllm_plugin.backend.Backend"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "hpu_attn.vllm_plugin.parallel.Communicator"
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return profile_for(DEVICE).name
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        # From the profile: asking the card would take it, in a process that is no worker.
+        gigabytes = profile_for(DEVICE).memory_gb
+        return int(gigabytes * 2**30) if gigabytes else 0
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        """The worker has taken its card."""
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        """torch.manual_seed, which vLLM also calls, reaches every device."""
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """None of vLLM's compiled kernels is used."""
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False

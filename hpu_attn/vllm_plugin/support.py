@@ -1,0 +1,71 @@
+"""What of vLLM this plugin supports. Everything else is refused by name, never ignored."""
+
+from collections.abc import Iterator
+from importlib.metadata import PackageNotFoundError, entry_points, version
+from typing import TYPE_CHECKING
+
+from hpu_attn.errors import InputError
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+SUPPORTED_RELEASES = ("0.26", "0.27")
+FP8_CACHE_DTYPES = ("fp8", "fp8_e4m3")
+
+
+def check_version() -> None:
+    try:
+        installed = version("vllm")
+    except PackageNotFoundError:
+        raise InputError(
+            "This command needs vLLM, which is not installed. In a checkout of hpu_attn, run "
+            "scripts/install_vllm.sh with the path of this environment's python."
+        ) from None
+    if ".".join(installed.split(".")[:2]) not in SUPPORTED_RELEASES:
+        raise InputError(
+            f"vLLM {installed} is not supported. Install {' or '.join(SUPPORTED_RELEASES)}."
+        )
+
+
+def check_config(config: "VllmConfig") -> None:
+    if missing := [name for name, asked in _features(config) if asked]:
+        raise InputError(f"hpu_attn does not support {'; '.join(missing)}.")
+
+
+def _features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
+    """Each feature that we lack, and whether the configuration asks for it."""
+    model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
+    yield "LoRA (--enable-lora)", config.lora_config
+    yield "MLA (multi-head latent attention)", model.is_deepseek_mla
+    yield "multimodal models", model.is_multimodal_model
+    yield "encoder-decoder models", model.is_encoder_decoder
+    yield f"encoder or {model.runner_type} models", model.runner_type != "generate"
+    yield "state-space or hybrid models", model.is_hybrid or model.is_attention_free
+    yield "mixture-of-experts models", model.is_moe
+    yield f"weight quantization ({model.quantization})", model.quantization
+    yield "prompt embeddings (--enable-prompt-embeds)", model.enable_prompt_embeds
+    yield "sleep mode (--enable-sleep-mode)", model.enable_sleep_mode
+    custom = model.logits_processors or entry_points(group="vllm.logits_processors")
+    yield "custom logits processors", custom
+    own_dtype = str(model.dtype).removeprefix("torch.")
+    yield (
+        f"--kv-cache-dtype {cache.cache_dtype} with a {own_dtype} model (use auto or fp8)",
+        cache.cache_dtype not in ("auto", own_dtype, *FP8_CACHE_DTYPES),
+    )
+    yield "--calculate-kv-scales", cache.calculate_kv_scales
+    yield "--kv-cache-dtype-skip-layers", cache.kv_cache_dtype_skip_layers
+    yield "KV offloading (--kv-offloading-size)", cache.kv_offloading_size
+    offload = config.offload_config
+    yield "weight offloading", offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
+    yield "data parallelism (run one server per replica)", parallel.data_parallel_size > 1
+    context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+    yield "context parallelism", context_ranks > 1
+    yield "dual-batch overlap (--enable-dbo)", parallel.enable_dbo
+    yield "vLLM's profiler (--profiler-config)", config.profiler_config.profiler
+    yield "weight transfer (--weight-transfer-config)", config.weight_transfer_config
+    if speculation := config.speculative_config:
+        yield f"speculation by {speculation.method} (use ngram)", speculation.method != "ngram"
+        yield "speculation with pipeline parallelism", parallel.pipeline_parallel_size > 1
+    if transfer := config.kv_transfer_config:
+        # Other connectors expect vLLM's own cache layout, and blocks that stay where they are.
+        yield f"the KV connector {transfer.kv_connector}", True

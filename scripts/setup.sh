@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# Makes or refreshes .venv. With "dev" it also installs the test tools. PYTHON names the interpreter.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+exec >&2 # The standard output belongs to the command that comes next.
+
+base=${PYTHON:-python3}
+python=.venv/bin/python
+extras=${1:-plots,redis}
+
+# Succeeds if the step named $1 was done with the same content of the files that follow.
+is_current() { [[ -f .venv/$1.stamp && $(<".venv/$1.stamp") == "$(cat "${@:2}" | cksum)" ]]; }
+mark_current() { cat "${@:2}" | cksum >".venv/$1.stamp"; }
+
+if ! is_current vllm scripts/install_vllm.sh; then
+    echo "Setting up .venv. The first time takes a few minutes."
+    [[ -x $python ]] || "$base" -m venv .venv
+    if "$base" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("habana_frameworks"))'; then
+        # Habana's torch cannot be had from PyPI, so .venv sees the host's packages after its own.
+        # --system-site-packages would miss them where the host's Python is itself a venv.
+        packages=$($python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+        "$base" -c 'import site; print(*site.getsitepackages(), sep="\n")' >"$packages/habana.pth"
+    else
+        $python -m pip install --quiet torch==2.13.0
+    fi
+    scripts/install_vllm.sh $python
+    mark_current vllm scripts/install_vllm.sh
+fi
+
+sources=(pyproject.toml setup.py hpu_attn/csrc/*.{h,cpp})
+can_build_now() { ! compgen -G 'hpu_attn/csrc/*.so' >/dev/null && command -v c++ >/dev/null; }
+if ! is_current "$extras" "${sources[@]}" || can_build_now; then
+    $python -m pip install --quiet --no-build-isolation --editable ".[$extras]" \
+        --constraint <($python -c 'import importlib.metadata as m; print("torch==" + m.version("torch"))')
+    mark_current "$extras" "${sources[@]}"
+fi

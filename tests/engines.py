@@ -1,0 +1,30 @@
+"""Small conveniences over a running engine."""
+
+from tests.models import assert_greedy
+
+# Few and small, since tracing takes a while.
+GRAPHS = {
+    "HPU_ATTN_GRAPHS": "true",
+    "HPU_ATTN_KERNEL": "portable",
+    "HPU_ATTN_DECODE_GRAPHS": "4",
+    "HPU_ATTN_PROMPT_GRAPHS": "2",
+    "VLLM_FULL_WARMUP": "true",
+}
+
+
+def greedy(engine, prompts, count):
+    inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+    completions = engine.generate(inputs, temperature=0, max_tokens=count, ignore_eos=True)
+    return [completion.token_ids for completion in completions]
+
+
+def check_greedy(engine, model, prompts, count=12):
+    assert_greedy(model, prompts, greedy(engine, prompts, count), count)
+
+
+def counters(engine):
+    return engine.reports()[0]["counters"]
+
+
+def vllm_metric(engine, name):
+    return sum(metric.value for metric in engine.llm.get_metrics() if metric.name == name)

@@ -1,0 +1,60 @@
+import os
+from contextlib import contextmanager
+from functools import cache
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from hpu_attn.vllm_plugin.launch import offline_engine
+from tests.models import save_tiny_model
+
+SMALL_ENGINE = {
+    "dtype": "float32",
+    "skip_tokenizer_init": True,
+    "block_size": 8,
+    "max_model_len": 128,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 32,
+    "num_gpu_blocks_override": 64,
+    "disable_log_stats": False,
+}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _platform():
+    """vLLM picks its platform once per process, when it is first imported."""
+    with patch.dict(os.environ, HPU_ATTN_DEVICE="cpu", VLLM_LOGGING_LEVEL="WARNING"):
+        from vllm.platforms import current_platform
+
+        assert current_platform.is_out_of_tree()
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Gives the folder of a random model; see `save_tiny_model`."""
+
+    @cache
+    def folder(kind="llama", **changes):
+        return save_tiny_model(tmp_path_factory.mktemp(kind), kind, **changes)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def engine():
+    """`with engine(model, flags, **vllm_arguments)` runs a small engine in this process."""
+
+    @contextmanager
+    def start(model, flags=(), **arguments):
+        threads = torch.get_num_threads()  # vLLM lowers it before it starts worker processes.
+        try:
+            with (
+                patch.dict(os.environ, flags),
+                offline_engine(model, "cpu", **(SMALL_ENGINE | arguments)) as running,
+            ):
+                yield running
+        finally:
+            torch.set_num_threads(threads)
+
+    return start
