@@ -68,6 +68,8 @@ class PagedAttention:
         profile: str | PathLike[str] | None = None,
         kernel: str | None = None,
     ) -> None:
+        if not isinstance(layout, CacheLayout):
+            raise InputError(f"layout must be a CacheLayout, not {type(layout).__name__}.")
         self.layout = layout
         self.num_heads = positive_int("num_heads", num_heads)
         if self.num_heads % layout.num_kv_heads:
