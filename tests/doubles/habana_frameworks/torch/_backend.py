@@ -1,0 +1,39 @@
+"""hpu_backend: AOTAutograd's functional graph, as the real one gets it, run by the CPU."""
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.registry import register_backend
+from torch._functorch.aot_autograd import make_boxed_func
+
+from habana_frameworks import machine
+
+aten = torch.ops.aten
+_NEVER_COMPILED = (aten.index, aten.nonzero, aten.addcmul, aten.bincount, aten._unique2)
+
+
+def _compile(module, example_inputs):
+    if any(isinstance(x, torch.SymInt) for x in example_inputs):
+        raise TypeError("A recipe needs static shapes.")
+    for node in module.graph.nodes:
+        operator = getattr(node.target, "overloadpacket", None)
+        # The real compiler cannot write NaN as a literal.
+        if operator in _NEVER_COMPILED or any(x != x for x in node.args):
+            machine.eager_nodes.append(str(node.target))
+        # It writes rows in place only into an input that nothing else reads first.
+        if operator is aten.index_copy and node.args[0].op == "placeholder":
+            users = [user.target for user in node.args[0].users]
+            if users != [aten.index_copy.default, aten.copy_.default]:
+                machine.copied_inputs.append(tuple(node.args[0].meta["val"].shape))
+    machine.calls["compile"] += 1
+
+    def run(*inputs):
+        machine.calls["compiled_run"] += 1
+        return module(*inputs)
+
+    return make_boxed_func(run)
+
+
+@register_backend
+def hpu_backend(graph_module, example_inputs, **kwargs):
+    backend = aot_autograd(fw_compiler=_compile, keep_inference_input_mutations=True)
+    return backend(graph_module, example_inputs)

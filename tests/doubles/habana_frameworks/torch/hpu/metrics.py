@@ -1,0 +1,17 @@
+from habana_frameworks import machine
+
+
+class _Compilations:
+    def stats(self):
+        count = machine.calls["compile"] + machine.calls["capture"]
+        return [("TotalNumber", count), ("TotalTime", 0), ("AvgTime", 0)]
+
+
+class _Fallbacks:
+    def stats(self):
+        by_operator = dict(machine.host_fallbacks)
+        return [("TotalNumber", sum(by_operator.values())), ("FallbackOps", by_operator)]
+
+
+def metric_global(name):
+    return {"graph_compilation": _Compilations(), "cpu_fallback": _Fallbacks()}.get(name)
