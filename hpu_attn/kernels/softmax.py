@@ -55,14 +55,19 @@ def merge_rows(
     pieces: Partial,
     rows: Tensor,
     num_rows: int,
-    add_up: Callable[[Tensor, Tensor, int], Tensor] = sum_by_row,
+    add_up: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Partial:
-    """Merge piece i into query `rows[i]`, for `num_rows` queries."""
+    """Merge piece i into query `rows[i]`, for `num_rows` queries.
+
+    `add_up` replaces the scatter of the values. It takes the pieces' values and the rows' totals.
+    """
     peak = pieces.peak.new_full((num_rows, *pieces.peak.shape[1:]), NO_PEAK)
     peak = peak.scatter_reduce(0, _by_row(pieces.peak, rows), pieces.peak, "amax")
     share = _exp(pieces.peak - peak.index_select(0, rows))
-    total = add_up(pieces.total * share, rows, num_rows)
-    return Partial(peak, total, add_up(pieces.values * share, rows, num_rows))
+    total = sum_by_row(pieces.total * share, rows, num_rows)
+    values = pieces.values * share
+    summed = sum_by_row(values, rows, num_rows) if add_up is None else add_up(values, total)
+    return Partial(peak, total, summed)
 
 
 def finish(merged: Partial, sinks: Tensor | None, value_scale: float = 1.0) -> Tensor:
