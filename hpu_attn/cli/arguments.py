@@ -2,8 +2,8 @@
 
 import argparse
 import os
-from importlib.util import find_spec
 
+from hpu_attn.device import habana
 from hpu_attn.profiles import load_profile
 from hpu_attn.settings import Settings
 
@@ -25,11 +25,18 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 
 
 def chosen_device(args: argparse.Namespace) -> str:
-    """Also checks the flags and the profile, so that a mistake shows before a slow start."""
+    """Also checks the flags and the profile, so that a mistake shows before a slow start.
+
+    Call it before torch is imported: it sets the mode of Habana's runtime.
+    """
     settings = Settings.from_env()
     if settings.profile:
         load_profile(settings.profile)
-    return args.device or settings.device or ("hpu" if find_spec("habana_frameworks") else "cpu")
+    device = args.device or settings.device or ("hpu" if habana.is_installed() else "cpu")
+    if device == "hpu":
+        habana.check_installation()
+        habana.configure()
+    return device
 
 
 def add_graphs(parser: argparse.ArgumentParser) -> None:

@@ -1,11 +1,11 @@
 """The seam between the tensor program and the hardware."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hpu_attn.device.graphs import Program
 
@@ -26,6 +26,9 @@ class Device(ABC):
     tile_elements = 2**29
     # The device's own attention over dense tensors, for prompts that need only a mask.
     masked_attention: MaskedAttention | None = None
+    # Makes each module a graph of its own, which those of the same class and shapes share. Only a
+    # device whose graphs take their tensors as arguments has it.
+    compile_regions: Callable[[Iterable[nn.Module]], None] | None = None
 
     def __init__(self, torch_device: torch.device) -> None:
         self.torch_device = torch_device
@@ -63,9 +66,17 @@ class Device(ABC):
         """
         return left.float() @ right.float()
 
+    def weigh(self, weights: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
+        """As `product`, but the result may be rounded to `dtype` too, as the output will be."""
+        return self.product(weights, values, dtype)
+
     def copy_rows(self, target: Tensor, rows: Tensor, source: Tensor) -> None:
         """target[rows] = source, in place."""
         target.index_copy_(0, rows, source)
+
+    def move_rows(self, stored: Tensor, targets: Tensor, sources: Tensor) -> None:
+        """stored[targets] = stored[sources], in place."""
+        self.copy_rows(stored, targets, stored.index_select(0, sources))
 
     def select(self, local_rank: int) -> None:  # noqa: B027
         """Take the card that this process will use."""
@@ -79,3 +90,7 @@ class Device(ABC):
     def compilations(self) -> int:
         """How often the device's compiler has run, where it also runs outside `capture`."""
         return 0
+
+    def host_fallbacks(self) -> dict[str, int]:
+        """The operators that the device has left to the host so far, and how often."""
+        return {}

@@ -1,5 +1,6 @@
 """The host's processor."""
 
+import ctypes
 import os
 import re
 from pathlib import Path
@@ -27,6 +28,14 @@ class CpuDevice(Device):
 
     def bytes_in_use(self) -> int:
         return _kilobytes("/proc/self/status", "VmRSS")
+
+    def peak_memory(self, program: Program) -> int:
+        """Resident memory, so that the fused kernel's own counts too. It needs Linux and glibc."""
+        ctypes.CDLL(None).malloc_trim(0)  # Freed memory that is reused would not show.
+        Path("/proc/self/clear_refs").write_text("5")  # Resets this process's high-water mark.
+        before = self.bytes_in_use()
+        program()
+        return max(0, _kilobytes("/proc/self/status", "VmHWM") - before)
 
     def usable_memory(self, largest_step: Program, utilization: float, least: int) -> int:
         # The host's memory is shared with everything else, so take a modest amount. That needs no

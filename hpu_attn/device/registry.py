@@ -39,4 +39,11 @@ def _open(kind: str, index: int) -> Device:
         if index >= torch.cuda.device_count():
             raise InputError(f"device='cuda:{index}' was asked for, but torch sees no such GPU.")
         return CudaDevice(torch.device("cuda", index))
-    raise InputError("device='hpu' needs habana_frameworks, which is not installed.")
+    if index:
+        raise InputError(
+            f"device='hpu:{index}' does not exist: a process holds one card, which is hpu:0. "
+            "Choose the card with HABANA_VISIBLE_MODULES."
+        )
+    from hpu_attn.device.hpu import HpuDevice  # It imports dynamo, which takes a second.
+
+    return HpuDevice(torch.device("hpu", 0))

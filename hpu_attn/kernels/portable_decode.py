@@ -32,7 +32,7 @@ def decode(query: Tensor, cache: KVCache, shape: Shape, index: Tensor, scoring: 
         return attend(
             scoring.logits(products, age, cache.key_scale),
             scoring.visible(age),
-            lambda weights: device.product(weights, fetch(cache.value, entries), query.dtype),
+            lambda weights: device.weigh(weights, fetch(cache.value, entries), query.dtype),
         )
 
     tile = max(1, device.tile_elements // layout.block_elements)

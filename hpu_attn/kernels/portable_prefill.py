@@ -1,6 +1,7 @@
 """Prefill over paged context as static-shape tensor operations, one tile at a time."""
 
 import math
+from collections.abc import Callable
 from functools import reduce
 
 import torch
@@ -36,21 +37,22 @@ def prefill(
     tile_queries = min(shape.tokens, max(1, math.isqrt(device.tile_elements // query.shape[1])))
     tile_blocks = max(1, device.tile_elements // (query.shape[1] * tile_queries * size))
 
-    def product(left: Tensor, right: Tensor) -> Tensor:
+    def by_head(multiply: Callable[..., Tensor], left: Tensor, right: Tensor) -> Tensor:
         """[queries, kv_heads, group, k] @ [kv_heads, k, j], as one matrix per KV head."""
         rows = left.transpose(0, 1).flatten(1, 2)
-        result = device.product(rows[:, None], right[:, None], query.dtype)[:, 0]
+        result = multiply(rows[:, None], right[:, None], query.dtype)[:, 0]
         return result.unflatten(1, (len(left), -1)).transpose(0, 1)
 
     def read(queries: slice, start: int, stop: int) -> Partial:
         keys, values = (_gather(x, blocks[start:stop], size) for x in (cache.key, cache.value))
         slots = torch.arange(start * size, stop * size, device=query.device)
         age = own[queries, None, None, None] - slots
-        products = product(query[queries].unflatten(1, (layout.num_kv_heads, -1)), keys.mT)
+        grouped = query[queries].unflatten(1, (layout.num_kv_heads, -1))
+        products = by_head(device.product, grouped, keys.mT)
         return attend(
             scoring.logits(products, age, cache.key_scale),
             scoring.visible(age) & (slots >= first[queries, None, None, None]),
-            lambda weights: product(weights, values),
+            lambda weights: by_head(device.weigh, weights, values),
         )
 
     outputs = []
@@ -98,10 +100,11 @@ def _prefill_by(
     # A key is bad if its logits could overflow, which takes in NaN and Inf.
     sound = keys.abs().amax((0, 2)).float() < 1e18
     keys = torch.where(sound[:, None], keys, 0)
-    spoilt = (visible & ~sound).any(-1)
+    intact = (~(visible & ~sound).any(-1)).to(query.dtype)[:, None, None]
     padding = own < 0
     visible = visible | padding[:, None]  # A row with no visible key would be NaN.
     scale = scoring.scale * cache.key_scale
     output = attention(query.transpose(0, 1), keys, values, visible, scale).transpose(0, 1)
-    output = torch.where(spoilt[:, None, None], math.nan, output * cache.value_scale)
+    # 0 / 0 is the NaN, since hpu_backend cuts a graph in two at a NaN constant.
+    output = output * cache.value_scale * intact / intact
     return torch.where(padding[:, None, None], 0, output)

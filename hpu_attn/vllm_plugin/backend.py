@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
 
 from hpu_attn.cache.storage import KVCache
@@ -73,9 +74,23 @@ class LayerAttention(AttentionImpl):
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
-        self.cache.store(key, value, attn_metadata.slots)
-        kernel, start = attn_metadata.kernel, 0
-        for shape, index, host_index in attn_metadata.parts:
+        return self._attend(query, key, value, attn_metadata, output)
+
+    def forward_unnamed(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Stands in for vLLM's Attention.forward, which looks the layer up by its name.
+
+        A graph that depends on the name cannot serve another layer.
+        """
+        query, key, value = (x.reshape(len(x), -1, self.head_size) for x in (query, key, value))
+        metadata, output = get_forward_context().attn_metadata, query.new_empty(query.shape)
+        return self._attend(query, key, value, metadata, output).flatten(1)
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, metadata: Metadata, output: Tensor
+    ) -> Tensor:
+        self.cache.store(key, value, metadata.slots)
+        kernel, start = metadata.kernel, 0
+        for shape, index, host_index in metadata.parts:
             tokens = slice(start, start + shape.tokens)
             output[tokens] = run_part(
                 kernel, query[tokens], self.cache, shape, index, self.scoring, host_index

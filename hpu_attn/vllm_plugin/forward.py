@@ -1,22 +1,55 @@
 """The model's forward pass as a program over static buffers, which is what a graph holds."""
 
+import os
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.attention import Attention
 from vllm.sequence import IntermediateTensors
 
 from hpu_attn.planning.batch import Ints
 from hpu_attn.planning.shapes import Part, Shape
+from hpu_attn.settings import BOOLEAN
 from hpu_attn.vllm_plugin.backend import Metadata
 from hpu_attn.vllm_plugin.options import Options
 from hpu_attn.warmup.graph_set import Job
+
+_BY_LAYER = "VLLM_T_COMPILE_REGIONAL_COMPILATION"
+
+
+def compile_by_layer(model: nn.Module, options: Options) -> None:
+    """Where the device can, trace one layer for each bucket instead of the whole stack.
+
+    The modules beside the stack, such as the embedding and the last norm, become graphs too.
+    """
+    wanted = BOOLEAN.read(_BY_LAYER, os.environ.get(_BY_LAYER, "").strip() or "true")
+    if not (wanted and options.graphs and options.device.compile_regions):
+        return
+
+    def attentions(module: nn.Module) -> list[Any]:
+        return [inner for inner in module.modules() if isinstance(inner, Attention)]
+
+    def is_stack(module: nn.Module) -> bool:
+        return isinstance(module, nn.ModuleList) and bool(attentions(module))
+
+    bodies = [module for module in model.modules() if any(map(is_stack, module.children()))]
+    regions = [
+        region
+        for body in bodies
+        for child in body.children()
+        for region in (child.children() if is_stack(child) else [child])
+        if list(region.parameters())  # Those of other pipeline stages have none.
+    ]
+    for attention in attentions(model):
+        attention.forward = attention.impl.forward_unnamed
+    options.device.compile_regions(regions)
 
 
 class Forward:

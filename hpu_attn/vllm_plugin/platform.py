@@ -2,11 +2,14 @@
 
 import logging
 import os
+from collections.abc import Callable
+from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from hpu_attn.device import habana
 from hpu_attn.device.registry import device_for, profile_for
 from hpu_attn.errors import InputError
 from hpu_attn.settings import Settings
@@ -19,7 +22,8 @@ if TYPE_CHECKING:
 
 check_version()
 # vLLM reads the device from class attributes, so it is fixed when the platform is loaded.
-DEVICE = device_for(Settings.from_env().device or "hpu")
+_ON_GAUDI = Settings.from_env().device != "cpu"
+DEVICE = device_for("hpu" if _ON_GAUDI else "cpu")
 
 
 def _adapt_process() -> None:
@@ -29,10 +33,16 @@ def _adapt_process() -> None:
     ours, theirs = logging.getLogger("hpu_attn"), logging.getLogger("vllm")
     if theirs.handlers and not ours.handlers:
         ours.parent = theirs
-    # vLLM empties the accelerator's caches at shutdown, which raises where there is none.
-    if DEVICE.torch_device.type == "cpu":
-        for name in ("empty_cache", "empty_host_cache"):
-            setattr(torch.accelerator, name, lambda: None)
+    # vLLM empties the accelerator's caches at shutdown, which raises on both of our devices.
+    for name in ("empty_cache", "empty_host_cache"):
+        setattr(torch.accelerator, name, lambda: None)
+    if _ON_GAUDI:
+        # Under plain `vllm serve` torch may have loaded the runtime already. Workers load it anew,
+        # with these settings; one that is forked instead can hang at exit.
+        habana.configure()
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        if os.environ["PT_HPU_LAZY_MODE"] == "1":
+            torch._dynamo.config.disable = True  # Lazy tensors cannot be traced.
 
 
 _adapt_process()
@@ -48,6 +58,11 @@ class HpuAttnPlatform(Platform):
     # Helpers of vLLM that it would compile on first use run as they are written.
     simple_compile_backend = "eager"
 
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        """--dtype auto takes the first, for a checkpoint in any other. A Gaudi lacks float16 SiLU."""
+        return [torch.bfloat16, torch.float32] if _ON_GAUDI else super().supported_dtypes
+
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
@@ -61,6 +76,8 @@ class HpuAttnPlatform(Platform):
         if vllm_config.model_config is None:
             return
         check_config(vllm_config)
+        if _ON_GAUDI and vllm_config.model_config.dtype == torch.float16:
+            raise InputError("hpu_attn does not run float16 models on a Gaudi. Use bfloat16.")
         options = resolve_options(vllm_config, DEVICE)
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "hpu_attn.vllm_plugin.worker.Worker"
@@ -107,7 +124,23 @@ class HpuAttnPlatform(Platform):
 
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:
-        """torch.manual_seed, which vLLM also calls, reaches every device."""
+        """torch.manual_seed, which vLLM also calls, reaches a Gaudi too."""
+
+    @classmethod
+    def use_sync_weight_loader(cls) -> bool:
+        return _ON_GAUDI
+
+    @classmethod
+    def make_synced_weight_loader(cls, loader: Callable[..., Any]) -> Callable[..., Any]:
+        """Copies into a shard wait in a queue, each holding its source, until the card is full."""
+
+        @wraps(loader)
+        def load(*args: Any, **kwargs: Any) -> Any:
+            result = loader(*args, **kwargs)
+            DEVICE.synchronize()
+            return result
+
+        return load
 
     @classmethod
     def import_kernels(cls) -> None:

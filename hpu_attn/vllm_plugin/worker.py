@@ -3,6 +3,7 @@
 import logging
 import time
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from vllm.distributed.kv_transfer import (
     get_kv_transfer_group,
     has_kv_transfer_group,
 )
+from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -24,7 +26,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 from hpu_attn.planning.batch import ceil_div
 from hpu_attn.planning.shapes import Shape
 from hpu_attn.vllm_plugin.caches import Caches, cache_specs
-from hpu_attn.vllm_plugin.forward import Forward
+from hpu_attn.vllm_plugin.forward import Forward, compile_by_layer
 from hpu_attn.vllm_plugin.options import limits_of, resolve_options
 from hpu_attn.vllm_plugin.parallel import fuse_all_reduces, largest_across_ranks
 from hpu_attn.vllm_plugin.platform import DEVICE
@@ -65,7 +67,8 @@ class Worker(WorkerBase):
             parameter.__class__ = torch.nn.Parameter
             parameter.requires_grad_(False)
         self._fused_all_reduces = fuse_all_reduces(self.model)
-        DEVICE.end_step()
+        compile_by_layer(self.model, self.options)
+        DEVICE.synchronize()
 
     def get_kv_cache_spec(self) -> dict[str, KVCacheSpec]:
         return cache_specs(self.vllm_config, self.options)
@@ -97,11 +100,15 @@ class Worker(WorkerBase):
             Shape(False, tokens, 0, limits.decode_blocks(tokens)),
         ):
             job = forward.job(shape)
-            job.program(torch.tensor(job.idle_inputs(), device=self.device))
-            DEVICE.end_step()
+            program = partial(job.program, torch.tensor(job.idle_inputs(), device=self.device))
+            (DEVICE.capture(program) if self.options.graphs else program)()
+            DEVICE.synchronize()
         if forward.is_last_stage:
             # Top-p holds the float32 logits, their sorted copy and its int64 order at once.
-            self.model.compute_logits(forward.results["hidden_states"][:tokens]).float().sort()
+            logits = self.model.compute_logits(forward.results["hidden_states"][:tokens]).float()
+            ordered = logits.sort()
+            DEVICE.synchronize()
+            del ordered  # Not before: lazy mode skips a result that nobody holds.
 
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
@@ -125,7 +132,9 @@ class Worker(WorkerBase):
         # With a cache of a given size, the graphs' share is of what that leaves.
         share = int(DEVICE.memory().free * self.options.settings.graph_reserved_mem)
         started = time.perf_counter()
-        self.runner.warm_up(max(self._graph_bytes, share))
+        # As in a step. A compiled graph depends on whether it was entered within a context.
+        with set_forward_context(None, self.vllm_config):
+            self.runner.warm_up(max(self._graph_bytes, share))
         set_random_seed(self.model_config.seed)  # Warm-up drew from the generator.
         return CompilationTimes(language_model=time.perf_counter() - started, encoder=0.0)
 

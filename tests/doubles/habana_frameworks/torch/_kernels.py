@@ -26,5 +26,6 @@ def _index_copy_(target, dim, index, source):
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # Torch warns of a kernel that replaces another.
     _library.impl("bmm.out", _bmm_out, "CPU")
+    _library.impl("bmm.out", _bmm_out, "Meta")
     _library.impl("index_copy_", _index_copy_, "CPU")
     _library.impl("index_copy", lambda x, *others: _index_copy_(x.clone(), *others), "CPU")

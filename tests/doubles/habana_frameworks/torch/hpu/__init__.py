@@ -13,6 +13,14 @@ if machine.lazy:
     from habana_frameworks.torch.hpu.graphs import HPUGraph, graph  # noqa: F401
 
 
+class Stream:
+    """Dynamo looks up this name and the next."""
+
+
+class Event:
+    pass
+
+
 def _visible_modules():
     listed = os.environ.get("HABANA_VISIBLE_MODULES")
     return list(range(machine.cards)) if listed is None else [int(x) for x in listed.split(",")]

@@ -1,0 +1,85 @@
+"""Graphs by torch.compile, a Gaudi's default."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo import lookup_backend
+
+from hpu_attn.device.graphs import Program
+from hpu_attn.errors import InputError
+
+# A region has a graph for each bucket and each kind of layer. Torch's own limit is 8.
+_RECOMPILE_LIMIT = 8192
+
+
+@torch.compiler.allow_in_graph
+def move_rows(stored: Tensor, targets: Tensor, sources: Tensor) -> None:
+    """A graph that holds this runs operator by operator.
+
+    hpu_backend writes rows in place only into a tensor that the graph has not read before. It
+    would copy the whole cache to move one block.
+    """
+    stored.index_copy_(0, targets, stored.index_select(0, sources))
+
+
+class Compiler:
+    def __init__(self) -> None:
+        self.count = 0  # of traces, which a recipe from the disk does not save
+        self._has_regions = self._entered_region = False
+
+    def compile_regions(self, modules: Iterable[nn.Module]) -> None:
+        by_class: dict[type, Callable[..., Any]] = {}
+        for module in modules:
+            kind = type(module)
+            if kind not in by_class:
+                by_class[kind] = self._compile(kind.forward)
+            module.forward = partial(self._run_region, by_class[kind], module)
+        self._has_regions = True
+
+    def capture(self, program: Program) -> Program:
+        if self._has_regions:
+            self._entered_region = False
+            program()
+            if self._entered_region:  # Its graphs are those of its regions.
+                return program
+        # Always in one mode, since a caller in another would cause a recompilation.
+        replay = torch.inference_mode()(self._compile(program))
+        replay()
+        return replay
+
+    def _run_region(self, compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._entered_region = True
+        return compiled(*args, **kwargs)
+
+    def _compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        config, entry = torch._dynamo.config, _with_own_code(function)
+        for limit in ("recompile_limit", "accumulated_recompile_limit"):
+            setattr(config, limit, max(getattr(config, limit), _RECOMPILE_LIMIT))
+        # With fullgraph, code that cannot be traced or that passes the limit raises. Without, it
+        # would run eagerly.
+        compiled = torch.compile(entry, backend=self._backend, dynamic=False, fullgraph=True)
+        if compiled is entry or config.disable:
+            raise InputError(
+                "torch.compile is switched off, so no graph can be made. Unset TORCHDYNAMO_DISABLE "
+                "and TORCH_COMPILE_DISABLE, or set HPU_ATTN_GRAPHS=false."
+            )
+        return compiled
+
+    def _backend(self, module: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
+        self.count += 1
+        if any(node.target is move_rows for node in module.graph.nodes):
+            return module.forward
+        return lookup_backend("hpu_backend")(module, inputs)
+
+
+def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo files graphs by code object, and tries each one's guards in turn on every call."""
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return FunctionType(entry.__code__.replace(), entry.__globals__, closure=entry.__closure__)

@@ -1,0 +1,24 @@
+"""Runs Python in a process of its own, where the double is the installed runtime."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+DOUBLES = Path(__file__).parent
+ROOT = DOUBLES.parents[1]
+
+
+def run_python(*arguments, home, runtime=DOUBLES, **variables):
+    """`runtime` is the folder that holds habana_frameworks, and `home` takes the recipe cache."""
+    inherited = {
+        k: v for k, v in os.environ.items() if not k.startswith(("PT_", "HABANA_", "HLS_"))
+    }
+    path = os.pathsep.join(str(folder) for folder in (runtime, ROOT) if folder)
+    return subprocess.run(
+        [sys.executable, *arguments],
+        env=inherited | {"PYTHONPATH": path, "XDG_CACHE_HOME": str(home)} | variables,
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )

@@ -1,0 +1,14 @@
+"""Importing this makes the CPU's tensors stand for a Gaudi's, with `HpuDevice` in charge of them."""
+
+from hpu_attn.device import habana
+
+habana.configure()
+
+import torch  # noqa: E402
+
+from hpu_attn.device import native, registry  # noqa: E402
+from hpu_attn.device.hpu import HpuDevice  # noqa: E402
+
+DEVICE = HpuDevice(torch.device("cpu"))
+registry._open = lambda kind, index: DEVICE
+native.library = lambda: None  # A card runs none of the C++ loops.
