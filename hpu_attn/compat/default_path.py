@@ -9,25 +9,30 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from hpu_attn.device.registry import device_for
+from hpu_attn.errors import InputError
 from hpu_attn.profiles import load_profile
 from hpu_attn.settings import Settings
 
 FLAG = "VLLM_CONTIGUOUS_PA"
 # Workers inherit the flag. This tells them that a profile set it, not the user.
 MARK = "HPU_ATTN_PATH_SET_BY"
+_RUNTIME = "habana_frameworks"
 
 # Under vLLM's logger, since nothing else prints information in the host's process.
 logger = logging.getLogger("vllm.hpu_attn")
 
 
 class Choice(NamedTuple):
-    contiguous: bool
-    profile: str | None  # None: the user chose
+    contiguous: bool | None  # None: the host keeps its own default
+    profile: str | None = None  # None: the user chose
+    problem: str | None = None
 
     def __str__(self) -> str:
+        if self.contiguous is None:
+            return f"its own default for {FLAG}: {self.problem}"
         source = f"from the {self.profile} profile" if self.profile else "as set"
-        effect = "; it excludes prefix caching" if self.contiguous else ""
-        return f"{FLAG}={str(self.contiguous).lower()} {source}{effect}"
+        effect = ", which excludes prefix caching" if self.contiguous else ""
+        return f"{FLAG}={str(self.contiguous).lower()} {source}{effect}."
 
 
 def choose() -> Choice:
@@ -37,15 +42,31 @@ def choose() -> Choice:
     settings = Settings.from_env({name: os.environ.get(name, "") for name in names})
     if settings.contiguous is not None:
         return Choice(settings.contiguous, os.environ.get(MARK))
-    has_runtime = sys.modules.get("habana_frameworks") or find_spec("habana_frameworks")
-    device = settings.device or ("hpu" if has_runtime else "cpu")
-    profile = load_profile(settings.profile or device_for(device).profile_name())
+    try:
+        name = settings.profile or _own_profile(settings.device)
+    except InputError as error:  # Such as a front end on a machine without a card.
+        return Choice(None, problem=str(error))
+    profile = load_profile(name)
     return Choice(profile.sliced_block_cost < profile.gathered_block_cost, profile.name)
+
+
+def _own_profile(device: str | None) -> str:
+    installed = sys.modules.get(_RUNTIME) or find_spec(_RUNTIME)
+    device = device or ("hpu" if installed else "cpu")
+    if device == "hpu":
+        # Load it as the host would: our device would first fill in our own PT_HPU_* defaults.
+        try:
+            import_module(f"{_RUNTIME}.torch")
+        except Exception as error:
+            raise InputError(f"{_RUNTIME} cannot be loaded ({error}).") from error
+    return device_for(device).profile_name()
 
 
 def publish(choice: Choice) -> None:
     """Set the flag, in words that the host reads as we do: it takes "auto" or " 1" for false."""
-    if choice.profile:
+    if choice.contiguous is None:
+        os.environ.pop(FLAG, None)
+    elif choice.profile:
         os.environ.update({FLAG: str(choice.contiguous).lower(), MARK: choice.profile})
     else:
         os.environ[FLAG] = os.environ[FLAG].strip()

@@ -27,7 +27,7 @@ def install() -> None:
     choice = default_path.choose()
     before = {name: os.environ.get(name) for name in (FLAG, MARK)}
     default_path.publish(choice)  # Before the import, in which a host may read it.
-    changed = os.environ[FLAG] != before[FLAG]
+    changed = os.environ.get(FLAG) != before[FLAG]
     found = [hosts.examine(name) for name in names]
     if all(host.refusal for host in found):
         _restore(before)
@@ -41,7 +41,7 @@ def install() -> None:
             host.ops.flat_pa = flat_pa  # type: ignore[union-attr]
             if choice.contiguous and choice.profile:
                 default_path.yield_to_prefix_caching(home)
-            logger.info("hpu_attn replaced flat_pa in %s, with %s.", host.name, choice)
+            logger.info("hpu_attn replaced flat_pa in %s, with %s", host.name, choice)
 
 
 def status() -> dict[str, Any]:
@@ -49,8 +49,8 @@ def status() -> dict[str, Any]:
 
     enabled     whether HPU_ATTN_DROP_IN is true
     hosts       for each that is installed: name, generation, patched, refusal
-    contiguous  the VLLM_CONTIGUOUS_PA that the host gets; null with no host to patch
-    profile     the profile that chose it; null if the user did
+    contiguous  the VLLM_CONTIGUOUS_PA that the host gets; null if we leave it alone
+    profile     the profile that chose it; null if none did
     problems    why the drop-in was asked for and would not work
     """
     found = [hosts.examine(name) for name in hosts.present()]
@@ -59,6 +59,7 @@ def status() -> dict[str, Any]:
         enabled = _enabled()
         if enabled and not all(host.refusal for host in found):
             choice = default_path.choose()
+            problems += [choice.problem] if choice.problem else []
     except InputError as error:
         problems.append(str(error))
     if enabled:

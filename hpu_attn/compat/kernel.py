@@ -13,7 +13,7 @@ from torch import Tensor
 from hpu_attn.compat import arguments
 from hpu_attn.device.base import Device
 from hpu_attn.device.cpu import CpuDevice
-from hpu_attn.kernels.softmax import Partial, attend, finish, merge_rows, sum_by_row
+from hpu_attn.kernels.softmax import Partial, attend, finish, merge_rows
 
 Matmul = Callable[[Tensor, Tensor], Tensor]
 
@@ -68,62 +68,71 @@ def flat_pa(
         arguments.check_shape("sinks", sinks, heads=heads)
         sinks = sinks.float()
 
-    block_bias = block_bias[:, None, None]
-    visible = block_bias > torch.finfo(block_bias.dtype).min
-    bias = block_bias.float()
+    # An entry that nobody owns joins some row, with every slot hidden.
+    rows = block_groups.clamp(0, batch - 1)
+    visible = (block_bias > torch.finfo(block_bias.dtype).min) & (rows == block_groups)[:, None]
+    rows, mapping = rows.long(), block_mapping.float()
+
+    # The host scales the query first. We do so by a power of two, which rounds nothing.
+    early = 2.0 ** math.floor(math.log2(abs(scale))) if scale else 1.0
+    grouped = grouped.float() * early
+    bias = block_bias.view(entries, 1, 1, block_size) + _poison(grouped).index_select(0, rows)
     if position_bias is not None:
         sizes = {"entries": entries, "heads": heads, "block_size": block_size}
         arguments.check_shape("position_bias", position_bias, **sizes)
         bias = bias + position_bias.float().unflatten(1, (kv_heads, group))
+    inputs = (
+        _route(batch2block_matmul_op, mapping, grouped),
+        arguments.fetch(keys_fetch_func, key_cache, block_list, k_scales),
+        arguments.fetch(values_fetch_func, value_cache, block_list, v_scales),
+        bias,
+        visible.view(entries, 1, 1, block_size),
+    )
 
-    keys = arguments.fetch(keys_fetch_func, key_cache, block_list, k_scales)
-    values = arguments.fetch(values_fetch_func, value_cache, block_list, v_scales)
-    # Entries that nobody owns belong to one more row, which is dropped at the end.
-    rows = torch.where(block_groups < 0, batch, block_groups).long()
-    mapping = torch.nn.functional.pad(block_mapping.float(), (0, 1))
-
-    # The host scales the query first. We do so by a power of two, which rounds nothing.
-    early = 2.0 ** math.floor(math.log2(abs(scale))) if scale else 1.0
-    grouped, poison = _split_off_poison(grouped.float() * early)
-    queries = _route(batch2block_matmul_op, mapping[:, :batch], grouped)
-
-    def read(tile: slice) -> Partial:
-        products = matmul_qk_op(queries[tile], _head_major(keys[tile]).mT).float()
-        # Select, not multiply: the host's cache may hold NaN in a stale slot.
-        seen = torch.where(visible[tile].mT, _head_major(values[tile]), 0)
-        logits = products * (scale / early) + bias[tile]
-        return attend(logits, visible[tile], lambda weights: matmul_av_op(weights, seen).float())
+    def read(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, seen: Tensor) -> Partial:
+        # Widened, since a matmul rounds its result to the type of its factors.
+        products = matmul_qk_op(queries, _head_major(keys, torch.float32).mT)
+        values = _head_major(values, _weighing_type(values))
+        # A NaN value goes by way of its logit, which `attend` drops if the slot is stale.
+        logits = torch.add(bias + _poison(values).mT, products, alpha=scale / early)
+        values.nan_to_num_(0, 0, 0)
+        return attend(logits, seen, lambda p: matmul_av_op(p.to(values.dtype), values).float())
 
     def add_up(weighted: Tensor, totals: Tensor) -> Tensor:
         # The host's module expects values that are already divided by their row's total.
         totals = totals.clamp(min=1)
-        shares, lost = _split_off_poison(weighted / totals.index_select(0, rows))
-        summed = _route(block2batch_matmul_op, mapping.T, shares)
-        return summed * (totals + sum_by_row(lost, rows, batch + 1))
+        shares = weighted / totals.index_select(0, rows)
+        return _route(block2batch_matmul_op, mapping.T, shares) * totals
 
     # By class, so as not to open a device in a process that belongs to the host.
     tile_elements = (CpuDevice if query.is_cpu else Device).tile_elements
     step = max(1, tile_elements // (block_size * kv_heads * head_size))
-    tiles = [read(slice(i, i + step)) for i in range(0, max(1, entries), step)]
-    pieces = tiles[0] if len(tiles) == 1 else Partial(*map(torch.cat, zip(*tiles, strict=True)))
-    merged = merge_rows(pieces, rows, batch + 1, add_up)
-    # A padded row's query is anything at all, and must not show.
-    poison = torch.where(merged.total[:batch] > 0, poison, 0)
-    return (finish(merged, sinks)[:batch] + poison).flatten(1, 2).to(query.dtype)
+    if entries <= step:
+        pieces = read(*inputs)
+    else:
+        tiles = map(read, *(tensor.split(step) for tensor in inputs))
+        pieces = Partial(*map(torch.cat, zip(*tiles, strict=True)))
+    pieces = Partial(pieces.peak, pieces.total + _poison(pieces.values), pieces.values)
+    return finish(merge_rows(pieces, rows, batch, add_up), sinks).flatten(1, 2).to(query.dtype)
 
 
-def _head_major(blocks: Tensor) -> Tensor:
-    """[n, kv_heads, block_size, size] in float32, since a matmul rounds to its factors' type."""
-    return blocks.transpose(1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+def _weighing_type(values: Tensor) -> torch.dtype:
+    """A CPU is faster in float32. An accelerator is spared the traffic of a widened V."""
+    return torch.bfloat16 if values.dtype == torch.bfloat16 and not values.is_cpu else torch.float32
 
 
-def _split_off_poison(vectors: Tensor) -> tuple[Tensor, Tensor]:
-    """The vectors made finite, and for each a term to add back: NaN if it was not, or else 0.
+def _head_major(blocks: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy as [n, kv_heads, block_size, size]."""
+    return blocks.transpose(1, 2).to(dtype, memory_format=torch.contiguous_format, copy=True)
 
-    In a one-hot matmul, 0 * NaN would carry one request's NaN to every other.
-    """
-    return vectors.nan_to_num(0, 0, 0), (vectors * 0).sum(-1, keepdim=True)
+
+def _poison(vectors: Tensor) -> Tensor:
+    """NaN for each vector that is not finite, or else 0: what is added back after cleaning it."""
+    sums = vectors.sum(-1, keepdim=True)
+    return sums - sums
 
 
 def _route(matmul: Matmul, one_hot: Tensor, vectors: Tensor) -> Tensor:
-    return matmul(one_hot, vectors.flatten(1)).float().unflatten(1, vectors.shape[1:])
+    """`one_hot @ vectors`. These are first made finite in place: 0 * NaN would reach every row."""
+    flat = vectors.nan_to_num_(0, 0, 0).flatten(1)
+    return matmul(one_hot, flat).float().view(-1, *vectors.shape[1:])

@@ -1,0 +1,195 @@
+"""Run a checkout of vllm-gaudi or vllm-hpu-extension beside hpu_attn on the CPU.
+
+Prints the tables of docs/migrating.md, and exits with 1 if a target is missed.
+"""
+
+import argparse
+import math
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from hpu_attn import KVCache
+from tests.peers import adapters, runtime
+from tests.scenes import Scene
+
+PATHS = ("gather", "contiguous")
+DTYPES = (torch.bfloat16, torch.float32)
+# The logits' standard deviation, and the most that our error may be of theirs.
+LOGITS = {"ordinary": (1, 0.5), "large": (150, 0.1)}
+# Batch, heads, KV heads, head size, context. The block size is 128.
+SHAPES = ((16, 32, 8, 128, 1024), (8, 16, 16, 64, 512), (1, 32, 8, 128, 256))
+
+Row = tuple[list[str], bool]  # the cells, and whether they meet the target
+Run = Callable[[Callable[..., Tensor]], Tensor]  # runs a step with the given flat_pa
+
+
+def compact_scene(shape: Sequence[int], dtype: torch.dtype) -> Scene:
+    batch, heads, kv_heads, head_size, context = shape
+    return Scene([context] * batch, None, heads, kv_heads, head_size, 128, dtype, spare_blocks=0)
+
+
+def ragged_scene(dtype: torch.dtype, **options: Any) -> Scene:
+    lengths = [1000, 897, 700, 513, 384, 300, 129, 50]
+    return Scene(lengths, None, 32, 8, 128, 128, dtype, options=options)
+
+
+def direct(peer: Any, scene: Scene, path: str, stale: tuple[float, float] = (0, 0)) -> Run:
+    call = peer.call(scene, path, stale)
+    return lambda kernel: kernel(**call)
+
+
+def ways_in(peer: Any) -> dict[str, Callable[[Scene, str], Run]]:
+    layer = {"`HPUAttentionImpl`": peer.layer} if peer.has_layer else {}
+    return {"`flat_pa`": partial(direct, peer), **layer}
+
+
+def rms_error(output: Tensor, expected: Tensor) -> float:
+    return float((output.double() - expected).square().mean().sqrt())
+
+
+def times(ours: Callable[[], object], theirs: Callable[[], object], rounds: int) -> list[float]:
+    """Their and our milliseconds of CPU time, and ours over theirs: medians of interleaved runs."""
+
+    def milliseconds(function: Callable[[], object], repeats: int) -> float:
+        start = time.process_time()
+        for _ in range(repeats):
+            function()
+        return (time.process_time() - start) * 1e3 / repeats
+
+    ours(), theirs()
+    repeats = math.ceil(30 / max(milliseconds(theirs, 1), 0.1))
+    pairs = [(milliseconds(theirs, repeats), milliseconds(ours, repeats)) for _ in range(rounds)]
+    columns = [*zip(*pairs, strict=True), [mine / other for other, mine in pairs]]
+    return [statistics.median(column) for column in columns]
+
+
+def errors(peer: Any) -> Iterator[Row]:
+    for logits, (deviation, target) in LOGITS.items():
+        scene = ragged_scene(torch.bfloat16)
+        scene.queries = [query * deviation for query in scene.queries]
+        expected = scene.expected()
+        for way, prepare in ways_in(peer).items():
+            for path in PATHS:
+                run = prepare(scene, path)
+                theirs, ours = (rms_error(run(k), expected) for k in (peer.theirs, peer.ours))
+                cells = [logits, way, path, f"{theirs:.1e}", f"{ours:.1e}", f"{ours / theirs:.3f}"]
+                yield cells, ours <= target * theirs
+
+
+def features(peer: Any) -> Iterator[Row]:
+    """In float32, where an error is a difference in meaning and not in rounding."""
+    cases: dict[str, dict[str, Tensor]] = {"plain": {}}
+    if "position_bias" in peer.parameters and peer.generation != "late 2024":
+        cases["`position_bias` (ALiBi)"] = {"alibi_slopes": 0.8 ** torch.arange(1.0, 33)}
+    if "sinks" in peer.parameters:
+        cases["`sinks`"] = {"sinks": torch.linspace(0, 4, 32)}
+    for name, options in cases.items():
+        scene = ragged_scene(torch.float32, **options)
+        run, expected = direct(peer, scene, "gather"), scene.expected()
+        theirs, ours = (rms_error(run(k), expected) for k in (peer.theirs, peer.ours))
+        yield [f"error, {name}", f"{theirs:.1e}", f"{ours:.1e}"], ours < 1e-6
+
+    def spoilt(run: Run) -> list[int]:
+        return [int(run(k).isnan().flatten(1).any(1).sum()) for k in (peer.theirs, peer.ours)]
+
+    scene = ragged_scene(torch.float32)
+    theirs, ours = spoilt(direct(peer, scene, "contiguous", (math.nan, math.nan)))
+    yield ["requests lost of 8, NaN in unused slots", str(theirs), str(ours)], ours == 0
+    scene.queries[0].fill_(math.nan)
+    theirs, ours = spoilt(direct(peer, scene, "contiguous"))
+    yield ["requests lost of 8, NaN in one query", str(theirs), str(ours)], ours == 1
+
+
+def time_ratios(peer: Any, rounds: int) -> Iterator[Row]:
+    for shape in SHAPES:
+        for dtype in DTYPES:
+            scene = compact_scene(shape, dtype)
+            runs = [prepare(scene, path) for prepare in ways_in(peer).values() for path in PATHS]
+            ratios = [
+                times(partial(r, peer.ours), partial(r, peer.theirs), rounds)[2] for r in runs
+            ]
+            cells = ["{}, {}/{} of {}, {}".format(*shape), str(dtype).removeprefix("torch.")]
+            yield cells + [f"{ratio:.2f}" for ratio in ratios], max(ratios) <= 1
+
+
+def portable_times(peer: Any, rounds: int) -> Iterator[Row]:
+    for dtype in DTYPES:
+        scene = compact_scene(SHAPES[0], dtype)
+        cache, query = scene.fill(KVCache(scene.layout())), torch.cat(scene.queries)
+        for path in PATHS:
+            run = direct(peer, scene, path)  # It sets VLLM_CONTIGUOUS_PA, which we read too.
+            attention = scene.attention("portable")
+            plan = attention.plan(scene.tables, scene.seq_lens)
+            assert plan.path == path
+            step = partial(attention.run, query, cache, plan)
+            scene.check(step())
+            theirs, ours, ratio = times(step, partial(run, peer.theirs), rounds)
+            cells = [str(dtype).removeprefix("torch."), path, f"{theirs:.0f}", f"{ours:.0f}"]
+            yield [*cells, f"{ratio:.2f}"], ratio <= 1
+
+
+def print_table(header: Sequence[str], rows: Iterator[Row]) -> bool:
+    print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    all_met = True
+    for cells, met in rows:
+        print(f"| {' | '.join(cells)}{'' if met else ' (target missed)'} |", flush=True)
+        all_met &= met
+    return all_met
+
+
+def commit_of(checkout: Path) -> str:
+    if not (checkout / ".git").exists():
+        return "an unknown commit"
+    command = ["git", "-C", os.fspath(checkout), "rev-parse", "--short=8", "HEAD"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkout", type=Path, help="the root of either peer's repository")
+    parser.add_argument("--rounds", type=int, default=5, help="timed pairs for each figure")
+    parser.add_argument(
+        "--portable", action="store_true", help="only time their flat_pa beside PagedAttention"
+    )
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error(f"--rounds {options.rounds} must be at least 1.")
+    checkout = options.checkout.expanduser().resolve()
+    if not (driver := adapters.for_checkout(checkout)):
+        parser.error(f"{checkout} holds neither vllm_gaudi nor vllm_hpu_extension.")
+    runtime.prepare(checkout)
+    try:
+        peer = driver()
+    except ValueError as error:
+        parser.error(f"{error}.")
+    torch.set_num_threads(1)
+    print(f"{peer.name} at {commit_of(checkout)}, torch {torch.__version__}, one CPU thread")
+
+    if options.portable:
+        header = ["Type", "Path", "Their `flat_pa`, ms", "Portable kernel, ms", "Ratio"]
+        return int(not print_table(header, portable_times(peer, options.rounds)))
+    columns = [f"{way}, {path}" for way in ways_in(peer) for path in PATHS]
+    tables = [
+        (["Logits", "Through", "Path", "Their error", "Ours", "Ratio"], errors(peer)),
+        (["In float32", "Theirs", "Ours"], features(peer)),
+        (["Batch, heads, context", "Type", *columns], time_ratios(peer, options.rounds)),
+    ]
+    met = [print_table(header, rows) for header, rows in tables]
+    return int(not all(met))
+
+
+if __name__ == "__main__":
+    with torch.inference_mode():
+        sys.exit(main())

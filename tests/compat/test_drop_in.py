@@ -1,0 +1,273 @@
+"""The installer, on stand-ins that have the hosts' names and signatures."""
+
+import importlib
+import json
+import logging
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from hpu_attn.compat import default_path, flat_pa
+from hpu_attn.compat.drop_in import install, status
+from hpu_attn.errors import InputError
+from hpu_attn.vllm_plugin import register_drop_in
+
+FLAG = "VLLM_CONTIGUOUS_PA"
+HOMES = {"vllm_gaudi": "vllm_gaudi.extension", "vllm_hpu_extension": "vllm_hpu_extension"}
+COMMON = (
+    "query, key_cache, value_cache, block_list, block_mapping, block_bias, block_groups, scale, "
+    "matmul_qk_op, matmul_av_op, keys_fetch_func, values_fetch_func"
+)
+FLAT = f"{COMMON}, block_size, position_bias, batch2block_matmul_op, block2batch_matmul_op"
+SIGNATURES = {
+    "late 2024": f"{COMMON}, block_scales",
+    "extension": f"{FLAT}, **ignored_args",
+    "vllm-gaudi": f"{FLAT}, sinks, k_scales, v_scales, **ignored_args",
+}
+# Like the hosts', it keeps its first reading of the flag.
+RUNTIME = f"""
+import functools, os
+reading = functools.cache(lambda: os.environ.get("{FLAG}"))
+clear_config = reading.cache_clear
+"""
+
+
+@pytest.fixture(autouse=True)
+def environment():
+    """`install` writes to os.environ, which has to be put back."""
+    before = dict(os.environ)
+    os.environ["HPU_ATTN_DROP_IN"] = "true"
+    os.environ.pop("VLLM_PLUGINS", None)
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+    for module in [name for name in sys.modules if name.partition(".")[0] in HOMES]:
+        del sys.modules[module]
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    monkeypatch.setattr(default_path.logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(default_path.logger, "propagate", False)
+    caplog.set_level(logging.INFO, default_path.logger.name)
+    return caplog
+
+
+@pytest.fixture
+def add_host(tmp_path, monkeypatch):
+    """Writes a host, and returns a function that imports one of its modules."""
+
+    def add(name="vllm_gaudi", signature=SIGNATURES["vllm-gaudi"], ops=None, old=False):
+        home = tmp_path.joinpath(*HOMES[name].split("."))
+        home.mkdir(parents=True)
+        for package in (tmp_path / name, home):
+            (package / "__init__.py").touch()
+        source = f"import os\nat_import = os.environ.get('{FLAG}')\ndef flat_pa({signature}): ..."
+        (home / "ops.py").write_text(ops or source)
+        if not old:
+            (home / "runtime.py").write_text(RUNTIME)
+            (home / "environment.py").write_text("seen = []\nset_vllm_config = seen.append")
+        monkeypatch.syspath_prepend(tmp_path)
+        return lambda module: importlib.import_module(f"{HOMES[name]}.{module}")
+
+    return add
+
+
+def engine(prefix_caching):
+    return SimpleNamespace(cache_config=SimpleNamespace(enable_prefix_caching=prefix_caching))
+
+
+@pytest.mark.parametrize(
+    ("name", "generation"),
+    [
+        ("vllm_gaudi", "vllm-gaudi"),
+        ("vllm_hpu_extension", "extension"),
+        ("vllm_hpu_extension", "late 2024"),
+    ],
+)
+def test_a_known_host_is_patched_with_one_line_of_log(add_host, log, name, generation):
+    host = add_host(name, SIGNATURES[generation], old=generation == "late 2024")
+    assert status()["hosts"][0]["generation"] == generation
+    register_drop_in()
+    register_drop_in()
+    assert host("ops").flat_pa is flat_pa
+    (line,) = log.messages
+    assert f"replaced flat_pa in {name}" in line
+
+
+def test_both_hosts_are_patched_when_both_are_there(add_host):
+    both = add_host(), add_host("vllm_hpu_extension", SIGNATURES["extension"])
+    install()
+    assert [host("ops").flat_pa for host in both] == [flat_pa, flat_pa]
+
+
+@pytest.mark.parametrize("word", ["", "false", " OFF "])
+def test_nothing_happens_unless_asked(add_host, log, word):
+    add_host()
+    os.environ["HPU_ATTN_DROP_IN"] = word
+    register_drop_in()
+    assert "vllm_gaudi" not in sys.modules
+    assert FLAG not in os.environ
+    assert not log.messages
+
+
+@pytest.mark.parametrize("flag", ["HPU_ATTN_DROP_IN", FLAG, "HPU_ATTN_PROFILE"])
+def test_a_typo_is_an_error(add_host, flag):
+    host = add_host()
+    os.environ[flag] = "ture"
+    with pytest.raises(InputError, match="'ture'"):
+        install()
+    assert host("ops").flat_pa is not flat_pa
+    assert "'ture'" in status()["problems"][0]
+
+
+def test_the_hosts_other_flags_are_not_ours_to_refuse(add_host):
+    host = add_host()
+    os.environ["VLLM_SKIP_WARMUP"] = "maybe"
+    install()
+    assert host("ops").flat_pa is flat_pa
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (f"def flat_pa({FLAT}, soft_cap, **ignored_args): ...", "which adds soft_cap"),
+        (f"def flat_pa({FLAT.replace('block_bias, ', '')}): ...", "which lacks block_bias"),
+        ("def flat_pa(**keywords): ...", "unknown signature"),
+        ("def other(): ...", "has no flat_pa"),
+        ("raise RuntimeError('wrong vLLM')", "cannot be imported (RuntimeError: wrong vLLM)"),
+    ],
+)
+def test_an_unknown_host_is_refused_by_name_and_left_as_it_was(add_host, log, source, cause):
+    add_host(ops=source)
+    before = dict(os.environ)
+    install()
+    assert getattr(sys.modules.get("vllm_gaudi.extension.ops"), "flat_pa", None) is not flat_pa
+    assert os.environ == before
+    (record,) = log.records
+    assert record.levelno == logging.WARNING
+    assert "leaves vllm_gaudi unpatched" in record.message
+    assert cause in record.message
+    assert status()["problems"] == [record.message]
+
+
+def test_having_no_host_is_reported(log):
+    install()
+    assert "neither vllm_gaudi nor vllm_hpu_extension" in log.messages[0]
+    assert status()["problems"] == log.messages
+    assert FLAG not in os.environ
+
+
+@pytest.mark.parametrize(
+    ("profile", "given", "expected"),
+    [
+        ("gaudi3", None, "true"),
+        ("gaudi2", None, "false"),
+        ("gaudi1", None, "false"),
+        ("gaudi3", "auto", "true"),
+        ("gaudi3", "", "true"),
+        ("gaudi3", "0", "0"),
+        ("gaudi2", " Yes ", "Yes"),
+    ],
+)
+def test_the_profile_sets_the_path_unless_the_user_did(add_host, profile, given, expected):
+    host = add_host()
+    os.environ.update({"HPU_ATTN_PROFILE": profile} | ({} if given is None else {FLAG: given}))
+    install()
+    assert host("ops").at_import == expected
+
+
+def test_a_host_that_has_read_the_flag_reads_it_again(add_host):
+    runtime = add_host()("runtime")
+    assert runtime.reading() is None
+    os.environ["HPU_ATTN_PROFILE"] = "gaudi3"
+    install()
+    assert runtime.reading() == "true"
+
+
+@pytest.mark.parametrize(
+    ("variables", "prefix_caching", "expected"),
+    [
+        ({}, False, "true"),
+        ({}, True, "false"),
+        ({FLAG: "true", default_path.MARK: "gaudi3"}, True, "false"),  # inherited by a worker
+        ({FLAG: "true"}, True, "true"),  # the user's own
+    ],
+)
+def test_our_default_never_joins_contiguous_with_prefix_caching(
+    add_host, variables, prefix_caching, expected
+):
+    host = add_host()
+    os.environ.update(variables, HPU_ATTN_PROFILE="gaudi3")
+    install()
+    assert host("runtime").reading() == "true"
+    host("environment").set_vllm_config(engine(prefix_caching))
+    assert host("runtime").reading() == expected
+    assert host("environment").seen == [engine(prefix_caching)]
+
+
+def test_without_a_device_the_host_keeps_its_default_path(add_host, log):
+    host = add_host()
+    os.environ["HPU_ATTN_DEVICE"] = "hpu"
+    install()
+    assert host("ops").flat_pa is flat_pa
+    assert FLAG not in os.environ
+    assert f"its own default for {FLAG}: habana_frameworks cannot be loaded" in log.messages[0]
+    assert "habana_frameworks cannot be loaded" in status()["problems"][0]
+
+
+def test_status_is_json_and_changes_nothing(add_host):
+    host = add_host()
+    os.environ["HPU_ATTN_PROFILE"] = "gaudi3"
+    before = dict(os.environ)
+    entry = {"name": "vllm_gaudi", "generation": "vllm-gaudi", "patched": False, "refusal": None}
+    assert json.loads(json.dumps(status())) == {
+        "enabled": True,
+        "hosts": [entry],
+        "contiguous": True,
+        "profile": "gaudi3",
+        "problems": [],
+    }
+    assert host("ops").flat_pa is not flat_pa
+    assert os.environ == before
+    install()
+    assert status()["hosts"][0]["patched"]
+
+
+def test_status_sees_a_plugin_list_that_keeps_us_out(add_host):
+    add_host()
+    os.environ["VLLM_PLUGINS"] = "hpu"
+    assert "Add hpu_attn_drop_in" in status()["problems"][0]
+    os.environ["VLLM_PLUGINS"] = "hpu,hpu_attn_drop_in"
+    assert status()["problems"] == []
+
+
+LOAD_PLUGINS = """
+import os
+from vllm.plugins import load_general_plugins
+load_general_plugins()
+from habana_frameworks import machine
+from vllm_gaudi.extension import ops
+ours = [name for name in os.environ if name.startswith("PT_HPU")]
+print(ops.flat_pa.__module__, ops.at_import, machine.module_id, ours)
+"""
+
+
+def test_vllm_installs_it_by_the_cards_profile_without_taking_the_card(add_host, tmp_path):
+    add_host()
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("PT_HPU")}
+    variables |= {
+        "PYTHONPATH": os.pathsep.join(map(str, [tmp_path, Path(__file__).parents[1] / "doubles"])),
+        "HABANA_DOUBLE_GENERATION": "3",
+        "VLLM_LOGGING_LEVEL": "INFO",
+    }
+    command = [sys.executable, "-c", LOAD_PLUGINS]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines()[-1] == "hpu_attn.compat.kernel true None []"
+    line = f"replaced flat_pa in vllm_gaudi, with {FLAG}=true from the gaudi3 profile"
+    assert (done.stdout + done.stderr).count(line) == 1
