@@ -21,6 +21,7 @@ class Memory(NamedTuple):
 
 class Device(ABC):
     dist_backend: str
+    graph_backend = "make_fx"  # what `capture` uses, for reports
     graphs_by_default = False
     # The portable kernel works through K and V in tiles of about this many elements.
     tile_elements = 2**29

@@ -30,6 +30,7 @@ class HpuDevice(Device):
         self._sdpa = import_module("habana_frameworks.torch.hpex.kernels").FusedSDPA
         self._compiler = Compiler()
         self.lazy: bool = self._runtime.utils.internal.is_lazy()
+        self.graph_backend = "HPUGraph" if self.lazy else "torch.compile"
         self.masked_attention = self._fused_sdpa
         self.compile_regions = None if self.lazy else self._compiler.compile_regions
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 DOUBLES = Path(__file__).parent
 ROOT = DOUBLES.parents[1]
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # The tensors are tiny.
 
 
 def run_python(*arguments, home, runtime=DOUBLES, **variables):
@@ -17,7 +18,7 @@ def run_python(*arguments, home, runtime=DOUBLES, **variables):
     path = os.pathsep.join(str(folder) for folder in (runtime, ROOT) if folder)
     return subprocess.run(
         [sys.executable, *arguments],
-        env=inherited | {"PYTHONPATH": path, "XDG_CACHE_HOME": str(home)} | variables,
+        env=inherited | {"PYTHONPATH": path, "XDG_CACHE_HOME": str(home)} | ONE_THREAD | variables,
         cwd=ROOT,
         capture_output=True,
         text=True,

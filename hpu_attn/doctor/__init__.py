@@ -1,0 +1,1 @@
+"""Describes an installation, and checks it on its device."""

@@ -1,0 +1,41 @@
+"""What is installed and how it is set up. Nothing here imports torch, which may be the fault."""
+
+import os
+import platform
+from collections.abc import Mapping
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from hpu_attn.device import habana
+from hpu_attn.settings import Settings
+
+_PACKAGES = ("hpu-attn", "torch", "vllm", "habana-torch-plugin", "vllm-gaudi", "vllm-hpu-extension")
+_RUNTIME_PREFIXES = ("PT_HPU_", "PT_RECIPE_", "HABANA_VISIBLE_", "HLS_MODULE_ID")
+
+
+def versions() -> dict[str, str | None]:
+    """None for a package that is not installed."""
+    found: dict[str, str | None] = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            found[package] = version(package)
+        except PackageNotFoundError:
+            found[package] = None
+    return found
+
+
+def describe_settings(
+    settings: Settings, decided: Mapping[str, tuple[Any, str]]
+) -> dict[str, dict[str, Any]]:
+    """Each flag's value and source. `decided` gives both, by attribute, for flags left open."""
+    rows = {}
+    for flag, attribute in Settings.flags().items():
+        value = getattr(settings, attribute)
+        source = "environment" if flag in settings.given else "default"
+        if attribute in decided and (value is None or decided[attribute][1] == "command line"):
+            value, source = decided[attribute]
+        rows[flag] = value, source
+    rows |= {flag: (value, "environment") for flag, value in settings.bucket_ranges.items()}
+    for name in sorted(name for name in os.environ if name.startswith(_RUNTIME_PREFIXES)):
+        rows[name] = os.environ[name], "hpu_attn" if name in habana.defaulted else "environment"
+    return {name: {"value": value, "source": source} for name, (value, source) in rows.items()}

@@ -1,0 +1,96 @@
+"""Puts the report together. A step that fails is recorded, and what can still run does."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from hpu_attn.doctor import facts
+from hpu_attn.errors import InputError
+from hpu_attn.settings import Settings
+
+
+@dataclass
+class Report:
+    versions: dict[str, str | None] = field(default_factory=facts.versions)
+    device: dict[str, Any] | None = None
+    profile: dict[str, Any] | None = None
+    settings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    drop_in: dict[str, Any] | None = None
+    notes: list[str] = field(default_factory=list)  # worth knowing, but no failure
+    checks: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return all(check["ok"] for check in self.checks)
+
+    def record(self, name: str, ok: bool, detail: str) -> None:
+        self.checks.append({"name": name, "ok": ok, "detail": " ".join(detail.split())})
+
+    @contextmanager
+    def recording_failure(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Whatever a runtime raises is a finding.
+            kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+            self.record(name, False, f"{kind}{error}")
+
+
+def examine(choose_device: Callable[[], str], by_argument: bool) -> Report:
+    """`choose_device` runs before torch is imported. `by_argument` says that --device was given."""
+    report, settings = Report(), Settings()
+    with report.recording_failure("set-up"):
+        settings = Settings.from_env()
+        report.notes += settings.notices()
+        report.settings = facts.describe_settings(settings, {})
+        _examine_device(report, settings, choose_device(), by_argument)
+    with report.recording_failure("drop-in"):
+        # Its status imports the host plugins, and they import vLLM.
+        report.drop_in = _drop_in_status() if settings.drop_in else {"enabled": False}
+        for problem in report.drop_in.get("problems", ()):
+            report.record("drop-in", False, problem)
+    return report
+
+
+def _examine_device(report: Report, settings: Settings, name: str, by_argument: bool) -> None:
+    from hpu_attn.device import native
+    from hpu_attn.device.registry import device_for, profile_for
+    from hpu_attn.doctor.self_check import self_checks
+    from hpu_attn.kernels.dispatch import choose_kernel
+
+    device = device_for(name)
+    profile = profile_for(device)
+    report.profile = asdict(profile)
+    kernel, from_profile = choose_kernel(settings.kernel, device), f"profile {profile.name}"
+    graphs = settings.captures(device.graphs_by_default)
+    decided = {
+        "device": (name, "command line" if by_argument else "detected"),
+        "profile": (profile.name, "device"),
+        "kernel": (kernel, "device"),
+        "graphs": (graphs, "device"),
+        "bucketing": (graphs or device.graphs_by_default, "device"),
+        "decode_graphs": (profile.decode_graphs, from_profile),
+        "prompt_graphs": (profile.prompt_graphs, from_profile),
+        "contiguous": ("auto", from_profile),
+        "defrag": ("auto", from_profile),
+    }
+    report.settings = facts.describe_settings(settings, decided)
+    built = native.library() is not None
+    if not built:
+        report.notes.append(f"The CPU runs the slower portable kernel: {native.MISSING}.")
+    device.select(0)
+    report.device = {
+        "type": name,
+        "graph_backend": device.graph_backend,
+        "fused_kernel_built": built,
+        **{f"{key}_bytes": size for key, size in device.memory()._asdict().items()},
+    }
+    for title, check in self_checks(device, profile, kernel):
+        with report.recording_failure(title):
+            report.record(title, True, check())
+
+
+def _drop_in_status() -> dict[str, Any]:
+    from hpu_attn.compat.drop_in import status
+
+    return status()

@@ -1,0 +1,128 @@
+"""Runs the kernels on the device, directly and from graphs, against the oracle on the host."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from hpu_attn.cache.layout import FP8, CacheLayout
+from hpu_attn.cache.storage import KVCache
+from hpu_attn.device.base import Device
+from hpu_attn.kernels.dispatch import run_part
+from hpu_attn.kernels.scoring import Scoring
+from hpu_attn.planning.batch import read_batch
+from hpu_attn.planning.planner import Planner
+from hpu_attn.profiles import Profile
+from hpu_attn.reference import dense_attention
+
+_HEADS, _KV_HEADS, _HEAD_SIZE, _BLOCK_SIZE, _BLOCKS = 8, 2, 64, 128, 8
+# Out of order, with holes, a shared first block and partial last blocks.
+_TABLES, _LENGTHS = [[3, 0], [3, 6, 1], [4]], [130, 300, 40]
+_PROMPT_QUERIES = [9, 20, 40]
+_TOLERANCE = 0.04  # A few roundings to bfloat16 of an output near 2.
+_STEPS = ("gather", "contiguous", "prefill")
+
+
+class CheckFailure(Exception):
+    """The device gave a wrong result."""
+
+
+def self_checks(
+    device: Device, profile: Profile, kernel: str
+) -> Iterator[tuple[str, Callable[[], str]]]:
+    """Each check's name, and a function that says what it saw or else raises."""
+    for step in _STEPS:
+        trial = partial(_Trial, device, profile, kernel, step)
+        yield step, partial(_directly, trial)
+        yield f"{step}, beside NaN", partial(_directly, trial, spoil_last=True)
+        if profile.fp8_max is not None:
+            yield f"{step}, FP8 cache", partial(_directly, partial(trial, FP8))
+        yield f"{step}, graph replay", partial(_from_a_graph, trial)
+    yield "host fallbacks", partial(_no_fallbacks, device)
+
+
+class _Trial:
+    """A cache write and one step of attention, over static buffers."""
+
+    def __init__(
+        self,
+        device: Device,
+        profile: Profile,
+        kernel: str,
+        step: str,
+        stored: torch.dtype = torch.bfloat16,
+    ) -> None:
+        self.device, self._kernel, self._stored = device, kernel, stored
+        where = device.torch_device
+        layout = CacheLayout(_BLOCKS, _BLOCK_SIZE, _KV_HEADS, _HEAD_SIZE, stored, where)
+        self._cache = KVCache(layout)
+        self._counts = _PROMPT_QUERIES if step == "prefill" else [1] * len(_LENGTHS)
+        batch = read_batch(_TABLES, _LENGTHS, self._counts, _BLOCKS, _BLOCK_SIZE)
+        [self._part] = Planner(profile, step == "contiguous", None).plan(batch).parts
+        self._index = torch.tensor(self._part.shape.idle_index(), device=where)
+        self._slots = torch.arange(layout.num_slots).to(where)
+        zeros = partial(torch.zeros, dtype=torch.bfloat16, device=where)
+        self._query, self._output = (zeros(sum(self._counts), _HEADS, _HEAD_SIZE) for _ in range(2))
+        self._key, self._value = (zeros(layout.num_slots, _KV_HEADS, _HEAD_SIZE) for _ in range(2))
+        self._scoring = Scoring(_HEAD_SIZE**-0.5)
+
+    def program(self) -> None:
+        self._cache.store(self._key, self._value, self._slots)
+        shape, index = self._part.shape, self._index
+        output = run_part(self._kernel, self._query, self._cache, shape, index, self._scoring)
+        self._output.copy_(output)
+
+    def error(self, run: Callable[[], None], seed: int, spoil_last: bool = False) -> float:
+        """Load fresh inputs, `run`, and compare. A spoilt sequence is left out of the result."""
+        generator = torch.Generator().manual_seed(seed)
+        query = torch.randn(self._query.shape, generator=generator).bfloat16()
+        content = torch.randn(2, *self._key.shape, generator=generator).to(self._stored).bfloat16()
+        slots = [_slots(table, length) for table, length in zip(_TABLES, _LENGTHS, strict=True)]
+        compared = list(zip(query.split(self._counts), slots, strict=True))
+        if spoil_last:  # And with it every stale tail and free block.
+            del compared[-1]
+            spoilt = torch.ones(content.shape[1], dtype=torch.bool)
+            spoilt[torch.cat(slots[:-1])] = False
+            content[:, spoilt] = math.nan
+        self._key.copy_(content[0])
+        self._value.copy_(content[1])
+        self._query.copy_(query)
+        self._index.copy_(torch.from_numpy(self._part.index))
+        self._output.fill_(math.nan)
+        run()
+        self.device.synchronize()
+        expected = torch.cat([dense_attention(rows, *content[:, own]) for rows, own in compared])
+        error = float((self._output.cpu()[: len(expected)].double() - expected).abs().max())
+        if not error <= _TOLERANCE:
+            raise CheckFailure(f"the error is {error:.2g}, where {_TOLERANCE} is allowed")
+        return error
+
+
+def _slots(table: list[int], length: int) -> Tensor:
+    positions = torch.arange(length)
+    return torch.tensor(table)[positions // _BLOCK_SIZE] * _BLOCK_SIZE + positions % _BLOCK_SIZE
+
+
+def _directly(make: Callable[[], _Trial], spoil_last: bool = False) -> str:
+    trial = make()
+    return f"error {trial.error(trial.program, 0, spoil_last):.1e}"
+
+
+def _from_a_graph(make: Callable[[], _Trial]) -> str:
+    trial = make()
+    replay = trial.device.capture(trial.program)
+    first, compiled = trial.error(replay, seed=1), trial.device.compilations()
+    # A compiler may drop the arithmetic that keeps NaN in its place, so that is tried here too.
+    second = trial.error(replay, seed=2, spoil_last=True)
+    if late := trial.device.compilations() - compiled:
+        raise CheckFailure(f"a replay caused {late} more compilations")
+    return f"error {max(first, second):.1e}"
+
+
+def _no_fallbacks(device: Device) -> str:
+    if fallen := device.host_fallbacks():
+        listed = ", ".join(f"{name} ({count} times)" for name, count in sorted(fallen.items()))
+        raise CheckFailure(f"these ran on the host: {listed}")
+    return "none"

@@ -1,0 +1,82 @@
+"""vLLM's engine on the Gaudi device layer, with the whole model step in graphs."""
+
+import pytest
+import torch
+from habana_frameworks import machine
+
+from hpu_attn.device.base import Memory
+from hpu_attn.planning.shapes import Shape
+from tests.device.on_double.engines import engine_on_double
+from tests.doubles.stand_in import DEVICE
+from tests.engines import check_greedy, counters
+from tests.models import random_prompts, save_tiny_model
+
+FLAGS = {
+    "HPU_ATTN_PROFILE": "gaudi3",
+    "HPU_ATTN_DECODE_GRAPHS": "2",
+    "HPU_ATTN_PROMPT_GRAPHS": "1",
+    "VLLM_CONTIGUOUS_PA": "true",
+    "VLLM_FULL_WARMUP": "true",
+}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.mark.parametrize("by_layer", ["true"] if machine.lazy else ["true", "false"])
+def test_graphs_give_the_tokens_of_transformers_and_nothing_compiles_late(model, by_layer):
+    flags = FLAGS | {"VLLM_T_COMPILE_REGIONAL_COMPILATION": by_layer}
+    options = {"dtype": "float32", "num_gpu_blocks_override": 24}
+    with engine_on_double(model, flags, **options) as (engine, worker):
+        warm, passes, run = machine.calls.copy(), [], worker.runner._graphs.run
+        worker.runner._graphs.run = lambda job, inputs: (passes.append(job.key), run(job, inputs))
+        check_greedy(engine, model, random_prompts([1, 9, 30, 23], shared=17))
+        served = machine.calls - warm
+        shapes = [key for key in passes if isinstance(key, Shape)]
+        assert {shape.prompt for shape in shapes} == {True, False}
+        if machine.lazy:
+            assert served["replay"] == len(passes)
+        else:  # By layer, a pass is the embedding, two layers and the norm.
+            assert served["compiled_run"] == len(shapes) * (4 if by_layer == "true" else 1)
+        assert served["sdpa"] > 0
+        assert served["capture"] == served["compile"] == counters(engine)["late_compilations"] == 0
+        assert torch.distributed.get_backend() == "hccl"
+    assert not machine.copied_inputs
+    assert not machine.eager_nodes
+
+
+if not machine.lazy:
+
+    def test_the_layers_of_a_model_share_their_graphs(tmp_path):
+        model = save_tiny_model(tmp_path, "qwen2", num_hidden_layers=6)
+        flags = {"VLLM_SKIP_WARMUP": "true"}
+        options = {"dtype": "float32", "kv_cache_memory_bytes": 2**18}
+        with engine_on_double(model, flags, **options) as (engine, _):
+            before = machine.calls["compile"]
+            check_greedy(engine, model, random_prompts([9]), count=1)
+            # The embedding, the first layer (which has no residual), the other five, the norm.
+            assert machine.calls["compile"] - before == 4
+
+
+def test_the_cache_takes_what_the_profiling_run_leaves(model, monkeypatch):
+    peaks, measure = [], DEVICE.peak_memory
+    monkeypatch.setattr(DEVICE, "peak_memory", lambda run: peaks.append(measure(run)) or peaks[0])
+    monkeypatch.setattr(DEVICE, "memory", lambda: Memory(2**21, 2**22))
+    options = {"dtype": "bfloat16", "enforce_eager": True, "gpu_memory_utilization": 0.5}
+    with engine_on_double(model, {"VLLM_SKIP_WARMUP": "true"}, **options) as (_, worker):
+        caches = worker.runner.caches.by_layer.values()
+        held = sum(cache.key.nbytes + cache.value.nbytes for cache in caches)
+    # At least the K of the largest decode: 4 sequences of 64 tokens, 2 heads of 16, 2 bytes.
+    assert 4 * 64 * 2 * 16 * 2 < peaks[0] < 2**20
+    block = 2 * 2 * 8 * 2 * 16 * 2
+    assert 0 <= (2**21 - peaks[0]) // 2 - held < block
+
+
+def test_float16_is_refused(model):
+    with (
+        pytest.raises(ValueError, match="float16 models on a Gaudi"),
+        engine_on_double(model, dtype="float16"),
+    ):
+        pass

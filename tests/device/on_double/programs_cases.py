@@ -1,0 +1,154 @@
+"""The checks without a card, on each program that a Gaudi runs, and on a fault planted in each."""
+
+import dataclasses
+from functools import partial
+
+import pytest
+import torch
+
+from hpu_attn import CacheLayout, KVCache, store_kv_block, store_kv_block_metadata
+from hpu_attn.cache import storage
+from hpu_attn.cache.layout import FP8
+from hpu_attn.cache.moves import copy_blocks
+from hpu_attn.kernels.dispatch import run_part
+from hpu_attn.kernels.scoring import Scoring
+from hpu_attn.planning.shapes import Shape
+from tests.device.on_double.checks import check_operators, run_on_fake_hpu, run_on_meta
+from tests.device.on_double.engines import engine_on_double
+from tests.models import save_tiny_model
+
+CHECKS = [run_on_meta, run_on_fake_hpu, check_operators]
+SHAPES = {
+    "gather": Shape(False, 3, 0, 5),
+    "contiguous": Shape(False, 3, 6, 2),
+    "prompt": Shape(True, 7, 0, 3),
+}
+EVERY_OPTION = {
+    "sliding_window": 5,
+    "alibi_slopes": [0.5] * 4,
+    "logit_softcap": 30,
+    "sinks": [1.0] * 4,
+}
+
+
+def tensor(device, *shape, dtype=torch.int64):
+    return torch.empty(shape, dtype=dtype, device=device.torch_device)
+
+
+def cache_on(device, dtype):
+    return KVCache(CacheLayout(8, 4, 2, 16, dtype, device.torch_device))
+
+
+def attention(device, shape, dtype=torch.bfloat16, options=()):
+    """The cache write and the kernel, as a layer runs them."""
+    cache, own = cache_on(device, dtype), torch.bfloat16 if dtype == FP8 else dtype
+    query, key = (tensor(device, shape.tokens, heads, 16, dtype=own) for heads in (4, 2))
+    slots, index = tensor(device, shape.tokens), tensor(device, shape.index_size)
+    scores = Scoring.checked(4, device.torch_device, scale=0.25, **dict(options))
+    if options:
+        device.tile_elements = 64  # so that tiles are merged
+
+    def program():
+        cache.store(key, key, slots)
+        run_part("portable", query, cache, shape, index, scores)
+
+    return program
+
+
+def moves(device, dtype):
+    return partial(copy_blocks, cache_on(device, dtype), tensor(device, 4))
+
+
+def grouped_write(device, dtype):
+    slots, groups = tensor(device, 7), [tensor(device, 7, dtype=torch.int32) for _ in range(3)]
+    rows, blocks = tensor(device, 7, 2, 16, dtype=dtype), tensor(device, 8, 4, 2, 16, dtype=dtype)
+
+    def program():
+        store_kv_block_metadata(slots, *groups, 4)
+        store_kv_block(rows, blocks, *groups, 4)
+
+    return program
+
+
+@pytest.fixture(scope="module")
+def worker(tmp_path_factory):
+    model = save_tiny_model(tmp_path_factory.mktemp("llama"))
+    options = {"dtype": "bfloat16", "kv_cache_memory_bytes": 2**16}
+    with engine_on_double(model, {"VLLM_SKIP_WARMUP": "true"}, **options) as (_, running):
+        yield running
+
+
+@pytest.fixture
+def model_step(worker):
+    """Builds the worker's forward pass and logits, with weights and caches on another device."""
+    from hpu_attn.vllm_plugin.caches import Caches
+    from hpu_attn.vllm_plugin.forward import Forward
+
+    def build(device, shape):
+        for module in worker.model.modules():
+            for held in (module._parameters, module._buffers):
+                for name, x in list(held.items()):
+                    held[name] = x if x is None else tensor(device, *x.shape, dtype=x.dtype)
+        options = dataclasses.replace(worker.options, device=device)
+        Caches(worker.vllm_config, options, num_blocks=8)
+        forward = Forward(worker.model, worker.vllm_config, options)
+        job = forward.job(shape)
+        inputs = tensor(device, len(job.idle_inputs()))
+
+        def program():
+            job.program(inputs)
+            worker.model.compute_logits(forward.results["hidden_states"])
+
+        return program
+
+    return build
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "every-option"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float16, FP8])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_attention_passes(check, shape, dtype, options):
+    check(partial(attention, shape=SHAPES[shape], dtype=dtype, options=options))
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, FP8])
+@pytest.mark.parametrize("program", [moves, grouped_write])
+def test_block_moves_and_grouped_writes_pass(check, program, dtype):
+    check(partial(program, dtype=dtype))
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_whole_model_step_passes(check, model_step, shape):
+    check(partial(model_step, shape=SHAPES[shape]))
+
+
+# Each takes the ages of the keys, from within the kernel.
+FAULTS = {
+    "host sync": (run_on_meta, lambda age: bool(age.any()), "meta"),
+    "shape from data": (run_on_meta, lambda age: age[age > 0], "nonzero|data.independent"),
+    "fake host sync": (run_on_fake_hpu, lambda age: age.max().item(), "_local_scalar_dense"),
+    "tensor on the host": (run_on_fake_hpu, lambda age: age + torch.ones(age.shape), "on cpu"),
+    "operator": (check_operators, lambda age: age.float().sort(stable=True), "sort.stable"),
+    "dtype": (check_operators, lambda age: age.double() * 2, "float64"),
+    "dtype of one operator": (check_operators, lambda age: age.half().exp2(), "exp2.*float16"),
+    "rank": (check_operators, lambda age: age.view(-1, 1, 1, 1, 1, 1) + 1, "rank 6"),
+}
+
+
+@pytest.mark.parametrize("whole_model", [False, True])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught(monkeypatch, model_step, whole_model, fault):
+    check, commit, message = FAULTS[fault]
+    visible = Scoring.visible
+    monkeypatch.setattr(Scoring, "visible", lambda self, age: (commit(age), visible(self, age))[1])
+    with pytest.raises((AssertionError, RuntimeError), match=message):
+        check(partial(model_step if whole_model else attention, shape=SHAPES["gather"]))
+
+
+def test_a_fault_in_the_fp8_write_is_caught(monkeypatch):
+    monkeypatch.setattr(storage, "quantise", lambda x, *_: x.to(FP8).neg())
+    with pytest.raises(AssertionError, match=r"neg.*float8"):
+        check_operators(partial(attention, shape=SHAPES["gather"], dtype=FP8))

@@ -1,0 +1,112 @@
+"""Finding and configuring the runtime, which must happen before torch is imported."""
+
+import json
+import os
+import shutil
+from unittest.mock import patch
+
+import pytest
+
+from hpu_attn import CacheLayout
+from hpu_attn.device import habana
+from tests.doubles.processes import DOUBLES, run_python
+
+
+@pytest.fixture
+def configured(tmp_path):
+    """Gives the runtime's variables after `configure`, from those before."""
+
+    def configure(**variables):
+        variables = {"XDG_CACHE_HOME": str(tmp_path)} | variables
+        with (
+            patch.dict(os.environ, variables, clear=True),
+            patch.object(habana, "defaulted", set()),
+        ):
+            habana.configure()
+            return {name: value for name, value in os.environ.items() if name.startswith("PT_")}
+
+    return configure
+
+
+@pytest.mark.parametrize("given", [{}, {"PT_HPU_LAZY_MODE": "", "PT_HPU_RECIPE_CACHE_CONFIG": ""}])
+def test_the_default_is_torch_compile_with_a_recipe_cache(configured, tmp_path, given):
+    assert configured(**given) == {
+        "PT_HPU_LAZY_MODE": "0",
+        "PT_HPU_RECIPE_CACHE_CONFIG": f"{tmp_path}/hpu_attn/recipes,false,8192",
+    }
+    assert (tmp_path / "hpu_attn/recipes").is_dir()
+
+
+def test_lazy_mode_gets_lazy_collectives_and_the_users_values_stand(configured):
+    own = {"PT_HPU_LAZY_MODE": "1", "PT_HPU_WEIGHT_SHARING": "1", "PT_HPU_RECIPE_CACHE_CONFIG": ","}
+    assert configured(**own) == own | {"PT_HPU_ENABLE_LAZY_COLLECTIVES": "true"}
+
+
+def test_a_mode_that_the_runtime_would_misread_is_refused(configured):
+    with pytest.raises(ValueError, match="PT_HPU_LAZY_MODE='false' is not understood"):
+        configured(PT_HPU_LAZY_MODE="false")
+
+
+@pytest.mark.parametrize("home", ["file", "a,b"])
+def test_a_recipe_folder_that_cannot_be_used_is_reported(configured, tmp_path, home):
+    (tmp_path / "file").touch()
+    with patch.object(habana.logging, "getLogger") as logger:
+        assert configured(XDG_CACHE_HOME=str(tmp_path / home)) == {"PT_HPU_LAZY_MODE": "0"}
+    assert "every start compiles anew" in logger().warning.call_args.args[0]
+
+
+@pytest.mark.parametrize(
+    ("device", "message"), [("hpu", "needs habana_frameworks"), ("hpu:1", "holds one card")]
+)
+def test_a_gaudi_that_is_not_there_is_one_clear_error(device, message):
+    with pytest.raises(ValueError, match=message):
+        CacheLayout(1, 1, 1, 1, device=device)
+
+
+def test_a_command_sets_the_mode_before_torch_is_imported(tmp_path):
+    code = """
+import os, sys
+from hpu_attn.cli.main import main
+
+class Watch:
+    def find_spec(self, name, *_):
+        if name == "torch":
+            print(os.environ.get("PT_HPU_LAZY_MODE"), flush=True, file=sys.__stdout__)
+            os._exit(0)
+
+sys.meta_path.insert(0, Watch())
+main(sys.argv[1:])
+"""
+    for command in (["generate", "Hello"], ["serve", "model"], ["doctor"]):
+        assert run_python("-c", code, *command, home=tmp_path).stdout == "0\n", command
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("required_version.txt", "2.5.1", "was built for torch 2.5.1, but torch 2."),
+        ("__init__.py", "raise OSError('undefined symbol')", "with torch 2."),
+    ],
+)
+def test_a_runtime_for_another_torch_is_one_clear_error(tmp_path, file, content, message):
+    shutil.copytree(DOUBLES / "habana_frameworks", tmp_path / "habana_frameworks")
+    (tmp_path / "habana_frameworks/torch" / file).write_text(content)
+    result = run_python("-m", "hpu_attn", "generate", "Hello", home=tmp_path, runtime=tmp_path)
+    assert result.returncode == 2
+    [line] = result.stderr.splitlines()
+    assert message in line
+
+
+def test_plain_vllm_keeps_the_mode_of_a_loaded_runtime_and_takes_no_card(tmp_path):
+    code = """
+import json, os, torch, habana_frameworks.torch as runtime
+from vllm.platforms import current_platform as platform
+facts = [platform.device_type, platform.dist_backend, platform.get_device_name()]
+facts += [platform.get_device_total_memory() // 2**30, runtime.hpu.is_initialized()]
+names = "PT_HPU_LAZY_MODE", "PT_HPU_ENABLE_LAZY_COLLECTIVES", "VLLM_WORKER_MULTIPROC_METHOD"
+print(json.dumps(facts + [os.environ[name] for name in names]))
+"""
+    result = run_python("-c", code, home=tmp_path, HPU_ATTN_DEVICE="", HABANA_DOUBLE_GENERATION="3")
+    assert result.returncode == 0, result.stderr
+    facts = json.loads(result.stdout.splitlines()[-1])
+    assert facts == ["hpu", "hccl", "gaudi3", 128, False, "1", "true", "spawn"]

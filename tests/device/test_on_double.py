@@ -1,0 +1,17 @@
+"""The runtime's mode is fixed for a process, so the cases in on_double/ get one for each mode."""
+
+import pytest
+
+from tests.doubles.processes import run_python
+
+
+@pytest.mark.parametrize(
+    ("lazy", "files"),
+    [("0", ["device", "engine"]), ("1", ["device", "engine", "programs"])],
+    ids=["torch.compile", "lazy"],
+)
+def test_the_cases_pass_on_the_double(tmp_path, lazy, files):
+    paths = [f"tests/device/on_double/{name}_cases.py" for name in files]
+    options = ["-q", "-p", "tests.doubles.stand_in", "-p", "no:cacheprovider"]
+    result = run_python("-m", "pytest", *options, *paths, home=tmp_path, PT_HPU_LAZY_MODE=lazy)
+    assert result.returncode == 0, result.stdout + result.stderr
