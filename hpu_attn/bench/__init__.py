@@ -1,0 +1,1 @@
+"""Benchmarks. Each checks its rivals, times them in turns, and reports ratios from one run."""

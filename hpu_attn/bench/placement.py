@@ -1,0 +1,45 @@
+"""Block placement, on seeded traces through vLLM's own block manager."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+from tqdm import tqdm
+
+from hpu_attn.bench.harness import Harness
+from hpu_attn.bench.results import Row
+from hpu_attn.planning.placement import Placement
+from hpu_attn.settings import Settings
+from hpu_attn.vllm_plugin.traces import TraceReplay, Traffic
+
+TRACES = {
+    "steady": Traffic(arrivals_per_step=0.3),
+    "bursty": Traffic(arrivals_per_step=0.25, burst=40),
+    "low load": Traffic(arrivals_per_step=0.02),
+    "shared prefixes": Traffic(arrivals_per_step=0.3, prefixes=6),
+    "preemption": Traffic(arrivals_per_step=0.3, num_blocks=500),
+}
+
+
+def placement(harness: Harness) -> Iterator[Row]:
+    """Blocks in the span per distinct block in use, summed over all steps, before padding."""
+    for (name, traffic), caching in tqdm([*product(TRACES.items(), (False, True))], leave=False):
+        replay = TraceReplay(
+            replace(traffic, requests=traffic.requests // (4 if harness.quick else 1)), caching
+        )
+        placer = Placement(traffic.num_blocks, caching, Settings.from_env().defrag_threshold)
+        steps = []
+        for in_use, fresh in replay.steps():
+            copies = len(placer.arrange(in_use, fresh).sources)
+            spans = placer.place[in_use].max() + 1, in_use.max() + 1
+            steps.append((*spans, len(np.unique(in_use)), copies, len(fresh)))
+        span, unplaced_span, used, copied, new = np.sum(steps, 0).tolist()
+        yield Row(
+            {"trace": name, "prefix_caching": caching, "preemptions": replay.preemptions},
+            figures={
+                "span_unplaced": unplaced_span / used,
+                "span": span / used,
+                "copies_per_new_block": copied / new,
+            },
+        )

@@ -1,0 +1,54 @@
+"""`plan`, beside the same work in Python loops."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpu_attn.attention import PagedAttention
+from hpu_attn.bench.harness import Harness, WrongResultError, flags
+from hpu_attn.bench.results import Row
+from hpu_attn.bench.workload import BLOCK_SIZE, PATH_FLAGS
+from hpu_attn.cache.layout import CacheLayout
+from hpu_attn.planning.batch import Ints
+
+SEQUENCES, BLOCKS_EACH = 256, 32
+
+
+def plan(harness: Harness) -> Iterator[Row]:
+    """256 sequences of 32 blocks, from a NumPy table."""
+    random = np.random.default_rng(0)
+    tables = random.permutation(SEQUENCES * BLOCKS_EACH).reshape(SEQUENCES, -1)
+    lengths = BLOCKS_EACH * BLOCK_SIZE - random.integers(0, BLOCK_SIZE, SEQUENCES)
+    for path, flag in PATH_FLAGS.items():
+        with flags(VLLM_CONTIGUOUS_PA=flag):
+            attention = PagedAttention(CacheLayout(tables.size, BLOCK_SIZE, 1, 1), 1)
+        ours = attention.plan(tables, lengths)
+        loops = partial(_in_loops, tables, lengths, ours.path == "contiguous")
+        if not torch.equal(ours._parts[0][1], loops()):
+            raise WrongResultError(f"The {path} plan differs from the one made in loops.")
+        rivals = {"plan": partial(attention.plan, tables, lengths), "loops": loops}
+        ms = replace(harness, repeats=5 * harness.repeats).race(rivals)
+        yield Row.with_ratios({"path": path}, ms, "loops/plan")
+
+
+def _in_loops(tables: Ints, lengths: Ints, contiguous: bool) -> Tensor:
+    entries = []
+    for row, (table, length) in enumerate(zip(tables.tolist(), lengths.tolist(), strict=True)):
+        for column in range((length - 1) // BLOCK_SIZE + 1):
+            if not 0 <= table[column] < tables.size:
+                raise IndexError(table[column])
+            entries.append((table[column], row, length - 1 - column * BLOCK_SIZE))
+    if contiguous:
+        span = [(block, len(lengths), -1) for block in range(max(entries)[0] + 1)]
+        further = []
+        for entry in entries:
+            if span[entry[0]][2] < 0:
+                span[entry[0]] = entry
+            else:
+                further.append(entry)
+        entries = span + further
+    return torch.tensor([entry[field] for field in range(3) for entry in entries])

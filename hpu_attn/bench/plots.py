@@ -1,0 +1,96 @@
+"""Pictures of a sweep."""
+
+from collections import defaultdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from hpu_attn.bench.crossover import crossover
+from hpu_attn.bench.results import Results, Row
+from hpu_attn.errors import InputError
+
+_COLOURS = {
+    "gather": "C0",
+    "contiguous": "C1",
+    "auto": "C2",
+    "fused": "C3",
+    "sdpa": "C7",
+    "peer": "C4",
+}
+
+
+def check_matplotlib() -> None:
+    if not find_spec("matplotlib"):
+        raise InputError("Plots need matplotlib. Install it with: pip install matplotlib")
+
+
+def draw(results: Results, folder: Path) -> list[Path]:
+    from matplotlib.figure import Figure
+
+    if not results.suites.get("sweep"):
+        raise InputError("Plots are drawn from the sweep suite, which these results do not hold.")
+    panels = defaultdict(list)
+    for row in results.suites["sweep"]:
+        panels[row.case["dtype"], row.case["model"]].append(row)
+    dtypes, models = (list(dict.fromkeys(names)) for names in zip(*panels, strict=True))
+    files = []
+    for name, draw_panel in (("fragmentation", _fragmentation), ("bandwidth", _bandwidth)):
+        figure = Figure(
+            figsize=(max(7, 4 * len(models)), 3 * len(dtypes) + 0.8), layout="constrained"
+        )
+        grid = figure.subplots(len(dtypes), len(models), squeeze=False)
+        for (dtype, model), rows in panels.items():
+            axes = grid[dtypes.index(dtype), models.index(model)]
+            axes.set_title(f"{model}, {dtype}", fontsize=10, parse_math=False)
+            draw_panel(axes, rows, "estimated " if results.estimated else "")
+        figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
+        figure.suptitle(results.label, parse_math=False)
+        files.append(folder / f"{name}.png")
+        figure.savefig(files[-1], dpi=90)
+    return files
+
+
+def _fragmentation(axes: Any, rows: list[Row], estimated: str) -> None:
+    base = rows[0].case
+    rows = [
+        row
+        for row in rows
+        if all(row.case[key] == base[key] for key in ("batch", "context", "shared"))
+    ]
+    spans = [row.case["fragmentation"] for row in rows]
+    times = {
+        rival: [row.ms[rival].median for row in rows] for rival in _COLOURS if rival in rows[0].ms
+    }
+    for rival, medians in times.items():
+        axes.plot(
+            spans, medians, ":" if rival == "auto" else ".-", color=_COLOURS[rival], label=rival
+        )
+        low, high = ([getattr(row.ms[rival], end) for row in rows] for end in ("low", "high"))
+        axes.fill_between(spans, low, high, color=_COLOURS[rival], alpha=0.15, linewidth=0)
+    meeting = crossover(spans, times["gather"], times["contiguous"])
+    inside = spans[0] <= meeting <= spans[-1]
+    if inside:
+        axes.axvline(meeting, color="black", linestyle="--", linewidth=0.8)
+    note = f" crossover at {meeting:.2f}" if inside else " no crossover in this range"
+    axes.text(
+        meeting if inside else spans[0],
+        0.93,
+        note,
+        transform=axes.get_xaxis_transform(),
+        fontsize=9,
+    )
+    axes.set(xlabel="span / blocks in use", ylabel=f"{estimated}ms", ylim=(0, None))
+
+
+def _bandwidth(axes: Any, rows: list[Row], estimated: str) -> None:
+    rows = [row for row in rows if row.case["fragmentation"] == 1 and not row.case["shared"]]
+    rivals = [rival for rival in _COLOURS if rival in rows[0].ms and rival != "auto"]
+    width = 0.8 / len(rivals)
+    for i, rival in enumerate(rivals):
+        shares = [100 * row.ms["read"].median / row.ms[rival].median for row in rows]
+        places = [at - 0.4 + (i + 0.5) * width for at in range(len(rows))]
+        axes.bar(places, shares, width, color=_COLOURS[rival], label=rival)
+    axes.set_xticks(
+        range(len(rows)), [f"{r.case['batch']}\n{r.case['context']}" for r in rows], fontsize=8
+    )
+    axes.set(xlabel="batch and context", ylabel=f"{estimated}% of the read limit", ylim=(0, 105))

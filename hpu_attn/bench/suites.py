@@ -1,0 +1,28 @@
+"""Every suite, by name."""
+
+from collections.abc import Callable, Iterator
+
+from hpu_attn.bench.decode import reference, sweep
+from hpu_attn.bench.harness import Harness
+from hpu_attn.bench.placement import placement
+from hpu_attn.bench.planning import plan
+from hpu_attn.bench.prefill import memory, prefill, scaling
+from hpu_attn.bench.results import Row
+from hpu_attn.bench.serving import perplexity, serving
+from hpu_attn.bench.writes import writes
+
+SUITES: dict[str, Callable[[Harness], Iterator[Row]]] = {
+    suite.__name__: suite
+    for suite in (
+        reference,
+        plan,
+        memory,
+        sweep,
+        prefill,
+        scaling,
+        writes,
+        placement,
+        serving,
+        perplexity,
+    )
+}
