@@ -4,13 +4,18 @@ vLLM hands out its least recently used block, so those in use soon scatter over 
 keep a permutation from its ids to places, and put each fresh block in the lowest place not in use.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from hpu_attn.planning.batch import Ints
+
+# Holes are allowed up to this share of the blocks in use, on average rather than in every step:
+# most are soon filled by new blocks, for free.
+_HOLE_SHARE = 0.097
+_PATIENCE = 150  # steps over which an allowance that was saved up may be spent
 
 
 class Moves(NamedTuple):
@@ -24,7 +29,7 @@ class Placement:
     """
     Args:
         keep_freed: whether a freed block may be asked for again, as with prefix caching.
-        threshold: so many holes in the span are never left, nor more than an eighth of its blocks.
+        threshold: more holes are closed at once, if they are also over half the blocks in use.
         spans: the bucket sizes, in order. Compacting is pointless unless it reaches a smaller one.
     """
 
@@ -35,6 +40,7 @@ class Placement:
         self._occupant = np.arange(num_blocks)  # by place
         self._has_content = np.zeros(num_blocks, bool)  # by id
         self._keep_freed, self._threshold, self._spans = keep_freed, threshold, spans
+        self._allowance = 0.0  # in holes x steps
 
     def arrange(self, in_use: Ints, fresh: Ints) -> Moves:
         """Update `place` for a step, and return the copies to make before it runs.
@@ -47,9 +53,8 @@ class Placement:
         self._has_content[fresh] = False
         if not self._keep_freed:
             self._has_content &= live[self.place]
-        staying = live.copy()
-        staying[self.place[fresh]] = False
-        count = int(np.count_nonzero(live))
+        staying, count = live.copy(), int(np.count_nonzero(live))
+        staying[self.place[fresh]] = self.place[fresh] < count  # Those are low enough already.
         staying[self._span_to_keep(staying, count) :] = False
         lowest = np.zeros_like(live)
         lowest[(~staying).nonzero()[0][: count - np.count_nonzero(staying)]] = True
@@ -60,13 +65,18 @@ class Placement:
 
     def _span_to_keep(self, staying: np.ndarray, count: int) -> int:
         span = len(staying) - int(staying[::-1].argmax()) if staying.any() else 0
-        # Stop at the limit instead of closing every hole: new blocks close the rest for free.
-        limit = count + min(self._threshold, count // 8)
+        # No bucket would be smaller, so these holes cost nothing.
         if self._spans and bisect_left(self._spans, span) <= bisect_left(self._spans, count):
             return span
-        if self._spans and span > limit:
-            return min(limit, self._spans[bisect_left(self._spans, count)])
-        return min(span, limit)
+        most_holes = max(self._threshold, count // 2)
+        self._allowance = min(self._allowance + _HOLE_SHARE * count, _PATIENCE * most_holes)
+        limit = count + int(self._allowance / _PATIENCE)
+        if self._spans and span > limit:  # Stop at a bucket's edge, or the copies gain nothing.
+            below = self._spans[: bisect_right(self._spans, limit)]
+            limit = max([self._spans[bisect_left(self._spans, count)], *below])
+        span = min(span, limit)
+        self._allowance = max(0.0, self._allowance - max(0, span - count))
+        return span
 
     def _swap(self, a: Ints, b: Ints) -> Moves:
         sources, targets = np.stack([a, b], 1), np.stack([b, a], 1)

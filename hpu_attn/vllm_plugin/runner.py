@@ -58,7 +58,7 @@ class Runner:
         self._pending: tuple[list[Scheduled], int, KVConnectorOutput | None] | None = None
         self._proposed: DraftTokenIds | None = None
         self._reason = "No sequence has decoded yet."
-        self._seconds = {"host": 0.0, "model": 0.0, "sampling": 0.0}
+        self._host_seconds = 0.0  # all but running the model and moving its KV
 
     def warm_up(self, graph_bytes: int) -> None:
         if not self._buckets:
@@ -74,19 +74,17 @@ class Runner:
         """None means that `sample` is to be called."""
         started = time.perf_counter()
         step, fresh = self._requests.update(output)
-        if step and self._options.placement:
+        if self._options.placement:  # Also with no tokens to compute: the pool may load blocks.
             graphs = self._graphs if self._buckets else None
             copies = self.caches.arrange(self._requests.blocks_in_use(), fresh, graphs)
             self._counters.add("block_copies", copies)
         plan = self._plan(step) if step else None
-        planned = time.perf_counter()
+        self._host_seconds += time.perf_counter() - started
         # The connector loads blocks on entry, and has saved them on exit.
         connect = KVConnectorModelRunnerMixin.maybe_get_kv_connector_output
         with set_forward_context(None, self._config), connect(output) as transfers:
             if plan:
                 self._run(*plan)
-        self._seconds["host"] += planned - started
-        self._seconds["model"] += time.perf_counter() - planned
         if not step:
             return ModelRunnerOutput([], {}, kv_connector_output=transfers)
         self._pending = step, output.num_spec_tokens_to_schedule, transfers
@@ -115,7 +113,7 @@ class Runner:
         if self._buckets:
             self._graphs.check_for_compilation("sampling")
             self._counters.set("late_compilations", self._graphs.late_compilations)
-        self._seconds["sampling"] += time.perf_counter() - started
+        self._host_seconds += time.perf_counter() - started
         return output
 
     def take_drafts(self) -> DraftTokenIds | None:
@@ -130,7 +128,7 @@ class Runner:
             "graphs": self._options.graphs,
             "reason": self._reason,
             "counters": self._counters.snapshot(),
-            "seconds": dict(self._seconds),
+            "host_seconds": self._host_seconds - self._sampling.model_seconds,
         }
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """From a step's hidden states to tokens and logprobs, through vLLM's sampler."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -47,12 +48,14 @@ class Sampling:
         )
         self._sampler = Sampler(self._mode)
         self._describer = DrawDescriber(config)
+        self.model_seconds = 0.0  # in the model's last layer
 
     def warm_up(self) -> None:
         for count in reversed(self._row_counts):
             for temperature, top_p in ((0, 1), (1, 1), (1, 0.5)):
                 request = Request("", SamplingParams(temperature=temperature, top_p=top_p), [], 0)
                 self._draw([Draw(request, 0, [], None) for _ in range(count)])
+        self.model_seconds = 0.0
 
     def sample(self, step: list[Scheduled], grammar: GrammarOutput | None) -> Sampled:
         masks = _grammar_masks(step, grammar)
@@ -98,7 +101,10 @@ class Sampling:
         """Padded with copies of the first row."""
         count = next((n for n in self._row_counts if n >= len(places)), len(places))
         rows = torch.tensor(places + places[:1] * (count - len(places)), device=self._hidden.device)
-        return self._logits_of(self._hidden.index_select(0, rows))
+        started = time.perf_counter()
+        logits = self._logits_of(self._hidden.index_select(0, rows))
+        self.model_seconds += time.perf_counter() - started
+        return logits
 
     def _draw(self, draws: list[Draw]) -> None:
         logits = self._logits([draw.place for draw in draws])

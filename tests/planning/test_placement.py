@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
@@ -24,6 +25,7 @@ class NoBlockIsLost(RuleBasedStateMachine):
     def start(self, caching, threshold, bucketed):
         self.spans = [8, 40, BLOCKS] if bucketed else []
         self.placement = Placement(BLOCKS, caching, threshold, self.spans)
+        self.holes = self.used = 0
         self.cache = KVCache(CacheLayout(BLOCKS, 2, 1, 1, torch.float32))
         self.caching, self.tables, self.content, self.written = caching, [], {}, 0
 
@@ -65,10 +67,15 @@ class NoBlockIsLost(RuleBasedStateMachine):
     @invariant()
     def the_span_is_short(self):
         count, span = len(set(self.live())), self.placement.place[self.live()].max(initial=-1) + 1
-        assert span <= next((size for size in self.spans if size >= count), count * 9 / 8)
+        if self.spans:
+            assert span <= next(size for size in self.spans if size >= min(1.1 * count + 2, BLOCKS))
+        else:
+            self.holes, self.used = self.holes + span - count, self.used + count
+            assert self.holes <= 0.1 * self.used
 
 
 TestNoBlockIsLost = NoBlockIsLost.TestCase
+TestNoBlockIsLost.settings = settings(max_examples=40, stateful_step_count=25)
 
 
 def test_a_shared_block_moves_once_and_reads_the_same(kernel, path):

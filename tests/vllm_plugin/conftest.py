@@ -4,7 +4,6 @@ from functools import cache
 from unittest.mock import patch
 
 import pytest
-import torch
 
 from hpu_attn.vllm_plugin.launch import offline_engine
 from tests.models import save_tiny_model
@@ -43,18 +42,20 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def engine():
-    """`with engine(model, flags, **vllm_arguments)` runs a small engine in this process."""
+    """`with engine(model, flags, **vllm_arguments)` runs a small engine."""
 
     @contextmanager
     def start(model, flags=(), **arguments):
-        threads = torch.get_num_threads()  # vLLM lowers it before it starts worker processes.
-        try:
-            with (
-                patch.dict(os.environ, flags),
-                offline_engine(model, "cpu", **(SMALL_ENGINE | arguments)) as running,
-            ):
-                yield running
-        finally:
-            torch.set_num_threads(threads)
+        ranks = arguments.get("tensor_parallel_size", 1) * arguments.get(
+            "pipeline_parallel_size", 1
+        )
+        # The sockets to worker processes can hang the garbage collector of the process that held
+        # them, so an engine with workers gets a process of its own.
+        flags = {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(ranks > 1))} | dict(flags)
+        with (
+            patch.dict(os.environ, flags),
+            offline_engine(model, "cpu", **(SMALL_ENGINE | arguments)) as running,
+        ):
+            yield running
 
     return start

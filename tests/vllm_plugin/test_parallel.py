@@ -1,0 +1,36 @@
+"""Real worker processes over gloo."""
+
+import pytest
+
+from tests.engines import GRAPHS, check_greedy, vllm_metric
+from tests.models import random_prompts
+
+PROMPTS = random_prompts([3, 40, 1, 22, 9, 30, 5, 14], shared=16)
+MOVING = GRAPHS | {"VLLM_DEFRAG": "true", "HPU_ATTN_PROFILE": "gaudi3"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "tensor", "pipeline", "flags", "fused"),
+    [
+        ("llama", 2, 1, MOVING, [4, 4]),
+        ("llama", 1, 2, {}, [0, 0]),
+        ("llama", 2, 2, MOVING, [1, 1, 2, 2]),
+        ("qwen2", 2, 1, {}, [4, 4]),
+        ("bloom", 2, 2, {}, [0] * 4),
+    ],
+    ids=["tp-graphs", "pp", "tp-pp-graphs", "tp-qwen2", "tp-pp-bloom"],
+)
+def test_ranks_agree_and_give_one_processs_tokens(
+    engine, tiny_model, kind, tensor, pipeline, flags, fused
+):
+    model = tiny_model(kind)
+    sizes = {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline}
+    with engine(model, flags, num_gpu_blocks_override=24, **sizes) as running:
+        check_greedy(running, model, PROMPTS, 24)
+        assert vllm_metric(running, "vllm:num_preemptions") > 0
+        reports = running.reports()
+    assert [report["fused_all_reduces"] for report in reports] == fused
+    # Equal counts of steps by path, blocks read, padding and copies.
+    assert all(report["counters"] == reports[0]["counters"] for report in reports)
+    assert (reports[0]["counters"]["block_copies"] > 0) == bool(flags)
+    assert reports[0]["counters"]["late_compilations"] == 0

@@ -1,0 +1,73 @@
+import pytest
+
+from hpu_attn import vllm_plugin
+from hpu_attn.vllm_plugin import support
+
+
+@pytest.mark.parametrize(
+    ("flag", "installed", "active"),
+    [
+        ("", [], False),
+        ("", ["habana_frameworks"], True),
+        ("", ["habana_frameworks", "vllm_gaudi"], False),
+        ("cpu", [], True),
+        ("hpu", ["habana_frameworks", "vllm_gaudi"], True),
+    ],
+)
+def test_the_platform_takes_over_only_when_it_should(monkeypatch, flag, installed, active):
+    monkeypatch.setenv("HPU_ATTN_DEVICE", flag)
+    monkeypatch.setattr(vllm_plugin, "find_spec", lambda name: name in installed)
+    assert (vllm_plugin.register_platform() is not None) == active
+
+
+def test_another_release_of_vllm_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(support, "version", lambda _: "0.35.0")
+    with pytest.raises(ValueError, match=r"vLLM 0\.35\.0 is not supported"):
+        support.check_version()
+
+
+@pytest.mark.parametrize(
+    ("flags", "arguments", "message"),
+    [
+        ({}, {"enable_lora": True}, "LoRA"),
+        ({}, {"runner": "pooling"}, "pooling models"),
+        ({}, {"kv_cache_dtype": "fp8_e5m2"}, "fp8_e5m2"),
+        ({}, {"cpu_offload_gb": 1}, "weight offloading"),
+        ({"HPU_ATTN_PROFILE": "gaudi1"}, {"kv_cache_dtype": "fp8"}, "gaudi1 profile has no FP8"),
+        ({"VLLM_CONTIGUOUS_PA": "ture"}, {}, "'ture' is not understood"),
+    ],
+)
+def test_a_missing_feature_is_refused_at_start_up(
+    tiny_model, monkeypatch, flags, arguments, message
+):
+    from vllm import EngineArgs
+
+    for name, value in flags.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=message):
+        EngineArgs(tiny_model(), skip_tokenizer_init=True, **arguments).create_engine_config()
+
+
+@pytest.mark.parametrize(
+    ("kind", "architecture", "message"),
+    [
+        ("deepseek_v2", "DeepseekV2ForCausalLM", "MLA"),
+        ("whisper", "WhisperForConditionalGeneration", "multimodal"),
+        ("bert", "BertModel", "encoder"),
+    ],
+)
+def test_a_missing_kind_of_model_is_refused_at_start_up(tmp_path, kind, architecture, message):
+    from transformers import AutoConfig
+    from vllm import EngineArgs
+
+    AutoConfig.for_model(kind, architectures=[architecture]).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"hpu_attn does not support.*{message}"):
+        EngineArgs(str(tmp_path), skip_tokenizer_init=True).create_engine_config()
+
+
+def test_another_attention_backend_is_refused():
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    with pytest.raises(ValueError, match="--attention-backend FLASH_ATTN"):
+        current_platform.get_attn_backend_cls(AttentionBackendEnum.FLASH_ATTN, None)
