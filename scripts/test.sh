@@ -10,6 +10,25 @@ if [[ " $* " =~ " --device"[\ =] ]]; then
     exec pytest tests/kernels tests/cache tests/warmup "$@"
 fi
 
+# The KV pool's tests start a real server on the loopback address.
+export PATH="$PATH:$PWD/.venv/redis/bin"
+has_redis() { command -v redis-server >/dev/null || command -v valkey-server >/dev/null; }
+as_root() { if ((EUID == 0)); then "$@"; else sudo --non-interactive "$@"; fi; }
+if ! has_redis && command -v micromamba >/dev/null; then
+    micromamba create --quiet --yes --prefix "$PWD/.venv/redis" \
+        --override-channels --channel conda-forge valkey-server ||
+        echo "micromamba could not install valkey-server." >&2
+fi
+if ! has_redis && command -v apt-get >/dev/null; then
+    as_root apt-get update --quiet &&
+        as_root env DEBIAN_FRONTEND=noninteractive apt-get install --quiet --yes redis-server ||
+        echo "apt-get could not install redis-server." >&2
+fi
+if ! has_redis; then
+    echo "The tests need redis-server or valkey-server on the PATH. Install one and rerun." >&2
+    exit 1
+fi
+
 ruff check .
 ruff format --check .
 mypy

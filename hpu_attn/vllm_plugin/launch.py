@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+from hpu_attn.vllm_plugin.connector_config import concealed_flags
 from hpu_attn.vllm_plugin.support import check_version
 
 
@@ -33,6 +34,12 @@ class Engine:
         """One for each rank."""
         return self.llm.collective_rpc("report")
 
+    def pool_counters(self) -> dict[str, int]:
+        """The KV pool's, as on /metrics. They need disable_log_stats=False."""
+        prefix = "vllm:kv_pool_"
+        metrics = (metric for metric in self.llm.get_metrics() if metric.name.startswith(prefix))
+        return {metric.name.removeprefix(prefix): metric.value for metric in metrics}
+
 
 @contextmanager
 def offline_engine(model: str, device: str, **arguments: Any) -> Iterator[Engine]:
@@ -52,6 +59,7 @@ def offline_engine(model: str, device: str, **arguments: Any) -> Iterator[Engine
 def serve(model: str, device: str, flags: list[str]) -> None:
     """Run `vllm serve` in this process, until it is stopped."""
     _opt_in(device)
+    flags = concealed_flags(flags)
     from vllm.entrypoints.cli.main import main
 
     sys.argv = ["vllm", "serve", model, *flags]

@@ -49,20 +49,28 @@ class Requests:
     def __init__(self, block_size: int) -> None:
         self._block_size = block_size
         self._by_id: dict[str, Request] = {}
+        # By request: blocks that the KV pool has filled, before the request itself comes here.
+        self._loaded: dict[str, Ints] = {}
 
     def update(self, output: "SchedulerOutput") -> tuple[list[Scheduled], Ints]:
         """The step's work in the scheduler's order, and the blocks allocated for it."""
         for id in output.finished_req_ids:
             self._by_id.pop(id, None)
+            self._loaded.pop(id, None)
         for id in output.preempted_req_ids or ():
             if id in self._by_id:
                 self._by_id[id].blocks = _NO_BLOCKS
         positions, admitted, fresh = {}, set(), [_NO_BLOCKS]
+        if orders := output.kv_connector_metadata:
+            for id, ids in orders.loaded_ids().items():
+                self._loaded[id] = np.array(ids, np.int64)
+                fresh.append(self._loaded[id])
 
         def admit(request: Request, blocks: list[int], position: int) -> None:
             request.blocks = np.array(blocks, np.int64)
             fresh.append(request.blocks[ceil_div(position, self._block_size) :])
             admitted.add(request.id)
+            self._loaded.pop(request.id, None)
 
         for new in output.scheduled_new_reqs:
             prompt, params = new.prompt_token_ids, new.sampling_params
@@ -86,21 +94,24 @@ class Requests:
             if known.new_token_ids:  # Pipeline stages that do not sample learn the tokens here.
                 news = known.new_token_ids[i]
                 request.tokens[position : position + len(news)] = news
-            # The scheduler drops a sampled token whose step read a block that failed to load.
+            # The scheduler may have dropped a sampled token, as when its prefix cache is reset.
             del request.tokens[request.prompt_len + known.num_output_tokens[i] :]
 
         step, place = [], 0
         for id, count in output.num_scheduled_tokens.items():
             request, position = self._by_id[id], positions[id]
-            drafts = output.scheduled_spec_decode_tokens.get(id, [])
+            # vLLM pads a request that starts at its last token with drafts of -1. Any token will do
+            # for them, since a draft stands only if it is also drawn.
+            drafts = [max(draft, 0) for draft in output.scheduled_spec_decode_tokens.get(id, [])]
             tokens = request.tokens[position : position + count - len(drafts)] + drafts
             step.append(Scheduled(request, place, position, tokens, drafts, id in admitted))
             place += count
         return step, np.concatenate(fresh)
 
     def blocks_in_use(self) -> Ints:
-        """Those of every running request, whether or not it is in this step."""
-        return np.concatenate([_NO_BLOCKS, *(request.blocks for request in self._by_id.values())])
+        """Those of every running or loaded request, whether or not it is in this step."""
+        running = (request.blocks for request in self._by_id.values())
+        return np.concatenate([_NO_BLOCKS, *running, *self._loaded.values()])
 
     def batch(self, step: list[Scheduled], place: Ints) -> Batch:
         """`place` says where each of vLLM's blocks lies in the cache."""

@@ -5,12 +5,16 @@ from importlib.metadata import PackageNotFoundError, entry_points, version
 from typing import TYPE_CHECKING
 
 from hpu_attn.errors import InputError
+from hpu_attn.vllm_plugin import connector_config
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 SUPPORTED_RELEASES = ("0.26", "0.27")
 FP8_CACHE_DTYPES = ("fp8", "fp8_e4m3")
+
+# The platform imports this module, which is the last we hear before vLLM logs its arguments.
+connector_config.mask_urls_in_logs()
 
 
 def check_version() -> None:
@@ -28,8 +32,11 @@ def check_version() -> None:
 
 
 def check_config(config: "VllmConfig") -> None:
+    """Also completes the KV pool's configuration, and reaches its store."""
     if missing := [name for name, asked in _features(config) if asked]:
         raise InputError(f"hpu_attn does not support {'; '.join(missing)}.")
+    if config.kv_transfer_config:
+        config.kv_transfer_config = connector_config.completed(config.kv_transfer_config)
 
 
 def _features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
@@ -68,4 +75,4 @@ def _features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
         yield "speculation with pipeline parallelism", parallel.pipeline_parallel_size > 1
     if transfer := config.kv_transfer_config:
         # Other connectors expect vLLM's own cache layout, and blocks that stay where they are.
-        yield f"the KV connector {transfer.kv_connector}", True
+        yield f"the KV connector {transfer.kv_connector}", not connector_config.is_ours(transfer)

@@ -7,7 +7,7 @@ import time
 from contextlib import redirect_stdout
 from typing import Any
 
-from hpu_attn.cli import arguments
+from hpu_attn.cli import arguments, kv_pool
 from hpu_attn.errors import InputError
 
 
@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments.add_device(parser)
     arguments.add_graphs(parser)
+    kv_pool.add_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -47,6 +48,8 @@ def run(args: argparse.Namespace) -> None:
         # Small limits mean few buckets to warm up.
         "max_num_seqs": min(len(args.prompts), 128),
         "max_num_batched_tokens": 512,
+        "kv_transfer_config": kv_pool.transfer_config(args),
+        "disable_log_stats": args.kv_pool is None,
     }
     with (
         redirect_stdout(sys.stderr),
@@ -58,6 +61,7 @@ def run(args: argparse.Namespace) -> None:
         )
         seconds = time.perf_counter() - started
         report = engine.reports()[0]
+        pool = engine.pool_counters() if args.kv_pool else None
     steps = {path: report["counters"][path] for path in ("gather", "contiguous")}
     result = {
         "model": args.model,
@@ -70,6 +74,7 @@ def run(args: argparse.Namespace) -> None:
         "steps": steps,
         "late_compilations": report["counters"]["late_compilations"],
         "tokens_per_second": sum(len(c.token_ids) for c in completions) / seconds,
+        **({"kv_pool": pool} if pool else {}),
     }
     print(json.dumps(result, indent=2) if args.json else _as_text(result))
 
@@ -79,4 +84,6 @@ def _as_text(result: dict[str, Any]) -> str:
     facts = ", ".join(f"{key}: {result[key]}" for key in ("device", "profile", "kernel", "path"))
     if result["graphs"]:
         facts += f", compilations after warm-up: {result['late_compilations']}"
+    if pool := result.get("kv_pool"):
+        facts += f", blocks from the pool: {pool['hit_blocks']}"
     return f"{texts}\n\n{facts}, {result['tokens_per_second']:.1f} tokens/s\n{result['reason']}"

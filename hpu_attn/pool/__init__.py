@@ -1,0 +1,1 @@
+"""The KV pool: blocks in a store that servers share and that outlives them."""

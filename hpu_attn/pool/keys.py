@@ -1,0 +1,74 @@
+"""The names of entries. Whatever changes here makes every stored entry miss."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from itertools import product
+
+import numpy as np
+
+
+def digest_of(fields: object) -> str:
+    """JSON keeps the fields apart, whatever text they hold."""
+    text = json.dumps(fields, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def first_parent(salt: str | None) -> str:
+    """What stands before a sequence's first block."""
+    return digest_of({"salt": salt})
+
+
+def block_hashes(parent: str, tokens: Sequence[int], block_size: int) -> Iterator[str]:
+    """One for each full block, covering all that precedes it.
+
+    vLLM's own hashes depend on PYTHONHASHSEED, on its release and on its flags.
+    """
+    full = len(tokens) // block_size * block_size
+    for block in np.array(tokens[:full], "<i8").reshape(-1, block_size):
+        parent = hashlib.sha256(bytes.fromhex(parent) + block.tobytes()).hexdigest()
+        yield parent
+
+
+@dataclass(frozen=True)
+class KeySpace:
+    """All that two engines must agree on to share blocks."""
+
+    model: str  # a digest of the weights and the configuration
+    dtype: str
+    cache_dtype: str
+    block_size: int
+    kv_heads: int  # of the whole model
+    tp_size: int
+    stage_layers: tuple[int, ...]  # how many layers each pipeline stage has
+    layerwise: bool
+
+    @property
+    def head_ranks(self) -> int:
+        """How many different sets of heads the tensor ranks hold."""
+        return min(self.tp_size, self.kv_heads)
+
+    def saves(self, tp_rank: int, block_index: int) -> bool:
+        """Ranks that hold the same heads take turns, by the block's index in its sequence."""
+        replicas = self.tp_size // self.head_ranks
+        return block_index % replicas == tp_rank % replicas
+
+    def keys_of_rank(self, block_hash: str, pp_rank: int, tp_rank: int) -> list[str]:
+        """One key, or one for each of the stage's layers in order."""
+        head_rank = tp_rank // (self.tp_size // self.head_ranks)
+        return self._keys(block_hash, pp_rank, head_rank)
+
+    def keys_of_block(self, block_hash: str) -> list[str]:
+        ranks = product(range(len(self.stage_layers)), range(self.head_ranks))
+        return [key for rank in ranks for key in self._keys(block_hash, *rank)]
+
+    def _keys(self, block_hash: str, pp_rank: int, head_rank: int) -> list[str]:
+        first = sum(self.stage_layers[:pp_rank])
+        layers = range(first, first + self.stage_layers[pp_rank]) if self.layerwise else ["all"]
+        return [f"hpu_attn:{self._name}:{pp_rank}:{head_rank}:{i}:{block_hash}" for i in layers]
+
+    @cached_property
+    def _name(self) -> str:
+        return digest_of(asdict(self))[:32]

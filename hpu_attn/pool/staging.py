@@ -1,0 +1,63 @@
+"""Moves whole blocks between a rank's caches and the host, in two fixed shapes."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from hpu_attn.cache.storage import KVCache
+
+_RUN_BYTES = 2**24
+_MOST_BLOCKS = 16
+
+
+class Staging:
+    """On the host, blocks are [blocks, layers, 2, block_size, kv_heads, head_size]."""
+
+    def __init__(self, caches: Sequence[KVCache]) -> None:
+        layout = self._layout = caches[0].layout
+        self._device = caches[0].device
+        self._stored = [tensor for cache in caches for tensor in (cache.key, cache.value)]
+        self._shape = len(caches), 2, layout.block_size, layout.num_kv_heads, layout.head_size
+        block_bytes = len(self._stored) * layout.block_elements * layout.dtype.itemsize
+        self._wide = min(max(_RUN_BYTES // block_bytes, 1), _MOST_BLOCKS)
+
+    def batches(self, count: int) -> Iterator[slice]:
+        """Cuts `count` blocks into pieces of a bounded size, for one call to the store each."""
+        return (slice(i, min(i + self._wide, count)) for i in range(0, count, self._wide))
+
+    def empty(self, count: int) -> Tensor:
+        return torch.empty((count, *self._shape), dtype=self._layout.dtype, device="cpu")
+
+    @torch.inference_mode()
+    def read(self, places: Sequence[int]) -> list[Tensor]:
+        blocks: list[Tensor] = []
+        for run in self._runs(len(places)):
+            slots, count = self._slots(places[run]), len(places[run])
+            rows = [stored.index_select(0, slots).view(count, -1) for stored in self._stored]
+            blocks += torch.stack(rows, 1).cpu().view(count, *self._shape).unbind()
+        return blocks
+
+    @torch.inference_mode()
+    def write(self, places: Sequence[int], blocks: Tensor) -> None:
+        for run in self._runs(len(places)):
+            slots, staged = self._slots(places[run]), blocks[run].to(self._layout.device)
+            for stored, rows in zip(self._stored, staged.flatten(1, 2).unbind(1), strict=True):
+                self._device.copy_rows(stored, slots, rows.flatten(0, 1))
+            self._device.end_step()
+
+    def warm_up(self) -> None:
+        """Copies the scratch block onto itself in each shape, so that none compiles later."""
+        for count in {1, self._wide}:
+            places = [self._layout.num_blocks] * count
+            self.write(places, torch.stack(self.read(places)))
+        self._device.synchronize()
+
+    def _runs(self, count: int) -> list[slice]:
+        wide = count - count % self._wide
+        return [*self.batches(wide), *(slice(i, i + 1) for i in range(wide, count))]
+
+    def _slots(self, places: Sequence[int]) -> Tensor:
+        size = self._layout.block_size
+        slots = torch.tensor(places, device="cpu")[:, None] * size
+        return (slots + torch.arange(size, device="cpu")).flatten().to(self._layout.device)

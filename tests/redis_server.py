@@ -1,0 +1,75 @@
+"""A real Redis or Valkey server on the loopback address."""
+
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import redis
+
+
+def free_port():
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        return holder.getsockname()[1]
+
+
+class RedisServer:
+    """`with RedisServer(folder) as server`. With `tls` it makes itself a certificate."""
+
+    def __init__(self, folder, password=None, tls=False):
+        self.port, self._folder, self._password = free_port(), Path(folder), password
+        self.certificate = self._folder / "certificate.pem" if tls else None
+        self.url = f"redis{'s' if tls else ''}://127.0.0.1:{self.port}"
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *error):
+        self.kill()
+
+    def start(self):
+        program = shutil.which("redis-server") or shutil.which("valkey-server")
+        assert program, "redis-server is missing. scripts/test.sh installs it."
+        command = [program, "--bind", "127.0.0.1", "--save", "", "--dir", self._folder]
+        command += ["--requirepass", self._password] if self._password else []
+        command += self._tls_flags() if self.certificate else ["--port", str(self.port)]
+        log = self._folder / "redis.log"
+        with log.open("w") as output:
+            self._process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT)
+        while "Ready to accept connections" not in log.read_text():
+            assert self._process.poll() is None, log.read_text()
+            time.sleep(0.01)
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+    def stall(self):
+        self._process.send_signal(signal.SIGSTOP)
+
+    def resume(self):
+        self._process.send_signal(signal.SIGCONT)
+
+    def client(self):
+        return redis.Redis("127.0.0.1", self.port, password=self._password, protocol=2)
+
+    def _tls_flags(self):
+        key = self._folder / "key.pem"
+        request = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=127.0.0.1"
+        names = ["-addext", "subjectAltName=IP:127.0.0.1"]
+        files = ["-keyout", key, "-out", self.certificate]
+        subprocess.run([*request.split(), *names, *files], check=True, capture_output=True)
+        flags = f"--port 0 --tls-port {self.port} --tls-auth-clients no".split()
+        return [*flags, "--tls-cert-file", self.certificate, "--tls-key-file", key]
+
+
+def eventually(condition, patience=60):
+    """Polls until `condition()` is true. `patience`, in seconds, only ends a test that fails."""
+    deadline = time.monotonic() + patience
+    while not condition():
+        assert time.monotonic() < deadline, "The condition never came true."
+        time.sleep(0.05)
