@@ -19,6 +19,7 @@ _COMMON = {
 }
 _ROUTED = _COMMON | {"batch2block_matmul_op", "block2batch_matmul_op"}
 _FLAT = _ROUTED | {"block_size"}
+_SCALED = _FLAT | {"position_bias", "k_scales", "v_scales"}
 # Every list of parameters that the hosts have had since `block_groups` came in.
 _GENERATIONS = {
     "late 2024": [
@@ -28,7 +29,7 @@ _GENERATIONS = {
         _ROUTED,
     ],
     "extension": [_FLAT, _FLAT | {"position_bias"}],
-    "vllm-gaudi": [_FLAT | {"position_bias", "sinks", "k_scales", "v_scales"}],
+    "vllm-gaudi": [_SCALED, _SCALED | {"sinks"}],
 }
 _SIGNATURES = {frozenset(names): age for age, known in _GENERATIONS.items() for names in known}
 

@@ -62,3 +62,10 @@ def test_it_compiles_to_one_graph_for_all_steps(path):
         scene, keywords = step(path, seq_lens, seed)
         scene.check(compiled(keywords))
     assert len(graphs) == 1
+
+
+def test_it_compiles_with_dynamic_shapes_as_vllm_gaudi_asks(path):
+    compiled = torch.compile(flat_pa, backend="eager", fullgraph=True, dynamic=True)
+    for scene in (Scene([9, 3, 4]), Scene([30, 7], options={"scale": 0.7})):
+        keywords = call(scene, path)
+        scene.check(compiled(**keywords | {x: torch.matmul for x in keywords if "matmul" in x}))

@@ -98,7 +98,7 @@ def test_scales_reach_the_fetch_of_an_fp8_cache(path):
 
 def test_scales_are_not_dropped_when_the_fetch_cannot_take_them():
     keywords = call(Scene([9, 3]))
-    with pytest.raises(TypeError, match="scales"):
+    with pytest.raises(InputError, match="takes no `scales`"):
         flat_pa(**keywords | {"k_scales": torch.ones(len(keywords["key_cache"]), 2, 1)})
 
 
