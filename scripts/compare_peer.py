@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -28,16 +29,16 @@ PATHS = ("gather", "contiguous")
 DTYPES = (torch.bfloat16, torch.float32)
 # The logits' standard deviation, and the most that our error may be of theirs.
 LOGITS = {"ordinary": (1, 0.5), "large": (150, 0.1)}
-# Batch, heads, KV heads, head size, context. The block size is 128.
-SHAPES = ((16, 32, 8, 128, 1024), (8, 16, 16, 64, 512), (1, 32, 8, 128, 256))
+# Batch, heads, KV heads, head size, context, block size.
+SHAPES = ((16, 32, 8, 128, 1024, 128), (8, 16, 16, 64, 512, 128), (1, 32, 8, 128, 256, 128))
 
 Row = tuple[list[str], bool]  # the cells, and whether they meet the target
 Run = Callable[[Callable[..., Tensor]], Tensor]  # runs a step with the given flat_pa
 
 
 def compact_scene(shape: Sequence[int], dtype: torch.dtype) -> Scene:
-    batch, heads, kv_heads, head_size, context = shape
-    return Scene([context] * batch, None, heads, kv_heads, head_size, 128, dtype, spare_blocks=0)
+    batch, heads, kv_heads, head_size, context, block = shape
+    return Scene([context] * batch, None, heads, kv_heads, head_size, block, dtype, spare_blocks=0)
 
 
 def ragged_scene(dtype: torch.dtype, **options: Any) -> Scene:
@@ -112,21 +113,21 @@ def features(peer: Any) -> Iterator[Row]:
     yield ["requests lost of 8, NaN in one query", str(theirs), str(ours)], ours == 1
 
 
-def time_ratios(peer: Any, rounds: int) -> Iterator[Row]:
-    for shape in SHAPES:
+def time_ratios(peer: Any, shapes: Sequence[Sequence[int]], rounds: int) -> Iterator[Row]:
+    for shape in shapes:
         for dtype in DTYPES:
             scene = compact_scene(shape, dtype)
             runs = [prepare(scene, path) for prepare in ways_in(peer).values() for path in PATHS]
             ratios = [
                 times(partial(r, peer.ours), partial(r, peer.theirs), rounds)[2] for r in runs
             ]
-            cells = ["{}, {}/{} of {}, {}".format(*shape), str(dtype).removeprefix("torch.")]
+            cells = ["{}, {}/{} of {}, {}, {}".format(*shape), str(dtype).removeprefix("torch.")]
             yield cells + [f"{ratio:.2f}" for ratio in ratios], max(ratios) <= 1
 
 
-def portable_times(peer: Any, rounds: int) -> Iterator[Row]:
+def portable_times(peer: Any, shape: Sequence[int], rounds: int) -> Iterator[Row]:
     for dtype in DTYPES:
-        scene = compact_scene(SHAPES[0], dtype)
+        scene = compact_scene(shape, dtype)
         cache, query = scene.fill(KVCache(scene.layout())), torch.cat(scene.queries)
         for path in PATHS:
             run = direct(peer, scene, path)  # It sets VLLM_CONTIGUOUS_PA, which we read too.
@@ -163,7 +164,12 @@ def main() -> int:
     parser.add_argument(
         "--portable", action="store_true", help="only time their flat_pa beside PagedAttention"
     )
+    sizes = ("BATCH", "HEADS", "KV_HEADS", "HEAD_SIZE", "CONTEXT", "BLOCK")
+    parser.add_argument("--shape", type=int, nargs=6, metavar=sizes, help="time this shape instead")
     options = parser.parse_args()
+    shapes = [options.shape] if options.shape else SHAPES
+    if min(shapes[0]) < 1 or shapes[0][1] % shapes[0][2]:
+        parser.error(f"--shape {shapes[0]} must be positive, with HEADS a multiple of KV_HEADS.")
     if options.rounds < 1:
         parser.error(f"--rounds {options.rounds} must be at least 1.")
     checkout = options.checkout.expanduser().resolve()
@@ -174,17 +180,21 @@ def main() -> int:
         peer = driver()
     except ValueError as error:
         parser.error(f"{error}.")
+    warnings.filterwarnings("ignore", r"index_reduce\(\) is in beta")  # The peers call it.
     torch.set_num_threads(1)
     print(f"{peer.name} at {commit_of(checkout)}, torch {torch.__version__}, one CPU thread")
 
     if options.portable:
         header = ["Type", "Path", "Their `flat_pa`, ms", "Portable kernel, ms", "Ratio"]
-        return int(not print_table(header, portable_times(peer, options.rounds)))
+        return int(not print_table(header, portable_times(peer, shapes[0], options.rounds)))
     columns = [f"{way}, {path}" for way in ways_in(peer) for path in PATHS]
     tables = [
         (["Logits", "Through", "Path", "Their error", "Ours", "Ratio"], errors(peer)),
         (["In float32", "Theirs", "Ours"], features(peer)),
-        (["Batch, heads, context", "Type", *columns], time_ratios(peer, options.rounds)),
+        (
+            ["Batch, heads, context, block", "Type", *columns],
+            time_ratios(peer, shapes, options.rounds),
+        ),
     ]
     met = [print_table(header, rows) for header, rows in tables]
     return int(not all(met))
