@@ -15,6 +15,7 @@ from hpu_attn.pool.store import Data, Store, StoreDownError, StoreError
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 _SECONDS_BETWEEN_PROBES = 0.25
+_SECONDS_FOR_A_HUNG_CALL = 30
 
 
 def connect(address: Address) -> "Connection":
@@ -44,7 +45,7 @@ class Connection:
     """A store whose every call ends within the timeout.
 
     Once a call goes unanswered, later ones fail at once, until a probe in the background gets
-    through. So an outage costs one timeout, however long it lasts.
+    through. So requests do not each wait for the timeout.
     """
 
     def __init__(self, store: Store, address: Address) -> None:
@@ -71,14 +72,19 @@ class Connection:
     def _call(self, call: Callable[[], T]) -> T:
         if outage := self._outage:
             raise StoreDownError(outage)
+        outcome = _in_background(call)
         try:
-            return _within(self._address.timeout, call)
+            if not futures.wait([outcome], self._address.timeout).done:
+                raise StoreDownError(f"No answer within {self._address.timeout:g} s")
+            return outcome.result()
         except StoreDownError as error:
             self._outage = str(error) or "No answer"
-            threading.Thread(target=self._probe, name="kv-pool-probe", daemon=True).start()
+            _in_background(lambda: self._probe(outcome))
             raise
 
-    def _probe(self) -> None:
+    def _probe(self, unanswered: futures.Future[T]) -> None:
+        # A store may answer pings while it hangs, as a folder does whose lock is held.
+        futures.wait([unanswered], _SECONDS_FOR_A_HUNG_CALL)
         while not self._closed.wait(_SECONDS_BETWEEN_PROBES):
             try:
                 self._store.ping()
@@ -89,7 +95,7 @@ class Connection:
             return
 
 
-def _within(seconds: float, call: Callable[[], T]) -> T:
+def _in_background(call: Callable[[], T]) -> futures.Future[T]:
     """A read from a hung file system cannot be interrupted, so it is left behind in a thread.
 
     An executor's threads would not do: Python waits for them when it exits.
@@ -103,6 +109,4 @@ def _within(seconds: float, call: Callable[[], T]) -> T:
             outcome.set_exception(error)
 
     threading.Thread(target=run, name="kv-pool", daemon=True).start()
-    if not futures.wait([outcome], seconds).done:
-        raise StoreDownError(f"No answer within {seconds:g} s")
-    return outcome.result()
+    return outcome

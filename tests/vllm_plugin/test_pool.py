@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+from hpu_attn.errors import InputError
+from hpu_attn.pool.keys import block_hashes, first_parent
 from tests.engines import GRAPHS, counters, greedy, vllm_metric
 from tests.models import assert_greedy, random_prompts, reference_logprobs
 from tests.pool.pooled import computed, entry_files, flip_last_byte, pool
@@ -55,20 +57,20 @@ def test_parallel_engines_share_and_survive_one_ranks_bad_entry(
         computed(single, model, [LONG])
     arguments |= {"tensor_parallel_size": tp, "pipeline_parallel_size": pp}
     of_single = set(entry_files(tmp_path))
-    with engine(model, {"PYTHONHASHSEED": "1"}, **arguments) as first:
+    with engine(model, **arguments) as first:
         assert computed(first, model, [LONG]) == 43  # Another layout never hits.
         of_first = set(entry_files(tmp_path)) - of_single
         assert len(of_first) == 5 * min(tp, heads) * (3 if layerwise else pp)
         assert first.pool_counters()["saved_bytes"] == sum(f.stat().st_size for f in of_first)
         computed(first, model, [other])
-    # The first block of the first stage, so that several chunks of prefill follow the failure.
+    # The first stage's second block, so that several chunks of prefill follow the failure.
     victim = next(
         file
         for file in set(entry_files(tmp_path)) - of_single - of_first
         if _key(file)[2] == "0" and _key(file)[-1] == _hashes(other)[1]
     )
     flip_last_byte(victim)
-    with engine(model, {"PYTHONHASHSEED": "2"}, **arguments) as second:
+    with engine(model, **arguments) as second:
         assert computed(second, model, [LONG]) == 3
         assert computed(second, model, [other]) == 100 - 8
         assert second.llm.reset_prefix_cache()
@@ -80,8 +82,6 @@ def _key(file):
 
 
 def _hashes(tokens):
-    from hpu_attn.pool.keys import block_hashes, first_parent
-
     return [*block_hashes(first_parent(None), tokens, 8)]
 
 
@@ -205,7 +205,6 @@ def test_only_the_same_weights_and_layout_hit(engine, tiny_model, tmp_path):
 def test_a_hub_model_is_known_by_its_commit(tiny_model, tmp_path):
     from vllm.engine.arg_utils import EngineArgs
 
-    from hpu_attn.errors import InputError
     from hpu_attn.vllm_plugin.connector.identity import key_space
 
     config = EngineArgs(tiny_model(), skip_tokenizer_init=True).create_engine_config()

@@ -4,11 +4,7 @@ import json
 import logging
 import os
 import re
-import subprocess
-import sys
-from contextlib import suppress
 from unittest.mock import patch
-from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
@@ -17,6 +13,7 @@ from hpu_attn.vllm_plugin.connector_config import concealed_flags
 from tests.models import SMOLLM2, random_prompts
 from tests.pool.pooled import pool
 from tests.redis_server import RedisServer, eventually, free_port
+from tests.servers import serving
 
 
 @pytest.fixture(autouse=True)
@@ -25,65 +22,45 @@ def _environment():
         yield
 
 
-def test_generate_loads_what_its_last_run_saved(tmp_path, capsys):
+def test_generate_loads_what_its_last_run_saved(tmp_path, capfd):
     prompt = "The tide came in over the flats, and the tide went out again. " * 5
     command = ["generate", prompt, "--model", SMOLLM2, "--max-tokens", "4", "--device", "cpu"]
     results = []
     for _ in range(2):
         assert main([*command, "--max-model-len", "128", "--kv-pool", str(tmp_path), "--json"]) == 0
-        results.append(json.loads(capsys.readouterr().out))
+        results.append(json.loads(capfd.readouterr().out))
     assert [result["kv_pool"]["hit_blocks"] for result in results] == [0, 2]
     assert results[0]["outputs"] == results[1]["outputs"]
 
 
 def test_serve_shows_hits_bytes_and_errors_but_no_password(tiny_model, tmp_path):
-    port, log, http = free_port(), tmp_path / "serve.log", build_opener(ProxyHandler({}))
-
-    def call(path, **body):
-        data = json.dumps(body).encode() if body else None
-        headers = {"Content-Type": "application/json"}
-        with http.open(Request(f"http://127.0.0.1:{port}{path}", data, headers)) as response:
-            return response.read().decode()
-
-    def is_up():
-        assert process.poll() is None, log.read_text()
-        with suppress(OSError):
-            return call("/health") == ""
+    model = _with_tokenizer(tiny_model(), tmp_path / "model")
+    arguments = ["--device", "cpu", "--dtype", "float32", "--no-enable-prefix-caching"]
+    arguments += ["--block-size", "8", "--num-gpu-blocks-override", "64"]
+    flags = {"VLLM_LOGGING_LEVEL": "DEBUG", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
 
     def complete():
-        prompt = random_prompts([43])[0]
-        reply = call("/v1/completions", prompt=prompt, temperature=0, return_token_ids=True)
-        return json.loads(reply)["choices"][0]["token_ids"]
+        request = {"model": model, "prompt": random_prompts([43])[0], "temperature": 0}
+        return server.client().completions.create(**request, max_tokens=4).choices[0].text
 
-    def metrics():
-        found = re.findall(r"^vllm:kv_pool_(\w+)_total\S* (\S+)$", call("/metrics"), re.MULTILINE)
-        return {name: float(value) for name, value in found}
+    def total(name):
+        return server.metric(f"vllm:kv_pool_{name}_total")
 
-    model = _with_tokenizer(tiny_model(), tmp_path / "model")
-    with RedisServer(tmp_path, "hunter2") as server, log.open("w") as output:
-        url = server.url.replace("//", "//:hunter2@")
-        flags = f"--device cpu --kv-pool {url} --host 127.0.0.1 --port {port} --dtype float32"
-        flags += " --block-size 8 --num-gpu-blocks-override 64 --no-enable-prefix-caching"
-        command = [sys.executable, "-m", "hpu_attn", "serve", model, *flags.split()]
-        environment = os.environ | {"VLLM_LOGGING_LEVEL": "DEBUG"}
-        environment.pop("VLLM_ENABLE_V1_MULTIPROCESSING", None)
-        process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
-        try:
-            eventually(is_up, patience=300)
-            tokens = complete()
-            assert complete() == tokens
-            server.kill()
-            assert complete() == tokens
-            eventually(lambda: metrics()["store_errors"])
-            seen = metrics()
-        finally:
-            process.terminate()
-            process.wait()
-    assert (seen["lookups"], seen["hit_blocks"], seen["entry_errors"]) == (3, 5, 0)
-    assert seen["saved_bytes"] > seen["loaded_bytes"] > 5 * 4096
-    assert "PoolConnector" in log.read_text()
-    assert "hunter2" not in log.read_text()
-    assert len(re.findall(r"WARNING.*KV pool", log.read_text())) == 1
+    with RedisServer(tmp_path, "hunter2") as store:
+        url = store.url.replace("//", "//:hunter2@")
+        with serving(model, *arguments, "--kv-pool", url, flags=flags) as server:
+            text = complete()
+            assert len(text.split()) == 4
+            assert complete() == text
+            store.kill()
+            assert complete() == text
+            eventually(lambda: total("store_errors") == 2)  # the lookup and the save
+            assert [*map(total, ["lookups", "hit_blocks", "entry_errors"])] == [3, 5, 0]
+            assert total("saved_bytes") == total("loaded_bytes") > 5 * 4096
+            log = server.log.read_text()
+    assert "PoolConnector" in log
+    assert "hunter2" not in log
+    assert len(re.findall(r"WARNING.*KV pool", log)) == 1
 
 
 def _with_tokenizer(model, folder):
