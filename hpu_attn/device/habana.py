@@ -56,8 +56,8 @@ def configure() -> None:
         )
     if mode == "1":
         _default("PT_HPU_ENABLE_LAZY_COLLECTIVES", "true")  # Graphs cannot hold them otherwise.
-        # It replaces torch's Parameter with a class of its own, and vLLM has its own too.
-        _default("PT_HPU_WEIGHT_SHARING", "0")
+    # Sharing swaps the class of every parameter, and vLLM's loaders need their own.
+    _default("PT_HPU_WEIGHT_SHARING", "0")
     if not _is_set("PT_HPU_RECIPE_CACHE_CONFIG") and not _is_set("PT_RECIPE_CACHE_PATH"):
         os.environ.pop("PT_HPU_RECIPE_CACHE_CONFIG", None)  # The runtime aborts on an empty one.
         if folder := _recipe_folder():

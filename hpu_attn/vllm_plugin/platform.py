@@ -60,7 +60,7 @@ class HpuAttnPlatform(Platform):
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
-        """--dtype auto takes the first, for a checkpoint in any other. A Gaudi lacks float16 SiLU."""
+        """--dtype auto turns any other into the first. A Gaudi has no SiLU in float16."""
         return [torch.bfloat16, torch.float32] if _ON_GAUDI else super().supported_dtypes
 
     @classmethod

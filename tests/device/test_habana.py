@@ -32,6 +32,7 @@ def configured(tmp_path):
 def test_the_default_is_torch_compile_with_a_recipe_cache(configured, tmp_path, given):
     assert configured(**given) == {
         "PT_HPU_LAZY_MODE": "0",
+        "PT_HPU_WEIGHT_SHARING": "0",
         "PT_HPU_RECIPE_CACHE_CONFIG": f"{tmp_path}/hpu_attn/recipes,false,8192",
     }
     assert (tmp_path / "hpu_attn/recipes").is_dir()
@@ -51,7 +52,7 @@ def test_a_mode_that_the_runtime_would_misread_is_refused(configured):
 def test_a_recipe_folder_that_cannot_be_used_is_reported(configured, tmp_path, home):
     (tmp_path / "file").touch()
     with patch.object(habana.logging, "getLogger") as logger:
-        assert configured(XDG_CACHE_HOME=str(tmp_path / home)) == {"PT_HPU_LAZY_MODE": "0"}
+        assert "PT_HPU_RECIPE_CACHE_CONFIG" not in configured(XDG_CACHE_HOME=str(tmp_path / home))
     assert "every start compiles anew" in logger().warning.call_args.args[0]
 
 

@@ -12,6 +12,14 @@ from tests.doubles.processes import run_python
 )
 def test_the_cases_pass_on_the_double(tmp_path, lazy, files):
     paths = [f"tests/device/on_double/{name}_cases.py" for name in files]
-    options = ["-q", "-p", "tests.doubles.stand_in", "-p", "no:cacheprovider"]
+    options = [
+        "-q",
+        "--tb=short",
+        "--show-capture=no",
+        "-p",
+        "tests.doubles.stand_in",
+        "-p",
+        "no:cacheprovider",
+    ]
     result = run_python("-m", "pytest", *options, *paths, home=tmp_path, PT_HPU_LAZY_MODE=lazy)
     assert result.returncode == 0, result.stdout + result.stderr

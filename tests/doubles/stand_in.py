@@ -1,4 +1,4 @@
-"""Importing this makes the CPU's tensors stand for a Gaudi's, with `HpuDevice` in charge of them."""
+"""Importing this puts `HpuDevice` in charge of the CPU's tensors, which stand for a Gaudi's."""
 
 from hpu_attn.device import habana
 

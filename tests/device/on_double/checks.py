@@ -1,4 +1,4 @@
-"""Checks of a tensor program that need no card. Each takes a function from a device to a program."""
+"""Checks that need no card. Each takes a function that builds a program on a device."""
 
 import ctypes
 from contextlib import contextmanager

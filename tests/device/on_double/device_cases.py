@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+import torch.distributed as dist
 from habana_frameworks import machine
 from habana_frameworks.torch import hpu
 
@@ -12,6 +13,7 @@ from hpu_attn import KVCache, PagedAttention
 from hpu_attn.cache.layout import FP8
 from hpu_attn.cache.moves import copy_blocks
 from hpu_attn.cli.main import main
+from hpu_attn.comm.all_reduce import all_reduce
 from hpu_attn.device.registry import profile_for
 from tests.doubles.stand_in import DEVICE
 from tests.scenes import FLOATS, Scene
@@ -107,6 +109,25 @@ def test_a_program_that_cannot_be_a_graph_is_refused():
     x = torch.ones(1)
     with pytest.raises(RuntimeError, match=r"on the host|[Dd]ata-dependent"):
         DEVICE.capture(lambda: x.add_(1) if x > 0 else None)
+
+
+@pytest.fixture
+def group():
+    dist.init_process_group(DEVICE.dist_backend, store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def test_a_graph_holds_a_collective(group, monkeypatch):
+    partial, total = torch.ones(2), torch.zeros(2)
+    replay = DEVICE.capture(lambda: all_reduce(partial, group, out=total))
+    partial.fill_(7)
+    replay()
+    assert total.tolist() == [7, 7]
+    if machine.lazy:
+        monkeypatch.setattr(machine, "lazy_collectives", False)
+        with pytest.raises(RuntimeError, match="PT_HPU_ENABLE_LAZY_COLLECTIVES"):
+            DEVICE.capture(lambda: all_reduce(partial, group, out=total))
 
 
 if not machine.lazy:
