@@ -21,6 +21,13 @@ IDLE_FLAGS = {
     "VLLM_PROMPT_USE_FUSEDSDPA": "FusedSDPA is used wherever its features suffice",
     "VLLM_FP32_SOFTMAX": "the softmax is always in float32",
     "VLLM_DEFRAG_WITH_GRAPHS": "block moves always run in graphs when the model does",
+    "VLLM_FUSED_BLOCK_SOFTMAX": "the softmax is our own",
+    "VLLM_FUSED_BLOCK_SOFTMAX_ADJUSTMENT": "the softmax is our own",
+    "VLLM_ALIBI_USE_FLOAT32_BIASES": "ALiBi is always in float32",
+    "VLLM_PROMPT_USE_FLEX_ATTENTION": "prompts use FusedSDPA or the portable kernel",
+    "VLLM_T_COMPILE_DYNAMIC_SHAPES": "compiled shapes are always static",
+    "VLLM_T_COMPILE_FULLGRAPH": "a graph break is always an error",
+    "VLLM_PROFILER_ENABLED": "there is no built-in profiler",
     "VLLM_UNIFIED_ATTN": "there is one attention backend",
     "VLLM_DELAYED_SAMPLING": "tokens are sampled in the step that computes them",
     **{
@@ -90,6 +97,7 @@ class Settings:
     graphs: bool | None = _flag("HPU_ATTN_GRAPHS", SWITCH)
     decode_graphs: int | None = _flag("HPU_ATTN_DECODE_GRAPHS", POSITIVE)
     prompt_graphs: int | None = _flag("HPU_ATTN_PROMPT_GRAPHS", POSITIVE)
+    compile_by_layer: bool = _flag("VLLM_T_COMPILE_REGIONAL_COMPILATION", BOOLEAN, True)
     drop_in: bool = _flag("HPU_ATTN_DROP_IN", BOOLEAN, False)
     contiguous: bool | None = _flag("VLLM_CONTIGUOUS_PA", SWITCH)
     defrag: bool | None = _flag("VLLM_DEFRAG", SWITCH)

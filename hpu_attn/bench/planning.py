@@ -30,8 +30,9 @@ def plan(harness: Harness) -> Iterator[Row]:
         loops = partial(_in_loops, tables, lengths, ours.path == "contiguous")
         if not torch.equal(ours._parts[0][1], loops()):
             raise WrongResultError(f"The {path} plan differs from the one made in loops.")
-        rivals = {"plan": partial(attention.plan, tables, lengths), "loops": loops}
-        ms = replace(harness, repeats=5 * harness.repeats).race(rivals)
+        ms = replace(harness, repeats=5 * harness.repeats).race(
+            {"plan": partial(attention.plan, tables, lengths), "loops": loops}
+        )
         yield Row.with_ratios({"path": path}, ms, "loops/plan")
 
 

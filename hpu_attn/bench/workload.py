@@ -74,7 +74,8 @@ class Workload:
         self.query = query.to(device, dtype)
         for i, table in enumerate(self.tables):
             slots = table[:, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)
-            self.cache.write(*self._kv(i).to(device), slots.ravel())
+            key, value = self._kv(i).to(device)
+            self.cache.write(key, value, slots.ravel())
 
     def paged(
         self, kernel: str, path: str = "auto", profile: str | PathLike[str] | None = None

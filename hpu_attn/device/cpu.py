@@ -20,9 +20,7 @@ class CpuDevice(Device):
         return "cpu"
 
     def capture(self, program: Program) -> Program:
-        # A function that is already under torch.compile, as a few of vLLM's are, cannot be traced.
-        with torch._dynamo.config.patch(error_on_nested_fx_trace=False):
-            return capture_on_cpu(program)
+        return capture_on_cpu(program)
 
     def memory(self) -> Memory:
         total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

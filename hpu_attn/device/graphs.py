@@ -11,7 +11,9 @@ Program = Callable[[], None]
 
 def capture_on_cpu(program: Program) -> Program:
     """Trace to ATen calls. Like a device's graph, it freezes scalars, branches and addresses."""
-    return make_fx(lambda: program())().forward
+    # A function that is already under torch.compile, as a few of vLLM's are, runs as it is written.
+    with torch._dynamo.config.patch(error_on_nested_fx_trace=False):
+        return make_fx(lambda: program())().forward
 
 
 def capture_on_cuda(program: Program, pool: tuple[int, int]) -> Program:

@@ -1,6 +1,5 @@
 """The model's forward pass as a program over static buffers, which is what a graph holds."""
 
-import os
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -16,12 +15,9 @@ from vllm.sequence import IntermediateTensors
 
 from hpu_attn.planning.batch import Ints
 from hpu_attn.planning.shapes import Part, Shape
-from hpu_attn.settings import BOOLEAN
 from hpu_attn.vllm_plugin.backend import Metadata
 from hpu_attn.vllm_plugin.options import Options
 from hpu_attn.warmup.graph_set import Job
-
-_BY_LAYER = "VLLM_T_COMPILE_REGIONAL_COMPILATION"
 
 
 def compile_by_layer(model: nn.Module, options: Options) -> None:
@@ -29,8 +25,9 @@ def compile_by_layer(model: nn.Module, options: Options) -> None:
 
     The modules beside the stack, such as the embedding and the last norm, become graphs too.
     """
-    wanted = BOOLEAN.read(_BY_LAYER, os.environ.get(_BY_LAYER, "").strip() or "true")
-    if not (wanted and options.graphs and options.device.compile_regions):
+    if not (
+        options.settings.compile_by_layer and options.graphs and options.device.compile_regions
+    ):
         return
 
     def attentions(module: nn.Module) -> list[Any]:

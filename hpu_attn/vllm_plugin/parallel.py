@@ -9,6 +9,7 @@ from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 
 from hpu_attn.comm.all_reduce import all_reduce_norm, summed
+from hpu_attn.device.registry import device_for
 
 # Layers that are known to pass each projection straight to the next norm, with the residual.
 _PRE_NORM_LAYERS = (
@@ -22,6 +23,10 @@ _PRE_NORM_LAYERS = (
 class Communicator(DeviceCommunicatorBase):
     def all_reduce(self, input_: Tensor) -> Tensor:
         return summed(input_, self.device_group)
+
+    def all_gather(self, input_: Tensor, dim: int = -1) -> Tensor:
+        device_for(input_.device).end_step()  # as before an all-reduce
+        return super().all_gather(input_, dim)
 
 
 class AllReduceNorm(nn.Module):

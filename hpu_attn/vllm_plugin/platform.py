@@ -3,10 +3,11 @@
 import logging
 import os
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
 import torch
+import vllm.envs
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from hpu_attn.device import habana
@@ -29,6 +30,9 @@ DEVICE = device_for("hpu" if _ON_GAUDI else "cpu")
 def _adapt_process() -> None:
     # Our runner takes the scheduler output of vLLM's first runner.
     os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
+    # Or vLLM would warn that it does not know our flags, and Ray would not pass them on.
+    for name in Settings.from_env().given:
+        vllm.envs.environment_variables.setdefault(name, partial(os.getenv, name))
     # Log through vLLM's handlers, at its level.
     ours, theirs = logging.getLogger("hpu_attn"), logging.getLogger("vllm")
     if theirs.handlers and not ours.handlers:

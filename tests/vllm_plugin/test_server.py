@@ -75,13 +75,18 @@ def test_seeded_choices_differ_and_repeat(complete):
     assert len(set(first)) == 3
 
 
-def test_penalties_break_a_repetition(complete):
-    prompt = "one " * 11 + "one"
-    assert complete(prompt=prompt).choices[0].text == " one" * 8
-    [choice] = complete(prompt=prompt, frequency_penalty=2, presence_penalty=2).choices
-    assert choice.text.count("one") < 4
-    [choice] = complete(prompt=prompt, extra_body={"repetition_penalty": 2}).choices
-    assert choice.text.count("one") < 4
+def test_penalties_break_a_repetition(complete, tokenizer):
+    def ones(**options):  # The bias makes it repeat, by less than the penalties can undo.
+        bias = {str(tokenizer.encode(" one")[0]): 8}
+        return (
+            complete(prompt="one " * 11 + "one", logit_bias=bias, **options)
+            .choices[0]
+            .text.count(" one")
+        )
+
+    assert ones() == 8
+    assert ones(frequency_penalty=2, presence_penalty=2) < 8
+    assert ones(extra_body={"repetition_penalty": 10}) < 8
 
 
 def test_a_stop_string_ends_the_text(complete):

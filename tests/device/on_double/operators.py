@@ -22,7 +22,7 @@ _GROUPS = [
     (FLOAT | INT | BOOL, "any where"),
     (FLOAT, "abs addmm bmm mm gelu mean native_layer_norm neg reciprocal rsqrt tanh"),
     (FLOAT, "scatter_add scatter_reduce"),
-    (WIDE | INT, "floor_divide remainder new_full"),
+    (WIDE | INT, "floor_divide remainder new_full nan_to_num_"),
     (WIDE, "exp2 silu sdpa_recomp_fwd"),
     (BOOL, "bitwise_and bitwise_not bitwise_or"),
 ]

@@ -10,9 +10,11 @@ from hpu_attn import CacheLayout, KVCache, store_kv_block, store_kv_block_metada
 from hpu_attn.cache import storage
 from hpu_attn.cache.layout import FP8
 from hpu_attn.cache.moves import copy_blocks
+from hpu_attn.compat import flat_pa
 from hpu_attn.kernels.dispatch import run_part
 from hpu_attn.kernels.scoring import Scoring
 from hpu_attn.planning.shapes import Shape
+from tests.compat.calls import gather
 from tests.device.on_double.checks import check_operators, run_on_fake_hpu, run_on_meta
 from tests.device.on_double.engines import engine_on_double
 from tests.models import save_tiny_model
@@ -70,6 +72,26 @@ def grouped_write(device, dtype):
     return program
 
 
+def drop_in(device):
+    numbers = partial(tensor, device, dtype=torch.bfloat16)
+    return partial(
+        flat_pa,
+        query=numbers(3, 1, 64),
+        key_cache=numbers(32, 2, 16),
+        value_cache=numbers(32, 2, 16),
+        block_size=4,
+        block_list=tensor(device, 5),
+        block_groups=tensor(device, 5),
+        block_mapping=numbers(5, 3),
+        block_bias=numbers(5, 4),
+        position_bias=numbers(5, 4, 4),
+        sinks=numbers(4),
+        scale=0.25,
+        **dict.fromkeys(("matmul_qk_op", "matmul_av_op"), torch.matmul),
+        **dict.fromkeys(("keys_fetch_func", "values_fetch_func"), gather),
+    )
+
+
 @pytest.fixture(scope="module")
 def worker(tmp_path_factory):
     model = save_tiny_model(tmp_path_factory.mktemp("llama"))
@@ -117,6 +139,11 @@ def test_attention_passes(check, shape, dtype, options):
 @pytest.mark.parametrize("program", [moves, grouped_write])
 def test_block_moves_and_grouped_writes_pass(check, program, dtype):
     check(partial(program, dtype=dtype))
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_the_drop_in_passes(check):
+    check(drop_in)
 
 
 @pytest.mark.parametrize("check", CHECKS)

@@ -1,0 +1,111 @@
+"""That the benchmarks run, check their rivals and keep their results. No test here asserts a speed."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from hpu_attn.bench import calibration
+from hpu_attn.bench.crossover import crossover
+from hpu_attn.bench.harness import Harness, WrongResultError
+from hpu_attn.bench.results import Results, Timing
+from hpu_attn.bench.workload import Case, Workload
+from hpu_attn.cli.main import main
+from hpu_attn.device.registry import device_for
+from hpu_attn.profiles import load_profile
+
+FORMAT_1 = Path(__file__).parents[1] / "fixtures/results_format_1.json"
+LIBRARY_SUITES = ["reference", "plan", "memory", "sweep", "prefill", "scaling", "writes"]
+
+
+def test_a_generations_script_on_the_cpu_is_labelled_saved_and_drawn(tmp_path, capsys):
+    options = ["--generation", "gaudi2", "--device", "cpu", "--quick", "--repeats", "2"]
+    files = ["--output", str(tmp_path / "r.json"), "--plots", str(tmp_path)]
+    assert main(["bench", *LIBRARY_SUITES, *options, *files]) == 0
+    printed, results = capsys.readouterr().out, Results.load(tmp_path / "r.json")
+    assert printed.startswith("Measured on the CPU, not on a Gaudi")
+    assert list(results.suites) == LIBRARY_SUITES
+    assert results.versions["torch"] == torch.__version__
+    row = results.suites["sweep"][0]
+    assert set(row.ms) == {"fused", "gather", "contiguous", "auto", "sdpa", "read"}
+    assert row.figures["sdpa/fused"] == row.ms["sdpa"].median / row.ms["fused"].median
+    for name in ("fragmentation.png", "bandwidth.png"):
+        assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
+    assert main(["bench", "--load", str(tmp_path / "r.json")]) == 0
+    assert capsys.readouterr().out == printed
+
+
+def test_results_of_format_1_open_whole(tmp_path):
+    Results.load(FORMAT_1).save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(FORMAT_1.read_text())
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"format_version": 1', '"format_version": 2', "format_version=2 is newer"),
+        ('"suites"', '"suits"', "lacks the key 'suites'"),
+        ('"median"', '"mean"', "mean"),
+        ("{", "[", "cannot be read"),
+    ],
+)
+def test_a_faulty_results_file_is_named(tmp_path, old, new, message):
+    (tmp_path / "r.json").write_text(FORMAT_1.read_text().replace(old, new, 1))
+    with pytest.raises(ValueError, match=f"r.json.*{message}"):
+        Results.load(tmp_path / "r.json")
+
+
+def test_an_estimate_is_labelled_and_follows_the_profile(tmp_path, capsys):
+    assert (
+        main(
+            ["bench", "--estimate", "--generation", "gaudi3", "--output", str(tmp_path / "e.json")]
+        )
+        == 0
+    )
+    assert capsys.readouterr().out.startswith("ESTIMATE for gaudi3")
+    results = Results.load(tmp_path / "e.json")
+    compact, _, fragmented = results.suites["sweep"][:3]
+    assert results.estimated
+    assert compact.ms["contiguous"].median == pytest.approx(2**30 / 3700e6)
+    assert compact.figures["gather/contiguous"] == pytest.approx(1.3)
+    assert fragmented.ms["auto"] == fragmented.ms["gather"]
+
+
+def test_a_wrong_rival_is_not_timed():
+    workload = Workload(
+        Case(batch=2, context=256, shared=0.5, fragmentation=2), torch.device("cpu")
+    )
+    assert workload.tables.max() + 1 == 2 * 3
+    workload.check("sdpa", workload.sdpa())
+    for wrong in (workload.sdpa().flip(0), workload.sdpa() * torch.nan):
+        with pytest.raises(WrongResultError, match="rival has a relative error"):
+            workload.check("rival", wrong)
+
+
+def test_rivals_take_turns():
+    calls = []
+    Harness(device_for("cpu"), repeats=3).race(
+        {name: lambda n=name: calls.append(n) for name in "ab"}
+    )
+    assert [sorted(calls[i : i + 2]) for i in range(0, 8, 2)] == [["a", "b"]] * 4
+
+
+def test_the_crossover_of_a_line():
+    assert crossover([1, 2, 3], [16, 16, 16], [12, 22, 32]) == pytest.approx(1.4)
+
+
+def test_calibration_finds_a_simulated_devices_tie(tmp_path, monkeypatch, capsys):
+    def simulated(harness, workload):
+        ms = {"gather": 2 + 17, "contiguous": 2 + 10 * workload.case.fragmentation}
+        return {path: Timing(time, time, time) for path, time in ms.items()}
+
+    monkeypatch.setattr(calibration, "_race", simulated)
+    assert (
+        main(["calibrate", "--quick", "--dtype", "bfloat16", "--output", str(tmp_path / "p.yaml")])
+        == 0
+    )
+    profile = load_profile(tmp_path / "p.yaml")
+    assert (profile.gathered_block_cost, profile.sliced_block_cost) == (1.7, 1)
+    assert profile.provenance["gathered_block_cost"].basis == "measured"
+    assert "on average 0.0% slower" in capsys.readouterr().out

@@ -1,0 +1,32 @@
+"""The benchmark suites that need vLLM. They assert counts, never times."""
+
+from hpu_attn.bench import serving
+from hpu_attn.bench.harness import Harness
+from hpu_attn.bench.placement import placement
+from hpu_attn.device.registry import device_for
+from tests.models import SMOLLM2
+
+QUICK = Harness(device_for("cpu"), repeats=1, quick=True, model=SMOLLM2)
+
+
+def test_placement_keeps_the_span_short_on_vllms_block_manager():
+    rows = list(placement(QUICK))
+    for row in rows:
+        assert row.figures["span"] <= 1.1 < row.figures["span_unplaced"]
+        assert (row.case["preemptions"] > 0) == (row.case["trace"] == "preemption")
+    for caching, most in ((False, 0.3), (True, 1.5)):
+        copies = [
+            r.figures["copies_per_new_block"] for r in rows if r.case["prefix_caching"] == caching
+        ]
+        assert sum(copies) / len(copies) <= most
+
+
+def test_the_end_to_end_suites_run(monkeypatch):
+    monkeypatch.setattr(serving, "_apart", lambda function, *arguments: function(*arguments))
+    monkeypatch.setenv("HPU_ATTN_DEVICE", "cpu")
+    baseline, *ours = serving.serving(QUICK)
+    assert [set(row.ms) for row in ours] == [{"first_token", "inter_token"}] * 2
+    assert baseline.case == {"engine": "transformers"}
+    bfloat16, fp8 = (row.figures["perplexity"] for row in serving.perplexity(QUICK))
+    assert 1 < bfloat16 < 100
+    assert bfloat16 != fp8 < 1.2 * bfloat16
