@@ -18,9 +18,13 @@ from tests.models import random_prompts, reference_logprobs, save_tiny_model
 from tests.servers import Server, serving, wait_until
 
 ENGINE = (
-    "--skip-tokenizer-init --dtype float32 --block-size 8 --num-gpu-blocks-override 120 "
-    "--max-num-seqs 32 --max-num-batched-tokens 128"
-).split()  # fmt: skip
+    "--skip-tokenizer-init",
+    "--dtype=float32",
+    "--block-size=8",
+    "--num-gpu-blocks-override=120",
+    "--max-num-seqs=32",
+    "--max-num-batched-tokens=128",
+)
 # The program that a Gaudi runs, with block moves, where any late compilation is an error.
 FLAGS = {
     "HPU_ATTN_KERNEL": "portable",

@@ -12,6 +12,7 @@ from hpu_attn.device.graphs import Program
 # Takes query [heads, tokens, size], key and value [kv_heads, slots, size], a boolean mask
 # [tokens, slots] of what is visible, and the scale.
 MaskedAttention = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
+Linear = Callable[[Tensor, Tensor | None], Tensor]  # takes the input and the bias
 
 
 class Memory(NamedTuple):
@@ -70,6 +71,10 @@ class Device(ABC):
     def weigh(self, weights: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
         """As `product`, but the result may be rounded to `dtype` too, as the output will be."""
         return self.product(weights, values, dtype)
+
+    def packed_linear(self, weight: Tensor) -> Linear | None:
+        """A faster torch.nn.functional.linear for this weight, which it copies, if there is one."""
+        return None
 
     def copy_rows(self, target: Tensor, rows: Tensor, source: Tensor) -> None:
         """target[rows] = source, in place."""

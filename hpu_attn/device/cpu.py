@@ -2,14 +2,17 @@
 
 import ctypes
 import os
+import platform
 import re
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from hpu_attn.device.base import Device, Memory
+from hpu_attn.device.base import Device, Linear, Memory
 from hpu_attn.device.graphs import Program, capture_on_cpu
+
+_TYPICAL_ROWS = 32
 
 
 class CpuDevice(Device):
@@ -47,6 +50,15 @@ class CpuDevice(Device):
         # head reads them where they lie. Narrow types are widened: a CPU rounds their products.
         pairs = zip(left.float().unbind(1), right.float().unbind(1), strict=True)
         return torch.stack([torch.bmm(a, b) for a, b in pairs], 1)
+
+    def packed_linear(self, weight: Tensor) -> Linear | None:
+        # BLAS repacks the weight on every call, which is most of the time for a decode's few rows.
+        has_onednn = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+        if weight.dtype != torch.float32 or not has_onednn:
+            return None
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+        linear = torch.ops.mkldnn._linear_pointwise.default
+        return lambda x, bias: linear(x, packed, bias, "none", [], "")
 
     def copy_rows(self, target: Tensor, rows: Tensor, source: Tensor) -> None:
         target.index_put_((rows,), source)  # index_copy_ has no FP8 on the CPU.

@@ -48,7 +48,7 @@ def offline_engine(model: str, device: str, **arguments: Any) -> Iterator[Engine
     # One process starts sooner, and the standard output is kept for the results.
     os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # It warns of much that is our intent.
     engine = Engine(model, **{"use_tqdm_on_load": False, **arguments})
     try:
         yield engine

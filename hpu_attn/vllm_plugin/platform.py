@@ -14,7 +14,7 @@ from hpu_attn.device import habana
 from hpu_attn.device.registry import device_for, profile_for
 from hpu_attn.errors import InputError
 from hpu_attn.settings import Settings
-from hpu_attn.vllm_plugin import metrics
+from hpu_attn.vllm_plugin import connector_config, metrics
 from hpu_attn.vllm_plugin.options import resolve_options
 from hpu_attn.vllm_plugin.support import check_config, check_version
 
@@ -37,6 +37,7 @@ def _adapt_process() -> None:
     ours, theirs = logging.getLogger("hpu_attn"), logging.getLogger("vllm")
     if theirs.handlers and not ours.handlers:
         ours.parent = theirs
+    connector_config.mask_urls_in_logs()
     # vLLM empties the accelerator's caches at shutdown, which raises on both of our devices.
     for name in ("empty_cache", "empty_host_cache"):
         setattr(torch.accelerator, name, lambda: None)
@@ -82,6 +83,8 @@ class HpuAttnPlatform(Platform):
         check_config(vllm_config)
         if _ON_GAUDI and vllm_config.model_config.dtype == torch.float16:
             raise InputError("hpu_attn does not run float16 models on a Gaudi. Use bfloat16.")
+        if transfer := vllm_config.kv_transfer_config:
+            vllm_config.kv_transfer_config = connector_config.completed(transfer)
         options = resolve_options(vllm_config, DEVICE)
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "hpu_attn.vllm_plugin.worker.Worker"

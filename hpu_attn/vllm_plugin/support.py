@@ -13,9 +13,6 @@ if TYPE_CHECKING:
 SUPPORTED_RELEASES = ("0.26", "0.27")
 FP8_CACHE_DTYPES = ("fp8", "fp8_e4m3")
 
-# The platform imports this module, which is the last we hear before vLLM logs its arguments.
-connector_config.mask_urls_in_logs()
-
 
 def check_version() -> None:
     try:
@@ -32,11 +29,8 @@ def check_version() -> None:
 
 
 def check_config(config: "VllmConfig") -> None:
-    """Also completes the KV pool's configuration, and reaches its store."""
     if missing := [name for name, asked in _features(config) if asked]:
         raise InputError(f"hpu_attn does not support {'; '.join(missing)}.")
-    if config.kv_transfer_config:
-        config.kv_transfer_config = connector_config.completed(config.kv_transfer_config)
 
 
 def _features(config: "VllmConfig") -> Iterator[tuple[str, object]]:

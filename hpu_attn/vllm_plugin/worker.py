@@ -27,6 +27,7 @@ from hpu_attn.planning.batch import ceil_div
 from hpu_attn.planning.shapes import Shape
 from hpu_attn.vllm_plugin.caches import Caches, cache_specs
 from hpu_attn.vllm_plugin.forward import Forward, compile_by_layer
+from hpu_attn.vllm_plugin.linears import pack_linears
 from hpu_attn.vllm_plugin.options import limits_of, resolve_options
 from hpu_attn.vllm_plugin.parallel import fuse_all_reduces, largest_across_ranks
 from hpu_attn.vllm_plugin.platform import DEVICE
@@ -67,6 +68,8 @@ class Worker(WorkerBase):
             parameter.__class__ = torch.nn.Parameter
             parameter.requires_grad_(False)
         self._fused_all_reduces = fuse_all_reduces(self.model)
+        if not self.options.graphs:  # A packed weight cannot be traced.
+            pack_linears(self.model, DEVICE)
         compile_by_layer(self.model, self.options)
         DEVICE.synchronize()
 

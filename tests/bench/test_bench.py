@@ -1,4 +1,4 @@
-"""That the benchmarks run, check their rivals and keep their results. No test here asserts a speed."""
+"""That the benchmarks run, check their rivals and keep their results. None asserts a speed."""
 
 import json
 from pathlib import Path

@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import math
 import sys
 import time
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from typing import Any
 
 from hpu_attn.cli import arguments, kv_pool
+from hpu_attn.cli.log import log_to_stderr
 from hpu_attn.errors import InputError
 
 
@@ -23,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-tokens", type=arguments.positive, default=32, help="default: %(default)s"
     )
     parser.add_argument(
-        "--temperature", type=float, default=0.0, help="default: 0, which is greedy"
+        "--temperature", type=_temperature, default=0.0, help="default: 0, which is greedy"
     )
     parser.add_argument("--seed", type=int)
     parser.add_argument("--max-model-len", type=arguments.positive, help="default: the model's")
@@ -32,6 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_device(parser)
     arguments.add_graphs(parser)
     kv_pool.add_argument(parser)
+
+
+def _temperature(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} must be a number, 0 or more")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -52,6 +61,7 @@ def run(args: argparse.Namespace) -> None:
         "disable_log_stats": args.kv_pool is None,
     }
     with (
+        log_to_stderr(),
         redirect_stdout(sys.stderr),
         offline_engine(args.model, device, **engine_arguments) as engine,
     ):
