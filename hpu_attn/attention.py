@@ -127,7 +127,9 @@ class PagedAttention:
         self._check(query, cache, plan)
         if not plan._parts:
             return torch.empty_like(query)
-        query = query.detach()
+        query = query.detach() if query.requires_grad else query
+        if len(plan._parts) == 1:
+            return self._run_part(query, cache, *plan._parts[0])
         if plan._order is not None:
             query = query.index_select(0, plan._order[0])
         outputs, start = [], 0
@@ -135,7 +137,7 @@ class PagedAttention:
             queries = query[start : start + len(part.places)]
             outputs.append(self._run_part(queries, cache, part, index))
             start += len(part.places)
-        output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        output = torch.cat(outputs)
         return output if plan._order is None else output.index_select(0, plan._order[1])
 
     def warm_up(
@@ -189,11 +191,11 @@ class PagedAttention:
     def _run_part(self, query: Tensor, cache: KVCache, part: Part, index: Tensor) -> Tensor:
         if self._warmed and part.shape in self._buckets:
             return self._warmed.run(query, cache, part)
-        count = len(query)
-        if count < part.shape.tokens:  # The plan comes from another layer, which was warmed up.
-            query = torch.cat([query, query.new_zeros(part.shape.tokens - count, *query.shape[1:])])
+        padding = part.shape.tokens - len(part.places)
+        if padding:  # The plan comes from another layer, which was warmed up.
+            query = torch.cat([query, query.new_zeros(padding, *query.shape[1:])])
         output = run_part(self.kernel, query, cache, part.shape, index, self._scoring, part.index)
-        return output[:count]
+        return output[:-padding] if padding else output
 
     def _to_device(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.layout.device)

@@ -26,13 +26,14 @@ int supports_avx2() {
 }
 
 // A window or softcap of 0 is none. Fails if memory runs out.
-int attend(float* out, const float* query, const void* key, const void* value, const int64_t* index,
+int attend(void* out, const void* query, const void* key, const void* value, const int64_t* index,
            const float* slopes, const float* sinks, int64_t prompt, int64_t dtype, int64_t tokens,
            int64_t heads, int64_t size, int64_t kv_heads, int64_t blocks, int64_t block_size,
-           int64_t window, float scale, float softcap, float value_scale, int64_t threads) try {
+           int64_t window, float scale, float softcap, float value_scale, int64_t threads,
+           int64_t narrow) try {
   const Problem problem{out, query, key, value, index, slopes, sinks, tokens, heads, size, kv_heads,
                         blocks, block_size, window ? window : INT32_MAX, scale, softcap, value_scale,
-                        threads};
+                        threads, narrow != 0};
   switch (dtype) {
     case kFloat32: attend_as<float>(problem, prompt); break;
     case kBfloat16: attend_as<Bf16>(problem, prompt); break;

@@ -12,10 +12,11 @@ struct Tile { int64_t slot, count, age; };
 // Requests the next tile's cache lines a few at a time, between the sums.
 struct Prefetcher {
   const char *next, *end;
+  int slowdown;  // log2 of how often a tile is gone through, over which the requests are spread
   template <int Bytes>
   INLINE void advance() {
     UNROLL for (int i = 0; i < Bytes; i += 64) __builtin_prefetch(next + i);
-    next = std::min(next + Bytes, end);
+    next = std::min(next + (Bytes >> slowdown), end);
   }
 };
 
@@ -36,13 +37,14 @@ class Decoder {
 
   explicit Decoder(const Problem& problem)
       : p(problem), width(round_up(p.heads, W)), size(p.padded_size()), stride(p.slot_size()),
-        query(p.heads * size), slopes(width), weights((kMostSlots + 8) * width) {
+        query(p.heads * size), spare(size), slopes(width), weights((kMostSlots + 8) * width) {
+    while ((2 << slowdown) <= (p.group() + 3) / 4 && slowdown < 3) ++slowdown;
     if (p.slopes) std::copy_n(p.slopes, p.heads, &slopes[0]);
   }
 
   void run(int64_t row, const Tile* tile, const Tile* end, Running state) {
     for (int64_t h = 0; h < p.heads; ++h)
-      to_lanes<T>(p.query + (row * p.heads + h) * p.size, p.size, query + h * size);
+      to_lanes<T>(p.query_row(row, h, spare), p.size, query + h * size);
     std::fill_n(state.peak, width, kNoPeak);
     std::fill_n(state.total, Running::floats(p) - width, 0.f);
     const T *key = static_cast<const T*>(p.key), *value = static_cast<const T*>(p.value);
@@ -64,7 +66,7 @@ class Decoder {
  private:
   Prefetcher lines_of(const T* base, const Tile& tile) const {
     const T* first = base + tile.slot * stride;
-    return {(const char*)first, (const char*)(first + tile.count * stride)};
+    return {(const char*)first, (const char*)(first + tile.count * stride), slowdown};
   }
 
   // Up to four query heads share each load of their KV head.
@@ -195,8 +197,9 @@ class Decoder {
 
   const Problem& p;
   const int64_t width, size, stride;
-  Floats query, slopes, weights;
+  Floats query, spare, slopes, weights;
   Prefetcher ahead{};
+  int slowdown = 0;
 };
 
 // Each query's tiles, oldest first, so that a result does not depend on the path or on where the
@@ -222,7 +225,7 @@ void list_tiles(const Problem& p, int64_t most, std::vector<Tile>& tiles, std::v
 
 // Merges a query's `count` running softmaxes, which lie end to end, into its output.
 template <class T>
-void finish_row(const Problem& p, int64_t row, float* states, int64_t count) {
+void finish_row(const Problem& p, int64_t row, float* states, int64_t count, float* spare) {
   const int64_t floats = Running::floats(p), size = p.padded_size();
   const Running first(p, states);
   for (int64_t h = 0; h < p.heads; ++h) {
@@ -235,8 +238,8 @@ void finish_row(const Problem& p, int64_t row, float* states, int64_t count) {
       total = total * a + other.total[h] * b, peak = both;
     }
     const float factor = p.normaliser(h, peak, total);
-    float* out = p.out + (row * p.heads + h) * p.size;
-    from_lanes<T>(values, p.size, factor, out);
+    from_lanes<T>(values, p.size, factor, spare);
+    p.write_row(row, h, spare);
   }
 }
 
@@ -260,7 +263,7 @@ void decode(const Problem& p) {
   for (int64_t row = 0; row < p.tokens; ++row) {
     const int64_t begin = starts[row], count = starts[row + 1] - begin;
     const int64_t pieces = round_up(count, share) / share;
-    if (pieces == 0) std::fill_n(p.out + row * p.heads * p.size, p.heads * p.size, 0.f);
+    if (pieces == 0) p.write_zeros(row);
     if (pieces > 1) cuts.push_back({row, states, pieces});
     for (int64_t i = 0; i < pieces; ++i)
       tasks.push_back({row, begin + count * i / pieces, begin + count * (i + 1) / pieces, pieces > 1 ? states++ : -1});
@@ -268,17 +271,18 @@ void decode(const Problem& p) {
 
   struct Worker {
     Decoder<T> decoder;
-    Floats state;
-    explicit Worker(const Problem& p) : decoder(p), state(Running::floats(p)) {}
+    Floats state, spare;
+    explicit Worker(const Problem& p) : decoder(p), state(Running::floats(p)), spare(p.size) {}
   };
-  Floats shared(states * Running::floats(p));
+  Floats shared(states * Running::floats(p)), spare(p.size);
   run_tasks<Worker>(p, tasks.size(), [&](Worker& worker, int64_t i) {
     const Task& task = tasks[i];
     float* state = task.state < 0 ? worker.state : shared + task.state * Running::floats(p);
     worker.decoder.run(task.row, tiles.data() + task.begin, tiles.data() + task.end, Running(p, state));
-    if (task.state < 0) finish_row<T>(p, task.row, state, 1);
+    if (task.state < 0) finish_row<T>(p, task.row, state, 1, worker.spare);
   });
-  for (const Cut& cut : cuts) finish_row<T>(p, cut.row, shared + cut.state * Running::floats(p), cut.count);
+  for (const Cut& cut : cuts)
+    finish_row<T>(p, cut.row, shared + cut.state * Running::floats(p), cut.count, spare);
 }
 
 }  // namespace

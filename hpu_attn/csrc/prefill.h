@@ -38,7 +38,7 @@ class Prefiller {
   explicit Prefiller(const Problem& problem)
       : p(problem), size(p.padded_size()), pitch(size + kChunk), first(p.index + p.blocks),
         own(first + p.tokens), queries(kPanels * size * kPanel), outs(kPanels * size * kPanel),
-        keys(kKeys * pitch), values(kKeys * pitch), weights(kKeys * kPanel) {}
+        keys(kKeys * pitch), values(kKeys * pitch), weights(kKeys * kPanel), spare(size) {}
 
   void run(const Rows& rows) {
     const int64_t count = round_up(rows.end - rows.begin, kPanel) / kPanel;
@@ -53,8 +53,8 @@ class Prefiller {
       const int64_t head = head_of(rows, r);
       const float factor = p.normaliser(head, panels[i].peak[lane], panels[i].total[lane]);
       const float* from = outs + i * size * kPanel + lane;
-      float* out = p.out + (r / p.group() * p.heads + head) * p.size;
-      for (int64_t d = 0; d < p.size; ++d) out[d] = from[lane_of<T>(d) * kPanel] * factor;
+      for (int64_t d = 0; d < p.size; ++d) spare[d] = from[lane_of<T>(d) * kPanel] * factor;
+      p.write_row(r / p.group(), head, spare);
     }
   }
 
@@ -79,7 +79,7 @@ class Prefiller {
       panel.peak[lane] = kNoPeak, panel.total[lane] = 0, panel.slope[lane] = p.slopes ? p.slopes[head] : 0;
       panel.own[lane] = own[token] - panel.first_oldest;
       panel.oldest[lane] = oldest(token) - panel.first_oldest;
-      const float* query = p.query + (token * p.heads + head) * p.size;
+      const float* query = p.query_row(token, head, spare);
       float* to = queries + i * size * kPanel + lane;
       for (int64_t d = 0; d < p.size; ++d) to[lane_of<T>(d) * kPanel] = query[d];
     }
@@ -146,7 +146,7 @@ class Prefiller {
   const Problem& p;
   const int64_t size, pitch;  // the pitch is no power of two, so that rows spread over cache sets
   const int64_t *first, *own;
-  Floats queries, outs, keys, values, weights;
+  Floats queries, outs, keys, values, weights, spare;
   Panel panels[kPanels];
 };
 
@@ -159,7 +159,7 @@ void prefill(const Problem& p) {
   for (int64_t begin = 0, end; begin < p.tokens; begin = end) {
     end = begin + 1;
     if (own[begin] < 0) {
-      std::fill_n(p.out + begin * p.heads * p.size, p.heads * p.size, 0.f);
+      p.write_zeros(begin);
       continue;
     }
     while (end < p.tokens && own[end] >= 0 && first[end] == first[begin]) ++end;

@@ -11,18 +11,38 @@ namespace {
 constexpr float kNoPeak = -3e38f;  // finite, so that peak - peak is 0
 
 struct Problem {
-  float* out;              // [tokens, heads, size]
-  const float* query;      // [tokens, heads, size]
+  void* out;               // [tokens, heads, size]
+  const void* query;       // the same
   const void *key, *value; // [slots, kv_heads, size]
   const int64_t* index;    // see Shape.unpack in planning/shapes.py
   const float *slopes, *sinks;  // [heads] or null
   int64_t tokens, heads, size, kv_heads, blocks, block_size, window;
   float scale, softcap, value_scale;
   int64_t threads;
+  bool narrow;  // whether the query and output are bfloat16 rather than float32
 
   int64_t group() const { return heads / kv_heads; }
   int64_t slot_size() const { return kv_heads * size; }
   int64_t padded_size() const { return round_up(size, kChunk); }
+
+  // One head of one query as floats, which may be put in `spare`.
+  const float* query_row(int64_t token, int64_t head, float* spare) const {
+    const int64_t at = (token * heads + head) * size;
+    if (!narrow) return static_cast<const float*>(query) + at;
+    from_bfloat16(static_cast<const uint16_t*>(query) + at, size, spare);
+    return spare;
+  }
+
+  void write_row(int64_t token, int64_t head, const float* row) const {
+    const int64_t at = (token * heads + head) * size;
+    if (narrow) to_bfloat16(row, size, static_cast<uint16_t*>(out) + at);
+    else std::copy_n(row, size, static_cast<float*>(out) + at);
+  }
+
+  void write_zeros(int64_t token) const {
+    const int64_t bytes = heads * size * (narrow ? 2 : 4);
+    std::memset(static_cast<char*>(out) + token * bytes, 0, bytes);
+  }
 
   // `bias` is ALiBi's, which comes after the cap.
   INLINE Vec logit(Vec product, Vec bias) const {

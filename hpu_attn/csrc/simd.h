@@ -163,6 +163,21 @@ Chunk widen_tail(const T* from, int64_t count) {
   return widen(padded);
 }
 
+INLINE void from_bfloat16(const uint16_t* __restrict from, int64_t count, float* __restrict to) {
+  for (int64_t i = 0; i < count; ++i) {
+    const uint32_t bits = uint32_t(from[i]) << 16;
+    to[i] = load<float>(&bits);
+  }
+}
+
+// To the nearest, and ties to even.
+INLINE void to_bfloat16(const float* __restrict from, int64_t count, uint16_t* __restrict to) {
+  for (int64_t i = 0; i < count; ++i) {
+    const uint32_t bits = load<uint32_t>(from + i), rounded = bits + 0x7FFF + (bits >> 16 & 1);
+    to[i] = ((bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7FC00000 : rounded) >> 16;
+  }
+}
+
 // Floats aligned for vectors.
 class Floats {
  public:

@@ -10,13 +10,24 @@ import torch  # First, so that the library shares torch's OpenMP threads.
 
 # The codes of `Dtype` in csrc/simd.h.
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 3}
+_POINTER, _INT, _FLOAT = [ctypes.c_void_p], [ctypes.c_int64], [ctypes.c_float]
+_SIGNATURES = {
+    "attend": [*_POINTER * 7, *_INT * 9, *_FLOAT * 3, *_INT * 2],
+    "find_groups": [*_POINTER * 4, *_INT * 3],
+    "copy_groups": [*_POINTER * 5, *_INT * 5],
+}
 MISSING = "the fused kernel was not built; install a C++ compiler and reinstall hpu_attn"
 
 
 @cache
 def load_variant(name: str) -> ctypes.CDLL | None:
     spec = find_spec(f"hpu_attn.csrc.{name}")
-    return ctypes.CDLL(spec.origin) if spec and spec.origin else None
+    if not (spec and spec.origin):
+        return None
+    loaded = ctypes.CDLL(spec.origin)
+    for function, types in _SIGNATURES.items():
+        getattr(loaded, function).argtypes = types
+    return loaded
 
 
 @cache
@@ -29,15 +40,8 @@ def library() -> ctypes.CDLL | None:
 
 
 def call(function: str, *arguments: object) -> bool:
-    """Call the library and say if it succeeded. Tensors go as addresses, ints as int64."""
-    converted: list[object] = []
-    for argument in arguments:
-        if isinstance(argument, torch.Tensor):
-            converted.append(ctypes.c_void_p(argument.data_ptr()))
-        elif isinstance(argument, int):
-            converted.append(ctypes.c_int64(argument))
-        else:
-            converted.append(ctypes.c_float(argument) if isinstance(argument, float) else argument)
+    """Call the library and say if it succeeded. Tensors go as addresses."""
+    converted = [x.data_ptr() if isinstance(x, torch.Tensor) else x for x in arguments]
     return bool(getattr(library(), function)(*converted))
 
 

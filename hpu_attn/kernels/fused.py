@@ -24,26 +24,27 @@ def _attend(
     softcap: float,
     value_scale: float,
 ) -> Tensor:
-    query = query.float().contiguous()
+    query = query.contiguous()
     out = torch.empty_like(query)
     tensors = (out, query, key, value, index.contiguous(), slopes, sinks)
     sizes = (*query.shape, key.shape[1], blocks, block_size, window)
     dtype = native.DTYPE_CODES[key.dtype]
-    scales = (scale, softcap, value_scale)
-    if not native.call("attend", *tensors, prompt, dtype, *sizes, *scales, torch.get_num_threads()):
+    rest = (scale, softcap, value_scale, torch.get_num_threads(), query.dtype == torch.bfloat16)
+    if not native.call("attend", *tensors, prompt, dtype, *sizes, *rest):
         raise MemoryError("The fused kernel could not allocate its workspace.")
     return out
 
 
 _OPERATOR = native.define_operator(
-    "attend", _attend, fake=lambda query, *_: query.new_empty(query.shape, dtype=torch.float32)
+    "attend", _attend, fake=lambda query, *_: query.new_empty(query.shape)
 )
 
 
 def fused(query: Tensor, cache: KVCache, shape: Shape, index: Tensor, scoring: Scoring) -> Tensor:
     """Decode or prefill. It reads each block where it lies, and skips all that is masked."""
+    widened = query.dtype == torch.float16  # The C++ takes float32 and bfloat16 queries.
     out = _OPERATOR(
-        query,
+        query.float() if widened else query,
         cache.key,
         cache.value,
         index,
@@ -57,4 +58,4 @@ def fused(query: Tensor, cache: KVCache, shape: Shape, index: Tensor, scoring: S
         scoring.softcap or 0.0,
         cache.value_scale,
     )
-    return out.to(query.dtype)
+    return out.half() if widened else out

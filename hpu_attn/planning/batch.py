@@ -117,4 +117,6 @@ def _used_blocks(tables: Any, lengths: Ints, counts: Ints, block_size: int) -> I
         used = (row[:count] for row, count in zip(tables, counts.tolist(), strict=True))
         rows = (row.tolist() if hasattr(row, "tolist") else row for row in used)
         return integers("block_tables", list(chain.from_iterable(rows)), 1)
+    if counts.min() == tables.shape[1]:
+        return tables.ravel()
     return tables.ravel()[ranges(np.arange(num_tables) * tables.shape[1], counts)]

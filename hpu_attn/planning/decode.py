@@ -58,15 +58,18 @@ class Entries:
         index = shape.idle_index()
         block, row, reach = shape.unpack(index)
         rows = np.arange(len(self.places)).repeat(self.counts)
-        rest: slice | Ints = slice(None)
-        if shape.span:
-            owner = self.owner[: shape.span]
-            # Owner -1 picks the appended value, which marks a hole.
-            row[: len(owner)] = np.append(rows, shape.tokens)[owner]
-            reach[: len(owner)] = np.append(self.reach, -1)[owner]
+        gathered = self.beyond(shape.span)
+        lane = slice(shape.span, shape.span + gathered)
+        if not shape.span:
+            block[lane], row[lane], reach[lane] = self.block, rows, self.reach
+            return Part(shape, self.places, index, len(rows))
+        owner = self.owner[: shape.span]
+        # Owner -1 picks the appended value, which marks a hole.
+        row[: len(owner)] = np.concatenate([rows, [shape.tokens]])[owner]
+        reach[: len(owner)] = np.concatenate([self.reach, [-1]])[owner]
+        if gathered:
             left = np.ones(len(rows) + 1, bool)
             left[owner] = False
             rest = left[:-1].nonzero()[0]
-        lane = slice(shape.span, shape.span + self.beyond(shape.span))
-        block[lane], row[lane], reach[lane] = self.block[rest], rows[rest], self.reach[rest]
+            block[lane], row[lane], reach[lane] = self.block[rest], rows[rest], self.reach[rest]
         return Part(shape, self.places, index, len(rows))
