@@ -5,7 +5,7 @@ memory_gb:
   basis: estimated
   source: Read from the host at run time
 bandwidth_gb_s:
-  value: 32.1
+  value: 36.5
   basis: measured
   source: hpu-attn calibrate on AMD EPYC, 2 threads, torch 2.13.0+cpu, float32 and bfloat16; one pass
     over 256 MiB
@@ -30,10 +30,10 @@ seconds_per_graph:
   basis: estimated
   source: Tracing SmolLM2-135M
 gathered_block_cost:
-  value: 1.181
+  value: 1.195
   basis: measured
   source: hpu-attn calibrate on AMD EPYC, 2 threads, torch 2.13.0+cpu, float32 and bfloat16; the median
-    of 12 shapes, from 1.10 to 1.22
+    of 12 shapes, from 1.06 to 1.54
 sliced_block_cost:
   value: 1.0
   basis: measured

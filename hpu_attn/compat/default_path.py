@@ -5,9 +5,9 @@ import os
 import sys
 from functools import wraps
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+from hpu_attn.device import habana
 from hpu_attn.device.registry import device_for
 from hpu_attn.errors import InputError
 from hpu_attn.profiles import load_profile
@@ -16,7 +16,6 @@ from hpu_attn.settings import Settings
 FLAG = "VLLM_CONTIGUOUS_PA"
 # Workers inherit the flag. This tells them that a profile set it, not the user.
 MARK = "HPU_ATTN_PATH_SET_BY"
-_RUNTIME = "habana_frameworks"
 
 # Under vLLM's logger, since nothing else prints information in the host's process.
 logger = logging.getLogger("vllm.hpu_attn")
@@ -51,14 +50,9 @@ def choose() -> Choice:
 
 
 def _own_profile(device: str | None) -> str:
-    installed = sys.modules.get(_RUNTIME) or find_spec(_RUNTIME)
-    device = device or ("hpu" if installed else "cpu")
+    device = device or ("hpu" if habana.is_installed() else "cpu")
     if device == "hpu":
-        # Load it as the host would: our device would first fill in our own PT_HPU_* defaults.
-        try:
-            import_module(f"{_RUNTIME}.torch")
-        except Exception as error:
-            raise InputError(f"{_RUNTIME} cannot be loaded ({error}).") from error
+        habana.load(set_defaults=False)  # The PT_HPU_* values are the host's to set.
     return device_for(device).profile_name()
 
 

@@ -22,7 +22,7 @@ defaulted: set[str] = set()
 
 
 def is_installed() -> bool:
-    return find_spec("habana_frameworks") is not None
+    return bool(sys.modules.get("habana_frameworks") or find_spec("habana_frameworks"))
 
 
 def check_installation() -> None:
@@ -64,11 +64,12 @@ def configure() -> None:
             _default("PT_HPU_RECIPE_CACHE_CONFIG", f"{folder},false,{_RECIPE_CACHE_MB}")
 
 
-def load() -> ModuleType:
+def load(set_defaults: bool = True) -> ModuleType:
     """`habana_frameworks.torch`. Loading it takes no card."""
     if _RUNTIME not in sys.modules:
         check_installation()
-        configure()
+        if set_defaults:
+            configure()
     try:
         return import_module(_RUNTIME)
     # It asserts what it needs of torch, and then loads libraries that were linked against it.

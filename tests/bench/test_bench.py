@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from hpu_attn.bench import calibration
+from hpu_attn.bench import calibration, peer
 from hpu_attn.bench.crossover import crossover
 from hpu_attn.bench.harness import Harness, WrongResultError
 from hpu_attn.bench.results import Results, Timing
 from hpu_attn.bench.workload import Case, Workload
 from hpu_attn.cli.main import main
+from hpu_attn.compat import flat_pa
 from hpu_attn.device.registry import device_for
 from hpu_attn.profiles import load_profile
 
@@ -109,3 +110,10 @@ def test_calibration_finds_a_simulated_devices_tie(tmp_path, monkeypatch, capsys
     assert (profile.gathered_block_cost, profile.sliced_block_cost) == (1.7, 1)
     assert profile.provenance["gathered_block_cost"].basis == "measured"
     assert "on average 0.0% slower" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("changes", [{}, {"fragmentation": 2, "shared": 0.5}])
+def test_the_peer_is_given_metadata_that_describes_the_case(monkeypatch, changes):
+    monkeypatch.setattr(peer, "_peer_flat_pa", lambda: flat_pa)
+    workload = Workload(Case(dtype="float32", batch=3, context=256, **changes), torch.device("cpu"))
+    torch.testing.assert_close(peer.peer_decode(workload)(), workload.sdpa())
