@@ -217,7 +217,7 @@ def test_without_a_device_the_host_keeps_its_default_path(add_host, log):
     assert host("ops").flat_pa is flat_pa
     assert FLAG not in os.environ
     assert f"default for {FLAG}: The hpu device needs habana_frameworks" in log.messages[0]
-    assert "habana_frameworks cannot be loaded" in status()["problems"][0]
+    assert "needs habana_frameworks" in status()["problems"][0]
 
 
 def test_status_is_json_and_changes_nothing(add_host):
