@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,14 +18,21 @@ from hpu_attn.device.registry import device_for, profile_for
 from hpu_attn.errors import InputError, positive_int
 from hpu_attn.kernels.dispatch import choose_kernel, run_part
 from hpu_attn.kernels.scoring import Scoring
-from hpu_attn.planning.batch import read_batch
+from hpu_attn.planning.batch import Ints, read_batch
 from hpu_attn.planning.buckets.design import design_buckets
 from hpu_attn.planning.buckets.limits import Limits
 from hpu_attn.planning.planner import Planner
-from hpu_attn.planning.shapes import Part, Shape
+from hpu_attn.planning.shapes import Shape
 from hpu_attn.settings import Settings
 from hpu_attn.warmup.attention_graphs import AttentionGraphs
 from hpu_attn.warmup.graph_set import GraphSet, WarmUpSummary
+
+
+class _ReadyPart(NamedTuple):
+    shape: Shape
+    tokens: int  # without padding
+    on_device: Tensor  # its index
+    on_host: Ints
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +45,7 @@ class Plan:
     _layout: CacheLayout = field(repr=False)
     _window: int | None = field(repr=False)
     _tokens: int = field(repr=False)
-    _parts: tuple[tuple[Part, Tensor], ...] = field(repr=False)  # each with its index on the device
+    _parts: tuple[_ReadyPart, ...] = field(repr=False)
     _order: Tensor | None = field(repr=False)  # the queries in the parts' order, if that differs
 
 
@@ -118,7 +125,10 @@ class PagedAttention:
             layout,
             self._scoring.window,
             sum(len(part.places) for part in step.parts),
-            tuple((part, self._to_device(part.index)) for part in step.parts),
+            tuple(
+                _ReadyPart(part.shape, len(part.places), self._to_device(part.index), part.index)
+                for part in step.parts
+            ),
             order,
         )
 
@@ -129,15 +139,13 @@ class PagedAttention:
             return torch.empty_like(query)
         query = query.detach() if query.requires_grad else query
         if len(plan._parts) == 1:
-            return self._run_part(query, cache, *plan._parts[0])
+            return self._run_part(query, cache, plan._parts[0])
         if plan._order is not None:
             query = query.index_select(0, plan._order[0])
-        outputs, start = [], 0
-        for part, index in plan._parts:
-            queries = query[start : start + len(part.places)]
-            outputs.append(self._run_part(queries, cache, part, index))
-            start += len(part.places)
-        output = torch.cat(outputs)
+        queries = query.split([part.tokens for part in plan._parts])
+        output = torch.cat(
+            [self._run_part(queries[i], cache, x) for i, x in enumerate(plan._parts)]
+        )
         return output if plan._order is None else output.index_select(0, plan._order[1])
 
     def warm_up(
@@ -188,16 +196,20 @@ class PagedAttention:
         """How often something was compiled after `warm_up`."""
         return self._warmed.graphs.late_compilations if self._warmed else 0
 
-    def _run_part(self, query: Tensor, cache: KVCache, part: Part, index: Tensor) -> Tensor:
+    def _run_part(self, query: Tensor, cache: KVCache, part: _ReadyPart) -> Tensor:
         if self._warmed and part.shape in self._buckets:
-            return self._warmed.run(query, cache, part)
-        padding = part.shape.tokens - len(part.places)
+            return self._warmed.run(query, cache, part.shape, part.on_host)
+        padding = part.shape.tokens - part.tokens
         if padding:  # The plan comes from another layer, which was warmed up.
             query = torch.cat([query, query.new_zeros(padding, *query.shape[1:])])
-        output = run_part(self.kernel, query, cache, part.shape, index, self._scoring, part.index)
+        # A compiled graph also serves other plans of this shape, so it must not look at this one.
+        on_host = None if torch.compiler.is_compiling() else part.on_host
+        output = run_part(
+            self.kernel, query, cache, part.shape, part.on_device, self._scoring, on_host
+        )
         return output[:-padding] if padding else output
 
-    def _to_device(self, array: np.ndarray) -> Tensor:
+    def _to_device(self, array: Ints) -> Tensor:
         return torch.from_numpy(array).to(self.layout.device)
 
     def _check_cache(self, cache: KVCache) -> None:

@@ -19,7 +19,8 @@ if ! is_current vllm scripts/install_vllm.sh; then
         # Habana's torch cannot be had from PyPI, so .venv sees the host's packages after its own.
         # --system-site-packages would miss them where the host's Python is itself a venv.
         packages=$($python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
-        "$base" -c 'import site; print(*site.getsitepackages(), sep="\n")' >"$packages/habana.pth"
+        "$base" -c 'import site; print(f"import site; [*map(site.addsitedir, {site.getsitepackages()})]")' \
+            >"$packages/habana.pth"
     else
         $python -m pip install --quiet torch==2.13.0
     fi

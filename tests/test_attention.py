@@ -63,6 +63,29 @@ def test_a_wider_plan_serves_a_windowed_layer(kernel, path):
     scene.check(scene.attention(kernel).run(torch.cat(scene.queries), cache, plan))
 
 
+def test_write_and_run_compile_whole_and_serve_another_plan(kernel, path):
+    first, second = Scene([9, 6, 7], [1, 6, 2]), Scene([11, 6, 8], [1, 6, 2])
+    attention, cache = first.attention(kernel), KVCache(first.layout())
+
+    def step(key, value, slots, query, plan):
+        cache.write(key, value, slots)
+        return attention.run(query, cache, plan)
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=False)
+    for scene in (first, second):
+        plan = attention.plan(scene.tables, scene.seq_lens, scene.query_lens)
+        slots = torch.cat([scene.slots(i) for i in range(3)])
+        key, value, query = map(torch.cat, (scene.keys, scene.values, scene.queries))
+        scene.check(compiled(key, value, slots, query, plan))
+
+
+def test_the_portable_program_runs_on_the_meta_device(path):
+    scene = Scene([9, 6, 30], [1, 6, 1], shared_blocks=1)
+    cache = scene.fill(KVCache(scene.layout("meta")))
+    assert scene.run(scene.attention(device="meta"), cache).shape == (8, 4, 16)
+
+
 @pytest.mark.parametrize("tables", [[], np.zeros((0, 4), int), torch.tensor([])])
 def test_an_empty_batch_gives_an_empty_result(kernel, path, tables):
     attention, cache = PagedAttention(LAYOUT, 4, kernel=kernel), KVCache(LAYOUT)

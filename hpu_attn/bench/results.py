@@ -10,7 +10,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-from hpu_attn.errors import InputError, positive_int
+from hpu_attn.errors import InputError, finite_float, positive_int
 
 FORMAT_VERSION = 1
 _PACKAGES = ("hpu-attn", "torch", "numpy", "vllm", "transformers", "habana-torch-plugin")
@@ -76,7 +76,7 @@ class Results:
     def load(cls, path: Path) -> "Results":
         try:
             document = json.loads(path.read_bytes())  # Given bytes, json reads the BOM.
-            version = positive_int("format_version", document.pop("format_version"))
+            version = positive_int("format_version", document["format_version"])
             if version > FORMAT_VERSION:
                 raise InputError(f"format_version={version} is newer than this release reads")
             suites = {
@@ -84,17 +84,21 @@ class Results:
                     Row(dict(row["case"]), _timings(row["ms"]), _numbers(row["figures"]))
                     for row in rows
                 ]
-                for name, rows in document.pop("suites").items()
+                for name, rows in document["suites"].items()
             }
-            return cls(**document, suites=suites)
+            label, estimated, created = (document[key] for key in ("label", "estimated", "created"))
+            if not isinstance(label, str):
+                raise InputError(f"label={label!r} must be text")
+            facts = dict(document["versions"]), dict(document["hardware"])
+            return cls(label, estimated, created, *facts, suites)
         except KeyError as error:
             raise InputError(f"Results file {path} lacks the key {error}.") from None
         except (ValueError, TypeError, AttributeError) as error:
-            raise InputError(f"Results file {path} cannot be read: {error}.") from None
+            raise InputError(f"Results file {path} cannot be read: {error}") from None
 
 
 def _numbers(mapping: dict[str, Any]) -> dict[str, float]:
-    return {name: float(value) for name, value in mapping.items()}
+    return {name: finite_float(name, value) for name, value in mapping.items()}
 
 
 def _timings(mapping: dict[str, Any]) -> dict[str, Timing]:

@@ -1,6 +1,7 @@
 """Parses the command line, and turns a user's mistake into one line."""
 
 import argparse
+import io
 import sys
 from importlib import import_module
 from pkgutil import iter_modules
@@ -25,6 +26,8 @@ def main(argv: list[str] | None = None) -> int:
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # An ASCII terminal must not lose the result.
+        sys.stdout.reconfigure(errors="backslashreplace")
     args, unknown = parser.parse_known_args(argv)
     if unknown and "vllm_flags" not in args:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from hpu_attn.cache.storage import KVCache
-from hpu_attn.planning.shapes import Part, Shape
+from hpu_attn.planning.batch import Ints
+from hpu_attn.planning.shapes import Shape
 from hpu_attn.warmup.graph_set import GraphSet, Job
 
 
@@ -35,11 +36,11 @@ class AttentionGraphs:
     def jobs(self, shapes: Iterable[Shape], caches: list[KVCache], dtype: torch.dtype) -> list[Job]:
         return [self._job(shape, cache, dtype) for shape in shapes for cache in caches]
 
-    def run(self, query: Tensor, cache: KVCache, part: Part) -> Tensor:
-        job = self._job(part.shape, cache, query.dtype)
+    def run(self, query: Tensor, cache: KVCache, shape: Shape, index: Ints) -> Tensor:
+        job = self._job(shape, cache, query.dtype)
         static_query, output = self._buffers[query.dtype]
         static_query[: len(query)].copy_(query)
-        self.graphs.run(job, part.index)
+        self.graphs.run(job, index)
         return output[: len(query)].clone()
 
     def _job(self, shape: Shape, cache: KVCache, dtype: torch.dtype) -> Job:

@@ -48,6 +48,8 @@ def test_results_of_format_1_open_whole(tmp_path):
         ('"format_version": 1', '"format_version": 2', "format_version=2 is newer"),
         ('"suites"', '"suits"', "lacks the key 'suites'"),
         ('"median"', '"mean"', "mean"),
+        ('"label"', '"title"', "lacks the key 'label'"),
+        ('"figures": {', '"figures": {"ratio": NaN,', "ratio=nan"),
         ("{", "[", "cannot be read"),
     ],
 )

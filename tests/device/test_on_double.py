@@ -7,7 +7,7 @@ from tests.doubles.processes import run_python
 
 @pytest.mark.parametrize(
     ("lazy", "files"),
-    [("0", ["device", "engine"]), ("1", ["device", "engine", "programs"])],
+    [("0", ["device", "engine", "bench"]), ("1", ["device", "engine", "bench", "programs"])],
     ids=["torch.compile", "lazy"],
 )
 def test_the_cases_pass_on_the_double(tmp_path, lazy, files):
