@@ -1,9 +1,10 @@
 import os
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from unittest.mock import patch
 
 import pytest
+import torch
 
 from hpu_attn.vllm_plugin.launch import offline_engine
 from tests.models import save_tiny_model
@@ -52,7 +53,12 @@ def engine():
         # The sockets to worker processes can hang the garbage collector of the process that held
         # them, so an engine with workers gets a process of its own.
         flags = {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(ranks > 1))} | dict(flags)
+        restore = ExitStack()
+        if ranks > 1:  # OpenMP's threads do not survive a fork, so workers must not ask for them.
+            restore.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
         with (
+            restore,
             patch.dict(os.environ, flags),
             offline_engine(model, "cpu", **(SMALL_ENGINE | arguments)) as running,
         ):
