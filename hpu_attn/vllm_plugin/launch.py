@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.connector_config import concealed_flags
 from hpu_attn.vllm_plugin.support import check_version
 
@@ -22,12 +23,19 @@ class Engine:
     def __init__(self, model: str, **arguments: Any) -> None:
         from vllm import LLM
 
-        self.llm = LLM(model, **arguments)
+        try:
+            self.llm = LLM(model, **arguments)
+        except OSError as error:
+            raise InputError(f"Model {model!r} cannot be loaded: {error}") from error
 
     def generate(self, prompts: list[Any], **sampling: Any) -> list[Completion]:
         from vllm import SamplingParams
+        from vllm.exceptions import VLLMValidationError
 
-        results = self.llm.generate(prompts, SamplingParams(**sampling), use_tqdm=False)
+        try:
+            results = self.llm.generate(prompts, SamplingParams(**sampling), use_tqdm=False)
+        except VLLMValidationError as error:
+            raise InputError(str(error)) from error
         return [Completion(r.outputs[0].text, list(r.outputs[0].token_ids)) for r in results]
 
     def reports(self) -> list[dict[str, Any]]:

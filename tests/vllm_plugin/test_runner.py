@@ -108,3 +108,12 @@ def test_fp8_doubles_the_blocks_and_gives_the_same_tokens_every_way(engine, tiny
         with engine(model, flags, kv_cache_dtype="fp8") as running:
             tokens.append(greedy(running, PROMPTS[:4], 8))
     assert tokens[0] == tokens[1] == tokens[2]
+
+
+def test_a_request_that_vllm_refuses_is_a_value_error(engine, tiny_model):
+    with engine(tiny_model()) as running:
+        with pytest.raises(ValueError, match="128"):
+            greedy(running, random_prompts([200]), 1)
+        with pytest.raises(ValueError, match="top_p"):
+            running.generate([{"prompt_token_ids": [5]}], top_p=3)
+        check_greedy(running, tiny_model(), PROMPTS[:1])
