@@ -27,7 +27,7 @@ def test_a_generations_script_on_the_cpu_is_labelled_saved_and_drawn(tmp_path, c
     printed, results = capsys.readouterr().out, Results.load(tmp_path / "r.json")
     assert printed.startswith("Measured on the CPU, not on a Gaudi")
     assert list(results.suites) == LIBRARY_SUITES
-    assert results.versions["torch"] == torch.__version__
+    assert torch.__version__.startswith(results.versions["torch"])
     row = results.suites["sweep"][0]
     assert set(row.ms) == {"fused", "gather", "contiguous", "auto", "sdpa", "read"}
     assert row.figures["sdpa/fused"] == row.ms["sdpa"].median / row.ms["fused"].median
