@@ -54,6 +54,11 @@ class Profile:
     sliced_block_cost: float = _figure(positive_float)
     hysteresis: float = _figure(_share)
 
+    @property
+    def prefers_contiguous(self) -> bool:
+        """Whether slicing beats gathering on a compact cache."""
+        return self.sliced_block_cost < self.gathered_block_cost
+
     def to_yaml(self) -> str:
         figures = {
             key: {"value": getattr(self, key), **asdict(self.provenance[key])} for key in _FIGURES

@@ -140,6 +140,10 @@ class Settings:
             raise InputError("Graphs need static shapes, but VLLM_ENABLE_BUCKETING is false.")
         return (by_default and self.bucketing is not False) if asked is None else asked
 
+    def pads(self, graphs: bool, graphs_by_default: bool) -> bool:
+        """Whether to pad to buckets: as the flag says, or else wherever a new shape compiles."""
+        return (graphs or graphs_by_default) if self.bucketing is None else self.bucketing
+
     def notices(self) -> list[str]:
         """One line for each flag that is set and has no meaning here."""
         return [

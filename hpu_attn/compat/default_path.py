@@ -46,7 +46,7 @@ def choose() -> Choice:
     except InputError as error:  # Such as a front end on a machine without a card.
         return Choice(None, problem=str(error))
     profile = load_profile(name)
-    return Choice(profile.sliced_block_cost < profile.gathered_block_cost, profile.name)
+    return Choice(profile.prefers_contiguous, profile.name)
 
 
 def _own_profile(device: str | None) -> str:

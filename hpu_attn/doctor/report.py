@@ -68,7 +68,7 @@ def _examine_device(report: Report, settings: Settings, name: str, by_argument: 
         "profile": (profile.name, "device"),
         "kernel": (kernel, "device"),
         "graphs": (graphs, "device"),
-        "bucketing": (graphs or device.graphs_by_default, "device"),
+        "bucketing": (settings.pads(graphs, device.graphs_by_default), "device"),
         "decode_graphs": (profile.decode_graphs, from_profile),
         "prompt_graphs": (profile.prompt_graphs, from_profile),
         "contiguous": ("auto", from_profile),

@@ -40,9 +40,7 @@ def resolve_options(config: "VllmConfig", device: Device) -> Options:
         fp8_max(profile)
     graphs = not config.model_config.enforce_eager and settings.captures(device.graphs_by_default)
     # Only a slice pays for holes, and the fused kernel skips them even then.
-    slices = settings.contiguous
-    if slices is None:
-        slices = profile.sliced_block_cost < profile.gathered_block_cost
+    slices = profile.prefers_contiguous if settings.contiguous is None else settings.contiguous
     return Options(
         device,
         settings,
@@ -50,9 +48,7 @@ def resolve_options(config: "VllmConfig", device: Device) -> Options:
         kernel,
         FP8 if fp8 else config.model_config.dtype,
         graphs,
-        bucketing=graphs or device.graphs_by_default
-        if settings.bucketing is None
-        else settings.bucketing,
+        bucketing=settings.pads(graphs, device.graphs_by_default),
         placement=slices and kernel == "portable" if settings.defrag is None else settings.defrag,
     )
 
