@@ -3,7 +3,6 @@
 import logging
 import time
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
@@ -23,13 +22,12 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from hpu_attn.planning.batch import ceil_div
-from hpu_attn.planning.shapes import Shape
-from hpu_attn.vllm_plugin.caches import Caches, cache_specs
-from hpu_attn.vllm_plugin.forward import Forward, compile_by_layer
+from hpu_attn.vllm_plugin.caches import cache_specs
+from hpu_attn.vllm_plugin.forward import compile_by_layer
 from hpu_attn.vllm_plugin.linears import pack_linears
-from hpu_attn.vllm_plugin.options import limits_of, resolve_options
-from hpu_attn.vllm_plugin.parallel import fuse_all_reduces, largest_across_ranks
+from hpu_attn.vllm_plugin.memory import divide_memory
+from hpu_attn.vllm_plugin.options import resolve_options
+from hpu_attn.vllm_plugin.parallel import fuse_all_reduces
 from hpu_attn.vllm_plugin.platform import DEVICE
 from hpu_attn.vllm_plugin.runner import Runner
 
@@ -81,37 +79,8 @@ class Worker(WorkerBase):
         """Bytes for the cache: what is left beside the largest step and the graphs."""
         if self.cache_config.kv_cache_memory_bytes:
             return self.cache_config.kv_cache_memory_bytes
-        block_bytes = sum(spec.page_size_bytes for spec in self.get_kv_cache_spec().values())
-        one_sequence = ceil_div(self.model_config.max_model_len, self.cache_config.block_size) + 1
-        most_blocks = largest_across_ranks(DEVICE.memory().free // block_bytes + 1)
-        usable = DEVICE.usable_memory(
-            lambda: self._run_largest_steps(most_blocks),
-            self.cache_config.gpu_memory_utilization,
-            one_sequence * block_bytes,
-        )
-        reserved = self.options.settings.graph_reserved_mem if self.options.graphs else 0
-        self._graph_bytes = int(usable * reserved)
-        return usable - self._graph_bytes - block_bytes  # The last block is the caches' scratch.
-
-    def _run_largest_steps(self, most_blocks: int) -> None:
-        """A gather needs no more than one real block, and takes more memory than a slice."""
-        Caches(self.vllm_config, self.options, num_blocks=1)
-        limits = limits_of(self.vllm_config, most_blocks)
-        forward, tokens = Forward(self.model, self.vllm_config, self.options), limits.decode_tokens
-        for shape in (
-            Shape(True, limits.prompt_tokens, 0, limits.prompt_blocks),
-            Shape(False, tokens, 0, limits.decode_blocks(tokens)),
-        ):
-            job = forward.job(shape)
-            program = partial(job.program, torch.tensor(job.idle_inputs(), device=self.device))
-            (DEVICE.capture(program) if self.options.graphs else program)()
-            DEVICE.synchronize()
-        if forward.is_last_stage:
-            # Top-p holds the float32 logits, their sorted copy and its int64 order at once.
-            logits = self.model.compute_logits(forward.results["hidden_states"][:tokens]).float()
-            ordered = logits.sort()
-            DEVICE.synchronize()
-            del ordered  # Not before: lazy mode skips a result that nobody holds.
+        cache_bytes, self._graph_bytes = divide_memory(self.model, self.vllm_config, self.options)
+        return cache_bytes
 
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
