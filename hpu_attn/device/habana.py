@@ -13,6 +13,7 @@ from hpu_attn.errors import InputError
 
 _RUNTIME = "habana_frameworks.torch"
 _RECIPE_CACHE_MB = 8192
+_OLDEST_TORCH = (2, 11)
 _WAY_OUT = (
     "Use Intel's Gaudi image or installer and the torch that it ships, or use the cpu device."
 )
@@ -30,6 +31,7 @@ def check_installation() -> None:
     spec = find_spec("habana_frameworks")
     if spec is None:
         raise InputError(f"The hpu device needs habana_frameworks, which is missing. {_WAY_OUT}")
+    _check_torch()
     for folder in spec.submodule_search_locations or ():
         if (file := Path(folder, "torch", "required_version.txt")).is_file():
             needed, installed = file.read_text().strip(), version("torch")
@@ -70,6 +72,8 @@ def load(set_defaults: bool = True) -> ModuleType:
         check_installation()
         if set_defaults:
             configure()
+    else:
+        _check_torch()
     try:
         return import_module(_RUNTIME)
     # It asserts what it needs of torch, and then loads libraries that were linked against it.
@@ -78,6 +82,33 @@ def load(set_defaults: bool = True) -> ModuleType:
             f"habana_frameworks cannot be loaded with torch {version('torch')}: "
             f"{str(error).rstrip('.')}. {_WAY_OUT}"
         ) from error
+
+
+def separate_recipe_cache(rank: int) -> None:
+    """Give this rank a folder of its own within the recipe cache, before it takes its card.
+
+    The runtime reads the variable when the card is taken. Ranks in one folder rely on file locks,
+    which a network file system may lack, and each would clear it at start if asked to.
+    """
+    for name in ("PT_HPU_RECIPE_CACHE_CONFIG", "PT_RECIPE_CACHE_PATH"):
+        folder, comma, options = os.environ.get(name, "").partition(",")
+        if folder.strip():  # An empty folder turns the cache off.
+            os.environ[name] = os.path.join(folder, f"rank{rank}") + comma + options
+
+
+def card_count() -> int:
+    """How many cards this process may choose from. Asking takes none of them."""
+    listed = os.environ.get("HABANA_VISIBLE_MODULES")
+    return len(listed.split(",")) if listed else load().hpu.device_count()
+
+
+def _check_torch() -> None:
+    installed = version("torch")
+    if tuple(map(int, installed.split(".")[:2])) < _OLDEST_TORCH:
+        raise InputError(
+            f"torch {installed} is too old: hpu_attn needs 2.11 or later. Use Gaudi software "
+            "1.24.1 or later, and the torch that it ships (1.24.0 has torch 2.10)."
+        )
 
 
 def _is_set(name: str) -> bool:

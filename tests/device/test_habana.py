@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from unittest.mock import patch
 
 import pytest
@@ -57,6 +58,21 @@ def test_a_recipe_folder_that_cannot_be_used_is_reported(configured, tmp_path, h
 
 
 @pytest.mark.parametrize(
+    ("name", "shared", "own"),
+    [
+        ("PT_HPU_RECIPE_CACHE_CONFIG", "/nfs/cache/,True,8192", "/nfs/cache/rank3,True,8192"),
+        ("PT_HPU_RECIPE_CACHE_CONFIG", "cache", "cache/rank3"),
+        ("PT_HPU_RECIPE_CACHE_CONFIG", ",", ","),
+        ("PT_RECIPE_CACHE_PATH", "/nfs/cache", "/nfs/cache/rank3"),
+    ],
+)
+def test_a_rank_gets_its_own_folder_in_any_recipe_cache_that_is_on(name, shared, own):
+    with patch.dict(os.environ, {name: shared}, clear=True):
+        habana.separate_recipe_cache(3)
+        assert dict(os.environ) == {name: own}
+
+
+@pytest.mark.parametrize(
     ("device", "message"), [("hpu", "needs habana_frameworks"), ("hpu:1", "holds one card")]
 )
 def test_a_gaudi_that_is_not_there_is_one_clear_error(device, message):
@@ -96,6 +112,20 @@ def test_a_runtime_for_another_torch_is_one_clear_error(tmp_path, file, content,
     assert result.returncode == 2
     [line] = result.stderr.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize("installed", ["2.9.0+hpu.1.23.0", "2.10.0a0+git1234567"])
+@pytest.mark.parametrize("loaded", [False, True])
+def test_too_old_a_torch_names_the_gaudi_release_to_install(monkeypatch, installed, loaded):
+    monkeypatch.syspath_prepend(DOUBLES)
+    monkeypatch.setattr(habana, "version", lambda package: installed)
+    monkeypatch.setattr(habana, "import_module", lambda name: None)
+    if loaded:  # as it is when importing torch has loaded the runtime
+        monkeypatch.setitem(sys.modules, "habana_frameworks.torch", object())
+    with pytest.raises(ValueError, match=r"is too old: .* 2\.11 .* Gaudi software 1\.24\.1"):
+        habana.load(set_defaults=False)
+    installed = "2.11.0a0+git1234567"
+    habana.load(set_defaults=False)
 
 
 def test_plain_vllm_keeps_the_mode_of_a_loaded_runtime_and_takes_no_card(tmp_path):
