@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from hpu_attn.device import habana
 from hpu_attn.doctor import facts
+from hpu_attn.doctor.shared_memory import check_shared_memory
 from hpu_attn.errors import InputError
 from hpu_attn.settings import Settings
 
@@ -78,6 +80,11 @@ def _examine_device(report: Report, settings: Settings, name: str, by_argument: 
     built = native.library() is not None
     if not built:
         report.notes.append(f"The CPU runs the slower portable kernel: {native.MISSING}.")
+    enough, detail = check_shared_memory()
+    if enough or (name == "hpu" and habana.card_count() > 1):
+        report.record("shared memory", enough, detail)
+    else:  # One rank needs none.
+        report.notes.append(detail)
     device.select(0)
     report.device = {
         "type": name,

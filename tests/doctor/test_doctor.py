@@ -1,4 +1,6 @@
 import json
+import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -59,6 +61,13 @@ def test_a_missing_build_is_noted_but_no_failure(doctor, monkeypatch):
     assert report["ok"]
     assert "the fused kernel was not built" in report["notes"][0]
     assert report["settings"]["HPU_ATTN_KERNEL"]["value"] == "portable"
+
+
+def test_little_shared_memory_is_noted_where_one_rank_runs(doctor, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=64 * 2**20))
+    report = doctor()
+    assert report["ok"]
+    assert any("64 MiB free" in note and "--ipc=host" in note for note in report["notes"])
 
 
 def test_wrong_arithmetic_fails_every_path(doctor, monkeypatch):
