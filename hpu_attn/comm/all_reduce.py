@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup
 
 from hpu_attn.cache.fp8 import quantise
 from hpu_attn.cache.layout import FP8
+from hpu_attn.device.hpu_layers import has_fused_layers, rms_norm
 from hpu_attn.device.registry import device_for
 from hpu_attn.errors import InputError
 
@@ -74,6 +75,10 @@ def _add_and_norm(
         raise InputError(
             f"weight has shape {list(weight.shape)} but must be [{partial.shape[-1]}]."
         )
+    if has_fused_layers(partial.device):
+        added = summed(partial, group) + residual
+        out.copy_(added)
+        return rms_norm(added, weight, eps)
     hidden = summed(partial, group).float() + residual.float()
     out.copy_(hidden)
     return hidden * torch.rsqrt((hidden * hidden).mean(-1, keepdim=True) + eps) * weight.float()

@@ -4,8 +4,12 @@ Usage: python tests/doubles/check_signatures.py CHECKOUT
 """
 
 import ast
+import re
 import sys
+from importlib import import_module
 from pathlib import Path
+
+import torch
 
 DOUBLE = Path(__file__).parent / "habana_frameworks" / "torch"
 # Each file of the double, and the bridge's file that defines its names.
@@ -20,6 +24,8 @@ HOMES = {
     "utils/experimental.py": "utils/experimental/__init__.py",
     "utils/internal.py": "utils/internal.py",
 }
+# The bridge's files that give the schemas of its torch.ops.hpu operators.
+SCHEMA_HOMES = ("scripts/hpu_op.yaml", "habana_eager/eager_custom_op_register.cpp")
 
 
 def signatures(body, prefix=""):
@@ -31,16 +37,30 @@ def signatures(body, prefix=""):
             yield prefix + node.name, (names, [ast.unparse(x) for x in node.args.defaults])
 
 
-def main(checkout):
-    bridge, wrong = Path(checkout, "python_packages/habana_frameworks/torch"), 0
+def compare_functions(checkout):
+    bridge = Path(checkout, "python_packages/habana_frameworks/torch")
     for ours, theirs in HOMES.items():
         real = dict(signatures(ast.parse((bridge / theirs).read_text()).body))
         for name, signature in signatures(ast.parse((DOUBLE / ours).read_text()).body):
             if name in real or not name.startswith("_"):
-                same = real.get(name) == signature
-                wrong += not same
-                print("same   " if same else "DIFFERS", ours, name)
-    return bool(wrong)
+                yield f"{ours} {name}", real.get(name) == signature
+
+
+def compare_operators(checkout):
+    text = "".join(Path(checkout, home).read_text() for home in SCHEMA_HOMES)
+    real = dict(reversed(found) for found in re.findall(r'"((hpu::[\w.]+)\(.*)"', text))
+    import_module("habana_frameworks.torch.hpex.kernels")
+    for schema in torch._C._jit_get_all_schemas():
+        if schema.name.startswith("hpu::"):
+            name = f"{schema.name}.{schema.overload_name}".rstrip(".")
+            yield name, name in real and str(torch._C.parse_schema(real[name])) == str(schema)
+
+
+def main(checkout):
+    results = [*compare_functions(checkout), *compare_operators(checkout)]
+    for name, same in results:
+        print("same   " if same else "DIFFERS", name)
+    return not all(same for _, same in results)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ _GROUPS = [
     (FLOAT, "scatter_add scatter_reduce"),
     (WIDE | INT, "floor_divide remainder new_full nan_to_num_"),
     (WIDE, "exp2 silu sdpa_recomp_fwd"),
+    (FLOAT, "rms_norm rotary_pos_embedding"),
     (BOOL, "bitwise_and bitwise_not bitwise_or"),
 ]
 DTYPES = {name: dtypes for dtypes, names in _GROUPS for name in names.split()}

@@ -3,11 +3,11 @@ from pathlib import Path
 import torch
 
 from habana_frameworks import machine
-from habana_frameworks.torch import _kernels, core, hpu, utils
+from habana_frameworks.torch import _kernels, _layer_kernels, core, hpu, utils
 from habana_frameworks.torch.distributed import hccl
 from habana_frameworks.torch.utils import experimental, internal
 
-__all__ = ["_kernels", "core", "experimental", "hccl", "hpu", "internal", "utils"]
+__all__ = ["_kernels", "_layer_kernels", "core", "experimental", "hccl", "hpu", "internal", "utils"]
 
 _required = Path(__file__).with_name("required_version.txt")
 if _required.exists():
