@@ -52,16 +52,37 @@ class AllReduceNorm(nn.Module):
         return normed, added
 
 
-def fuse_all_reduces(model: nn.Module) -> int:
-    """Move each all-reduce that a residual and RMSNorm follow into that norm. Returns how many."""
+def open_collectives(device: torch.device) -> None:
+    """Run one all-reduce in each group of ranks, and check its sum.
+
+    A group sets up its connections and buffers at its first collective. That must happen before
+    free memory is measured, and outside any graph.
+    """
+    for group in (get_tp_group(), get_pp_group()):
+        if group.world_size > 1:
+            count = summed(torch.ones(1, device=device), group.device_group).item()
+            if count != group.world_size:
+                raise RuntimeError(
+                    f"An all-reduce of ones over ranks {group.ranks} gave {count}, not "
+                    f"{group.world_size}. Check the links between their devices."
+                )
+
+
+def fuse_all_reduces(model: nn.Module, across_layers: bool) -> int:
+    """Move each all-reduce that a residual and RMSNorm follow into that norm. Returns how many.
+
+    Without `across_layers`, a layer's last all-reduce stays in that layer. hpu_backend crashes on
+    a graph that begins with an all-reduce, as that of the next layer would.
+    """
     body = getattr(model, "model", None)
     layers = [x for x in getattr(body, "layers", ()) if type(x).__name__ in _PRE_NORM_LAYERS]
     if get_tp_group().world_size == 1 or not layers:
         return 0
     sites = [(layer.self_attn.o_proj, layer, "post_attention_layernorm") for layer in layers]
-    sites += [(layer.mlp.down_proj, after, "input_layernorm") for layer, after in pairwise(layers)]
-    if get_pp_group().is_last_rank:
-        sites.append((layers[-1].mlp.down_proj, body, "norm"))
+    if across_layers:
+        sites += [(one.mlp.down_proj, after, "input_layernorm") for one, after in pairwise(layers)]
+        if get_pp_group().is_last_rank:
+            sites.append((layers[-1].mlp.down_proj, body, "norm"))
     for projection, owner, name in sites:
         projection.reduce_results = False  # vLLM adds a bias on one rank only, so the sum is right.
         setattr(owner, name, AllReduceNorm(getattr(owner, name), get_tp_group().device_group))

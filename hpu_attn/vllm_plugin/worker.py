@@ -22,12 +22,15 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
+from hpu_attn.device import habana
+from hpu_attn.device.hpu_layers import has_fused_layers
 from hpu_attn.vllm_plugin.caches import cache_specs
 from hpu_attn.vllm_plugin.forward import compile_by_layer
+from hpu_attn.vllm_plugin.layers import register_fused_layers
 from hpu_attn.vllm_plugin.linears import pack_linears
 from hpu_attn.vllm_plugin.memory import divide_memory
 from hpu_attn.vllm_plugin.options import resolve_options
-from hpu_attn.vllm_plugin.parallel import fuse_all_reduces
+from hpu_attn.vllm_plugin.parallel import fuse_all_reduces, open_collectives
 from hpu_attn.vllm_plugin.platform import DEVICE
 from hpu_attn.vllm_plugin.runner import Runner
 
@@ -40,9 +43,11 @@ class Worker(WorkerBase):
 
     def init_device(self) -> None:
         self.options = resolve_options(self.vllm_config, DEVICE)
+        ranks = self.parallel_config
+        if ranks.world_size > 1:
+            habana.separate_recipe_cache(self.rank)
         DEVICE.select(self.local_rank)
         self.device = DEVICE.torch_device
-        ranks = self.parallel_config
         seconds = ranks.distributed_timeout_seconds
         init_distributed_environment(
             ranks.world_size,
@@ -53,19 +58,23 @@ class Worker(WorkerBase):
             timedelta(seconds=seconds) if seconds else None,
         )
         ensure_model_parallel_initialized(ranks.tensor_parallel_size, ranks.pipeline_parallel_size)
+        open_collectives(self.device)
         set_random_seed(self.model_config.seed)
         if self.rank == 0:
             for notice in self.options.settings.notices():
                 logger.warning(notice)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        if has_fused_layers(DEVICE.torch_device):
+            register_fused_layers()
         with set_current_vllm_config(self.vllm_config):
             self.model = get_model(vllm_config=self.vllm_config)
         # vLLM's subclasses of Parameter serve loading only, and tracers cannot follow them.
         for parameter in self.model.parameters():
             parameter.__class__ = torch.nn.Parameter
             parameter.requires_grad_(False)
-        self._fused_all_reduces = fuse_all_reduces(self.model)
+        compiles_layers = self.options.graphs and DEVICE.compile_regions is not None
+        self._fused_all_reduces = fuse_all_reduces(self.model, across_layers=not compiles_layers)
         if not self.options.graphs:  # A packed weight cannot be traced.
             pack_linears(self.model, DEVICE)
         compile_by_layer(self.model, self.options)

@@ -4,10 +4,12 @@ import pytest
 
 from tests.doubles.processes import run_python
 
+IN_BOTH_MODES = ["device", "engine", "bench", "layer", "parallel"]
+
 
 @pytest.mark.parametrize(
     ("lazy", "files"),
-    [("0", ["device", "engine", "bench"]), ("1", ["device", "engine", "bench", "programs"])],
+    [("0", IN_BOTH_MODES), ("1", [*IN_BOTH_MODES, "programs"])],
     ids=["torch.compile", "lazy"],
 )
 def test_the_cases_pass_on_the_double(tmp_path, lazy, files):

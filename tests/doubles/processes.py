@@ -7,6 +7,7 @@ from pathlib import Path
 
 DOUBLES = Path(__file__).parent
 ROOT = DOUBLES.parents[1]
+STARTUP = DOUBLES / "startup"  # On PYTHONPATH, it loads the stand-in as Python starts.
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # The tensors are tiny.
 
 

@@ -1,5 +1,7 @@
 """hpu_backend: AOTAutograd's functional graph, as the real one gets it, run by the CPU."""
 
+from operator import getitem
+
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.registry import register_backend
@@ -11,11 +13,22 @@ aten = torch.ops.aten
 _NEVER_COMPILED = (aten.index, aten.nonzero, aten.addcmul, aten.bincount, aten._unique2)
 
 
+def _is_computed(node):
+    """Whether the graph does any work on the way to this node. A view is no work."""
+    if node.op != "call_function":
+        return False
+    is_view = node.target is getitem or getattr(node.target, "is_view", False)
+    return not is_view or any(map(_is_computed, node.all_input_nodes))
+
+
 def _compile(module, example_inputs):
     if any(isinstance(x, torch.SymInt) for x in example_inputs):
         raise TypeError("A recipe needs static shapes.")
     for node in module.graph.nodes:
         operator = getattr(node.target, "overloadpacket", None)
+        # The real one moves an all-reduce behind the recipe that feeds it, and crashes without one.
+        if operator is torch.ops._c10d_functional.all_reduce and not _is_computed(node.args[0]):
+            raise RuntimeError("A graph cannot begin with an all-reduce.")
         # The real compiler cannot write NaN as a literal.
         if operator in _NEVER_COMPILED or any(x != x for x in node.args):
             machine.eager_nodes.append(str(node.target))

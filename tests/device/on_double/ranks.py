@@ -1,0 +1,61 @@
+"""A vLLM engine whose worker processes run on the double."""
+
+import os
+from contextlib import contextmanager
+from unittest.mock import patch
+
+from habana_frameworks import machine
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hpu_attn.vllm_plugin.launch import offline_engine
+from hpu_attn.vllm_plugin.worker import Worker
+from tests.device.on_double.engines import LIMITS
+from tests.doubles.processes import STARTUP
+from tests.doubles.stand_in import DEVICE
+
+
+@contextmanager
+def two_ranks_on_double(model, worker, flags=(), **arguments):
+    """Gives an engine with tensor parallelism, whose workers are of the class `worker`."""
+    path = os.pathsep.join([str(STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])])
+    arguments |= {"tensor_parallel_size": 2, "worker_cls": f"{worker.__module__}.{worker.__name__}"}
+    with (
+        patch.dict(os.environ, flags, PYTHONPATH=path),
+        offline_engine(model, "hpu", skip_tokenizer_init=True, **LIMITS, **arguments) as engine,
+    ):
+        yield engine
+
+
+class WatchedWorker(Worker):
+    """Tells the test's process what the double saw in this one."""
+
+    def init_device(self):
+        runtime, self._seen = DEVICE._hpu, {}
+        take_card = runtime.init
+
+        def init():
+            if not runtime.is_initialized():  # The real runtime reads the variable at this moment.
+                self._seen["recipe_cache"] = os.environ["PT_HPU_RECIPE_CACHE_CONFIG"]
+            take_card()
+
+        with patch.object(runtime, "init", init), _Operators() as operators:
+            super().init_device()
+        self._seen["start_up_operators"] = operators.names
+
+    def seen(self):
+        return self._seen | {
+            "module_id": machine.module_id,
+            "calls": dict(machine.calls),
+            "copied_inputs": machine.copied_inputs,
+            "eager_nodes": machine.eager_nodes,
+        }
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.append(func.name())
+        return func(*args, **(kwargs or {}))
