@@ -7,6 +7,8 @@ from functools import wraps
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from hpu_attn.compat.contiguous_risks import contiguous_risks
+from hpu_attn.compat.hosts import HOMES
 from hpu_attn.device import habana
 from hpu_attn.device.registry import device_for
 from hpu_attn.errors import InputError
@@ -73,28 +75,50 @@ def forget_reading(home: str) -> None:
         runtime.clear_config()
 
 
-def yield_to_prefix_caching(home: str) -> None:
-    """Take back a contiguous default in a worker whose engine has prefix caching on.
+def guard_contiguous(host: str, choice: Choice) -> None:
+    """Check a contiguous choice against each engine's configuration, before the host acts on it.
 
-    The host's contiguous path is wrong for shared blocks. vllm-gaudi turns prefix caching off if it
-    sees the flag while the engine is configured, which can be before any plugin has loaded. The
-    extension lets the flag override its own check. A worker shows its host the engine's
-    configuration before it reads the flag, so that is where we look.
+    Where that path is not known to be right, our default gives way and a user's choice is kept with
+    a warning. vllm-gaudi's platform sees the configuration first, and turns prefix caching off if
+    the flag is still true. A worker sees it again, and that is the only chance with the extension
+    or with a configuration that was built before any plugin had loaded.
     """
+    warned: set[str] = set()
+
+    def check(config: Any, prefix_caching: bool) -> None:
+        if choice.profile and os.environ.get(FLAG) != "true":
+            return  # Our default has given way already.
+        if not (risks := ", ".join(contiguous_risks(host, config, prefix_caching))):
+            return
+        problem = f"The contiguous path of {host} may give wrong results with {risks}"
+        if choice.profile:
+            logger.warning("%s, so hpu_attn changes its default to %s=false.", problem, FLAG)
+            os.environ[FLAG] = "false"
+            forget_reading(HOMES[host])
+        elif risks not in warned:
+            warned.add(risks)
+            logger.warning("%s. Unset %s, or set it to false.", problem, FLAG)
+
+    # vLLM loads the platform before our plugin. If it is not loaded, another one is in charge.
+    if platform := getattr(sys.modules.get(f"{host}.platform"), "HpuPlatform", None):
+        check_and_update_config = platform.check_and_update_config.__func__
+
+        @wraps(check_and_update_config)
+        def in_front_end(cls: type, vllm_config: Any) -> Any:
+            check(vllm_config, prefix_caching=False)
+            return check_and_update_config(cls, vllm_config)
+
+        platform.check_and_update_config = classmethod(in_front_end)
+
     try:
-        environment: Any = import_module(f"{home}.environment")
+        environment: Any = import_module(f"{HOMES[host]}.environment")
         set_vllm_config = environment.set_vllm_config
     except (ModuleNotFoundError, AttributeError):
         return  # A host this old is contiguous by default, so our default changes nothing.
 
     @wraps(set_vllm_config)
-    def checked(cfg: Any) -> Any:
-        if cfg.cache_config.enable_prefix_caching and os.environ.get(FLAG) == "true":
-            logger.warning(
-                "Prefix caching is on, so hpu_attn changes its default to %s=false.", FLAG
-            )
-            os.environ[FLAG] = "false"
-            forget_reading(home)
+    def in_worker(cfg: Any) -> Any:
+        check(cfg, cfg.cache_config.enable_prefix_caching)
         return set_vllm_config(cfg)
 
-    environment.set_vllm_config = checked
+    environment.set_vllm_config = in_worker

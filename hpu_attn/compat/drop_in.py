@@ -39,8 +39,8 @@ def install() -> None:
             logger.warning(_refused(host))
         elif not host.patched:
             host.ops.flat_pa = flat_pa  # type: ignore[union-attr]
-            if choice.contiguous and choice.profile:
-                default_path.yield_to_prefix_caching(home)
+            if choice.contiguous:
+                default_path.guard_contiguous(host.name, choice)
             logger.info("hpu_attn replaced flat_pa in %s, with %s", host.name, choice)
 
 
@@ -49,7 +49,8 @@ def status() -> dict[str, Any]:
 
     enabled     whether HPU_ATTN_DROP_IN is true
     hosts       for each that is installed: name, generation, patched, refusal
-    contiguous  the VLLM_CONTIGUOUS_PA that the host gets; null if we leave it alone
+    contiguous  the VLLM_CONTIGUOUS_PA that the host gets; null if we leave it alone. A profile's
+                true still gives way to an engine's configuration, as `guard_contiguous` says.
     profile     the profile that chose it; null if none did
     problems    why the drop-in was asked for and would not work
     """

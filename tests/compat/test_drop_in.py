@@ -6,6 +6,7 @@ import logging
 import os
 import subprocess
 import sys
+from functools import reduce
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -33,6 +34,15 @@ RUNTIME = f"""
 import functools, os
 reading = functools.cache(lambda: os.environ.get("{FLAG}"))
 clear_config = reading.cache_clear
+"""
+# Like vllm-gaudi's, it turns prefix caching off for the contiguous path.
+PLATFORM = """
+from vllm_gaudi.extension import runtime
+class HpuPlatform:
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        if runtime.reading() == "true":
+            vllm_config.cache_config.enable_prefix_caching = False
 """
 
 
@@ -71,14 +81,48 @@ def add_host(tmp_path, monkeypatch):
         if not old:
             (home / "runtime.py").write_text(RUNTIME)
             (home / "environment.py").write_text("seen = []\nset_vllm_config = seen.append")
+            (home / "utils.py").write_text("_fetch_by_id = False")
+        if name == "vllm_gaudi":
+            (tmp_path / name / "platform.py").write_text(PLATFORM)
         monkeypatch.syspath_prepend(tmp_path)
         return lambda module: importlib.import_module(f"{HOMES[name]}.{module}")
 
     return add
 
 
-def engine(prefix_caching):
-    return SimpleNamespace(cache_config=SimpleNamespace(enable_prefix_caching=prefix_caching))
+def engine(prefix_caching=False, changes=()):
+    """The fields of a VllmConfig that matter here. `changes` maps dotted names to values."""
+    kinds = ("use_mla", "is_hybrid", "is_attention_free", "is_encoder_decoder", "uses_alibi")
+    config = SimpleNamespace(
+        cache_config=SimpleNamespace(enable_prefix_caching=prefix_caching, kv_offloading_size=None),
+        scheduler_config=SimpleNamespace(enable_chunked_prefill=True),
+        model_config=SimpleNamespace(
+            **dict.fromkeys(kinds, False),
+            runner_type="generate",
+            hf_text_config=SimpleNamespace(sliding_window=None),
+        ),
+        speculative_config=None,
+        kv_transfer_config=None,
+    )
+    for name, value in dict(changes).items():
+        *parents, field = name.split(".")
+        setattr(reduce(getattr, parents, config), field, value)
+    return config
+
+
+def start(host, config):
+    """Shows the configuration to vllm-gaudi as its front end does, and then as its worker does."""
+    sys.modules["vllm_gaudi.platform"].HpuPlatform.check_and_update_config(config)
+    host("environment").set_vllm_config(config)
+
+
+@pytest.fixture
+def gaudi3_host(add_host):
+    """vllm-gaudi on a Gaudi 3. vLLM loads its platform before it loads our plugin."""
+    host = add_host()
+    importlib.import_module("vllm_gaudi.platform")
+    os.environ["HPU_ATTN_PROFILE"] = "gaudi3"
+    return host
 
 
 @pytest.mark.parametrize(
@@ -208,6 +252,83 @@ def test_our_default_never_joins_contiguous_with_prefix_caching(
     host("environment").set_vllm_config(engine(prefix_caching))
     assert host("runtime").reading() == expected
     assert host("environment").seen == [engine(prefix_caching)]
+
+
+DRAFTS = {"speculative_config": SimpleNamespace(num_speculative_tokens=3)}
+CONNECTOR = {"kv_transfer_config": SimpleNamespace(kv_connector="NixlConnector")}
+RISKS = [
+    (DRAFTS, "speculative decoding"),
+    (CONNECTOR, "a KV connector"),
+    ({"cache_config.kv_offloading_size": 4}, "KV offloading"),
+    ({"model_config.use_mla": True}, "MLA"),
+    ({"model_config.is_hybrid": True}, "state-space"),
+    ({"model_config.is_attention_free": True}, "state-space"),
+    ({"model_config.is_encoder_decoder": True}, "encoder-decoder"),
+    ({"model_config.runner_type": "pooling"}, "pooling"),
+    ({"model_config.uses_alibi": True}, "ALiBi"),
+    ({"model_config.hf_text_config.sliding_window": 4096}, "a sliding window"),
+]
+
+
+def warnings_in(log):
+    return [record.message for record in log.records if record.levelno == logging.WARNING]
+
+
+def test_a_plain_engine_keeps_the_contiguous_default(gaudi3_host, log):
+    install()
+    start(gaudi3_host, config := engine(prefix_caching=True))
+    assert gaudi3_host("runtime").reading() == "true"
+    assert not config.cache_config.enable_prefix_caching
+    assert not warnings_in(log)
+
+
+@pytest.mark.parametrize(("changes", "name"), RISKS)
+def test_our_default_gives_way_before_the_host_turns_prefix_caching_off(
+    gaudi3_host, log, changes, name
+):
+    install()
+    assert gaudi3_host("runtime").reading() == "true"
+    start(gaudi3_host, config := engine(True, changes))
+    assert gaudi3_host("runtime").reading() == os.environ[FLAG] == "false"
+    assert config.cache_config.enable_prefix_caching
+    [warning] = warnings_in(log)
+    assert name in warning
+    assert f"changes its default to {FLAG}=false" in warning
+
+
+@pytest.mark.parametrize("changes", [DRAFTS, CONNECTOR])
+@pytest.mark.parametrize(
+    ("name", "generation"), [("vllm_gaudi", "vllm-gaudi"), ("vllm_hpu_extension", "extension")]
+)
+def test_our_default_gives_way_in_a_worker_too(add_host, name, generation, changes):
+    host = add_host(name, SIGNATURES[generation])
+    os.environ["HPU_ATTN_PROFILE"] = "gaudi3"
+    install()
+    host("environment").set_vllm_config(engine(changes=changes))
+    assert host("runtime").reading() == "false"
+
+
+@pytest.mark.parametrize(("chunked", "expected"), [(True, "false"), (False, "true")])
+def test_a_host_that_slices_a_prefills_context_gathers_if_prefill_is_chunked(
+    gaudi3_host, tmp_path, chunked, expected
+):
+    (tmp_path / "vllm_gaudi/extension/utils.py").write_text("class VLLMKVCache: ...")
+    install()
+    start(gaudi3_host, engine(changes={"scheduler_config.enable_chunked_prefill": chunked}))
+    assert gaudi3_host("runtime").reading() == expected
+
+
+@pytest.mark.parametrize(("changes", "name"), RISKS)
+def test_a_user_who_forces_a_risky_path_keeps_it_and_is_warned_once(
+    gaudi3_host, log, changes, name
+):
+    os.environ[FLAG] = "1"
+    install()
+    start(gaudi3_host, engine(changes=changes))
+    assert gaudi3_host("runtime").reading() == "1"
+    [warning] = warnings_in(log)
+    assert name in warning
+    assert f"Unset {FLAG}" in warning
 
 
 def test_without_a_device_the_host_keeps_its_default_path(add_host, log):
