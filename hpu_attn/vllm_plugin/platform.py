@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import vllm.envs
 from vllm.platforms.interface import Platform, PlatformEnum
+from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from hpu_attn.device import habana
 from hpu_attn.device.registry import device_for, profile_for
@@ -25,6 +26,9 @@ check_version()
 # vLLM reads the device from class attributes, so it is fixed when the platform is loaded.
 _ON_GAUDI = Settings.from_env().device != "cpu"
 DEVICE = device_for("hpu" if _ON_GAUDI else "cpu")
+_SCHEDULER = "hpu_attn.vllm_plugin.scheduler.Scheduler"
+
+logger = logging.getLogger(__name__)
 
 
 def _adapt_process() -> None:
@@ -51,6 +55,22 @@ def _adapt_process() -> None:
 
 
 _adapt_process()
+
+
+def _choose_scheduler(config: "VllmConfig") -> None:
+    """Use our scheduler where vLLM's has faults. Elsewhere it would only earn vLLM's warning."""
+    scheduling = config.scheduler_config
+    if scheduling.policy != "priority" and not config.kv_transfer_config:
+        return
+    if scheduling.scheduler_cls in (None, _SCHEDULER):
+        scheduling.scheduler_cls = _SCHEDULER
+    elif not issubclass(scheduling.get_scheduler_cls(), resolve_obj_by_qualname(_SCHEDULER)):
+        logger.warning(
+            "With --scheduler-cls %s, priority scheduling can give wrong tokens and the KV pool "
+            "can deadlock. Derive that class from %s.",
+            scheduling.scheduler_cls,
+            _SCHEDULER,
+        )
 
 
 class HpuAttnPlatform(Platform):
@@ -91,6 +111,7 @@ class HpuAttnPlatform(Platform):
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = options.profile.block_size
         vllm_config.scheduler_config.async_scheduling = False
+        _choose_scheduler(vllm_config)
         vllm_config.model_config.disable_cascade_attn = True
         metrics.export(vllm_config.additional_config)
 

@@ -1,0 +1,71 @@
+"""vLLM's scheduler, corrected for priority scheduling and for loads from the KV pool.
+
+Every override calls `super()`, so `class Both(Scheduler, AsyncScheduler)` has the same corrections.
+"""
+
+from typing import Any
+
+from vllm.v1.core.sched import scheduler
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.request_queue import FCFSRequestQueue, RequestQueue, create_request_queue
+from vllm.v1.request import Request, RequestStatus
+
+
+class Scheduler(scheduler.Scheduler):
+    """No block is cached that will not be computed, and the waiting queue always moves."""
+
+    skipped_waiting: RequestQueue
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # These requests wait, and hold blocks for what the pool loads. The oldest load comes first.
+        self._loading: list[Request] = []
+        self._loading_goes_first = False
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        """Schedule one step. When nothing runs, requests that hold loaded blocks go first.
+
+        vLLM stops at the first waiting request that does not fit, and preempts only running ones.
+        So with nothing running, it would wait for ever on blocks that a request behind it holds.
+        The oldest load always fits then, because vLLM admitted each later one only with room left
+        for the earlier ones to finish their prompts.
+        """
+        self._loading = [request for request in self._loading if _holds_a_load(request)]
+        self._loading_goes_first = bool(self._loading) and not self.running
+        if self._loading_goes_first:
+            loading = set(self._loading)
+            others = [request for request in self.skipped_waiting if request not in loading]
+            self.skipped_waiting = FCFSRequestQueue([*self._loading, *others])
+        output = super().schedule(*args, **kwargs)
+        if self._loading_goes_first:
+            skipped, self.skipped_waiting = self.skipped_waiting, create_request_queue(self.policy)
+            for request in skipped:
+                self.skipped_waiting.add_request(request)
+        self._loading = [request for request in self._loading if _holds_a_load(request)]
+        if orders := output.kv_connector_metadata:
+            self._loading += [self.requests[id] for id in orders.loads]
+        return output
+
+    def _select_waiting_queue_for_scheduling(self) -> RequestQueue | None:
+        skipped = self.skipped_waiting
+        if self._loading_goes_first and skipped and skipped.peek_request() in self._loading:
+            return skipped
+        return super()._select_waiting_queue_for_scheduling()
+
+    def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        """Preempt a request, and take its uncomputed blocks out of the prefix cache.
+
+        vLLM caches a block when it allocates it. With priorities it can then preempt the request
+        in that same step, so the forward pass never fills the block.
+        """
+        cache = self.kv_cache_manager
+        (block_ids,) = cache.get_block_ids(request.request_id)  # Our layers form one cache group.
+        cache.evict_blocks(set(block_ids[request.num_computed_tokens // self.block_size :]))
+        super()._preempt_request(request, *args, **kwargs)
+
+
+def _holds_a_load(request: Request) -> bool:
+    """Whether a request for which a load was ordered still waits with the blocks of that load."""
+    if request.status in (RequestStatus.WAITING, RequestStatus.PREEMPTED):
+        return request.num_computed_tokens > 0
+    return request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
