@@ -15,7 +15,7 @@ from hpu_attn.device import habana
 from hpu_attn.device.registry import device_for, profile_for
 from hpu_attn.errors import InputError
 from hpu_attn.settings import Settings
-from hpu_attn.vllm_plugin import connector_config, metrics
+from hpu_attn.vllm_plugin import connector_config, metrics, validation
 from hpu_attn.vllm_plugin.options import resolve_options
 from hpu_attn.vllm_plugin.support import check_config, check_version
 
@@ -113,6 +113,7 @@ class HpuAttnPlatform(Platform):
         vllm_config.scheduler_config.async_scheduling = False
         _choose_scheduler(vllm_config)
         vllm_config.model_config.disable_cascade_attn = True
+        validation.check_token_ids_of_all_requests()
         metrics.export(vllm_config.additional_config)
 
     @classmethod
@@ -122,7 +123,7 @@ class HpuAttnPlatform(Platform):
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         if getattr(params, "thinking_token_budget", None) is not None:
-            raise InputError("hpu_attn does not support thinking_token_budget.")
+            raise validation.RequestError("hpu_attn does not support thinking_token_budget.")
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, *args: Any, **kwargs: Any) -> str:

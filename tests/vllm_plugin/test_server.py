@@ -1,12 +1,13 @@
 """The OpenAI server, through the real client."""
 
 import json
+from functools import partial
 
 import openai
 import psutil
 import pytest
 
-from tests.models import SMOLLM2, reference_logprobs
+from tests.models import SMOLLM2, VOCABULARY, reference_logprobs
 from tests.servers import PLAIN_VLLM, serving, wait_until
 
 PROMPT = "The capital of France is"
@@ -114,6 +115,23 @@ def test_structured_output_follows_its_schema(server):
     assert isinstance(answer["coastal"], bool)
 
 
+@pytest.mark.parametrize("id", [-1, 49152, 2**70])
+def test_an_id_outside_the_vocabulary_is_a_400_and_the_server_lives(complete, id):
+    assert_refuses(complete, id)
+    assert complete().choices[0].text.startswith(" Paris")
+
+
+def assert_refuses(complete, id):
+    for options in (
+        {"prompt": [5, id]},
+        {"extra_body": {"min_tokens": 2, "stop_token_ids": [id]}},
+        {"extra_body": {"allowed_token_ids": [id]}},
+        {"logit_bias": {str(id): 1}},
+    ):
+        with pytest.raises(openai.BadRequestError, match=str(id)):
+            complete(**options)
+
+
 def test_a_client_that_disconnects_frees_its_request(server, complete):
     before = server.metric("hpu_attn:tokens_total")
     with complete(max_tokens=2000, stream=True, extra_body={"ignore_eos": True}) as stream:
@@ -140,12 +158,14 @@ def test_our_counters_are_on_the_metrics_page(server, complete):
         assert server.metric(f"hpu_attn:{unused}_total") == 0
 
 
-def test_a_killed_worker_fails_its_requests_under_plain_vllm_serve(tiny_model):
+def test_plain_vllm_serve_with_two_ranks_survives_a_bad_id_but_not_a_killed_worker(tiny_model):
     model = tiny_model(max_position_embeddings=8192)
     arguments = ("--skip-tokenizer-init", "--tensor-parallel-size", "2", "--dtype", "float32")
     with serving(model, *arguments, flags={"HPU_ATTN_DEVICE": "cpu"}, command=PLAIN_VLLM) as server:
         options = {"model": model, "prompt": [5, 6], "extra_body": {"ignore_eos": True}}
-        stream = iter(server.client().completions.create(**options, max_tokens=8000, stream=True))
+        complete = partial(server.client().completions.create, **options)
+        assert_refuses(complete, VOCABULARY)
+        stream = iter(complete(max_tokens=8000, stream=True))
         next(stream)
         family = psutil.Process(server.process.pid).children(recursive=True)
         workers = [child for child in family if "Worker" in " ".join(child.cmdline())]

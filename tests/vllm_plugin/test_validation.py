@@ -1,0 +1,92 @@
+"""Token ids that the model does not have are refused before they reach the engine."""
+
+from functools import cache
+
+import pytest
+
+from tests.models import SMOLLM2, VOCABULARY
+
+LAST = VOCABULARY - 1
+
+
+@pytest.fixture(scope="module")
+def submit(tiny_model):
+    """Runs vLLM's input processor. The tokenizer has 49,152 tokens, and the model 256."""
+    from vllm import EngineArgs, SamplingParams
+    from vllm.v1.engine.input_processor import InputProcessor
+
+    @cache
+    def processor(tokenizer, **changes):
+        arguments = {"tokenizer": SMOLLM2} if tokenizer else {"skip_tokenizer_init": True}
+        return InputProcessor(EngineArgs(tiny_model(**changes), **arguments).create_engine_config())
+
+    def run(tokenizer, prompt=(5, 6), model=(), **params):
+        inputs = {"type": "token", "prompt_token_ids": list(prompt)}
+        process = processor(tokenizer, **dict(model)).process_inputs
+        return process("id", inputs, SamplingParams(**params), ("generate",))
+
+    return run
+
+
+def refused(match):
+    """Of all errors, only this one becomes an HTTP 400 on every release of vLLM."""
+    from vllm.exceptions import VLLMValidationError
+
+    return pytest.raises(VLLMValidationError, match=match)
+
+
+FIELDS = {
+    "prompt": lambda id: {"prompt": [5, id, 6]},
+    "stop_token_ids": lambda id: {"stop_token_ids": [5, id], "min_tokens": 2},
+    "allowed_token_ids": lambda id: {"allowed_token_ids": [5, id]},
+    "logit_bias": lambda id: {"logit_bias": {5: 1, id: 1}},
+    "logprob_token_ids": lambda id: {"logprob_token_ids": [5, id]},
+}
+
+
+@pytest.mark.parametrize("tokenizer", [False, True])
+@pytest.mark.parametrize("field", FIELDS)
+def test_an_id_outside_the_models_vocabulary_is_refused_by_name(submit, field, tokenizer):
+    for id in (0, LAST):
+        submit(tokenizer, **FIELDS[field](id))
+    for id in (-1, VOCABULARY, 999, 2**70):
+        with refused(rf"(?<![\d-]){id}\b"):
+            submit(tokenizer, **FIELDS[field](id))
+
+
+def test_a_stop_id_of_another_model_is_harmless_without_min_tokens(submit):
+    assert 999 in submit(False, stop_token_ids=[999]).sampling_params.stop_token_ids
+    for id in (-1, 2**70):
+        with refused(f"Token id {id} in stop_token_ids"):
+            submit(False, stop_token_ids=[id])
+
+
+@pytest.mark.parametrize("ignore_eos", [False, True])
+def test_a_models_own_bad_eos_id_is_refused_only_with_min_tokens(submit, ignore_eos):
+    options = {"model": {"eos_token_id": 300}, "ignore_eos": ignore_eos}
+    submit(False, **options)
+    with refused("Token id 300 in the model's EOS ids.*Leave out min_tokens"):
+        submit(False, min_tokens=2, **options)
+
+
+def test_bad_words_need_a_tokenizer_and_tokens_that_the_model_has(submit):
+    with refused(r"Token id \d+ in bad_words"):
+        submit(True, bad_words=["Paris"])
+    with refused("bad_words needs a tokenizer"):
+        submit(False, bad_words=["Paris"])
+    submit(True, bad_words=["a"])
+
+
+def test_each_engine_of_a_process_has_its_own_vocabulary(submit):
+    submit(False)
+    submit(False, [300], model={"vocab_size": 512})
+    with refused("Token id 300 in prompt"):
+        submit(False, [300])
+
+
+def test_a_thinking_budget_is_the_clients_error():
+    from vllm import SamplingParams
+    from vllm.platforms import current_platform
+
+    with refused("does not support thinking_token_budget"):
+        current_platform.validate_request({}, SamplingParams(thinking_token_budget=5))
