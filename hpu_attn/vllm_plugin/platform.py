@@ -143,9 +143,12 @@ class HpuAttnPlatform(Platform):
 
     @classmethod
     def get_device_total_memory(cls, device_id: int = 0) -> int:
-        # From the profile: asking the card would take it, in a process that is no worker.
-        gigabytes = profile_for(DEVICE).memory_gb
-        return int(gigabytes * 2**30) if gigabytes else 0
+        """Report none, as vllm-gaudi does, so that vLLM picks the same default limits.
+
+        vLLM uses this figure for nothing else here. From 70 GiB it would serve 8,192 tokens a step,
+        whose mask over a long context reaches 2**31 bytes, at which FusedSDPA gives NaN.
+        """
+        return 0
 
     @classmethod
     def set_device(cls, device: torch.device) -> None:

@@ -71,3 +71,24 @@ def test_another_attention_backend_is_refused():
 
     with pytest.raises(ValueError, match="--attention-backend FLASH_ATTN"):
         current_platform.get_attn_backend_cls(AttentionBackendEnum.FLASH_ATTN, None)
+
+
+@pytest.mark.parametrize("profile", ["gaudi2", "gaudi3"])
+@pytest.mark.parametrize(
+    ("usage", "given", "expected"),
+    [
+        ("OPENAI_API_SERVER", {}, (2048, 256)),
+        ("LLM_CLASS", {}, (8192, 256)),
+        ("OPENAI_API_SERVER", {"max_num_batched_tokens": 8192, "max_num_seqs": 512}, (8192, 512)),
+    ],
+)
+def test_the_default_limits_are_those_of_vllm_gaudi(
+    tiny_model, monkeypatch, profile, usage, given, expected
+):
+    from vllm import EngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+    monkeypatch.setenv("HPU_ATTN_PROFILE", profile)
+    arguments = EngineArgs(tiny_model(), skip_tokenizer_init=True, **given)
+    limits = arguments.create_engine_config(UsageContext[usage]).scheduler_config
+    assert (limits.max_num_batched_tokens, limits.max_num_seqs) == expected
