@@ -3,9 +3,8 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from os import PathLike
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,23 +15,18 @@ from hpu_attn.cache.layout import FP8, CacheLayout, check_tokens
 from hpu_attn.cache.storage import KVCache
 from hpu_attn.device.registry import device_for, profile_for
 from hpu_attn.errors import InputError, positive_int
-from hpu_attn.kernels.dispatch import choose_kernel, run_part
+from hpu_attn.kernels.arithmetic import arithmetic_for
+from hpu_attn.kernels.kernel import Kernel, Part, choose_kernel
 from hpu_attn.kernels.scoring import Scoring
-from hpu_attn.planning.batch import Ints, read_batch
+from hpu_attn.kernels.softmax import joined
+from hpu_attn.planning.batch import read_batch
 from hpu_attn.planning.buckets.design import design_buckets
 from hpu_attn.planning.buckets.limits import Limits
 from hpu_attn.planning.planner import Planner
-from hpu_attn.planning.shapes import Shape
+from hpu_attn.planning.step_time import Shape, blocks_of
 from hpu_attn.settings import Settings
 from hpu_attn.warmup.attention_graphs import AttentionGraphs
 from hpu_attn.warmup.graph_set import GraphSet, WarmUpSummary
-
-
-class _ReadyPart(NamedTuple):
-    shape: Shape
-    tokens: int  # without padding
-    on_device: Tensor  # its index
-    on_host: Ints
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,12 +35,15 @@ class Plan:
 
     path: str  # "gather" or "contiguous"
     reason: str  # one sentence: what decided
-    blocks_read: int  # padding included
+    blocks_read: int  # padding included: the sum of the next two
+    blocks_sliced: int  # read in place
+    blocks_gathered: int  # copied by id, as all of a prompt's are
     _layout: CacheLayout = field(repr=False)
     _window: int | None = field(repr=False)
     _tokens: int = field(repr=False)
-    _parts: tuple[_ReadyPart, ...] = field(repr=False)
-    _order: Tensor | None = field(repr=False)  # the queries in the parts' order, if that differs
+    _parts: tuple[Part, ...] = field(repr=False)
+    # The query for each of the parts' tokens, and the reverse. None if the queries just come first.
+    _order: tuple[Tensor, Tensor] | None = field(repr=False)
 
 
 class PagedAttention:
@@ -100,6 +97,9 @@ class PagedAttention:
             logit_softcap=logit_softcap,
             sinks=sinks,
         )
+        arithmetic = arithmetic_for(self._device, self._settings.precision())
+        self._kernel = Kernel(self.kernel, layout, self.num_heads, self._scoring, arithmetic)
+        self._usual_dtype = torch.bfloat16 if layout.dtype == FP8 else layout.dtype
         self._planner = Planner(self._profile, self._settings.contiguous, self._scoring.window)
         self._warmed: AttentionGraphs | None = None
         self._buckets: frozenset[Shape] = frozenset()
@@ -113,24 +113,20 @@ class PagedAttention:
         layout = self.layout
         batch = read_batch(block_tables, seq_lens, query_lens, layout.num_blocks, layout.block_size)
         step = self._planner.plan(batch)
+        device, tokens = self._device.torch_device, int(batch.query_lens.sum())
+        parts = tuple(Part.on(device, plan.shape, plan.index) for plan in step.parts)
+        read = sum(blocks_of(part.shape, layout.block_size) for part in parts)
+        sliced = sum(plan.shape.sliced for plan in step.decode)
+        for part in parts:
+            self._kernel.masks(part, self._usual_dtype)
         order = None
-        if len(step.parts) > 1:
-            places = np.concatenate([part.places for part in step.parts])
-            if (np.diff(places) < 0).any():
-                order = self._to_device(np.stack([places, places.argsort()]))
-        return Plan(
-            step.path,
-            step.reason,
-            sum(part.shape.blocks for part in step.parts),
-            layout,
-            self._scoring.window,
-            sum(len(part.places) for part in step.parts),
-            tuple(
-                _ReadyPart(part.shape, len(part.places), self._to_device(part.index), part.index)
-                for part in step.parts
-            ),
-            order,
-        )
+        if step.prompt or len(parts) > 1:
+            padded = np.concatenate([plan.token_indices for plan in step.parts])
+            if not np.array_equal(padded[:tokens], np.arange(tokens)):
+                both = padded.clip(min=0), padded.argsort()[-tokens:]
+                order = torch.from_numpy(both[0]).to(device), torch.from_numpy(both[1]).to(device)
+        facts = step.path, step.reason, read, sliced, read - sliced
+        return Plan(*facts, layout, self._scoring.window, tokens, parts, order)
 
     def run(self, query: Tensor, cache: KVCache, plan: Plan) -> Tensor:
         """[tokens, heads, head_size] in and out, with the sequences' queries end to end."""
@@ -138,14 +134,15 @@ class PagedAttention:
         if not plan._parts:
             return torch.empty_like(query)
         query = query.detach() if query.requires_grad else query
-        if len(plan._parts) == 1:
+        if plan._order is None and len(plan._parts) == 1:
             return self._run_part(query, cache, plan._parts[0])
         if plan._order is not None:
             query = query.index_select(0, plan._order[0])
-        queries = query.split([part.tokens for part in plan._parts])
-        output = torch.cat(
-            [self._run_part(queries[i], cache, x) for i, x in enumerate(plan._parts)]
-        )
+        outputs, start = [], 0
+        for part in plan._parts:
+            outputs.append(self._run_part(query[start : start + part.shape.tokens], cache, part))
+            start += part.shape.tokens
+        output = joined(outputs)
         return output if plan._order is None else output.index_select(0, plan._order[1])
 
     def warm_up(
@@ -179,16 +176,15 @@ class PagedAttention:
             logging.getLogger(__name__).warning(notice)
         if settings.bucketing is False:
             return WarmUpSummary(0, 0, 0.0, 0)
-        warmed = AttentionGraphs(
-            GraphSet(device, settings, capture),
-            partial(run_part, self.kernel, scoring=self._scoring),
-            (max(shape.tokens for shape in buckets), self.num_heads, layout.head_size),
-        )
-        dtype = torch.bfloat16 if layout.dtype == FP8 else layout.dtype
+        shapes = [*reversed(buckets.prompt), *reversed(buckets.decode)]
+        most_tokens = max(shape.tokens for shape in shapes)
+        warmed = AttentionGraphs(GraphSet(device, settings, capture), self._kernel, most_tokens)
         budget = int(device.memory().free * settings.graph_reserved_mem)
-        summary = warmed.graphs.warm_up(warmed.jobs(reversed(buckets), caches, dtype), budget)
+        summary = warmed.graphs.warm_up(
+            warmed.graphs_for(shapes, caches, self._usual_dtype), budget
+        )
         self._planner = Planner(self._profile, settings.contiguous, self._scoring.window, buckets)
-        self._warmed, self._buckets = warmed, frozenset(buckets)
+        self._warmed, self._buckets = warmed, frozenset(shapes)
         return summary
 
     @property
@@ -196,21 +192,15 @@ class PagedAttention:
         """How often something was compiled after `warm_up`."""
         return self._warmed.graphs.late_compilations if self._warmed else 0
 
-    def _run_part(self, query: Tensor, cache: KVCache, part: _ReadyPart) -> Tensor:
+    def _run_part(self, query: Tensor, cache: KVCache, part: Part) -> Tensor:
         if self._warmed and part.shape in self._buckets:
-            return self._warmed.run(query, cache, part.shape, part.on_host)
-        padding = part.shape.tokens - part.tokens
-        if padding:  # The plan comes from another layer, which was warmed up.
-            query = torch.cat([query, query.new_zeros(padding, *query.shape[1:])])
-        # A compiled graph also serves other plans of this shape, so it must not look at this one.
-        on_host = None if torch.compiler.is_compiling() else part.on_host
-        output = run_part(
-            self.kernel, query, cache, part.shape, part.on_device, self._scoring, on_host
-        )
-        return output[:-padding] if padding else output
-
-    def _to_device(self, array: Ints) -> Tensor:
-        return torch.from_numpy(array).to(self.layout.device)
+            return self._warmed.run(query, cache, part)
+        padding = part.shape.tokens - len(query)
+        if not padding:
+            return self._kernel.run(query, cache, [part])
+        # The plan comes from another layer, which was warmed up.
+        query = torch.cat([query, query.new_zeros(padding, *query.shape[1:])])
+        return self._kernel.run(query, cache, [part])[:-padding]
 
     def _check_cache(self, cache: KVCache) -> None:
         if not isinstance(cache, KVCache):

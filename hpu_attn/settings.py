@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from enum import IntEnum
 from typing import Any
 
 from hpu_attn.errors import InputError
@@ -17,9 +18,8 @@ IDLE_FLAGS = {
     "VLLM_GRAPH_PROMPT_RATIO": "prompt and decode graphs share one memory budget",
     "VLLM_GRAPH_PROMPT_STRATEGY": "graphs are always warmed largest first",
     "VLLM_GRAPH_DECODE_STRATEGY": "graphs are always warmed largest first",
-    "VLLM_MERGED_PREFILL": "prompts are always packed together",
+    "VLLM_MERGED_PREFILL": "prompts share a forward pass wherever that is cheaper",
     "VLLM_PROMPT_USE_FUSEDSDPA": "FusedSDPA is used wherever its features suffice",
-    "VLLM_FP32_SOFTMAX": "the softmax is always in float32",
     "VLLM_DEFRAG_WITH_GRAPHS": "block moves always run in graphs when the model does",
     "VLLM_FUSED_BLOCK_SOFTMAX": "the softmax is our own",
     "VLLM_FUSED_BLOCK_SOFTMAX_ADJUSTMENT": "the softmax is our own",
@@ -35,6 +35,18 @@ IDLE_FLAGS = {
         for part in ("MIN", "STEP", "MAX")
     },
 }
+
+
+# As in vllm-gaudi: the logits of these models are too large for bfloat16.
+_FP32_SOFTMAX_MODELS = ("qwen2", "qwen2_5_vl")
+
+
+class Precision(IntEnum):
+    """How an accelerator computes the logits of bfloat16 queries. A CPU is always exact."""
+
+    DEFAULT = 0  # in bfloat16
+    FLOAT32 = 1  # the product of bfloat16 factors is asked for in float32
+    EXACT = 2  # the factors are widened to float32
 
 
 @dataclass(frozen=True)
@@ -100,6 +112,8 @@ class Settings:
     compile_by_layer: bool = _flag("VLLM_T_COMPILE_REGIONAL_COMPILATION", BOOLEAN, True)
     drop_in: bool = _flag("HPU_ATTN_DROP_IN", BOOLEAN, False)
     contiguous: bool | None = _flag("VLLM_CONTIGUOUS_PA", SWITCH)
+    fp32_softmax: bool | None = _flag("VLLM_FP32_SOFTMAX", SWITCH)
+    exact_logits: bool = _flag("HPU_ATTN_EXACT_LOGITS", BOOLEAN, False)
     defrag: bool | None = _flag("VLLM_DEFRAG", SWITCH)
     defrag_threshold: int = _flag("VLLM_DEFRAG_THRESHOLD", COUNT, 32)
     skip_warmup: bool = _flag("VLLM_SKIP_WARMUP", BOOLEAN, False)
@@ -143,6 +157,14 @@ class Settings:
     def pads(self, graphs: bool, graphs_by_default: bool) -> bool:
         """Whether to pad to buckets: as the flag says, or else wherever a new shape compiles."""
         return (graphs or graphs_by_default) if self.bucketing is None else self.bucketing
+
+    def precision(self, model_type: str | None = None) -> Precision:
+        if self.exact_logits:
+            return Precision.EXACT
+        wide = (
+            model_type in _FP32_SOFTMAX_MODELS if self.fp32_softmax is None else self.fp32_softmax
+        )
+        return Precision.FLOAT32 if wide else Precision.DEFAULT
 
     def notices(self) -> list[str]:
         """One line for each flag that is set and has no meaning here."""

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hpu_attn import CacheLayout, KVCache, PagedAttention
 from hpu_attn.device import native
-from hpu_attn.kernels import dispatch
+from hpu_attn.kernels import kernel as kernels
 from tests.scenes import Scene
 
 LAYOUT = CacheLayout(8, 4, 2, 16, torch.float32)
@@ -166,7 +166,7 @@ def test_the_span_is_never_copied_and_only_further_readers_gather(path):
 
 def test_without_a_build_the_portable_kernel_runs_and_says_so(monkeypatch, caplog):
     monkeypatch.setattr(native, "library", lambda: None)
-    dispatch._warn_once_of_missing_build.cache_clear()
+    kernels._warn_once_of_missing_build.cache_clear()
     scene = Scene([9, 5], [1, 5])
     with caplog.at_level(logging.WARNING):
         scene.check(scene.output())

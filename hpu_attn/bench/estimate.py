@@ -21,6 +21,6 @@ def estimate(profile: Profile) -> Iterator[Row]:
         ms = {"read": case.kv_bytes / profile.bandwidth_gb_s / 1e6}
         for path, forced in (("gather", False), ("contiguous", True), ("auto", None)):
             planner = Planner(profile, forced)
-            [part] = planner.plan(batch).parts
+            [part] = planner.plan(batch).decode
             ms[path] = ms["read"] * planner.cost(part.shape) / (cheapest * tables.size)
         yield sweep_row(case, {name: Timing(time, time, time) for name, time in ms.items()})

@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from hpu_attn.attention import PagedAttention
 from hpu_attn.bench.harness import Harness, WrongResultError, flags
@@ -14,6 +13,7 @@ from hpu_attn.bench.results import Row
 from hpu_attn.bench.workload import BLOCK_SIZE, PATH_FLAGS
 from hpu_attn.cache.layout import CacheLayout
 from hpu_attn.planning.batch import Ints
+from hpu_attn.planning.decode import DecodeIndex
 
 SEQUENCES, BLOCKS_EACH = 256, 32
 
@@ -28,7 +28,7 @@ def plan(harness: Harness) -> Iterator[Row]:
             attention = PagedAttention(CacheLayout(tables.size, BLOCK_SIZE, 1, 1), 1)
         ours = attention.plan(tables, lengths)
         loops = partial(_in_loops, tables, lengths, ours.path == "contiguous")
-        if not torch.equal(ours._parts[0].on_device, loops()):
+        if not all(map(torch.equal, ours._parts[0].index, loops())):
             raise WrongResultError(f"The {path} plan differs from the one made in loops.")
         ms = replace(harness, repeats=5 * harness.repeats).race(
             {"plan": partial(attention.plan, tables, lengths), "loops": loops}
@@ -36,20 +36,23 @@ def plan(harness: Harness) -> Iterator[Row]:
         yield Row.with_ratios({"path": path}, ms, "loops/plan")
 
 
-def _in_loops(tables: Ints, lengths: Ints, contiguous: bool) -> Tensor:
+def _in_loops(tables: Ints, lengths: Ints, contiguous: bool) -> DecodeIndex:
     entries = []
     for row, (table, length) in enumerate(zip(tables.tolist(), lengths.tolist(), strict=True)):
         for column in range((length - 1) // BLOCK_SIZE + 1):
             if not 0 <= table[column] < tables.size:
                 raise IndexError(table[column])
             entries.append((table[column], row, length - 1 - column * BLOCK_SIZE))
+    span, gathered = [], entries
     if contiguous:
-        span = [(block, len(lengths), -1) for block in range(max(entries)[0] + 1)]
-        further = []
+        span, gathered = [(block, 0, -1) for block in range(max(entries)[0] + 1)], []
         for entry in entries:
             if span[entry[0]][2] < 0:
                 span[entry[0]] = entry
             else:
-                further.append(entry)
-        entries = span + further
-    return torch.tensor([entry[field] for field in range(3) for entry in entries])
+                gathered.append(entry)
+    return DecodeIndex(
+        torch.tensor([block for block, _, _ in gathered], dtype=torch.int64),
+        torch.tensor([row for _, row, _ in span + gathered]),
+        torch.tensor([offset for _, _, offset in span + gathered])[:, None],
+    )

@@ -69,13 +69,18 @@ class KVCache:
                 f"key has {len(key)} tokens, value {len(value)} and slot_mapping {len(slots)}, "
                 "but they must be equal."
             )
+        scratch = self.layout.num_slots
+        slots = torch.where((slots >= 0) & (slots < scratch), slots, scratch)
         self.store(key.detach(), value.detach(), slots)
 
     def store(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
-        """`write` for int64 slots on the device, without the checks: this is what a graph holds."""
+        """`write` without the checks, which is what a graph holds.
+
+        The slots are int64 and on the device. Padding goes to the scratch slot, `layout.num_slots`.
+        """
         # Zero times a finite number is zero, and times anything else is NaN.
         poison = (value * 0).sum(-1, keepdim=True)
-        key, value = key + poison, torch.where(poison == 0, value, 0)
+        key, value = key + poison, value.masked_fill(poison != 0, 0)
         if self._fp8_max is not None:
             key = quantise(key, self.key_scale, self._fp8_max)
             value = quantise(value, self.value_scale, self._fp8_max)
@@ -94,8 +99,6 @@ class KVCache:
 
     def store_plain(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
         """Copy tokens that `store` has prepared, one by one."""
-        scratch = self.layout.num_slots
-        slots = torch.where((slots >= 0) & (slots < scratch), slots, scratch)
         self.device.copy_rows(self.key, slots, key)
         self.device.copy_rows(self.value, slots, value)
 

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from hpu_attn.compat import default_path, hosts
+from hpu_attn.compat import default_path, hosts, level
 from hpu_attn.compat.default_path import FLAG, MARK, logger
 from hpu_attn.compat.kernel import flat_pa
 from hpu_attn.errors import InputError
@@ -11,6 +11,7 @@ from hpu_attn.settings import Settings
 
 SWITCH = "HPU_ATTN_DROP_IN"
 PLUGIN = "hpu_attn_drop_in"
+_UNKNOWN_WRITE = " Its cache write is not known, so decode runs at the costlier exact level."
 _NO_HOST = f"{SWITCH} is set, but neither {' nor '.join(hosts.HOMES)} is installed."
 
 
@@ -41,7 +42,8 @@ def install() -> None:
             host.ops.flat_pa = flat_pa  # type: ignore[union-attr]
             if choice.contiguous:
                 default_path.guard_contiguous(host.name, choice)
-            logger.info("hpu_attn replaced flat_pa in %s, with %s", host.name, choice)
+            copies = "" if level.adopt(home) else _UNKNOWN_WRITE
+            logger.info("hpu_attn replaced flat_pa in %s, with %s%s", host.name, choice, copies)
 
 
 def status() -> dict[str, Any]:

@@ -6,16 +6,26 @@ numbers no larger than that kernel would give it.
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hpu_attn.compat import arguments
-from hpu_attn.device.base import Device
-from hpu_attn.device.cpu import CpuDevice
-from hpu_attn.kernels.softmax import Partial, attend, finish, merge_rows
+from hpu_attn.compat.level import level_on
+from hpu_attn.kernels.arithmetic import Arithmetic, CpuArithmetic
+from hpu_attn.kernels.softmax import HIDDEN, TINY, joined, max_by_row, sum_by_row
+from hpu_attn.settings import Precision
 
-Matmul = Callable[[Tensor, Tensor], Tensor]
+Matmul = Callable[..., Tensor]
+
+
+class _Blocks(NamedTuple):
+    """Each entry's own softmax, as [entries, kv_heads, group, 1 or head_size]."""
+
+    block_max: Tensor
+    block_sum: Tensor  # float32
+    values: Tensor  # weighted, but not divided by the sum
 
 
 def flat_pa(
@@ -66,73 +76,99 @@ def flat_pa(
     arguments.check_shape("block_bias", block_bias, entries=entries, block_size=block_size)
     if sinks is not None:
         arguments.check_shape("sinks", sinks, heads=heads)
-        sinks = sinks.float()
-
-    # An entry that nobody owns joins some row, with every slot hidden.
-    rows = block_groups.clamp(0, batch - 1)
-    visible = (block_bias > torch.finfo(block_bias.dtype).min) & (rows == block_groups)[:, None]
-    rows, mapping = rows.long(), block_mapping.float()
-
-    # The host scales the query first. We do so by a power of two, which rounds nothing.
-    early = 2.0 ** math.floor(math.log2(abs(scale))) if scale else 1.0
-    grouped = grouped.float() * early
-    bias = block_bias.view(entries, 1, 1, block_size) + _poison(grouped).index_select(0, rows)
     if position_bias is not None:
         sizes = {"entries": entries, "heads": heads, "block_size": block_size}
         arguments.check_shape("position_bias", position_bias, **sizes)
-        bias = bias + position_bias.float().unflatten(1, (kv_heads, group))
-    inputs = (
-        _route(batch2block_matmul_op, mapping, grouped),
-        arguments.fetch(keys_fetch_func, key_cache, block_list, k_scales),
-        arguments.fetch(values_fetch_func, value_cache, block_list, v_scales),
-        bias,
-        visible.view(entries, 1, 1, block_size),
-    )
+        position_bias = position_bias.unflatten(1, (kv_heads, group))
 
-    def read(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, seen: Tensor) -> Partial:
+    level, on_cpu = level_on(query.device.type, matmul_qk_op)
+    exact = level == Precision.EXACT or query.dtype != torch.bfloat16
+    # The host scales the query first. The exact level does so by a power of two, which rounds
+    # nothing, and applies the rest to the logits.
+    early = 2.0 ** math.floor(math.log2(abs(scale))) if exact and scale else scale
+    grouped = (grouped.float() if exact else grouped) * early
+    query_sums = grouped.sum(-1, keepdim=True)  # They tell which queries were not finite.
+    mapping = block_mapping.to(grouped.dtype)
+    queries = _route(batch2block_matmul_op, mapping, grouped)
+    keys = arguments.fetch(keys_fetch_func, key_cache, block_list, k_scales).transpose(1, 2)
+    values = arguments.fetch(values_fetch_func, value_cache, block_list, v_scales).transpose(1, 2)
+    bias = block_bias.view(entries, 1, 1, block_size)
+    hidden = bias <= torch.finfo(bias.dtype).min
+
+    def softmax(logits: Tensor, values: Tensor, tile: slice) -> _Blocks:
+        if position_bias is not None:
+            logits = logits + position_bias[tile]
+        # Select, not only add: a stale key may give a NaN logit, and NaN - inf is NaN. Each block
+        # has its own maximum, since the host's FP8 modules have little range for smaller weights.
+        block_max = logits.masked_fill_(hidden[tile], HIDDEN).amax(-1, keepdim=True)
+        exp_ = CpuArithmetic.exp_ if on_cpu else Arithmetic.exp_
+        weights = exp_(logits.sub_(block_max)).to(values.dtype)
+        block_sum = weights.sum(-1, keepdim=True, dtype=torch.float32)
+        return _Blocks(block_max, block_sum, matmul_av_op(weights, values))
+
+    def read_in_place() -> _Blocks:
+        """The installer keeps the host's V finite, so neither K nor V is touched beforehand."""
+        if level == Precision.FLOAT32:
+            out = queries.new_empty((*queries.shape[:-1], block_size), dtype=torch.float32)
+            products = matmul_qk_op(queries, keys.mT, out=out)
+        else:
+            products = matmul_qk_op(queries, keys.mT)
+        return softmax(products.add_(bias), values, slice(None))
+
+    def read_copies(tile: slice) -> _Blocks:
         # Widened, since a matmul rounds its result to the type of its factors.
-        products = matmul_qk_op(queries, _head_major(keys, torch.float32).mT)
-        values = _head_major(values, _weighing_type(values))
-        # A NaN value goes by way of its logit, which `attend` drops if the slot is stale.
-        logits = torch.add(bias + _poison(values).mT, products, alpha=scale / early)
-        values.nan_to_num_(0, 0, 0)
-        return attend(logits, seen, lambda p: matmul_av_op(p.to(values.dtype), values).float())
+        products = matmul_qk_op(queries[tile], _copied(keys[tile], torch.float32).mT)
+        narrow = values.dtype == torch.bfloat16 and not on_cpu
+        copy = _copied(values[tile], torch.bfloat16 if narrow else torch.float32)
+        # A NaN value goes by way of its logit, which is dropped if the slot is stale.
+        addend = bias[tile].float() + _nan_or_zero(copy.sum(-1)[:, :, None])
+        logits = torch.add(addend, products, alpha=scale / early if scale else 0)
+        block_max, block_sum, weighted = softmax(logits, copy.nan_to_num_(0, 0, 0), tile)
+        weighted = weighted.float()
+        return _Blocks(block_max, block_sum + _nan_or_zero(weighted.sum(-1, True)), weighted)
 
-    def add_up(weighted: Tensor, totals: Tensor) -> Tensor:
-        # The host's module expects values that are already divided by their row's total.
-        totals = totals.clamp(min=1)
-        shares = weighted / totals.index_select(0, rows)
-        return _route(block2batch_matmul_op, mapping.T, shares) * totals
-
-    # By class, so as not to open a device in a process that belongs to the host.
-    tile_elements = (CpuDevice if query.is_cpu else Device).tile_elements
-    step = max(1, tile_elements // (block_size * kv_heads * head_size))
-    if entries <= step:
-        pieces = read(*inputs)
+    if exact:
+        elements = (CpuArithmetic if on_cpu else Arithmetic).tile_elements
+        step = max(1, elements // (block_size * kv_heads * head_size))
+        tiles = [read_copies(slice(i, i + step)) for i in range(0, entries, step)]
+        blocks = _Blocks(*map(joined, zip(*tiles, strict=True)))
     else:
-        tiles = map(read, *(tensor.split(step) for tensor in inputs))
-        pieces = Partial(*map(torch.cat, zip(*tiles, strict=True)))
-    pieces = Partial(pieces.peak, pieces.total + _poison(pieces.values), pieces.values)
-    return finish(merge_rows(pieces, rows, batch, add_up), sinks).flatten(1, 2).to(query.dtype)
+        blocks = read_in_place()
+    output, row_sum = _merge(blocks, block_groups, mapping, sinks, block2batch_matmul_op)
+    if exact:  # A row of padding is zero, whatever its query holds.
+        query_sums.masked_fill_(row_sum <= TINY, 0)
+    output = output + _nan_or_zero(query_sums + row_sum)
+    return output.flatten(1, 2).to(query.dtype)
 
 
-def _weighing_type(values: Tensor) -> torch.dtype:
-    """A CPU is faster in float32. An accelerator is spared the traffic of a widened V."""
-    return torch.bfloat16 if values.dtype == torch.bfloat16 and not values.is_cpu else torch.float32
+def _merge(
+    blocks: _Blocks, groups: Tensor, mapping: Tensor, sinks: Tensor | None, matmul: Matmul
+) -> tuple[Tensor, Tensor]:
+    """Each sequence's output, made finite, and its sum, which is NaN if it met a NaN."""
+    batch, dtype = mapping.shape[1], blocks.values.dtype
+    rows = groups.remainder(batch + 1).long()  # Padding goes to one more row.
+    row_max = max_by_row(blocks.block_max, rows, batch + 1)
+    share = (blocks.block_max - row_max.index_select(0, rows)).exp_()
+    row_sum = sum_by_row(blocks.block_sum * share, rows, batch + 1, TINY)
+    whole = row_sum
+    if sinks is not None:
+        whole = row_sum + (sinks.float().view(row_sum.shape[1:]) - row_max).exp()
+    whole = whole.to(dtype)
+    # The host's module expects values that are already divided by their row's sum.
+    values = blocks.values.mul_((share / whole.index_select(0, rows)).to(dtype))
+    return _route(matmul, mapping.T, values), (whole if sinks is None else row_sum)[:batch]
 
 
-def _head_major(blocks: Tensor, dtype: torch.dtype) -> Tensor:
-    """A copy as [n, kv_heads, block_size, size]."""
-    return blocks.transpose(1, 2).to(dtype, memory_format=torch.contiguous_format, copy=True)
+def _copied(blocks: Tensor, dtype: torch.dtype) -> Tensor:
+    return blocks.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
-def _poison(vectors: Tensor) -> Tensor:
-    """NaN for each vector that is not finite, or else 0: what is added back after cleaning it."""
-    sums = vectors.sum(-1, keepdim=True)
+def _nan_or_zero(sums: Tensor) -> Tensor:
+    """NaN for each sum that is not finite: what is added back after cleaning its vector."""
     return sums - sums
 
 
 def _route(matmul: Matmul, one_hot: Tensor, vectors: Tensor) -> Tensor:
     """`one_hot @ vectors`. These are first made finite in place: 0 * NaN would reach every row."""
     flat = vectors.nan_to_num_(0, 0, 0).flatten(1)
-    return matmul(one_hot, flat).float().view(-1, *vectors.shape[1:])
+    return matmul(one_hot, flat).to(vectors.dtype).view(-1, *vectors.shape[1:])

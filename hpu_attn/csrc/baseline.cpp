@@ -7,13 +7,36 @@
 
 namespace {
 
-template <class T>
-void attend_as(Problem problem, bool prompt) {
-  problem.scale *= kUnit<T>, problem.value_scale *= kUnit<T>;
-  prompt ? prefill<T>(problem) : decode<T>(problem);
+// Calls `kernel` with the problem and a value of the cache's type. Fails if memory runs out.
+template <class Kernel>
+int attend(int64_t dtype, Problem problem, Kernel kernel) try {
+  if (!problem.window) problem.window = INT32_MAX;
+  auto run = [&](auto element) {
+    problem.scale *= kUnit<decltype(element)>, problem.value_scale *= kUnit<decltype(element)>;
+    kernel(problem, element);
+  };
+  switch (dtype) {
+    case kFloat32: run(float{}); break;
+    case kBfloat16: run(Bf16{}); break;
+    case kFloat16: run(F16{}); break;
+    case kFloat8: run(Fp8{}); break;
+  }
+  return true;
+} catch (const std::bad_alloc&) {
+  return false;
 }
 
 }  // namespace
+
+// What decode and prefill both take. A window or softcap of 0 is none.
+#define PARAMETERS                                                                                  \
+  void *out, const void *query, const void *key, const void *value, const float *slopes,            \
+      const float *sinks, int64_t dtype, int64_t tokens, int64_t heads, int64_t size,               \
+      int64_t kv_heads, int64_t window, float scale, float softcap, float value_scale,              \
+      int64_t threads, int64_t narrow
+#define PROBLEM                                                                                     \
+  Problem{out, query, key, value, slopes, sinks, tokens, heads, size, kv_heads, window, scale,      \
+          softcap, value_scale, threads, narrow != 0}
 
 extern "C" {
 
@@ -25,24 +48,16 @@ int supports_avx2() {
 #endif
 }
 
-// A window or softcap of 0 is none. Fails if memory runs out.
-int attend(void* out, const void* query, const void* key, const void* value, const int64_t* index,
-           const float* slopes, const float* sinks, int64_t prompt, int64_t dtype, int64_t tokens,
-           int64_t heads, int64_t size, int64_t kv_heads, int64_t blocks, int64_t block_size,
-           int64_t window, float scale, float softcap, float value_scale, int64_t threads,
-           int64_t narrow) try {
-  const Problem problem{out, query, key, value, index, slopes, sinks, tokens, heads, size, kv_heads,
-                        blocks, block_size, window ? window : INT32_MAX, scale, softcap, value_scale,
-                        threads, narrow != 0};
-  switch (dtype) {
-    case kFloat32: attend_as<float>(problem, prompt); break;
-    case kBfloat16: attend_as<Bf16>(problem, prompt); break;
-    case kFloat16: attend_as<F16>(problem, prompt); break;
-    case kFloat8: attend_as<Fp8>(problem, prompt); break;
-  }
-  return true;
-} catch (const std::bad_alloc&) {
-  return false;
+int decode(PARAMETERS, const int64_t* gathered_blocks, const int64_t* rows, const int64_t* query_offsets,
+           int64_t sliced, int64_t entries, int64_t queries, int64_t block_size) {
+  const DecodeIndex index{gathered_blocks, rows, query_offsets, sliced, entries, queries, block_size};
+  return attend(dtype, PROBLEM, [&](const Problem& p, auto x) { run_decode<decltype(x)>(p, index); });
+}
+
+int prefill(PARAMETERS, const int64_t* slots, const int64_t* first_keys, const int64_t* query_lens,
+            int64_t queries, int64_t context) {
+  const PrefillIndex index{slots, first_keys, query_lens, queries, context};
+  return attend(dtype, PROBLEM, [&](const Problem& p, auto x) { run_prefill<decltype(x)>(p, index); });
 }
 
 int find_groups(const int64_t* slots, int32_t* length, int32_t* token, int32_t* slot, int64_t tokens,

@@ -6,8 +6,14 @@
 
 namespace {
 
-// Consecutive slots that one query sees. `age` is that of the first.
-struct Tile { int64_t slot, count, age; };
+// See DecodeIndex in planning/decode.py.
+struct DecodeIndex {
+  const int64_t *gathered_blocks, *rows, *query_offsets;
+  int64_t sliced, entries, queries, block_size;
+};
+
+// Consecutive slots that one query sees, and how far the first of them lies behind the query.
+struct Tile { int64_t slot, count, distance; };
 
 // Requests the next tile's cache lines a few at a time, between the sums.
 struct Prefetcher {
@@ -20,11 +26,11 @@ struct Prefetcher {
   }
 };
 
-// A running softmax for all heads of one query: [peak, total] per head, then the weighted values.
+// A running softmax for all heads of one query: [row_max, row_sum] per head, then the weighted values.
 struct Running {
-  float *peak, *total, *values;
+  float *row_max, *row_sum, *values;
   Running(const Problem& p, float* memory)
-      : peak(memory), total(peak + round_up(p.heads, W)), values(total + round_up(p.heads, W)) {}
+      : row_max(memory), row_sum(row_max + round_up(p.heads, W)), values(row_sum + round_up(p.heads, W)) {}
   static int64_t floats(const Problem& p) {
     return 2 * round_up(p.heads, W) + p.heads * p.padded_size();
   }
@@ -45,8 +51,8 @@ class Decoder {
   void run(int64_t row, const Tile* tile, const Tile* end, Running state) {
     for (int64_t h = 0; h < p.heads; ++h)
       to_lanes<T>(p.query_row(row, h, spare), p.size, query + h * size);
-    std::fill_n(state.peak, width, kNoPeak);
-    std::fill_n(state.total, Running::floats(p) - width, 0.f);
+    std::fill_n(state.row_max, width, kLowest);
+    std::fill_n(state.row_sum, Running::floats(p) - width, 0.f);
     const T *key = static_cast<const T*>(p.key), *value = static_cast<const T*>(p.value);
     for (; tile != end; ++tile) {
       const Tile& next = tile + 1 != end ? tile[1] : *tile;
@@ -129,21 +135,21 @@ class Decoder {
     const int64_t width = this->width, count = tile.count;
     for (int64_t h = 0; h < width; h += W) {
       float* column = weights + h;
-      const Vec before = load(state.peak + h), slope = load(slopes + h);
-      Vec peak = before, total = {}, back = splat(-tile.age);
+      const Vec before = load(state.row_max + h), slope = load(slopes + h);
+      Vec row_max = before, row_sum = {}, back = splat(-tile.distance);
       for (int64_t s = 0; s < count; ++s, back += 1.f) {
         const Vec logit = p.logit(load(column + s * width), slope * back);
         store(column + s * width, logit);
-        peak = larger(peak, logit);
+        row_max = larger(row_max, logit);
       }
       for (int64_t s = 0; s < count; ++s) {
-        const Vec weight = exp_negative(load(column + s * width) - peak);
+        const Vec weight = exp_negative(load(column + s * width) - row_max);
         store(column + s * width, weight);
-        total += weight;
+        row_sum += weight;
       }
-      const Vec kept = exp_negative(before - peak);
-      store(state.peak + h, peak);
-      store(state.total + h, load(state.total + h) * kept + total);
+      const Vec kept = exp_negative(before - row_max);
+      store(state.row_max + h, row_max);
+      store(state.row_sum + h, load(state.row_sum + h) * kept + row_sum);
       for (int64_t i = 0; i < std::min<int64_t>(W, p.heads - h); ++i)
         if (kept[i] != 1.f)
           for (float *v = state.values + (h + i) * size, *end = v + size; v < end; v += W)
@@ -204,20 +210,23 @@ class Decoder {
 
 // Each query's tiles, oldest first, so that a result does not depend on the path or on where the
 // blocks lie. Query i has tiles [starts[i], starts[i + 1]).
-void list_tiles(const Problem& p, int64_t most, std::vector<Tile>& tiles, std::vector<int64_t>& starts) {
-  const int64_t *block = p.index, *row = block + p.blocks, *reach = row + p.blocks;
-  std::vector<int64_t> entries;
-  for (int64_t e = 0; e < p.blocks; ++e)
-    if (row[e] < p.tokens) entries.push_back(e);
-  auto earlier = [&](int64_t a, int64_t b) { return row[a] != row[b] ? row[a] < row[b] : reach[a] > reach[b]; };
-  if (!std::is_sorted(entries.begin(), entries.end(), earlier))
-    std::sort(entries.begin(), entries.end(), earlier);
+void list_tiles(const Problem& p, const DecodeIndex& index, int64_t most, std::vector<Tile>& tiles,
+                std::vector<int64_t>& starts) {
+  struct Read { int64_t token, offset, block; };
+  std::vector<Read> reads;
+  for (int64_t e = 0; e < index.entries; ++e)
+    for (int64_t q = 0; q < index.queries; ++q)
+      if (const int64_t offset = index.query_offsets[e * index.queries + q]; offset >= 0)
+        reads.push_back({index.rows[e] * index.queries + q, offset,
+                         e < index.sliced ? e : index.gathered_blocks[e - index.sliced]});
+  auto earlier = [](const Read& a, const Read& b) { return a.token != b.token ? a.token < b.token : a.offset > b.offset; };
+  if (!std::is_sorted(reads.begin(), reads.end(), earlier)) std::sort(reads.begin(), reads.end(), earlier);
   starts.assign(p.tokens + 1, 0);
-  for (int64_t e : entries) {
-    const int64_t stop = std::min(p.block_size, reach[e] + 1);
-    for (int64_t s = std::max<int64_t>(0, reach[e] + 1 - p.window); s < stop; s += most) {
-      tiles.push_back({block[e] * p.block_size + s, std::min(most, stop - s), reach[e] - s});
-      ++starts[row[e] + 1];
+  for (const auto& [token, offset, block] : reads) {
+    const int64_t stop = std::min(index.block_size, offset + 1);
+    for (int64_t s = std::max<int64_t>(0, offset + 1 - p.window); s < stop; s += most) {
+      tiles.push_back({block * index.block_size + s, std::min(most, stop - s), offset - s});
+      ++starts[token + 1];
     }
   }
   for (int64_t i = 0; i < p.tokens; ++i) starts[i + 1] += starts[i];
@@ -229,31 +238,31 @@ void finish_row(const Problem& p, int64_t row, float* states, int64_t count, flo
   const int64_t floats = Running::floats(p), size = p.padded_size();
   const Running first(p, states);
   for (int64_t h = 0; h < p.heads; ++h) {
-    float peak = first.peak[h], total = first.total[h], *values = first.values + h * size;
+    float row_max = first.row_max[h], row_sum = first.row_sum[h], *values = first.values + h * size;
     for (int64_t i = 1; i < count; ++i) {
       const Running other(p, states + i * floats);
-      const float both = std::max(peak, other.peak[h]);
-      const float a = std::exp(peak - both), b = std::exp(other.peak[h] - both);
+      const float both = std::max(row_max, other.row_max[h]);
+      const float a = std::exp(row_max - both), b = std::exp(other.row_max[h] - both);
       for (int64_t d = 0; d < size; ++d) values[d] = values[d] * a + other.values[h * size + d] * b;
-      total = total * a + other.total[h] * b, peak = both;
+      row_sum = row_sum * a + other.row_sum[h] * b, row_max = both;
     }
-    const float factor = p.normaliser(h, peak, total);
+    const float factor = p.normaliser(h, row_max, row_sum);
     from_lanes<T>(values, p.size, factor, spare);
     p.write_row(row, h, spare);
   }
 }
 
 template <class T>
-void decode(const Problem& p) {
+void run_decode(const Problem& p, const DecodeIndex& index) {
   constexpr int64_t kTileBytes = 16384, kLeastTaskBytes = 262144;
   const int64_t slot_bytes = p.slot_size() * sizeof(T);
   const int64_t tile_slots = std::clamp<int64_t>(kTileBytes / slot_bytes / 8 * 8, 16, Decoder<T>::kMostSlots);
   std::vector<Tile> tiles;
   std::vector<int64_t> starts;
-  list_tiles(p, tile_slots, tiles, starts);
+  list_tiles(p, index, tile_slots, tiles, starts);
 
   // A query that is more than a small share of the work is cut up, so that all threads help.
-  const int64_t least = kLeastTaskBytes / (std::min(tile_slots, p.block_size) * slot_bytes) + 1;
+  const int64_t least = kLeastTaskBytes / (std::min(tile_slots, index.block_size) * slot_bytes) + 1;
   const int64_t share = std::max<int64_t>(least, tiles.size() / (p.threads > 1 ? 4 * p.threads : 1));
   struct Task { int64_t row, begin, end, state; };  // state -1: the task is the whole query
   struct Cut { int64_t row, state, count; };

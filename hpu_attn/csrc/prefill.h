@@ -29,6 +29,15 @@ INLINE void multiply(const float* a, int64_t along, int64_t across, const float*
     }
 }
 
+// See PrefillIndex in planning/prefill.py. Keys are numbered as `slots` lists them.
+struct PrefillIndex {
+  const int64_t *slots, *first_keys, *query_lens;
+  int64_t queries, context;
+
+  int64_t first_key(int64_t token) const { return token / queries * (context + queries) + first_keys[token / queries]; }
+  int64_t own_key(int64_t token) const { return (token / queries + 1) * context + token; }
+};
+
 // Rows [begin, end) of one KV head, all of one sequence. Row r is head r % group of query r / group.
 struct Rows { int64_t kv_head, begin, end; };
 
@@ -36,11 +45,12 @@ template <class T>
 class Prefiller {
  public:
   explicit Prefiller(const Problem& problem)
-      : p(problem), size(p.padded_size()), pitch(size + kChunk), first(p.index + p.blocks),
-        own(first + p.tokens), queries(kPanels * size * kPanel), outs(kPanels * size * kPanel),
+      : p(problem), size(p.padded_size()), pitch(size + kChunk),
+        queries(kPanels * size * kPanel), outs(kPanels * size * kPanel),
         keys(kKeys * pitch), values(kKeys * pitch), weights(kKeys * kPanel), spare(size) {}
 
-  void run(const Rows& rows) {
+  void run(const PrefillIndex& index, const Rows& rows) {
+    this->index = index;
     const int64_t count = round_up(rows.end - rows.begin, kPanel) / kPanel;
     for (int64_t i = 0; i < count; ++i) start_panel(rows, i);
     const int64_t stop = panels[count - 1].last_own + 1;
@@ -51,7 +61,7 @@ class Prefiller {
     for (int64_t r = rows.begin; r < rows.end; ++r) {
       const int64_t i = (r - rows.begin) / kPanel, lane = (r - rows.begin) % kPanel;
       const int64_t head = head_of(rows, r);
-      const float factor = p.normaliser(head, panels[i].peak[lane], panels[i].total[lane]);
+      const float factor = p.normaliser(head, panels[i].row_max[lane], panels[i].row_sum[lane]);
       const float* from = outs + i * size * kPanel + lane;
       for (int64_t d = 0; d < p.size; ++d) spare[d] = from[lane_of<T>(d) * kPanel] * factor;
       p.write_row(r / p.group(), head, spare);
@@ -60,24 +70,24 @@ class Prefiller {
 
  private:
   struct Panel {
-    float peak[kPanel], total[kPanel], slope[kPanel];
+    float row_max[kPanel], row_sum[kPanel], slope[kPanel];
     int32_t own[kPanel], oldest[kPanel];  // from first_oldest
     int64_t first_oldest, last_oldest, first_own, last_own;
   };
 
   int64_t head_of(const Rows& rows, int64_t r) const { return rows.kv_head * p.group() + r % p.group(); }
-  int64_t oldest(int64_t token) const { return std::max(first[token], own[token] - p.window + 1); }
+  int64_t oldest(int64_t token) const { return std::max(index.first_key(token), index.own_key(token) - p.window + 1); }
 
   void start_panel(const Rows& rows, int64_t i) {
     Panel& panel = panels[i];
     const int64_t begin = rows.begin + i * kPanel, last = std::min(begin + kPanel, rows.end) - 1;
     panel.first_oldest = oldest(begin / p.group()), panel.last_oldest = oldest(last / p.group());
-    panel.first_own = own[begin / p.group()], panel.last_own = own[last / p.group()];
+    panel.first_own = index.own_key(begin / p.group()), panel.last_own = index.own_key(last / p.group());
     for (int64_t lane = 0; lane < kPanel; ++lane) {
       // Spare lanes repeat the last row.
       const int64_t r = std::min(begin + lane, last), token = r / p.group(), head = head_of(rows, r);
-      panel.peak[lane] = kNoPeak, panel.total[lane] = 0, panel.slope[lane] = p.slopes ? p.slopes[head] : 0;
-      panel.own[lane] = own[token] - panel.first_oldest;
+      panel.row_max[lane] = kLowest, panel.row_sum[lane] = 0, panel.slope[lane] = p.slopes ? p.slopes[head] : 0;
+      panel.own[lane] = index.own_key(token) - panel.first_oldest;
       panel.oldest[lane] = oldest(token) - panel.first_oldest;
       const float* query = p.query_row(token, head, spare);
       float* to = queries + i * size * kPanel + lane;
@@ -88,8 +98,7 @@ class Prefiller {
 
   void widen_tile(int64_t kv_head, int64_t at, int64_t count) {
     for (int64_t k = 0; k < count; ++k) {
-      const int64_t slot = p.index[(at + k) / p.block_size] * p.block_size + (at + k) % p.block_size;
-      const int64_t offset = slot * p.slot_size() + kv_head * p.size;
+      const int64_t offset = index.slots[at + k] * p.slot_size() + kv_head * p.size;
       widen_row(static_cast<const T*>(p.key) + offset, keys + k * pitch);
       widen_row(static_cast<const T*>(p.value) + offset, values + k * pitch);
     }
@@ -121,55 +130,50 @@ class Prefiller {
     const Problem p = this->p;
     for (int lane = 0; lane < kPanel; lane += W) {
       float* column = weights + lane;
-      const Vec before = load(panel.peak + lane), slope = load(panel.slope + lane);
+      const Vec before = load(panel.row_max + lane), slope = load(panel.slope + lane);
       const Ints own = load<Ints>(panel.own + lane), oldest = load<Ints>(panel.oldest + lane);
       Ints position = Ints{} + int32_t(at - panel.first_oldest);
-      Vec peak = before, total = {};
+      Vec row_max = before, row_sum = {};
       for (int64_t k = 0; k < count; ++k, position += 1) {
         const Vec bias = ByPosition ? slope * __builtin_convertvector(position - own, Vec) : Vec{};
         Vec logit = p.logit(load(column + k * kPanel), bias);
         if (ByPosition) logit = (position >= oldest) & (position <= own) ? logit : splat(-INFINITY);
         store(column + k * kPanel, logit);
-        peak = larger(peak, logit);
+        row_max = larger(row_max, logit);
       }
       for (int64_t k = 0; k < count; ++k) {
-        const Vec weight = exp_negative(load(column + k * kPanel) - peak);
+        const Vec weight = exp_negative(load(column + k * kPanel) - row_max);
         store(column + k * kPanel, weight);
-        total += weight;
+        row_sum += weight;
       }
-      const Vec share = exp_negative(before - peak);
-      store(kept + lane, share), store(panel.peak + lane, peak);
-      store(panel.total + lane, load(panel.total + lane) * share + total);
+      const Vec share = exp_negative(before - row_max);
+      store(kept + lane, share), store(panel.row_max + lane, row_max);
+      store(panel.row_sum + lane, load(panel.row_sum + lane) * share + row_sum);
     }
   }
 
   const Problem& p;
   const int64_t size, pitch;  // the pitch is no power of two, so that rows spread over cache sets
-  const int64_t *first, *own;
+  PrefillIndex index{};
   Floats queries, outs, keys, values, weights, spare;
   Panel panels[kPanels];
 };
 
 template <class T>
-void prefill(const Problem& p) {
-  const int64_t *first = p.index + p.blocks, *own = first + p.tokens;
+void run_prefill(const Problem& p, const PrefillIndex& index) {
   const int64_t per_thread = round_up(p.tokens * p.heads / (2 * p.threads) + 1, kPanel);
   const int64_t most = std::min<int64_t>(kPanels * kPanel, per_thread);
   std::vector<Rows> tasks;
-  for (int64_t begin = 0, end; begin < p.tokens; begin = end) {
-    end = begin + 1;
-    if (own[begin] < 0) {
-      p.write_zeros(begin);
-      continue;
-    }
-    while (end < p.tokens && own[end] >= 0 && first[end] == first[begin]) ++end;
+  for (int64_t begin = 0; begin < p.tokens; begin += index.queries) {
+    const int64_t end = begin + index.query_lens[begin / index.queries];
+    for (int64_t token = end; token < begin + index.queries; ++token) p.write_zeros(token);
     for (int64_t g = 0; g < p.kv_heads; ++g)
       for (int64_t r = begin * p.group(); r < end * p.group(); r += most)
         tasks.push_back({g, r, std::min(r + most, end * p.group())});
   }
   // Backwards: later rows see more keys, and the threads should finish on short tasks.
   run_tasks<Prefiller<T>>(p, tasks.size(), [&](Prefiller<T>& worker, int64_t i) {
-    worker.run(tasks[tasks.size() - 1 - i]);
+    worker.run(index, tasks[tasks.size() - 1 - i]);
   });
 }
 

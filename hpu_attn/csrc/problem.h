@@ -8,15 +8,14 @@
 
 namespace {
 
-constexpr float kNoPeak = -3e38f;  // finite, so that peak - peak is 0
+constexpr float kLowest = -3e38f;  // finite, so that row_max - row_max is 0
 
 struct Problem {
   void* out;               // [tokens, heads, size]
   const void* query;       // the same
   const void *key, *value; // [slots, kv_heads, size]
-  const int64_t* index;    // see Shape.unpack in planning/shapes.py
   const float *slopes, *sinks;  // [heads] or null
-  int64_t tokens, heads, size, kv_heads, blocks, block_size, window;
+  int64_t tokens, heads, size, kv_heads, window;
   float scale, softcap, value_scale;
   int64_t threads;
   bool narrow;  // whether the query and output are bfloat16 rather than float32
@@ -51,9 +50,9 @@ struct Problem {
   }
 
   // What turns a head's weighted values into its output.
-  float normaliser(int64_t head, float peak, float total) const {
-    if (sinks) total += std::exp(sinks[head] - peak);
-    return value_scale / total;
+  float normaliser(int64_t head, float row_max, float row_sum) const {
+    if (sinks) row_sum += std::exp(sinks[head] - row_max);
+    return value_scale / row_sum;
   }
 };
 

@@ -2,16 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from hpu_attn.device.graphs import Program
 
-# Takes query [heads, tokens, size], key and value [kv_heads, slots, size], a boolean mask
-# [tokens, slots] of what is visible, and the scale.
-MaskedAttention = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
 Linear = Callable[[Tensor, Tensor | None], Tensor]  # takes the input and the bias
 
 
@@ -24,10 +22,10 @@ class Device(ABC):
     dist_backend: str
     graph_backend = "make_fx"  # what `capture` uses, for reports
     graphs_by_default = False
-    # The portable kernel works through K and V in tiles of about this many elements.
-    tile_elements = 2**29
-    # The device's own attention over dense tensors, for prompts that need only a mask.
-    masked_attention: MaskedAttention | None = None
+    # Whether each graph holds memory of its own, so that a budget can stop further captures.
+    graphs_hold_memory = True
+    # Habana's own operators, as in torch.ops.hpu, where the device has them.
+    hpu_ops: Any = None
     # Makes each module a graph of its own, which those of the same class and shapes share. Only a
     # device whose graphs take their tensors as arguments has it.
     compile_regions: Callable[[Iterable[nn.Module]], None] | None = None
@@ -58,19 +56,17 @@ class Device(ABC):
 
     def usable_memory(self, largest_step: Program, utilization: float, least: int) -> int:
         """Bytes for the cache and the graphs, given that the cache needs `least` to be of use."""
-        peak = self.peak_memory(largest_step)
-        return max(0, int((self.memory().free - peak) * utilization))
+        # Read first: the runtime keeps a step's workspace, which the peak counts already.
+        free = self.memory().free
+        return max(0, int((free - self.peak_memory(largest_step)) * utilization))
 
-    def product(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-        """[n, g, i, k] @ [n, g, k, j], summed and returned in float32.
-
-        `right` is a strided view of K or V. The factors may be rounded to `dtype`, the query's.
-        """
+    def float32_product(self, left: Tensor, right: Tensor) -> Tensor:
+        """The matrix product of two bfloat16 tensors, in float32."""
         return left.float() @ right.float()
 
-    def weigh(self, weights: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
-        """As `product`, but the result may be rounded to `dtype` too, as the output will be."""
-        return self.product(weights, values, dtype)
+    def compiling_only(self) -> AbstractContextManager[object]:
+        """Within it the device may compile programs without running them, which is quicker."""
+        return nullcontext()
 
     def packed_linear(self, weight: Tensor) -> Linear | None:
         """A faster torch.nn.functional.linear for this weight, which it copies, if there is one."""

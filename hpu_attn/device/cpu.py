@@ -17,7 +17,6 @@ _TYPICAL_ROWS = 32
 
 class CpuDevice(Device):
     dist_backend = "gloo"
-    tile_elements = 2**20  # A gathered or widened tile is read again while it is still in cache.
 
     def profile_name(self) -> str:
         return "cpu"
@@ -44,12 +43,6 @@ class CpuDevice(Device):
         # The host's memory is shared with everything else, so take a modest amount. That needs no
         # profiling run, which would take a CPU many seconds.
         return min(max(2**30, 2 * least), int(self.memory().free * utilization))
-
-    def product(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-        # One matmul over blocks and heads would first copy K or V into head-major order. One per
-        # head reads them where they lie. Narrow types are widened: a CPU rounds their products.
-        pairs = zip(left.float().unbind(1), right.float().unbind(1), strict=True)
-        return torch.stack([torch.bmm(a, b) for a, b in pairs], 1)
 
     def packed_linear(self, weight: Tensor) -> Linear | None:
         # BLAS repacks the weight on every call, which is most of the time for a decode's few rows.

@@ -10,7 +10,6 @@ from hpu_attn.device.graphs import Program, capture_on_cuda
 
 class CudaDevice(Device):
     dist_backend = "nccl"
-    graph_backend = "CUDA graphs"
     graph_backend = "CUDAGraph"
 
     def profile_name(self) -> str:

@@ -1,12 +1,12 @@
 """An Intel Gaudi."""
 
-import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from hpu_attn.device import habana
 from hpu_attn.device.base import Device, Memory
@@ -27,11 +27,12 @@ class HpuDevice(Device):
         super().__init__(torch_device)
         self._runtime = habana.load()
         self._hpu = self._runtime.hpu
-        self._sdpa = import_module("habana_frameworks.torch.hpex.kernels").FusedSDPA
+        self.hpu_ops = torch.ops.hpu
         self._compiler = Compiler()
         self.lazy: bool = self._runtime.utils.internal.is_lazy()
         self.graph_backend = "HPUGraph" if self.lazy else "torch.compile"
-        self.masked_attention = self._fused_sdpa
+        # A compiled recipe takes its memory whether or not we keep a graph for it.
+        self.graphs_hold_memory = self.lazy
         self.compile_regions = None if self.lazy else self._compiler.compile_regions
 
     def profile_name(self) -> str:
@@ -103,34 +104,27 @@ class HpuDevice(Device):
     def host_fallbacks(self) -> dict[str, int]:
         return dict(self._metric("cpu_fallback")["FallbackOps"])
 
-    def product(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-        # The matrix engine writes the dtype of `out`. torch.compile rewrites that as a bfloat16
-        # product and a cast, which rounds the logits, so there the factors are widened.
-        if dtype != torch.bfloat16 or is_compiling():
-            return super().product(left, right, dtype)
+    def float32_product(self, left: Tensor, right: Tensor) -> Tensor:
+        # The matrix engine writes the dtype of `out`. torch.compile may rewrite that as a bfloat16
+        # product and a cast, so `doctor` tries it.
         result = left.new_empty((*left.shape[:-1], right.shape[-1]), dtype=torch.float32)
-        return torch.matmul(left.to(dtype), right.to(dtype), out=result)
+        return torch.matmul(left, right, out=result)
 
-    def weigh(self, weights: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
-        if dtype == torch.bfloat16 and is_compiling():
-            return (weights.to(dtype) @ values.to(dtype)).float()
-        return self.product(weights, values, dtype)
+    @contextmanager
+    def compiling_only(self) -> Iterator[None]:
+        flags = import_module("habana_frameworks.torch.internal.bridge_config")
+        self.synchronize()  # Work that is still queued has to run.
+        # The runtime's own context manager would leave the mode on after an error.
+        before = flags.get_pt_compile_only_mode()
+        flags.set_pt_compile_only_mode(True)
+        try:
+            yield
+            self.synchronize()
+        finally:
+            flags.set_pt_compile_only_mode(before)
 
     def move_rows(self, stored: Tensor, targets: Tensor, sources: Tensor) -> None:
         move_rows(stored, targets, sources)
-
-    def _fused_sdpa(
-        self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float
-    ) -> Tensor:
-        # Its float32 softmax is for bfloat16 inputs. In float16 a hidden logit could overflow.
-        narrow = query.dtype == torch.bfloat16
-        q, k, v = ((x if narrow else x.float())[None] for x in (query, key, value))
-        mask = torch.where(visible, 0.0, -math.inf).to(q.dtype)[None, None]
-        # No dropout, not causal, and the variant that does not keep the logits.
-        output = self._sdpa.apply(
-            q, k, v, mask, 0.0, False, scale, "fp32" if narrow else "None", True
-        )
-        return output[0].to(query.dtype)
 
     def _metric(self, name: str) -> dict:
         return dict(self._hpu.metrics.metric_global(name).stats())

@@ -58,7 +58,7 @@ def _examine_device(report: Report, settings: Settings, name: str, by_argument: 
     from hpu_attn.device import native
     from hpu_attn.device.registry import device_for, profile_for
     from hpu_attn.doctor.self_check import self_checks
-    from hpu_attn.kernels.dispatch import choose_kernel
+    from hpu_attn.kernels.kernel import choose_kernel
 
     device = device_for(name)
     profile = profile_for(device)

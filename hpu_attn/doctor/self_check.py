@@ -10,18 +10,22 @@ from torch import Tensor
 from hpu_attn.cache.layout import FP8, CacheLayout
 from hpu_attn.cache.storage import KVCache
 from hpu_attn.device.base import Device
-from hpu_attn.kernels.dispatch import run_part
+from hpu_attn.kernels.arithmetic import Arithmetic, arithmetic_for
+from hpu_attn.kernels.kernel import Kernel, Part
 from hpu_attn.kernels.scoring import Scoring
 from hpu_attn.planning.batch import read_batch
 from hpu_attn.planning.planner import Planner
 from hpu_attn.profiles import Profile
 from hpu_attn.reference import dense_attention
+from hpu_attn.settings import Precision, Settings
+from hpu_attn.warmup.static_inputs import StaticInputs
 
 _HEADS, _KV_HEADS, _HEAD_SIZE, _BLOCK_SIZE, _BLOCKS = 8, 2, 64, 128, 8
 # Out of order, with holes, a shared first block and partial last blocks.
 _TABLES, _LENGTHS = [[3, 0], [3, 6, 1], [4]], [130, 300, 40]
-_PROMPT_QUERIES = [9, 20, 40]
+_PROMPT_QUERIES = [9, 20, 40]  # two chunks after cached tokens, and a whole prompt
 _TOLERANCE = 0.04  # A few roundings to bfloat16 of an output near 2.
+_FP8_TOLERANCE = 0.2  # where the queries and weights are rounded to FP8 too
 _STEPS = ("gather", "contiguous", "prefill")
 
 
@@ -33,13 +37,16 @@ def self_checks(
     device: Device, profile: Profile, kernel: str
 ) -> Iterator[tuple[str, Callable[[], str]]]:
     """Each check's name, and a function that says what it saw or else raises."""
+    arithmetic = arithmetic_for(device, Settings.from_env().precision())
     for step in _STEPS:
-        trial = partial(_Trial, device, profile, kernel, step)
+        trial = partial(_Trial, device, profile, kernel, arithmetic, step)
         yield step, partial(_directly, trial)
         yield f"{step}, beside NaN", partial(_directly, trial, spoil_last=True)
         if profile.fp8_max is not None:
             yield f"{step}, FP8 cache", partial(_directly, partial(trial, FP8))
         yield f"{step}, graph replay", partial(_from_a_graph, trial)
+    if device.hpu_ops is not None:
+        yield "VLLM_FP32_SOFTMAX", partial(_try_float32_logits, device)
     yield "host fallbacks", partial(_no_fallbacks, device)
 
 
@@ -51,28 +58,30 @@ class _Trial:
         device: Device,
         profile: Profile,
         kernel: str,
+        arithmetic: Arithmetic,
         step: str,
         stored: torch.dtype = torch.bfloat16,
     ) -> None:
-        self.device, self._kernel, self._stored = device, kernel, stored
+        self.device, self._stored = device, stored
         where = device.torch_device
         layout = CacheLayout(_BLOCKS, _BLOCK_SIZE, _KV_HEADS, _HEAD_SIZE, stored, where)
         self._cache = KVCache(layout)
         self._counts = _PROMPT_QUERIES if step == "prefill" else [1] * len(_LENGTHS)
         batch = read_batch(_TABLES, _LENGTHS, self._counts, _BLOCKS, _BLOCK_SIZE)
-        [self._part] = Planner(profile, step == "contiguous", None).plan(batch).parts
-        self._index = torch.tensor(self._part.shape.idle_index(), device=where)
+        self._plans = Planner(profile, step == "contiguous", None).plan(batch).parts
+        self._indices = StaticInputs([plan.shape.idle_index() for plan in self._plans], where)
         self._slots = torch.arange(layout.num_slots).to(where)
         zeros = partial(torch.zeros, dtype=torch.bfloat16, device=where)
         self._query, self._output = (zeros(sum(self._counts), _HEADS, _HEAD_SIZE) for _ in range(2))
         self._key, self._value = (zeros(layout.num_slots, _KV_HEADS, _HEAD_SIZE) for _ in range(2))
-        self._scoring = Scoring(_HEAD_SIZE**-0.5)
+        self._kernel = Kernel(kernel, layout, _HEADS, Scoring(_HEAD_SIZE**-0.5), arithmetic)
+        in_fp8 = step != "prefill" and arithmetic.multiplies_in_fp8(torch.bfloat16, stored)
+        self._tolerance = _FP8_TOLERANCE if in_fp8 else _TOLERANCE
 
     def program(self) -> None:
         self._cache.store(self._key, self._value, self._slots)
-        shape, index = self._part.shape, self._index
-        output = run_part(self._kernel, self._query, self._cache, shape, index, self._scoring)
-        self._output.copy_(output)
+        parts = [Part(x.shape, self._indices.tensors[i], {}) for i, x in enumerate(self._plans)]
+        self._output.copy_(self._kernel.run(self._query, self._cache, parts))
 
     def error(self, run: Callable[[], None], seed: int, spoil_last: bool = False) -> float:
         """Load fresh inputs, `run`, and compare. A spoilt sequence is left out of the result."""
@@ -89,14 +98,14 @@ class _Trial:
         self._key.copy_(content[0])
         self._value.copy_(content[1])
         self._query.copy_(query)
-        self._index.copy_(torch.from_numpy(self._part.index))
+        self._indices.load([plan.index for plan in self._plans])
         self._output.fill_(math.nan)
         run()
         self.device.synchronize()
         expected = torch.cat([dense_attention(rows, *content[:, own]) for rows, own in compared])
         error = float((self._output.cpu()[: len(expected)].double() - expected).abs().max())
-        if not error <= _TOLERANCE:
-            raise CheckFailure(f"the error is {error:.2g}, where {_TOLERANCE} is allowed")
+        if not error <= self._tolerance:
+            raise CheckFailure(f"the error is {error:.2g}, where {self._tolerance} is allowed")
         return error
 
 
@@ -119,6 +128,27 @@ def _from_a_graph(make: Callable[[], _Trial]) -> str:
     if late := trial.device.compilations() - compiled:
         raise CheckFailure(f"a replay caused {late} more compilations")
     return f"error {max(first, second):.1e}"
+
+
+def _try_float32_logits(device: Device) -> str:
+    """Whether the level that this flag asks for keeps its promise. Neither answer is a fault."""
+    arithmetic, where = arithmetic_for(device, Precision.FLOAT32), device.torch_device
+    # The logits are 256 and 257, which bfloat16 cannot tell apart.
+    query = torch.ones(1, 2, 4, 2, dtype=torch.bfloat16).to(where)
+    keys = torch.tensor([[256, 256], [0, 1]], dtype=torch.bfloat16).repeat(1, 2, 1, 1).to(where)
+    logits = torch.zeros(1, 2, 4, 2).to(where)
+
+    def program() -> None:
+        logits.copy_(arithmetic.products(query, keys))
+
+    device.capture(program)()
+    device.synchronize()
+    if logits.cpu()[0, 0, 0].tolist() == [256, 257]:
+        return f"its logits stay in float32 under {device.graph_backend}"
+    return (
+        f"its logits are rounded to bfloat16 under {device.graph_backend}; "
+        "HPU_ATTN_EXACT_LOGITS=true keeps them"
+    )
 
 
 def _no_fallbacks(device: Device) -> str:

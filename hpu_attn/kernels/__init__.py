@@ -1,1 +1,1 @@
-"""The kernels: each serves one part of a plan."""
+"""The attention kernels. `kernel.Kernel` is the one way to run them."""

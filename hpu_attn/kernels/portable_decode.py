@@ -1,60 +1,111 @@
-"""Decode as static-shape tensor operations. The two paths differ only in how they fetch."""
+"""Decode as static-shape tensor operations. The two paths differ only in how they fetch.
 
-from collections.abc import Sequence
+Decode is bound by memory, so what counts is each pass over the logits or over the entries' results.
+Tensors are [entries or rows, kv_heads, queries, group, keys or head_size].
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hpu_attn.cache.storage import KVCache
+from hpu_attn.kernels.arithmetic import Arithmetic
 from hpu_attn.kernels.scoring import Scoring
-from hpu_attn.kernels.softmax import Partial, attend, finish, merge_rows
-from hpu_attn.planning.shapes import Shape
+from hpu_attn.kernels.softmax import HIDDEN, TINY, joined, max_by_row, sum_by_row
+from hpu_attn.planning.decode import DecodeIndex, DecodeShape
 
 
-def decode(query: Tensor, cache: KVCache, shape: Shape, index: Tensor, scoring: Scoring) -> Tensor:
+class DecodeMasks(NamedTuple):
+    """What all layers of a step derive from its index alike."""
+
+    hidden: Tensor  # [entries, 1, queries, 1, block_size]
+    distances: Tensor | None  # the same shape, for ALiBi
+    one_hot: Tensor | None  # [rows, entries]: which entries are each row's
+
+
+def decode_masks(
+    shape: DecodeShape,
+    index: DecodeIndex,
+    block_size: int,
+    dtype: torch.dtype,
+    scoring: Scoring,
+    arithmetic: Arithmetic,
+) -> DecodeMasks:
+    offsets = index.query_offsets[:, None, :, None, None]
+    slots = torch.arange(block_size, device=offsets.device)
+    one_hot = None
+    if arithmetic.merges_by_product:
+        rows = torch.arange(shape.rows, device=offsets.device)
+        one_hot = (rows[:, None] == index.rows).to(arithmetic.merge_dtype(dtype))
+    if scoring.window is None and scoring.slopes is None:
+        return DecodeMasks(slots > offsets, None, one_hot)
+    distances = offsets - slots
+    for_alibi = None if scoring.slopes is None else distances.float()
+    return DecodeMasks(scoring.hidden(distances), for_alibi, one_hot)
+
+
+def decode(
+    query: Tensor,
+    cache: KVCache,
+    shape: DecodeShape,
+    index: DecodeIndex,
+    masks: DecodeMasks,
+    scoring: Scoring,
+    arithmetic: Arithmetic,
+) -> Tensor:
     """[shape.tokens, heads, head_size] in and out."""
-    layout, device = cache.layout, cache.device
-    block, row, reach = shape.unpack(index)
-    grouped = query.unflatten(1, (layout.num_kv_heads, -1))
-    # Entries that nobody owns belong to one more row, which is dropped at the end.
-    grouped = torch.cat([grouped, torch.zeros_like(grouped[:1])])
-    # No temporary outgrows the device's tile: neither fetched blocks nor a stretch's logits.
-    per_fetch = max(1, device.tile_elements // layout.block_elements)
-    per_stretch = max(1, device.tile_elements // (2 * query.shape[1] * layout.block_size))
+    layout, dtype, rows = cache.layout, query.dtype, index.rows
+    in_fp8 = arithmetic.multiplies_in_fp8(dtype, layout.dtype)
+    scale = scoring.scale if in_fp8 else scoring.scale * cache.key_scale
+    query, scale = arithmetic.as_factor(query, scale)
+    if in_fp8:
+        query = arithmetic.to_fp8(query)
+    query = query.reshape(shape.rows, shape.queries, layout.num_kv_heads, -1, layout.head_size)
+    by_entry = query.transpose(1, 2).flatten(2, 3).index_select(0, rows)
 
-    def read(start: int, stop: int) -> Partial:
-        entries = slice(start, stop)
+    def fetch(stored: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Runs of entries, and their blocks as [entries, kv_heads, block_size, head_size]."""
+        blocks = stored.unflatten(0, (-1, layout.block_size))
+        step = max(1, arithmetic.tile_elements // layout.block_elements)
+        in_place = max(1, shape.sliced) if arithmetic.reads_slices_whole else step
+        for start in range(0, shape.sliced, in_place):
+            entries = slice(start, min(start + in_place, shape.sliced))
+            yield entries, blocks[entries].transpose(1, 2)
+        for start in range(0, shape.gathered, step):
+            ids = index.gathered_blocks[start : start + step]
+            entries = slice(shape.sliced + start, shape.sliced + start + step)
+            yield entries, blocks.index_select(0, ids).transpose(1, 2)
 
-        def fetch(stored: Tensor, tile: slice) -> Tensor:
-            """[entries, kv_heads, block_size, size]: a view of the span, or a gathered copy."""
-            blocks = stored.unflatten(0, (-1, layout.block_size))
-            if stop <= shape.span:
-                return blocks[entries][tile].transpose(1, 2)
-            return blocks.index_select(0, block[entries][tile]).transpose(1, 2)
+    products = joined(
+        [arithmetic.products(by_entry[e], k.mT, cache.key_scale) for e, k in fetch(cache.key)]
+    )
+    logits = scoring.logits(products.unflatten(2, (shape.queries, -1)), scale, masks.distances)
+    # Select, not add: a stale key may give a NaN logit, and NaN - inf is NaN.
+    block_max = logits.masked_fill_(masks.hidden, HIDDEN).amax(-1, keepdim=True)
+    row_max = max_by_row(block_max, rows, shape.rows)
+    shift = row_max.index_select(0, rows)
+    # With the row's maximum taken before the exp, the entries' results add up as they are. FP8
+    # lacks the range for that, so there each block takes its own, and is rescaled afterwards.
+    weights = arithmetic.exp_(logits.sub_(block_max if in_fp8 else shift))
+    weights = arithmetic.as_weights(weights, dtype)
+    sums = weights.sum(-1, keepdim=True, dtype=torch.float32)
+    values = joined([arithmetic.weigh(weights[e].flatten(2, 3), v) for e, v in fetch(cache.value)])
+    values = values.unflatten(2, (shape.queries, -1))
+    if in_fp8:
+        share = (block_max - shift).exp_().to(values.dtype)
+        values, sums = values.mul_(share), sums.mul_(share)
 
-        def weigh(weights: Tensor) -> Tensor:
-            return _joined(
-                [device.weigh(weights[t], fetch(cache.value, t), query.dtype) for t in tiles]
-            )
-
-        tiles = [slice(i, i + per_fetch) for i in range(0, stop - start, per_fetch)]
-        queries = grouped.index_select(0, row[entries])
-        products = _joined(
-            [device.product(queries[t], fetch(cache.key, t).mT, query.dtype) for t in tiles]
-        )
-        age = reach[entries, None, None, None] - torch.arange(
-            layout.block_size, device=query.device
-        )
-        return attend(scoring.logits(products, age, cache.key_scale), scoring.visible(age), weigh)
-
-    stretches = [
-        read(i, min(i + per_stretch, end))
-        for start, end in ((0, shape.span), (shape.span, shape.blocks))
-        for i in range(start, end, per_stretch)
-    ]
-    merged = merge_rows(Partial(*map(_joined, zip(*stretches, strict=True))), row, shape.tokens + 1)
-    return finish(merged, scoring.sinks, cache.value_scale)[:-1].flatten(1, 2).to(query.dtype)
-
-
-def _joined(pieces: Sequence[Tensor]) -> Tensor:
-    return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces))
+    row_sum = sum_by_row(sums, rows, shape.rows, TINY)
+    if scoring.sinks is not None:
+        row_sum = row_sum + scoring.sink_weights(row_max)
+    if cache.value_scale != 1:
+        row_sum = row_sum / cache.value_scale
+    if masks.one_hot is None:
+        merged = sum_by_row(values, rows, shape.rows)
+    else:
+        # 0 * NaN would reach every row, so only finite numbers enter the product. A row that saw
+        # a NaN still has it in its sum.
+        merged = (masks.one_hot @ values.nan_to_num_().flatten(1)).view(-1, *values.shape[1:])
+    return (merged / row_sum).to(dtype).transpose(1, 2).reshape(shape.tokens, -1, layout.head_size)

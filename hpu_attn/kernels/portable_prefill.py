@@ -1,110 +1,78 @@
-"""Prefill over paged context as static-shape tensor operations, one tile at a time."""
+"""Prefill over paged context as static-shape tensor operations, one tile of queries at a time.
 
-import math
-from collections.abc import Callable
+Tensors are [rows, kv_heads, queries, group, keys or head_size].
+"""
+
 from functools import reduce
 
 import torch
 from torch import Tensor
 
 from hpu_attn.cache.storage import KVCache
-from hpu_attn.device.base import MaskedAttention
+from hpu_attn.kernels import fused_sdpa
+from hpu_attn.kernels.arithmetic import Arithmetic
+from hpu_attn.kernels.prefill_masks import Piece, PrefillMasks, Tile, distances_of, uses_fused_sdpa
 from hpu_attn.kernels.scoring import Scoring
-from hpu_attn.kernels.softmax import Partial, attend, finish, merge_pair
-from hpu_attn.planning.batch import Ints
-from hpu_attn.planning.shapes import Shape
+from hpu_attn.kernels.softmax import HIDDEN, Partial, joined, merge
+from hpu_attn.planning.prefill import PrefillIndex, PrefillShape
 
 
 def prefill(
     query: Tensor,
     cache: KVCache,
-    shape: Shape,
-    index: Tensor,
+    shape: PrefillShape,
+    index: PrefillIndex,
+    masks: PrefillMasks,
     scoring: Scoring,
-    host_index: Ints | None = None,
+    arithmetic: Arithmetic,
 ) -> Tensor:
-    """[shape.tokens, heads, head_size] in and out.
+    """[shape.tokens, heads, head_size] in and out."""
+    layout, dtype, scale = cache.layout, query.dtype, scoring.scale * cache.key_scale
+    fused = uses_fused_sdpa(scoring, arithmetic)
+    if not fused:
+        query, scale = arithmetic.as_factor(query, scale)
+    query = query.reshape(shape.rows, shape.queries, layout.num_kv_heads, -1, layout.head_size)
+    query = query.transpose(1, 2)
 
-    `host_index` lets it skip the tiles that are wholly masked. A graph cannot: it serves every
-    index of its shape.
-    """
-    layout, device = cache.layout, cache.device
-    if device.masked_attention and scoring.is_plain:
-        return _prefill_by(device.masked_attention, query, cache, shape, index, scoring)
-    size = layout.block_size
-    blocks, first, own = shape.unpack(index)
-    # A tile's logits, heads x queries x keys, fill the device's tile.
-    tile_queries = min(shape.tokens, max(1, math.isqrt(device.tile_elements // query.shape[1])))
-    tile_blocks = max(1, device.tile_elements // (query.shape[1] * tile_queries * size))
+    def fetch(start: int, stop: int) -> list[Tensor]:
+        """K and V as [rows, kv_heads, keys, head_size]."""
+        slots = index.slots[:, start:stop].flatten()
+        copies = [stored.index_select(0, slots) for stored in (cache.key, cache.value)]
+        return [copy.unflatten(0, (shape.rows, -1)).transpose(1, 2) for copy in copies]
 
-    def by_head(multiply: Callable[..., Tensor], left: Tensor, right: Tensor) -> Tensor:
-        """[queries, kv_heads, group, k] @ [kv_heads, k, j], as one matrix per KV head."""
-        rows = left.transpose(0, 1).flatten(1, 2)
-        result = multiply(rows[:, None], right[:, None], query.dtype)[:, 0]
-        return result.unflatten(1, (len(left), -1)).transpose(0, 1)
+    def attend(tile: Tile, piece: Piece) -> Partial:
+        queries, (keys, values) = query[:, :, tile.start : tile.stop], fetch(*piece[:2])
+        mask = None if piece.mask is None else masks.masks[piece.mask]
+        if fused:
+            return fused_sdpa.masked(queries, keys, values, mask, scale, arithmetic)
+        distances = None
+        if scoring.slopes is not None:
+            distances = distances_of(shape.context, tile, piece, query.device).float()
+        by_query = (tile.stop - tile.start, -1)
+        products = arithmetic.products(queries.flatten(2, 3), keys.mT).unflatten(2, by_query)
+        logits = scoring.logits(products, scale, distances)
+        if mask is not None:  # Select, not add: a hidden key may give a NaN logit.
+            logits = logits.masked_fill_(mask, HIDDEN)
+        row_max = logits.amax(-1, keepdim=True)
+        weights = arithmetic.as_weights(arithmetic.exp_(logits.sub_(row_max)), dtype)
+        row_sum = weights.sum(-1, keepdim=True, dtype=torch.float32)
+        # V is not multiplied in FP8 here: a piece is too long for the range of FP8 weights.
+        output = arithmetic.weigh(weights.flatten(2, 3), values.to(weights.dtype))
+        return Partial(row_max.float(), row_sum, output.unflatten(2, by_query) / row_sum)
 
-    def read(queries: slice, start: int, stop: int) -> Partial:
-        keys, values = (_gather(x, blocks[start:stop], size) for x in (cache.key, cache.value))
-        slots = torch.arange(start * size, stop * size, device=query.device)
-        age = own[queries, None, None, None] - slots
-        grouped = query[queries].unflatten(1, (layout.num_kv_heads, -1))
-        products = by_head(device.product, grouped, keys.mT)
-        return attend(
-            scoring.logits(products, age, cache.key_scale),
-            scoring.visible(age) & (slots >= first[queries, None, None, None]),
-            lambda weights: by_head(device.weigh, weights, values),
-        )
+    def finish(tile: Tile) -> Tensor:
+        row_max, row_sum, output = reduce(merge, (attend(tile, piece) for piece in tile.pieces))
+        if scoring.sinks is not None:
+            output = output * (row_sum / (row_sum + scoring.sink_weights(row_max)))
+        return as_output(output)
 
-    outputs = []
-    for at in range(0, shape.tokens, tile_queries):
-        queries = slice(at, at + tile_queries)
-        seen = _blocks_seen(shape, host_index, queries, size, scoring.window)
-        pieces = (read(queries, i, min(i + tile_blocks, seen.stop)) for i in seen[::tile_blocks])
-        output = finish(reduce(merge_pair, pieces), scoring.sinks, cache.value_scale)
-        outputs.append(output.flatten(1, 2).to(query.dtype))
-    return torch.cat(outputs)
+    def as_output(output: Tensor) -> Tensor:
+        scaled = output if cache.value_scale == 1 else output * cache.value_scale
+        return scaled.to(dtype).transpose(1, 2)
 
-
-def _gather(stored: Tensor, blocks: Tensor, size: int) -> Tensor:
-    """[kv_heads, slots, head_size]"""
-    return stored.unflatten(0, (-1, size)).index_select(0, blocks).flatten(0, 1).transpose(0, 1)
-
-
-def _blocks_seen(
-    shape: Shape, host_index: Ints | None, queries: slice, size: int, window: int | None
-) -> range:
-    if host_index is None:
-        return range(shape.gathered)
-    _, first, own = shape.unpack(host_index)
-    start, last = int(first[queries][0]), int(own[queries].max())
-    if window is not None:
-        start = max(start, int(own[queries][0]) - window + 1)
-    return range(start // size, max(last, start) // size + 1)
-
-
-def _prefill_by(
-    attention: MaskedAttention,
-    query: Tensor,
-    cache: KVCache,
-    shape: Shape,
-    index: Tensor,
-    scoring: Scoring,
-) -> Tensor:
-    """Prefill through the device's own attention, which adds its mask where we would select."""
-    size = cache.layout.block_size
-    blocks, first, own = shape.unpack(index)
-    keys, values = (_gather(x, blocks, size).to(query.dtype) for x in (cache.key, cache.value))
-    slots = torch.arange(shape.gathered * size, device=query.device)
-    visible = scoring.visible(own[:, None] - slots) & (slots >= first[:, None])
-    # An added mask would let a bad key reach every query. Hide it, then spoil those that see it.
-    # A key is bad if its logits could overflow, which takes in NaN and Inf.
-    sound = keys.abs().amax((0, 2)).float() < 1e18
-    keys = torch.where(sound[:, None], keys, 0)
-    intact = (~(visible & ~sound).any(-1)).to(query.dtype)[:, None, None]
-    padding = own < 0
-    visible = visible | padding[:, None]  # A row with no visible key would be NaN.
-    scale = scoring.scale * cache.key_scale
-    output = attention(query.transpose(0, 1), keys, values, visible, scale).transpose(0, 1)
-    # 0 / 0 is the NaN, since hpu_backend cuts a graph in two at a NaN constant.
-    output = output * cache.value_scale * intact / intact
-    return torch.where(padding[:, None, None], 0, output)
+    if masks.tiles:
+        output = joined([finish(tile) for tile in masks.tiles], 1)
+    else:
+        keys, values = fetch(0, shape.queries)
+        output = as_output(fused_sdpa.causal(query, keys, values, scale, arithmetic))
+    return output.reshape(shape.tokens, -1, layout.head_size)

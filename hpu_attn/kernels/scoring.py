@@ -43,25 +43,29 @@ class Scoring:
             _per_head("sinks", sinks, heads, device, also=-math.inf),
         )
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether a scale and a mask say it all."""
-        return self.slopes is None and self.softcap is None and self.sinks is None
+    def hidden(self, distances: Tensor) -> Tensor:
+        """Which keys do not count, by the query's position less the key's."""
+        if self.window is None:
+            return distances < 0
+        return (distances < 0) | (distances >= self.window)
 
-    def visible(self, age: Tensor) -> Tensor:
-        """Which keys count, by `age`: the query's position less the key's."""
-        return age >= 0 if self.window is None else (age >= 0) & (age < self.window)
+    def logits(self, products: Tensor, scale: float, distances: Tensor | None) -> Tensor:
+        """From q.k of shape [n, kv_heads, queries, group, keys], which it may overwrite.
 
-    def logits(self, products: Tensor, age: Tensor, key_scale: float) -> Tensor:
-        """From float32 q.k of shape [n, kv_heads, group, keys], and `age` [n, 1, 1, keys]."""
-        scale = self.scale * key_scale
-        if self.softcap is None:
-            logits = products * scale
-        else:
-            logits = torch.tanh(products * (scale / self.softcap)) * self.softcap
-        if self.slopes is not None:
-            logits = logits - self.slopes.view(*products.shape[1:3], 1) * age.float()
-        return logits
+        Only ALiBi needs `distances`, which are float32 and broadcast to that shape.
+        """
+        if self.softcap is not None:
+            products = products.mul_(scale / self.softcap).tanh_().mul_(self.softcap)
+        elif scale != 1:
+            products = products.mul_(scale)
+        if self.slopes is None or distances is None:
+            return products
+        return products - self.slopes.view(products.shape[1], 1, -1, 1) * distances
+
+    def sink_weights(self, row_max: Tensor) -> Tensor:
+        """What the sinks add to the sums. `row_max` is [n, kv_heads, queries, group, 1]."""
+        assert self.sinks is not None
+        return (self.sinks.view(row_max.shape[1], 1, -1, 1) - row_max).exp()
 
 
 def _per_head(

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,18 +39,93 @@ class Batch:
     query_lens: Ints
     block_size: int
 
-    def tokens_of(self, sequences: Ints) -> tuple[Ints, Ints, Ints]:
-        """For each query of `sequences`: its place in the step, its sequence and its position."""
-        counts = self.query_lens[sequences]
-        places = ranges(starts_of(self.query_lens)[sequences], counts)
-        return places, sequences.repeat(counts), ranges(self.seq_lens[sequences] - counts, counts)
+    @classmethod
+    def compact(cls, seq_lens: Ints, query_lens: Ints, block_size: int) -> "Batch":
+        """Sequences that share nothing, and fill a cache from its first block."""
+        counts = ceil_div(seq_lens, block_size)
+        return cls(np.arange(counts.sum()), starts_of(counts), seq_lens, query_lens, block_size)
+
+    @cached_property
+    def token_starts(self) -> Ints:
+        """The index of each sequence's first query among the step's tokens."""
+        return starts_of(self.query_lens)
+
+    @property
+    def context_lens(self) -> Ints:
+        """How many of each sequence's tokens were computed before this step."""
+        return self.seq_lens - self.query_lens
+
+    def slots(self, sequences: Ints, positions: Ints) -> Ints:
+        """The cache slots of these positions. The two arrays broadcast."""
+        column, offset = np.divmod(positions, self.block_size)
+        return self.blocks[self.table_starts[sequences] + column] * self.block_size + offset
 
     def positions_and_slots(self) -> tuple[Ints, Ints]:
         """Each query's position in its sequence, and the slot that holds its key and value."""
-        _, sequences, positions = self.tokens_of(np.arange(len(self.seq_lens)))
-        column, offset = np.divmod(positions, self.block_size)
-        blocks = self.blocks[self.table_starts[sequences] + column]
-        return positions, blocks * self.block_size + offset
+        positions = ranges(self.context_lens, self.query_lens)
+        sequences = np.arange(len(self.seq_lens)).repeat(self.query_lens)
+        return positions, self.slots(sequences, positions)
+
+    def token_indices(self, chunks: "Chunks", rows: int, queries: int) -> Ints:
+        """Each query's index in the step, with a chunk to a row of `queries`. Padding is -1."""
+        first = (self.token_starts - self.context_lens)[chunks.sequences] + chunks.starts
+        indices, column = np.full((rows, queries), -1), np.arange(queries)
+        indices[: len(first)] = np.where(
+            column < chunks.lengths[:, None], first[:, None] + column, -1
+        )
+        return indices.ravel()
+
+    def waits_for(self, writers: np.ndarray) -> np.ndarray:
+        """Marks the sequences that read a block which another of `writers` fills in this step.
+
+        That happens when requests that share a prefix are admitted together.
+        """
+        sequences, size = writers.nonzero()[0], self.block_size
+        first = self.context_lens[sequences] // size
+        counts = ceil_div(self.seq_lens[sequences], size) - first
+        written = self.blocks[ranges(self.table_starts[sequences] + first, counts)]
+        readers = np.arange(len(self.seq_lens)).repeat(ceil_div(self.seq_lens, size))
+        writer = np.full(self.blocks.max() + 1, len(self.seq_lens))
+        np.minimum.at(writer, written, sequences.repeat(counts))
+        writer = writer[self.blocks]
+        waiting = readers[(writer < len(self.seq_lens)) & (writer != readers)]
+        return np.bincount(waiting, minlength=len(self.seq_lens)) > 0
+
+
+class Chunks(NamedTuple):
+    """Runs of queries. Each holds the positions from `starts` up to `stops` of one sequence."""
+
+    sequences: Ints
+    starts: Ints
+    stops: Ints
+
+    @classmethod
+    def of(cls, batch: Batch, sequences: Ints) -> "Chunks":
+        """One chunk for all the queries of each of `sequences`."""
+        return cls(sequences, batch.context_lens[sequences], batch.seq_lens[sequences])
+
+    @property
+    def lengths(self) -> Ints:
+        return self.stops - self.starts
+
+    def select(self, which: Any) -> "Chunks":
+        return Chunks(self.sequences[which], self.starts[which], self.stops[which])
+
+    def cut(self, most: int) -> "Chunks":
+        """The same queries, in chunks of at most `most`."""
+        if self.lengths.max() <= most:
+            return self
+        counts = ceil_div(self.lengths, most)
+        starts = ranges(self.starts, counts, most)
+        stops = np.minimum(starts + most, self.stops.repeat(counts))
+        return Chunks(self.sequences.repeat(counts), starts, stops)
+
+    def first_keys(self, window: int | None) -> Ints:
+        """The earliest position that any query of each chunk sees."""
+        return np.maximum(self.starts - (window - 1), 0) if window else np.zeros_like(self.starts)
+
+    def block_counts(self, window: int | None, block_size: int) -> Ints:
+        return ceil_div(self.stops, block_size) - self.first_keys(window) // block_size
 
 
 def read_batch(

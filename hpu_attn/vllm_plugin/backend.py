@@ -9,23 +9,21 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, Attention
 
 from hpu_attn.cache.storage import KVCache
 from hpu_attn.errors import InputError
-from hpu_attn.kernels.dispatch import run_part
+from hpu_attn.kernels.arithmetic import Arithmetic
+from hpu_attn.kernels.kernel import Kernel, Part
 from hpu_attn.kernels.scoring import Scoring
-from hpu_attn.planning.batch import Ints
-from hpu_attn.planning.shapes import Shape
 
 
 class Metadata(NamedTuple):
     """One forward pass. Its tokens are those of its parts, end to end."""
 
-    kernel: str
     slots: Tensor
-    parts: tuple[tuple[Shape, Tensor, Ints | None], ...]  # the last is run_part's host_index
+    parts: tuple[Part, ...]
 
 
 class LayerAttention(AttentionImpl):
     cache: KVCache  # Both are set by `attach`.
-    scoring: Scoring
+    kernel: Kernel
 
     def __init__(
         self,
@@ -56,11 +54,12 @@ class LayerAttention(AttentionImpl):
             "sinks": sinks,
         }
 
-    def attach(self, cache: KVCache) -> None:
+    def attach(self, cache: KVCache, kernel: str, arithmetic: Arithmetic) -> None:
         """Call it once the weights are loaded, since the sinks are among them."""
         self.cache = cache
         device = cache.device.torch_device
-        self.scoring = Scoring.checked(self.num_heads, device, scale=self.scale, **self._options)
+        scoring = Scoring.checked(self.num_heads, device, scale=self.scale, **self._options)
+        self.kernel = Kernel(kernel, cache.layout, self.num_heads, scoring, arithmetic)
 
     def forward(
         self,
@@ -74,7 +73,7 @@ class LayerAttention(AttentionImpl):
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
-        return self._attend(query, key, value, attn_metadata, output)
+        return output.copy_(self._attend(query, key, value, attn_metadata))
 
     def forward_unnamed(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Stands in for vLLM's Attention.forward, which looks the layer up by its name.
@@ -82,21 +81,11 @@ class LayerAttention(AttentionImpl):
         A graph that depends on the name cannot serve another layer.
         """
         query, key, value = (x.reshape(len(x), -1, self.head_size) for x in (query, key, value))
-        metadata, output = get_forward_context().attn_metadata, query.new_empty(query.shape)
-        return self._attend(query, key, value, metadata, output).flatten(1)
+        return self._attend(query, key, value, get_forward_context().attn_metadata).flatten(1)
 
-    def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, metadata: Metadata, output: Tensor
-    ) -> Tensor:
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, metadata: Metadata) -> Tensor:
         self.cache.store(key, value, metadata.slots)
-        kernel, start = metadata.kernel, 0
-        for shape, index, host_index in metadata.parts:
-            tokens = slice(start, start + shape.tokens)
-            output[tokens] = run_part(
-                kernel, query[tokens], self.cache, shape, index, self.scoring, host_index
-            )
-            start += shape.tokens
-        return output
+        return self.kernel.run(query, self.cache, metadata.parts)
 
 
 class Backend(AttentionBackend):

@@ -19,7 +19,7 @@ from hpu_attn.planning.batch import Ints
 from hpu_attn.planning.placement import Placement
 from hpu_attn.vllm_plugin.backend import LayerAttention
 from hpu_attn.vllm_plugin.options import Options
-from hpu_attn.warmup.graph_set import GraphSet, Job
+from hpu_attn.warmup.graph_set import Graph, GraphSet
 
 
 def attention_layers(config: VllmConfig) -> dict[str, LayerAttention]:
@@ -54,8 +54,8 @@ class Caches:
             sizes = num_blocks, config.cache_config.block_size, layer.num_kv_heads, layer.head_size
             layout = CacheLayout(*sizes, options.cache_dtype, options.device.torch_device)
             self.by_layer[name] = KVCache(layout)
-            layer.attach(self.by_layer[name])
-            windows.append(layer.scoring.window or math.inf)
+            layer.attach(self.by_layer[name], options.kernel, options.arithmetic)
+            windows.append(layer.kernel.scoring.window or math.inf)
         self.widest_window = None if max(windows) == math.inf else int(max(windows))
         keep_freed = config.cache_config.enable_prefix_caching
         self._placement = Placement(
@@ -65,7 +65,7 @@ class Caches:
 
     @property
     def place(self) -> Ints:
-        """Where each of vLLM's block ids lies. It changes only in `arrange`, before a step."""
+        """The physical block of each of vLLM's block ids. It changes only in `arrange`."""
         return self._placement.place
 
     def arrange(self, in_use: Ints, fresh: Ints, graphs: GraphSet | None) -> int:
@@ -73,16 +73,16 @@ class Caches:
         moves = self._placement.arrange(in_use, fresh)
         for run in in_fixed_sizes(moves, self._scratch_block):
             if graphs:
-                graphs.run(self._move_job(len(run) // 2), run)
+                graphs.run(self._move_graph(len(run) // 2), run)
             else:
                 self._copy(torch.from_numpy(run).to(next(iter(self.by_layer.values())).key.device))
         return len(moves.sources)
 
-    def move_jobs(self) -> list[Job]:
-        return [self._move_job(size) for size in reversed(MOVE_SIZES) if self._moving]
+    def move_graphs(self) -> list[Graph]:
+        return [self._move_graph(size) for size in reversed(MOVE_SIZES) if self._moving]
 
-    def _move_job(self, size: int) -> Job:
-        return Job(
+    def _move_graph(self, size: int) -> Graph:
+        return Graph(
             f"move of {size} blocks", self._copy, lambda: np.full(2 * size, self._scratch_block)
         )
 

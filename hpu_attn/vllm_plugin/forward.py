@@ -2,22 +2,26 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.sequence import IntermediateTensors
 
+from hpu_attn.kernels.kernel import Part
 from hpu_attn.planning.batch import Ints
-from hpu_attn.planning.shapes import Part, Shape
+from hpu_attn.planning.planner import PartPlan
+from hpu_attn.planning.step_time import Shape
 from hpu_attn.vllm_plugin.backend import Metadata
+from hpu_attn.vllm_plugin.caches import attention_layers
 from hpu_attn.vllm_plugin.options import Options
-from hpu_attn.warmup.graph_set import Job
+from hpu_attn.warmup.graph_set import Graph
 
 
 def compile_by_layer(model: nn.Module, options: Options) -> None:
@@ -49,15 +53,32 @@ def compile_by_layer(model: nn.Module, options: Options) -> None:
     options.device.compile_regions(regions)
 
 
-class Forward:
-    """A step may take several passes, so each writes its tokens' rows of the step's buffers.
+class Tokens(NamedTuple):
+    """One number of each kind for every token, as arrays or as tensors."""
 
-    A pass's inputs are one array: four rows per token (id, position, slot, and place in the step),
-    then each part's index. Padding has slot -1 and the place after the last.
+    ids: Any
+    positions: Any
+    slots: Any
+
+
+class _Inputs(NamedTuple):
+    tokens: Tokens
+    token_indices: Any  # in the step, which is where each token's results go
+    indices: tuple[Any, ...]  # a DecodeIndex or PrefillIndex for each part
+
+
+class Forward:
+    """A step may take several forward passes, and each writes its rows of the step's buffers.
+
+    Padding goes to the caches' scratch slot, and to one more row of those buffers.
     """
 
     def __init__(self, model: Any, config: VllmConfig, options: Options) -> None:
+        """The layers must have their caches."""
         self._model, self._config, self._options = model, config, options
+        self._kernels = [layer.kernel for layer in attention_layers(config).values()]
+        self._padding = Tokens(0, 0, self._kernels[0].layout.num_slots)
+        self._dtype = config.model_config.dtype
         self.capacity = config.scheduler_config.max_num_batched_tokens
         rows, dtype, device = (
             self.capacity + 1,
@@ -76,43 +97,41 @@ class Forward:
         else:
             self.results = between_stages()
 
-    def inputs(self, parts: Sequence[Part], per_token: Ints) -> Ints:
-        """`per_token` is [3, the step's tokens]: ids, positions and slots."""
-        rows, start = self._padding(sum(part.shape.tokens for part in parts)), 0
-        for part in parts:
-            real = slice(start, start + len(part.places))
-            rows[:3, real], rows[3, real] = per_token[:, part.places], part.places
-            start += part.shape.tokens
-        return np.concatenate([rows.ravel(), *(part.index for part in parts)])
+    def inputs(self, plans: Sequence[PartPlan], tokens: Tokens) -> _Inputs:
+        """For a forward pass over these parts of a step, which has `tokens`."""
+        order = np.concatenate([plan.token_indices for plan in plans])
+        return self._inputs(tokens, order, tuple(plan.index for plan in plans))
 
-    def job(self, shape: Shape) -> Job:
-        def idle_inputs() -> Ints:
-            return np.concatenate([self._padding(shape.tokens).ravel(), shape.idle_index()])
+    def graph(self, shape: Shape) -> Graph:
+        def idle_inputs() -> _Inputs:
+            none = Tokens(*np.zeros((3, 0), np.int64))
+            return self._inputs(none, np.full(shape.tokens, -1), (shape.idle_index(),))
 
-        return Job(shape, partial(self._run, ((shape, None),)), idle_inputs)
+        return Graph(shape, partial(self._run, (shape,)), idle_inputs)
 
-    def run_eagerly(self, parts: Sequence[Part], per_token: Ints) -> None:
-        """All parts in one pass, in their exact shapes."""
-        inputs = torch.from_numpy(self.inputs(parts, per_token)).to(
-            self._options.device.torch_device
-        )
-        self._run([(part.shape, part.index) for part in parts], inputs)
+    def run_eagerly(self, plans: Sequence[PartPlan], tokens: Tokens) -> None:
+        """All parts in one forward pass, in their exact shapes."""
+        device = self._options.device.torch_device
+        inputs = tree_map(lambda x: torch.from_numpy(x).to(device), self.inputs(plans, tokens))
+        self._run([plan.shape for plan in plans], inputs)
 
-    def _padding(self, tokens: int) -> Ints:
-        return np.array([[0], [0], [-1], [self.capacity]]).repeat(tokens, 1)
+    def _inputs(self, tokens: Tokens, order: Ints, indices: tuple[Any, ...]) -> _Inputs:
+        padded = (np.append(*pair)[order] for pair in zip(tokens, self._padding, strict=True))
+        return _Inputs(Tokens(*padded), np.where(order < 0, self.capacity, order), indices)
 
-    def _run(self, parts: Sequence[tuple[Shape, Ints | None]], inputs: Tensor) -> None:
-        tokens = sum([shape.tokens for shape, _ in parts])
-        rows, *indices = inputs.split([4 * tokens, *(shape.index_size for shape, _ in parts)])
-        ids, positions, slots, places = rows.view(4, tokens).unbind()
-        indexed = tuple((shape, indices[i], host) for i, (shape, host) in enumerate(parts))
-        received = {name: x.index_select(0, places) for name, x in self.received.items()}
-        with set_forward_context(Metadata(self._options.kernel, slots, indexed), self._config):
+    def _run(self, shapes: Sequence[Shape], inputs: _Inputs) -> None:
+        tokens, rows = inputs.tokens, inputs.token_indices
+        parts = tuple([Part(shape, inputs.indices[i], {}) for i, shape in enumerate(shapes)])
+        for part in parts:  # Here, so that the layers' graphs only read the masks.
+            for kernel in self._kernels:
+                kernel.masks(part, self._dtype)
+        received = {name: x.index_select(0, rows) for name, x in self.received.items()}
+        with set_forward_context(Metadata(tokens.slots, parts), self._config):
             output = self._model(
-                input_ids=None if received else ids,
-                positions=positions,
+                input_ids=None if received else tokens.ids,
+                positions=tokens.positions,
                 intermediate_tensors=IntermediateTensors(received) if received else None,
             )
         outputs = {"hidden_states": output} if isinstance(output, Tensor) else output.tensors
         for name, buffer in self.results.items():
-            buffer.index_copy_(0, places, outputs[name])
+            buffer.index_copy_(0, rows, outputs[name])

@@ -3,15 +3,19 @@
 from functools import partial
 from typing import Any
 
-import torch
 from vllm.config import VllmConfig
 
 from hpu_attn.planning.batch import ceil_div
-from hpu_attn.planning.shapes import Shape
+from hpu_attn.planning.buckets.design import design_buckets
+from hpu_attn.planning.buckets.limits import Limits
+from hpu_attn.planning.decode import DecodeShape
+from hpu_attn.planning.prefill import PrefillShape
+from hpu_attn.planning.step_time import Shape
 from hpu_attn.vllm_plugin.caches import Caches, cache_specs
 from hpu_attn.vllm_plugin.forward import Forward
 from hpu_attn.vllm_plugin.options import Options, limits_of
 from hpu_attn.vllm_plugin.parallel import largest_across_ranks
+from hpu_attn.warmup.static_inputs import StaticInputs
 
 
 def divide_memory(model: Any, config: VllmConfig, options: Options) -> tuple[int, int]:
@@ -29,18 +33,33 @@ def divide_memory(model: Any, config: VllmConfig, options: Options) -> tuple[int
     return usable - graph_bytes - block_bytes, graph_bytes  # One block is the caches' scratch.
 
 
+def largest_shapes(limits: Limits, options: Options) -> list[Shape]:
+    """The forward passes that take the most memory, of each kind that will be served."""
+    tokens = limits.decode_tokens
+    # A gather needs no more than one real block, and takes more memory than a slice.
+    decode = DecodeShape(tokens, 0, limits.decode_blocks(tokens))
+    if not options.bucketing:
+        chunk = limits.longest_chunk
+        rows = min(limits.max_num_batched_tokens // chunk, limits.max_num_seqs)
+        return [PrefillShape(rows, chunk, limits.longest_sequence - chunk), decode]
+    prompt = design_buckets(limits, options.settings, options.profile).prompt
+
+    def keys(shape: Shape) -> int:
+        if isinstance(shape, DecodeShape):
+            return shape.gathered * limits.block_size * shape.queries
+        return shape.context
+
+    largest = (max(prompt, key=lambda shape: shape.tokens), max(prompt, key=keys), prompt[-1])
+    return [*dict.fromkeys(largest), decode]
+
+
 def _run_largest_steps(model: Any, config: VllmConfig, options: Options, most_blocks: int) -> None:
-    """A gather needs no more than one real block, and takes more memory than a slice."""
-    device = options.device
+    device, limits = options.device, limits_of(config, most_blocks)
     Caches(config, options, num_blocks=1)
-    limits = limits_of(config, most_blocks)
     forward, tokens = Forward(model, config, options), limits.decode_tokens
-    for shape in (
-        Shape(True, limits.prompt_tokens, 0, limits.prompt_blocks),
-        Shape(False, tokens, 0, limits.decode_blocks(tokens)),
-    ):
-        job = forward.job(shape)
-        program = partial(job.program, torch.tensor(job.idle_inputs(), device=device.torch_device))
+    for graph in map(forward.graph, largest_shapes(limits, options)):
+        inputs = StaticInputs(graph.idle_inputs(), device.torch_device)
+        program = partial(graph.program, inputs.tensors)
         (device.capture(program) if options.graphs else program)()
         device.synchronize()
     if forward.is_last_stage:

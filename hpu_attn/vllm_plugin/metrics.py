@@ -15,12 +15,14 @@ from prometheus_client import REGISTRY
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hpu_attn.planning.planner import Step
+from hpu_attn.planning.planner import StepPlan
 
 _FILE_KEY = "hpu_attn_counters"
 _PATHS = ("gather", "contiguous")
 _COUNTERS = {
     "blocks_read": "Blocks that decode steps read, holes and padding included.",
+    "blocks_sliced": "Of those, the blocks read in place.",
+    "blocks_gathered": "Of those, the blocks copied by id.",
     "blocks_in_use": "Blocks that decode steps needed, once per query.",
     "tokens": "Tokens computed for requests.",
     "padding_tokens": "Tokens computed to fill buckets.",
@@ -50,12 +52,14 @@ class Counters:
     def set(self, name: str, value: int) -> None:
         self._values[_NAMES.index(name)] = value
 
-    def count_step(self, step: Step) -> None:
-        tokens = sum(len(part.places) for part in step.parts)
-        self.add("tokens", tokens)
-        self.add("padding_tokens", sum(part.shape.tokens for part in step.parts) - tokens)
-        if decode := [part for part in step.parts if not part.shape.prompt]:
+    def count_step(self, step: StepPlan) -> None:
+        tokens = sum(np.count_nonzero(part.token_indices >= 0) for part in step.parts)
+        self.add("tokens", int(tokens))
+        self.add("padding_tokens", int(sum(part.shape.tokens for part in step.parts) - tokens))
+        if decode := step.decode:
             self.add(step.path, 1)
+            self.add("blocks_sliced", sum(part.shape.sliced for part in decode))
+            self.add("blocks_gathered", sum(part.shape.gathered for part in decode))
             for name, amount in (
                 ("blocks_read", sum(part.shape.blocks for part in decode)),
                 ("blocks_in_use", sum(part.blocks_in_use for part in decode)),

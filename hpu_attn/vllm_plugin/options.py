@@ -9,7 +9,8 @@ from hpu_attn.cache.fp8 import fp8_max
 from hpu_attn.cache.layout import FP8
 from hpu_attn.device.base import Device
 from hpu_attn.device.registry import profile_for
-from hpu_attn.kernels.dispatch import choose_kernel
+from hpu_attn.kernels.arithmetic import Arithmetic, arithmetic_for
+from hpu_attn.kernels.kernel import choose_kernel
 from hpu_attn.planning.buckets.limits import Limits
 from hpu_attn.profiles import Profile
 from hpu_attn.settings import Settings
@@ -25,6 +26,7 @@ class Options:
     settings: Settings
     profile: Profile
     kernel: str
+    arithmetic: Arithmetic
     cache_dtype: torch.dtype
     graphs: bool
     bucketing: bool
@@ -46,6 +48,7 @@ def resolve_options(config: "VllmConfig", device: Device) -> Options:
         settings,
         profile,
         kernel,
+        arithmetic_for(device, settings.precision(config.model_config.hf_config.model_type)),
         FP8 if fp8 else config.model_config.dtype,
         graphs,
         bucketing=settings.pads(graphs, device.graphs_by_default),

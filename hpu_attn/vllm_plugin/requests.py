@@ -34,7 +34,6 @@ class Scheduled:
     position: int  # of its first token in the sequence
     tokens: list[int]  # the drafts come last
     drafts: list[int]
-    admitted: bool  # it starts or resumes in this step
 
     @property
     def end(self) -> int:
@@ -60,7 +59,7 @@ class Requests:
         for id in output.preempted_req_ids or ():
             if id in self._by_id:
                 self._by_id[id].blocks = _NO_BLOCKS
-        positions, admitted, fresh = {}, set(), [_NO_BLOCKS]
+        positions, fresh = {}, [_NO_BLOCKS]
         if orders := output.kv_connector_metadata:
             for id, ids in orders.loaded_ids().items():
                 self._loaded[id] = np.array(ids, np.int64)
@@ -69,7 +68,6 @@ class Requests:
         def admit(request: Request, blocks: list[int], position: int) -> None:
             request.blocks = np.array(blocks, np.int64)
             fresh.append(request.blocks[ceil_div(position, self._block_size) :])
-            admitted.add(request.id)
             self._loaded.pop(request.id, None)
 
         for new in output.scheduled_new_reqs:
@@ -104,7 +102,7 @@ class Requests:
             # for them, since a draft stands only if it is also drawn.
             drafts = [max(draft, 0) for draft in output.scheduled_spec_decode_tokens.get(id, [])]
             tokens = request.tokens[position : position + count - len(drafts)] + drafts
-            step.append(Scheduled(request, place, position, tokens, drafts, id in admitted))
+            step.append(Scheduled(request, place, position, tokens, drafts))
             place += count
         return step, np.concatenate(fresh)
 

@@ -12,13 +12,12 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.kv_connector_model_runner_mixin import KVConnectorModelRunnerMixin
 
-from hpu_attn.planning.batch import Ints
 from hpu_attn.planning.buckets.design import design_buckets
-from hpu_attn.planning.planner import Planner, Step
+from hpu_attn.planning.planner import Planner, StepPlan
 from hpu_attn.vllm_plugin import parallel
 from hpu_attn.vllm_plugin.caches import Caches
 from hpu_attn.vllm_plugin.drafts import Drafts
-from hpu_attn.vllm_plugin.forward import Forward
+from hpu_attn.vllm_plugin.forward import Forward, Tokens
 from hpu_attn.vllm_plugin.metrics import Counters
 from hpu_attn.vllm_plugin.options import Options, limits_of
 from hpu_attn.vllm_plugin.requests import Requests, Scheduled
@@ -35,9 +34,10 @@ class Runner:
         self._config, self._options = config, options
         settings, limits = options.settings, limits_of(config, num_blocks)
         self._buckets = (
-            design_buckets(limits, settings, options.profile) if options.bucketing else []
+            design_buckets(limits, settings, options.profile) if options.bucketing else None
         )
-        spans = sorted({shape.span for shape in self._buckets if shape.span > shape.gathered})
+        decode = self._buckets.decode if self._buckets else ()
+        spans = sorted({shape.sliced for shape in decode if not shape.gathered})
         self.caches = Caches(config, options, num_blocks, spans)
         self._planner = Planner(
             options.profile, settings.contiguous, self.caches.widest_window, self._buckets
@@ -66,9 +66,9 @@ class Runner:
         if not self._options.settings.skip_warmup:
             self._warm_up_outside_graphs()
         # Prompts first: their activations are the largest.
-        shapes = sorted(self._buckets, key=lambda shape: shape.prompt)[::-1]
-        jobs = [*map(self._forward.job, shapes), *self.caches.move_jobs()]
-        self._graphs.warm_up(jobs, graph_bytes, progress=self._config.parallel_config.rank == 0)
+        shapes = [*reversed(self._buckets.prompt), *reversed(self._buckets.decode)]
+        graphs = [*map(self._forward.graph, shapes), *self.caches.move_graphs()]
+        self._graphs.warm_up(graphs, graph_bytes, progress=self._config.parallel_config.rank == 0)
 
     def execute(self, output: SchedulerOutput) -> ModelRunnerOutput | None:
         """None means that `sample` is to be called."""
@@ -134,29 +134,25 @@ class Runner:
     def close(self) -> None:
         self._counters.close()
 
-    def _plan(self, step: list[Scheduled]) -> tuple[Step, Ints]:
+    def _plan(self, step: list[Scheduled]) -> tuple[StepPlan, Tokens]:
         batch = self._requests.batch(step, self.caches.place)
         decoding = np.array([len(work.tokens) == 1 + len(work.drafts) for work in step])
-        if self._buckets:
-            # Passes run one after another, decode first. A request admitted in this step may share
-            # blocks that an earlier one is still computing, so it keeps its turn among the prompts.
-            decoding &= ~np.array([work.admitted for work in step])
         plan = self._planner.plan(batch, decoding)
         self._counters.count_step(plan)
-        if decoding.any():
+        if plan.decode:
             self._reason = plan.reason
         ids = np.fromiter(chain.from_iterable(work.tokens for work in step), np.int64)
-        return plan, np.stack([ids, *batch.positions_and_slots()])
+        return plan, Tokens(ids, *batch.positions_and_slots())
 
-    def _run(self, plan: Step, per_token: Ints) -> None:
-        forward, tokens = self._forward, per_token.shape[1]
-        rows = next((size for size in self._transfer_sizes if size >= tokens), tokens)
+    def _run(self, plan: StepPlan, tokens: Tokens) -> None:
+        forward, count = self._forward, len(tokens.ids)
+        rows = next((size for size in self._transfer_sizes if size >= count), count)
         parallel.receive_from_previous_stage(forward.received, rows)
         if self._buckets:
             for part in plan.parts:
-                self._graphs.run(forward.job(part.shape), forward.inputs([part], per_token))
+                self._graphs.run(forward.graph(part.shape), forward.inputs([part], tokens))
         else:
-            forward.run_eagerly(plan.parts, per_token)
+            forward.run_eagerly(plan.parts, tokens)
         if not self._forward.is_last_stage:
             parallel.send_to_next_stage(forward.results, rows)
 

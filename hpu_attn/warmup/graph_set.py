@@ -1,33 +1,32 @@
-"""The graphs of one model: one way to run a job, for warm-up, capture and serving."""
+"""The graphs of one model: one way to run a program, for warm-up, capture and serving."""
 
 import logging
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from hpu_attn.device.base import Device
 from hpu_attn.device.graphs import Program
 from hpu_attn.errors import CompilationError, InputError
-from hpu_attn.planning.batch import Ints
 from hpu_attn.settings import Settings
+from hpu_attn.warmup.static_inputs import StaticInputs
 
 logger = logging.getLogger(__name__)
 
 
-class Job(NamedTuple):
-    """Device work of one fixed shape, steered by one array of integers."""
+class Graph(NamedTuple):
+    """Device work of one fixed shape, steered by named tensors."""
 
     key: Hashable  # its str() names the shape in logs
-    program: Callable[[Tensor], None]
+    program: Callable[[Any], None]
     # Inputs with which the program changes nothing. A capture runs on these, since it may run the
     # program any number of times.
-    idle_inputs: Callable[[], Ints]
+    idle_inputs: Callable[[], Any]
+    inputs_key: Hashable = None  # Graphs that give the same one share their inputs' buffers.
 
 
 @dataclass(frozen=True)
@@ -45,9 +44,9 @@ class WarmUpSummary:
 
 
 class GraphSet:
-    """With `capture` off, jobs run eagerly on the same static buffers.
+    """With `capture` off, programs run eagerly on the same static buffers.
 
-    `agree` gives the largest of all ranks' numbers. Ranks must capture the same jobs, or their
+    `agree` gives the largest of all ranks' numbers. Ranks must capture the same graphs, or their
     collectives would fall out of step.
     """
 
@@ -61,49 +60,58 @@ class GraphSet:
         if settings.skip_warmup and settings.full_warmup:
             raise InputError("VLLM_SKIP_WARMUP and VLLM_FULL_WARMUP are both true. Unset one.")
         self._device, self._settings, self._capture, self._agree = device, settings, capture, agree
-        self._ready: dict[Hashable, tuple[Tensor, Program]] = {}
+        self._ready: dict[Hashable, tuple[StaticInputs, Program]] = {}
+        self._shared_inputs: dict[Hashable, StaticInputs] = {}
         self._compiled_before = device.compilations()
         self.late_compilations = 0
 
-    def warm_up(self, jobs: Sequence[Job], budget: int, progress: bool = True) -> WarmUpSummary:
-        """Compile `jobs` in order, and capture them until their graphs take `budget` bytes.
+    def warm_up(self, graphs: Sequence[Graph], budget: int, progress: bool = True) -> WarmUpSummary:
+        """Compile `graphs` in order, and capture them until they take `budget` bytes.
 
-        Put the largest first: the others then reuse its memory.
+        Put the largest first: the others then reuse its memory. Under torch.compile all are
+        captured, since leaving one out would save nothing.
         """
-        started, before = time.perf_counter(), self._device.bytes_in_use()
-        jobs = [] if self._settings.skip_warmup else [j for j in jobs if j.key not in self._ready]
+        device, skip = self._device, self._settings.skip_warmup
+        started, before = time.perf_counter(), device.bytes_in_use()
+        graphs = [graph for graph in graphs if not skip and graph.key not in self._ready]
         captured = used = 0
-        for job in tqdm(jobs, "Warming up", unit="shape", disable=not (jobs and progress)):
-            capture = self._capture and not self._agree(int(used >= budget))
-            self._prepare(job, capture)
-            if capture:
-                captured, used = captured + 1, max(0, self._device.bytes_in_use() - before)
-        self._compiled_before = self._device.compilations()
-        summary = WarmUpSummary(len(jobs), captured, time.perf_counter() - started, used)
-        logger.info(
-            "%s", "Warm-up is off (VLLM_SKIP_WARMUP)." if self._settings.skip_warmup else summary
-        )
-        if self._capture and captured < len(jobs):
+        with device.compiling_only():
+            for graph in tqdm(graphs, "Warming up", unit="shape", disable=skip or not progress):
+                spent = device.graphs_hold_memory and used >= budget
+                capture = self._capture and not self._agree(int(spent))
+                self._prepare(graph, capture)
+                if capture:
+                    captured, used = captured + 1, max(0, device.bytes_in_use() - before)
+        self._compiled_before = device.compilations()
+        summary = WarmUpSummary(len(graphs), captured, time.perf_counter() - started, used)
+        logger.info("%s", "Warm-up is off (VLLM_SKIP_WARMUP)." if skip else summary)
+        if self._capture and captured < len(graphs):
             self._capture = False
             logger.warning(
                 "%d shapes run without a graph, since the budget of %.0f MiB is spent. "
                 "Raise VLLM_GRAPH_RESERVED_MEM to capture them.",
-                len(jobs) - captured,
+                len(graphs) - captured,
+                budget / 2**20,
+            )
+        elif used > budget:
+            logger.warning(
+                "The graphs take %.0f MiB, where %.0f MiB were kept for them. Raise "
+                "VLLM_GRAPH_RESERVED_MEM, or serving may run out of memory.",
+                used / 2**20,
                 budget / 2**20,
             )
         return summary
 
-    def run(self, job: Job, inputs: Ints) -> None:
-        if job.key not in self._ready:
-            self._count_late(job.key, 1)
-            self._prepare(job, self._capture)
+    def run(self, graph: Graph, inputs: Any) -> None:
+        if graph.key not in self._ready:
+            self._count_late(graph.key, 1)
+            self._prepare(graph, self._capture)
             self._compiled_before = self._device.compilations()
-        buffer, replay = self._ready[job.key]
-        # A blocking copy from a fresh array: there is no staging buffer to refill too early.
-        buffer.copy_(torch.from_numpy(inputs))
+        static, replay = self._ready[graph.key]
+        static.load(inputs)
         replay()
         self._device.end_step()
-        self.check_for_compilation(job.key)
+        self.check_for_compilation(graph.key)
 
     def check_for_compilation(self, during: object) -> None:
         """Account for anything that the device has compiled since the last check."""
@@ -112,15 +120,18 @@ class GraphSet:
         if count:
             self._count_late(during, count)
 
-    def _prepare(self, job: Job, capture: bool) -> None:
-        with torch.inference_mode(False):
-            buffer = torch.tensor(job.idle_inputs(), device=self._device.torch_device)
-        program: Program = partial(job.program, buffer)
+    def _prepare(self, graph: Graph, capture: bool) -> None:
+        idle, sharing = graph.idle_inputs(), graph.inputs_key or graph.key
+        if sharing not in self._shared_inputs:
+            self._shared_inputs[sharing] = StaticInputs(idle, self._device.torch_device)
+        static = self._shared_inputs[sharing]
+        static.load(idle)  # A card compiles these copies too.
+        program: Program = partial(graph.program, static.tensors)
         replay = self._device.capture(program) if capture else program
         replay()  # Some back ends compile on the first call.
         self._device.end_step()
         self._device.synchronize()
-        self._ready[job.key] = buffer, replay
+        self._ready[graph.key] = static, replay
 
     def _count_late(self, shape: object, count: int) -> None:
         self.late_compilations += count

@@ -11,10 +11,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
-from hpu_attn.compat import default_path, flat_pa
+from hpu_attn.compat import default_path, flat_pa, level
 from hpu_attn.compat.drop_in import install, status
 from hpu_attn.errors import InputError
+from hpu_attn.settings import Precision
 from hpu_attn.vllm_plugin import register_drop_in
 
 FLAG = "VLLM_CONTIGUOUS_PA"
@@ -53,6 +55,7 @@ def environment():
     os.environ["HPU_ATTN_DROP_IN"] = "true"
     os.environ.pop("VLLM_PLUGINS", None)
     yield
+    level._HOSTS.clear()
     os.environ.clear()
     os.environ.update(before)
     for module in [name for name in sys.modules if name.partition(".")[0] in HOMES]:
@@ -141,6 +144,49 @@ def test_a_known_host_is_patched_with_one_line_of_log(add_host, log, name, gener
     assert host("ops").flat_pa is flat_pa
     (line,) = log.messages
     assert f"replaced flat_pa in {name}" in line
+
+
+CACHE = """
+class VLLMKVCache:
+    def forward(self, input, cache, slot_mapping):
+        cache[slot_mapping] = input
+"""
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn])
+@pytest.mark.parametrize("is_v_cache", [True, False, None])
+def test_the_hosts_v_is_kept_finite(add_host, tmp_path, dtype, is_v_cache):
+    host = add_host()
+    (tmp_path / "vllm_gaudi/extension/utils.py").write_text(CACHE)
+    install()
+    module, cache = host("utils").VLLMKVCache(), torch.zeros(3, dtype=dtype)
+    if is_v_cache is not None:
+        module.is_v_cache = is_v_cache
+    module.forward(torch.tensor([2, torch.nan]).to(dtype), cache, slice(1, 3))
+    keeps_nan = is_v_cache is False and dtype.itemsize > 1  # A key's NaN shows in its request.
+    expected = torch.tensor([0, 2.0, torch.nan if keeps_nan else 0])
+    torch.testing.assert_close(cache.float(), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("known_write", "host_asks", "matmul", "expected"),
+    [
+        (True, False, torch.matmul, Precision.DEFAULT),
+        (True, True, lambda x, y, **options: None, Precision.FLOAT32),
+        (True, True, lambda x, y: None, Precision.EXACT),
+        (False, False, torch.matmul, Precision.EXACT),
+    ],
+)
+def test_the_level_on_a_card_follows_the_host(
+    add_host, tmp_path, log, known_write, host_asks, matmul, expected
+):
+    host = add_host()
+    (tmp_path / "vllm_gaudi/extension/utils.py").write_text(CACHE * known_write)
+    host("runtime").get_config = lambda: SimpleNamespace(fp32_softmax=host_asks)
+    install()
+    assert level.level_on("hpu", matmul) == (expected, False)
+    assert level.level_on("cpu", matmul) == (Precision.EXACT, True)
+    assert ("exact level" in log.text) != known_write
 
 
 def test_both_hosts_are_patched_when_both_are_there(add_host):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpu_attn.compat import flat_pa
-from hpu_attn.device.cpu import CpuDevice
+from hpu_attn.kernels.arithmetic import CpuArithmetic
 from tests.compat.calls import GENERATIONS, Matmul, call
 from tests.scenes import Scene, scenes
 
@@ -146,7 +146,7 @@ def test_a_step_of_nothing_but_padding_is_zero(path):
 
 def test_tiles_of_any_size_give_the_same_answer(path, monkeypatch):
     scene = Scene([30, 9, 17], options={"alibi_slopes": torch.linspace(0.1, 0.4, 4)})
-    monkeypatch.setattr(CpuDevice, "tile_elements", 3 * 4 * 2 * 16)
+    monkeypatch.setattr(CpuArithmetic, "tile_elements", 3 * 4 * 2 * 16)
     keywords = call(scene, path)
     scene.check(flat_pa(**keywords))
     assert len(keywords["matmul_qk_op"].seen) == math.ceil(len(keywords["block_list"]) / 3)

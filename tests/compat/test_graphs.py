@@ -69,3 +69,18 @@ def test_it_compiles_with_dynamic_shapes_as_vllm_gaudi_asks(path):
     for scene in (Scene([9, 3, 4]), Scene([30, 7], options={"scale": 0.7})):
         keywords = call(scene, path)
         scene.check(compiled(**keywords | {x: torch.matmul for x in keywords if "matmul" in x}))
+
+
+@pytest.mark.parametrize("flag", ["false", "true"])
+def test_a_cards_program_compiles_whole_through_the_hosts_modules(monkeypatch, flag):
+    class Matmul(torch.nn.Module):
+        def forward(self, x, y, out=None):
+            return x @ y
+
+    monkeypatch.setenv("VLLM_FP32_SOFTMAX", flag)
+    keywords = call(Scene([9, 3], dtype=torch.bfloat16))
+    keywords = {k: x.to("meta") if isinstance(x, torch.Tensor) else x for k, x in keywords.items()}
+    keywords |= {name: Matmul() for name in keywords if "matmul" in name}
+    torch.compiler.reset()
+    compiled = torch.compile(flat_pa, backend="eager", fullgraph=True, dynamic=True)
+    assert compiled(**keywords).shape == (2, 4, 16)

@@ -7,6 +7,7 @@ import torch
 
 from hpu_attn.compat import flat_pa, kernel
 from hpu_attn.errors import InputError
+from hpu_attn.settings import Precision
 from tests.compat.calls import call
 from tests.scenes import Scene
 
@@ -55,7 +56,7 @@ def test_modules_may_answer_in_bfloat16_as_fp8_ones_do(path):
 
 
 def test_values_may_be_weighed_in_bfloat16_as_on_an_accelerator(path, monkeypatch):
-    monkeypatch.setattr(kernel, "_weighing_type", lambda values: values.dtype)
+    monkeypatch.setattr(kernel, "level_on", lambda *_: (Precision.EXACT, False))
     scene = Scene([40, 9], dtype=torch.bfloat16)
     scene.check(flat_pa(**call(scene, path, stale=(math.nan, math.nan))))
 

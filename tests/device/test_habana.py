@@ -140,4 +140,4 @@ print(json.dumps(facts + [os.environ[name] for name in names]))
     result = run_python("-c", code, home=tmp_path, HPU_ATTN_DEVICE="", HABANA_DOUBLE_GENERATION="3")
     assert result.returncode == 0, result.stderr
     facts = json.loads(result.stdout.splitlines()[-1])
-    assert facts == ["hpu", "hccl", "gaudi3", 128, False, "1", "true", "spawn"]
+    assert facts == ["hpu", "hccl", "gaudi3", 0, False, "1", "true", "spawn"]

@@ -9,7 +9,7 @@ IN_BOTH_MODES = ["device", "engine", "bench", "layer", "parallel"]
 
 @pytest.mark.parametrize(
     ("lazy", "files"),
-    [("0", IN_BOTH_MODES), ("1", [*IN_BOTH_MODES, "programs"])],
+    [("0", [*IN_BOTH_MODES, "attention"]), ("1", [*IN_BOTH_MODES, "programs"])],
     ids=["torch.compile", "lazy"],
 )
 def test_the_cases_pass_on_the_double(tmp_path, lazy, files):

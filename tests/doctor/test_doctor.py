@@ -7,7 +7,7 @@ import pytest
 from hpu_attn.cli.main import main
 from hpu_attn.device import native
 from hpu_attn.device.cpu import CpuDevice
-from hpu_attn.kernels import softmax
+from hpu_attn.kernels.arithmetic import CpuArithmetic
 from tests.doubles.processes import run_python
 
 
@@ -42,7 +42,7 @@ def test_each_setting_says_where_it_came_from(doctor, monkeypatch):
     monkeypatch.setenv("HPU_ATTN_DEVICE", "hpu")
     monkeypatch.setenv("HPU_ATTN_PROFILE", "gaudi1")
     monkeypatch.setenv("VLLM_DECODE_BS_BUCKET_MAX", "64")
-    monkeypatch.setenv("VLLM_FP32_SOFTMAX", "1")
+    monkeypatch.setenv("VLLM_MERGED_PREFILL", "1")
     report = doctor()
     settings = {flag: tuple(row.values()) for flag, row in report["settings"].items()}
     assert settings["HPU_ATTN_DEVICE"] == ("cpu", "command line")
@@ -50,7 +50,7 @@ def test_each_setting_says_where_it_came_from(doctor, monkeypatch):
     assert settings["HPU_ATTN_DECODE_GRAPHS"] == (80, "profile gaudi1")
     assert settings["VLLM_GRAPH_RESERVED_MEM"] == (0.1, "default")
     assert settings["VLLM_DECODE_BS_BUCKET_MAX"] == (64, "environment")
-    assert "VLLM_FP32_SOFTMAX has no effect" in report["notes"][0]
+    assert "VLLM_MERGED_PREFILL has no effect" in report["notes"][0]
     assert report["ok"]
     assert not any("FP8" in check["name"] for check in report["checks"])
 
@@ -72,7 +72,7 @@ def test_little_shared_memory_is_noted_where_one_rank_runs(doctor, monkeypatch):
 
 def test_wrong_arithmetic_fails_every_path(doctor, monkeypatch):
     monkeypatch.setenv("HPU_ATTN_KERNEL", "portable")
-    monkeypatch.setattr(softmax, "_exp", lambda x: x.exp2())
+    monkeypatch.setattr(CpuArithmetic, "exp_", lambda _, x: x.exp2())
     assert {"gather", "contiguous", "prefill"} <= set(failures(doctor()))
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
 from hpu_attn.device import native
-from hpu_attn.device.cpu import CpuDevice
+from hpu_attn.kernels.arithmetic import CpuArithmetic
 from hpu_attn.profiles import SHIPPED
 from hpu_attn.reference import dense_attention
 from tests.scenes import FLOATS, Scene, scenes
@@ -35,7 +35,7 @@ def test_any_batch_matches_the_oracle(kernel, path, device, scene):
 
 @given(scene=scenes(), elements=st.sampled_from([3000, 20000]))
 def test_the_tile_size_does_not_matter(path, monkeypatch, scene, elements):
-    monkeypatch.setattr(CpuDevice, "tile_elements", elements)
+    monkeypatch.setattr(CpuArithmetic, "tile_elements", elements)
     scene.check(scene.output("portable"))
 
 

@@ -3,7 +3,6 @@
 import os
 import sys
 from pathlib import Path
-from types import ModuleType
 
 DOUBLES = Path(__file__).parents[1] / "doubles"
 
@@ -22,9 +21,5 @@ def prepare(checkout):
     )
     import habana_frameworks.torch as ht
 
-    # vllm-gaudi's runner imports this, but its metadata builder does not use it.
-    ht.internal = sys.modules["habana_frameworks.torch.internal"] = ModuleType("internal")
-    config = ht.internal.bridge_config = ModuleType("bridge_config")
-    sys.modules["habana_frameworks.torch.internal.bridge_config"] = config
     if not hasattr(ht.hpu, "Stream"):
         ht.hpu.Stream = object  # It appears in an annotation.

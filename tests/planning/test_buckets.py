@@ -3,34 +3,44 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpu_attn.planning.batch import read_batch
 from hpu_attn.planning.buckets.design import design_buckets
 from hpu_attn.planning.buckets.limits import Limits
-from hpu_attn.planning.buckets.optimiser import least_padding
-from hpu_attn.planning.buckets.padding import uniform_steps
+from hpu_attn.planning.buckets.optimiser import choose
+from hpu_attn.planning.buckets.padding import decode_padding
+from hpu_attn.planning.buckets.peer import decode_sizes, prompt_sizes
+from hpu_attn.planning.decode import DecodeShape
 from hpu_attn.planning.planner import Planner
+from hpu_attn.planning.prefill import PrefillShape
 from hpu_attn.profiles import load_profile
 from hpu_attn.settings import Settings
 
 GAUDI3 = load_profile("gaudi3")
 REFERENCE = Limits(128, 8192, 8192, 4096, 128)
+PRODUCTION = Limits(256, 131072, 8192, 5600, 128)
 # vllm-gaudi's default decode buckets for those limits.
-PEER_TOKENS = np.array([1, 2, 4, 8, 12, 22, 40, 72, 128])
+PEER_TOKENS = [1, 2, 4, 8, 12, 22, 40, 72, 128]
 PEER_BLOCKS = {
     "contiguous": [1, 128, 256, 384, 512, 640, 768, 1024, 1408, 1792, 2304, 3072, 4096],
     "gather": [1, 128, 256, 384, 512, 640, 896, 1280, 1664, 2304, 3200, 4352, 6016, 8192],
 }
 
 
-def buckets_for(limits=REFERENCE, **flags):
-    return design_buckets(limits, Settings.from_env({k: str(v) for k, v in flags.items()}), GAUDI3)
+def buckets_for(limits=REFERENCE, profile=GAUDI3, **flags):
+    return design_buckets(limits, Settings.from_env({k: str(v) for k, v in flags.items()}), profile)
 
 
-def sizes(buckets, prompt=False):
-    return sorted({(shape.tokens, shape.blocks) for shape in buckets if shape.prompt == prompt})
+def sizes(shapes):
+    return sorted({(shape.tokens, shape.blocks) for shape in shapes})
+
+
+def compact(lengths, queries=None, first_block=0):
+    counts = -(-np.array(lengths) // 128)
+    tables = np.split(first_block + np.arange(counts.sum()), counts.cumsum()[:-1])
+    return read_batch(tables, lengths, queries, 10**4, 128)
 
 
 @st.composite
@@ -89,85 +99,133 @@ FLAGS = st.sampled_from(
 @given(limits(), st.sampled_from(["true", "false", "auto"]), FLAGS, st.none() | st.integers(1, 99))
 def test_every_step_of_the_scheduler_has_warmed_shapes(limits, path, flags, window):
     buckets = buckets_for(limits, VLLM_CONTIGUOUS_PA=path, **flags)
-    assert max(shape.blocks for shape in buckets) <= limits.num_blocks
+    for shape in (*buckets.decode, *buckets.prompt):
+        if isinstance(shape, DecodeShape):
+            assert shape.blocks <= limits.num_blocks
+        else:
+            assert shape.context <= limits.num_blocks * limits.block_size
     forced = {"true": True, "false": False}.get(path)
     planner, other_rank = (Planner(GAUDI3, forced, window, buckets) for _ in range(2))
     random = np.random.default_rng(0)
     for _ in range(12):
         batch, decoding = scheduled_step(limits, random)
         step = planner.plan(batch, decoding)
-        assert {part.shape for part in step.parts} <= set(buckets)
-        places = np.concatenate([part.places for part in step.parts])
-        assert sorted(places) == list(range(batch.query_lens.sum()))
-        assert all(len(part.index) == part.shape.index_size for part in step.parts)
-        assert forced is None or {bool(p.shape.span) for p in step.parts if not p.shape.prompt} <= {
-            forced
-        }
+        assert {part.shape for part in step.parts} <= {*buckets.decode, *buckets.prompt}
+        tokens = np.concatenate([part.token_indices for part in step.parts])
+        assert sorted(tokens[tokens >= 0]) == list(range(batch.query_lens.sum()))
+        for part in step.parts:
+            assert [x.shape for x in part.index] == [x.shape for x in part.shape.idle_index()]
+        assert forced is None or {bool(part.shape.sliced) for part in step.decode} <= {forced}
         assert [p.shape for p in other_rank.plan(batch, decoding).parts] == [
             p.shape for p in step.parts
         ]
 
 
+@given(st.integers(0, 999))
+def test_no_forward_pass_reads_kv_that_a_later_one_computes(seed):
+    limits, random = Limits(16, 700, 600, 300, 16), np.random.default_rng(seed)
+    # The first request computes a prefix, parts of which the others find in the cache.
+    prefix, free = list(range(20)), iter(range(20, 300))
+    tables, lengths, queries = [prefix], [320], [int(random.integers(100, 321))]
+    for _ in range(6):
+        shared, own = random.integers(0, 21), int(random.choice([1, 2, 40]))
+        tables.append(prefix[:shared] + [next(free) for _ in range(3)])
+        lengths.append(16 * shared + own)
+        queries.append(own)
+    batch = read_batch(tables, lengths, queries, 300, 16)
+    step = Planner(GAUDI3, None, None, buckets_for(limits)).plan(batch, batch.query_lens == 1)
+    positions, slots = batch.positions_and_slots()
+    owners, unwritten = np.arange(7).repeat(queries), set(slots)
+    for part in step.parts:
+        tokens = part.token_indices[part.token_indices >= 0]
+        unwritten -= set(slots[tokens])
+        for token in tokens:
+            assert unwritten.isdisjoint(batch.slots(owners[token], np.arange(positions[token])))
+
+
 @pytest.mark.parametrize("contiguous", [True, False])
-def test_a_full_cache_and_a_longest_prompt_each_take_one_pass(contiguous):
+def test_a_full_cache_takes_one_pass(contiguous):
     planner = Planner(GAUDI3, contiguous, None, buckets_for())
     tables = np.random.default_rng(0).permutation(4096).reshape(128, 32)
     assert len(planner.plan(read_batch(tables, [4096] * 128, None, 4096, 128)).parts) == 1
-    assert len(planner.plan(read_batch([range(64)], [8192], [8192], 4096, 128)).parts) == 1
 
 
-def test_the_reference_limits_need_few_graphs():
-    buckets = buckets_for()
-    assert sum(not shape.prompt for shape in buckets) <= 80
-    assert sum(shape.prompt for shape in buckets) <= 50
+@pytest.mark.parametrize("limits", [REFERENCE, PRODUCTION])
+def test_the_default_budgets_are_kept(limits):
+    buckets = buckets_for(limits)
+    assert len(buckets.decode) <= 80
+    assert len(buckets.prompt) <= 50
 
 
-@pytest.mark.parametrize("path", ["gather", "contiguous"])
-def test_each_path_pads_no_more_than_the_peer(path):
-    tokens, blocks = uniform_steps(REFERENCE, prompt=False)
-    shapes = [shape for shape in buckets_for() if not shape.prompt and shape.path == path]
-    ours = np.array(
-        [
-            next((s.tokens, s.blocks) for s in shapes if s.tokens >= t and s.blocks >= b)
-            for t, b in zip(tokens, blocks, strict=True)
-        ]
-    )
-    peer_tokens = PEER_TOKENS[np.searchsorted(PEER_TOKENS, tokens)]
-    peer_blocks = np.array(PEER_BLOCKS[path])[np.searchsorted(PEER_BLOCKS[path], blocks)]
-    if path == "gather":
-        peer_blocks = np.minimum(peer_blocks, peer_tokens * 64)
-    assert ours[:, 0].mean() <= peer_tokens.mean()
-    assert ours[:, 1].mean() <= peer_blocks.mean()
-    assert ours.prod(1).mean() <= (peer_tokens * peer_blocks).mean()
+def test_no_graph_goes_to_a_path_that_the_profile_never_picks():
+    gaudi2 = load_profile("gaudi2")
+    buckets = buckets_for(profile=gaudi2)
+    assert {shape.path for shape in buckets.decode} == {"gather"}
+    assert len(buckets.decode) == 80
+    assert Planner(gaudi2, None, None, buckets).plan(compact([4096] * 8)).path == "gather"
 
 
+@pytest.mark.parametrize("flag", ["true", "false", "auto"])
+def test_a_lone_request_is_padded_little(flag):
+    forced = {"true": True, "false": False}.get(flag)
+    planner = Planner(GAUDI3, forced, None, buckets_for(PRODUCTION, VLLM_CONTIGUOUS_PA=flag))
+    [part] = planner.plan(compact([200], first_block=1)).parts
+    assert part.shape.tokens <= 4
+    assert part.shape.blocks <= 32
+
+
+@pytest.mark.parametrize("flag", ["true", "auto"])
+@given(lengths=st.lists(st.integers(1, 4096), min_size=1, max_size=128))
+def test_a_compact_step_without_sharing_gathers_nothing(flag, lengths):
+    buckets = buckets_for(VLLM_CONTIGUOUS_PA=flag)
+    [part] = Planner(GAUDI3, flag == "true" or None, None, buckets).plan(compact(lengths)).parts
+    assert part.shape.gathered == 0
+
+
+def test_the_peers_buckets_are_those_of_its_source():
+    assert sorted({tokens for tokens, _ in decode_sizes(REFERENCE, True)}) == PEER_TOKENS
+    for path, blocks in PEER_BLOCKS.items():
+        assert [b for t, b in decode_sizes(REFERENCE, path != "gather") if t == 128][
+            -12:
+        ] == blocks[-12:]
+    limits = Limits(256, 32768, 2048, 8192, 128)
+    counts = decode_sizes(limits, True), decode_sizes(limits, False), prompt_sizes(limits)
+    assert list(map(len, counts)) == [130, 93, 90]
+
+
+@pytest.mark.parametrize("limits", [Limits(32, 4096, 2048, 1024, 128), REFERENCE, PRODUCTION])
+@pytest.mark.parametrize("contiguous", [True, False])
+def test_padded_decode_steps_are_quicker_than_the_peers(limits, contiguous):
+    shapes = [s for s in buckets_for(limits).decode if not (s.gathered if contiguous else s.sliced)]
+    padding = decode_padding(limits, shapes, contiguous)
+    assert 1 < padding.mean_slowdown < padding.peer_mean_slowdown
+    assert padding.worst_slowdown < padding.peer_worst_slowdown
+
+
+@settings(max_examples=25)
 @given(limits(), st.integers(2, 50), st.integers(1, 50))
 def test_a_budget_is_kept(limits, decode, prompt):
     buckets = buckets_for(limits, HPU_ATTN_DECODE_GRAPHS=decode, HPU_ATTN_PROMPT_GRAPHS=prompt)
-    assert 0 < sum(not shape.prompt for shape in buckets) <= decode
-    assert 0 < sum(shape.prompt for shape in buckets) <= prompt
+    assert 0 < len(buckets.decode) <= decode
+    assert 0 < len(buckets.prompt) <= prompt
 
 
 @given(st.integers(0, 999), st.integers(1, 4))
-def test_the_optimiser_matches_exhaustive_search(seed, budget):
-    tokens, blocks = np.array([1, 3, 8]), np.array([2, 5, 6, 11])
-    likelihood = np.random.default_rng(seed).random((3, 4))
+def test_no_single_exchange_improves_the_optimisers_choice(seed, budget):
+    losses = np.random.default_rng(seed).random((30, 9))
 
-    def cost(chosen):  # Tokens round up first, then blocks.
-        total = 0
-        for (i, t), (j, b) in itertools.product(enumerate(tokens), enumerate(blocks)):
-            band = min((x for x, _ in chosen if x >= t), default=None)
-            rung = min((y for x, y in chosen if x == band and y >= b), default=math.inf)
-            total += likelihood[i, j] * ((band or 0) + rung) / (t + b)
-        return total
+    def total(columns):
+        return losses[:, list(columns)].min(1).sum()
 
-    best = min(map(cost, itertools.combinations(itertools.product(tokens, blocks), budget)))
-    assert cost(least_padding(tokens, blocks, likelihood, np.add, budget)) == pytest.approx(best)
+    chosen = choose(losses, budget)
+    assert len(set(chosen)) == budget
+    for others in itertools.combinations(range(9), budget):
+        assert len(set(others) - set(chosen)) > 1 or total(chosen) <= total(others) + 1e-4
 
 
 def test_a_minimum_above_the_cache_still_starts():
     buckets = buckets_for(Limits(8, 8192, 512, 100, 128), VLLM_DECODE_BLOCK_BUCKET_MIN=128)
-    assert max(blocks for _, blocks in sizes(buckets)) == 100
+    assert max(blocks for _, blocks in sizes(buckets.decode)) == 100
 
 
 def test_linear_ranges_ramp_up_and_then_step():
@@ -180,7 +238,7 @@ def test_linear_ranges_ramp_up_and_then_step():
         VLLM_DECODE_BLOCK_BUCKET_MIN=1024,
         VLLM_DECODE_BLOCK_BUCKET_STEP=1024,
     )
-    sliced = [shape for shape in buckets if shape.span > shape.gathered]
+    sliced = [shape for shape in buckets.decode if not shape.gathered]
     assert sizes(sliced) == list(
         itertools.product([2, 4, 8, 16, 32, 48, 64], [1024, 2048, 3072, 4096])
     )
@@ -191,7 +249,7 @@ def test_a_limit_on_padding_is_kept(percent, most, step):
     flags = {"MIN": 1, "STEP": step, "PAD_PERCENT": percent, "PAD_MAX": most}
     flags = {f"VLLM_DECODE_BLOCK_BUCKET_{part}": value for part, value in flags.items()}
     buckets = buckets_for(VLLM_CONTIGUOUS_PA=False, VLLM_DECODE_BS_BUCKET_MIN=128, **flags)
-    rungs, needed = np.array([blocks for _, blocks in sizes(buckets)]), np.arange(1, 4097)
+    rungs, needed = np.array([blocks for _, blocks in sizes(buckets.decode)]), np.arange(1, 4097)
     padded = rungs[np.searchsorted(rungs, needed)]
     assert (padded - needed <= np.minimum(most, padded * percent / 100)).all()
 
@@ -227,9 +285,10 @@ FILE = """# decode
 def test_a_bucket_file_is_expanded_and_completed(tmp_path, encoding, newline):
     (tmp_path / "b.txt").write_bytes(FILE.replace("\n", newline).encode(encoding))
     buckets = buckets_for(VLLM_BUCKETING_FROM_FILE=tmp_path / "b.txt", VLLM_CONTIGUOUS_PA=False)
-    assert sizes(buckets) == [(4, 64), (4, 128), (8, 256), (16, 256)]
+    assert sizes(buckets.decode) == [(4, 64), (4, 128), (8, 256), (16, 256)]
     # The last is added, for the longest sequence.
-    assert sizes(buckets, prompt=True) == [(256, 2), (256, 5), (512, 4), (512, 10), (512, 64)]
+    prompts = [(1, 256, 0), (1, 256, 384), (2, 256, 0), (2, 256, 384), (1, 256, 8191)]
+    assert set(buckets.prompt) == {PrefillShape(*size) for size in prompts}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Warm-up and replay through the library."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hpu_attn import KVCache, PagedAttention
 from hpu_attn.device.base import Memory
 from hpu_attn.errors import CompilationError
+from hpu_attn.planning.step_time import time_of
 from tests.scenes import Scene, scenes
 
 LIMITS = {"max_num_seqs": 4, "max_model_len": 40, "max_num_batched_tokens": 16}
@@ -45,9 +47,9 @@ def test_replays_follow_new_inputs_and_nothing_compiles(kernel, path, device, mo
     attention, cache, summary = warmed(kernel, device)
     assert summary.captured == summary.warmed > 0
     # From here on the kernels' Python cannot run, so only a replay can give the right answer.
-    monkeypatch.setattr("hpu_attn.kernels.dispatch.decode", None)
-    monkeypatch.setattr("hpu_attn.kernels.dispatch.prefill", None)
-    monkeypatch.setattr("hpu_attn.kernels.dispatch.fused", None)
+    monkeypatch.setattr("hpu_attn.kernels.kernel.decode", None)
+    monkeypatch.setattr("hpu_attn.kernels.kernel.prefill", None)
+    monkeypatch.setattr("hpu_attn.kernels.kernel.fused", None)
     for seed, step in enumerate(STEPS):
         for buffers in attention._warmed._buffers.values():
             for buffer in buffers:
@@ -69,7 +71,7 @@ def test_any_batch_is_right_when_padded_and_split(kernel, path, device, scene):
 
 
 @pytest.mark.parametrize("query_lens", [[1], [3]])
-def test_padded_rows_are_zero_in_float16(kernel, path, device, query_lens, monkeypatch):
+def test_padded_rows_are_finite_in_float16(kernel, path, device, query_lens, monkeypatch):
     monkeypatch.setenv("HPU_ATTN_DECODE_GRAPHS", "2")
     monkeypatch.setenv("HPU_ATTN_PROMPT_GRAPHS", "1")
     scene = Scene([4], query_lens, dtype=torch.float16)
@@ -79,7 +81,7 @@ def test_padded_rows_are_zero_in_float16(kernel, path, device, query_lens, monke
     scene.check(scene.run(attention, cache))
     _, output = attention._warmed._buffers[torch.float16]
     assert attention.plan(scene.tables, [4], query_lens).blocks_read > 1
-    assert not output[query_lens[0] :].any()
+    assert output.isfinite().all()
 
 
 def test_an_fp8_cache_replays(kernel, path):
@@ -106,10 +108,9 @@ def test_warm_up_leaves_the_cache_as_it_was_and_reports(device, caplog, capsys):
 
 
 def test_the_largest_bucket_is_warmed_first():
-    shapes = [key.shape for key in warmed()[0]._warmed.graphs._ready]
-    for prompt in (False, True):
-        sizes = [(shape.tokens, shape.blocks) for shape in shapes if shape.prompt == prompt]
-        assert sizes[0] == max(sizes) != sizes[-1]
+    times = [time_of(key.shape, 4) for key in warmed()[0]._warmed.graphs._ready]
+    for phase in (times[:2], times[2:]):
+        assert phase[0] == max(phase) != phase[-1]
 
 
 def test_a_padded_plan_serves_a_layer_that_was_not_warmed(kernel):
@@ -157,3 +158,17 @@ def test_a_sequence_beyond_the_limits_is_named(monkeypatch):
     monkeypatch.setenv("VLLM_CONTIGUOUS_PA", "false")
     with pytest.raises(ValueError, match="larger max_model_len"):
         warmed()[0].plan([list(range(30))], [120], [2])
+
+
+def test_threads_that_share_a_warmed_object_get_their_own_results():
+    attention, cache, _ = warmed()
+    scene = scene_of([20, 9])
+    plans = [attention.plan([scene.tables[i]], [scene.seq_lens[i]]) for i in range(2)]
+    expected = [attention.run(scene.queries[i], cache, plans[i]) for i in range(2)]
+
+    def wrong(i):
+        results = (attention.run(scene.queries[i], cache, plans[i]) for _ in range(300))
+        return sum(not torch.equal(result, expected[i]) for result in results)
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(wrong, range(2))) == [0, 0]

@@ -4,13 +4,6 @@ from dataclasses import dataclass
 
 from hpu_attn.errors import positive_int
 from hpu_attn.planning.batch import ceil_div
-from hpu_attn.planning.shapes import Shape
-
-# Estimates for a model of about 8B parameters. They steer where buckets go, never what is covered.
-_BREAK_EVEN_CONTEXT = 8192  # where a token's attention costs as much as the rest of the model
-_FIXED_PROMPT_TOKENS = 128  # reading the weights, in prompt tokens
-_FIXED_DECODE_SHARE = 0.25  # reading the weights, beside reading the most blocks
-_TOKEN_DECODE_SHARE = 0.3  # computing the most tokens, beside reading the most blocks
 
 
 @dataclass(frozen=True)
@@ -42,20 +35,9 @@ class Limits:
         return min(tokens * self.blocks_per_sequence, self.num_blocks)
 
     @property
-    def prompt_blocks(self) -> int:
-        """Packed prompts pay for each other's keys, so a pass holds little more than one can."""
-        fresh = ceil_div(self.max_num_batched_tokens, self.block_size)
-        return min(max(self.blocks_per_sequence, fresh), self.decode_blocks(self.max_num_seqs))
+    def longest_sequence(self) -> int:
+        return min(self.max_model_len, self.num_blocks * self.block_size)
 
     @property
-    def prompt_tokens(self) -> int:
-        return min(self.max_num_batched_tokens, self.prompt_blocks * self.block_size)
-
-    def work(self, shape: Shape) -> float:
-        """A rough model of a step's time, to compare shapes of one phase. It also takes arrays."""
-        if shape.prompt:
-            context = shape.blocks * self.block_size / _BREAK_EVEN_CONTEXT
-            return _FIXED_PROMPT_TOKENS + shape.tokens * (1 + context)
-        tokens = shape.tokens / self.decode_tokens
-        blocks = shape.blocks / self.decode_blocks(self.decode_tokens)
-        return _FIXED_DECODE_SHARE + _TOKEN_DECODE_SHARE * tokens + blocks
+    def longest_chunk(self) -> int:
+        return min(self.max_num_batched_tokens, self.longest_sequence)

@@ -56,9 +56,6 @@ def check_operators(build):
         program = build(device)
         with _Watch(lambda *call: objections.add(objection(*call))):
             program()
-            # Compiled code takes other branches.
-            with patch("hpu_attn.device.hpu.is_compiling", lambda: True):
-                program()
     assert objections == {None}, f"Not on a Gaudi: {sorted(filter(None, objections))}"
 
 

@@ -8,15 +8,15 @@ import torch
 import torch.distributed as dist
 from habana_frameworks import machine
 from habana_frameworks.torch import hpu
+from habana_frameworks.torch.internal import bridge_config
 
-from hpu_attn import KVCache, PagedAttention
-from hpu_attn.cache.layout import FP8
+from hpu_attn import KVCache
 from hpu_attn.cache.moves import copy_blocks
 from hpu_attn.cli.main import main
 from hpu_attn.comm.all_reduce import all_reduce
 from hpu_attn.device.registry import profile_for
 from tests.doubles.stand_in import DEVICE
-from tests.scenes import FLOATS, Scene
+from tests.scenes import Scene
 
 
 @pytest.fixture
@@ -81,6 +81,15 @@ def test_the_peak_counts_what_a_program_frees_again():
     assert usable == (DEVICE.memory().free - 4 * 2**20) // 2
 
 
+def test_a_workspace_that_the_runtime_keeps_is_subtracted_once(monkeypatch):
+    def step():
+        monkeypatch.setattr(machine, "bytes_in_use", machine.bytes_in_use + 2**22)
+        torch.empty(2**20)
+
+    free = DEVICE.memory().free
+    assert DEVICE.usable_memory(step, 1, least=1) == free - 2**22
+
+
 def test_more_graphs_than_dynamo_allows_by_default_are_all_compiled_once():
     source, outputs = torch.ones(1), [torch.zeros(n) for n in range(1, 11)]
     replays = [DEVICE.capture(lambda out=out: out.copy_(source * 2)) for out in outputs]
@@ -120,14 +129,14 @@ def group():
 
 def test_a_graph_holds_a_collective(group, monkeypatch):
     partial, total = torch.ones(2), torch.zeros(2)
-    replay = DEVICE.capture(lambda: all_reduce(partial, group, out=total))
+    replay = DEVICE.capture(lambda: all_reduce(partial * 1, group, out=total))
     partial.fill_(7)
     replay()
     assert total.tolist() == [7, 7]
     if machine.lazy:
         monkeypatch.setattr(machine, "lazy_collectives", False)
         with pytest.raises(RuntimeError, match="PT_HPU_ENABLE_LAZY_COLLECTIVES"):
-            DEVICE.capture(lambda: all_reduce(partial, group, out=total))
+            DEVICE.capture(lambda: all_reduce(partial * 1, group, out=total))
 
 
 if not machine.lazy:
@@ -159,67 +168,37 @@ def test_blocks_swap_in_a_graph_without_a_copy_of_the_cache():
     assert not machine.copied_inputs
 
 
-@pytest.mark.parametrize("stored", [torch.bfloat16, FP8])
-@pytest.mark.parametrize("in_graph", [False, True])
-def test_logits_are_not_rounded_to_bfloat16(stored, in_graph):
-    generator = torch.Generator().manual_seed(0)
-    left = (torch.randn(3, 2, 4, 64, generator=generator) * 50).bfloat16()
-    right = torch.randn(3, 8, 2, 64, generator=generator).to(stored).permute(0, 2, 3, 1)
-    output = torch.zeros(3, 2, 4, 8)
-
-    def program():
-        output.copy_(DEVICE.product(left, right, torch.bfloat16))
-
-    (DEVICE.capture(program) if in_graph else program)()
-    # Rounding would err by up to 2.
-    torch.testing.assert_close(output.double(), left.double() @ right.double(), atol=1e-3, rtol=0)
-
-
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize(
-    ("options", "fused"),
-    [({}, True), ({"sliding_window": 5}, True), ({"logit_softcap": 5.0}, False)],
-)
-def test_prompts_go_through_fused_sdpa_where_it_suffices(path, dtype, options, fused):
-    scene = Scene([20, 7, 33, 9], [20, 1, 6, 2], dtype=dtype, shared_blocks=1, options=options)
-    before = machine.calls["sdpa"]
-    scene.check(scene.output(stale=(math.nan, math.inf)))
-    assert (machine.calls["sdpa"] > before) == fused
-
-
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("poison", [math.nan, math.inf])
-@pytest.mark.parametrize("where", ["queries", "keys", "values"])
-def test_a_bad_number_in_a_prompt_reaches_only_the_queries_that_see_it(dtype, poison, where):
-    scene = Scene([9, 10, 7], [9, 10, 4], dtype=dtype)
-    clean = scene.output()
-    getattr(scene, where)[1][6, 0, 3] = poison
-    output = scene.output()
-    spoilt = torch.zeros(23, dtype=torch.bool)
-    spoilt[15 : 16 if where == "queries" else 19] = True
-    assert torch.equal(output[~spoilt], clean[~spoilt])
-    assert output[spoilt, 0].isnan().all()
-
-
-def test_an_fp8_cache_gives_the_attention_of_its_rounded_content(path):
-    scene = Scene([20, 7, 33], [20, 1, 6], dtype=torch.bfloat16)
-    layout = scene.layout(dtype=FP8)
-    cache = scene.fill(KVCache(layout, key_scale=0.5, value_scale=0.25))
-    scene.keys = [(key / 0.5).to(FP8).float() * 0.5 for key in scene.keys]
-    scene.values = [(value / 0.25).to(FP8).float() * 0.25 for value in scene.values]
-    scene.check(scene.run(PagedAttention(layout, scene.heads), cache))
-
-
 def test_attention_warms_up_into_graphs_by_default(monkeypatch):
+    monkeypatch.setenv("HPU_ATTN_EXACT_LOGITS", "true")
     monkeypatch.setenv("HPU_ATTN_DECODE_GRAPHS", "2")
     monkeypatch.setenv("HPU_ATTN_PROMPT_GRAPHS", "1")
     scene = Scene([20, 5, 33], [1, 5, 1], dtype=torch.bfloat16, shared_blocks=1)
     attention, cache = scene.attention(), KVCache(scene.layout())
+    before = machine.calls.copy()
     summary = attention.warm_up(cache, max_num_seqs=4, max_model_len=40, max_num_batched_tokens=8)
     assert summary.captured == summary.warmed > 0
+    warming = machine.calls - before
+    assert warming["replay"] == warming["compiled_run"] == 0  # They are compiled, not run.
     scene.check(scene.run(attention, scene.fill(cache)))
     assert attention.late_compilations == 0
     assert not machine.eager_nodes
+
+
+def test_the_memory_budget_stops_only_graphs_that_hold_memory(monkeypatch, caplog):
+    monkeypatch.setenv("VLLM_GRAPH_RESERVED_MEM", "0")
+    monkeypatch.setenv("HPU_ATTN_DECODE_GRAPHS", "1")
+    monkeypatch.setenv("HPU_ATTN_PROMPT_GRAPHS", "1")
+    scene, before = Scene([9]), machine.calls.copy()
+    summary = scene.attention().warm_up(KVCache(scene.layout()), max_num_seqs=1, max_model_len=12)
+    made = machine.calls - before
+    assert summary.captured == made["capture"] + made["compile"] == (0 if machine.lazy else 2)
+    assert ("run without a graph" in caplog.text) == machine.lazy
+
+
+def test_an_error_in_warm_up_leaves_the_card_running():
+    with pytest.raises(ZeroDivisionError), DEVICE.compiling_only():
+        _ = 1 / 0
+    assert not bridge_config.get_pt_compile_only_mode()
 
 
 @pytest.mark.parametrize("fallen", [{}, {"aten::sort": 2}] if machine.lazy else [{}])
@@ -230,5 +209,7 @@ def test_doctor_checks_the_card(capsys, monkeypatch, fallen):
     failed = [check["name"] for check in report["checks"] if not check["ok"]]
     assert failed == ["host fallbacks"] * len(fallen)
     assert report["profile"]["name"] == "gaudi2"
+    [tried] = [check for check in report["checks"] if check["name"] == "VLLM_FP32_SOFTMAX"]
+    assert ("stay in float32" if machine.lazy else "are rounded") in tried["detail"]
     assert report["device"]["graph_backend"] == ("HPUGraph" if machine.lazy else "torch.compile")
     assert report["settings"]["PT_HPU_RECIPE_CACHE_CONFIG"]["source"] == "hpu_attn"

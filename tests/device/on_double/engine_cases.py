@@ -5,7 +5,8 @@ import torch
 from habana_frameworks import machine
 
 from hpu_attn.device.base import Memory
-from hpu_attn.planning.shapes import Shape
+from hpu_attn.planning.decode import DecodeShape
+from hpu_attn.planning.prefill import PrefillShape
 from tests.device.on_double.engines import engine_on_double
 from tests.doubles.stand_in import DEVICE
 from tests.engines import check_greedy, counters
@@ -31,11 +32,11 @@ def test_graphs_give_the_tokens_of_transformers_and_nothing_compiles_late(model,
     options = {"dtype": "float32", "num_gpu_blocks_override": 24}
     with engine_on_double(model, flags, **options) as (engine, worker):
         warm, passes, run = machine.calls.copy(), [], worker.runner._graphs.run
-        worker.runner._graphs.run = lambda job, inputs: (passes.append(job.key), run(job, inputs))
+        worker.runner._graphs.run = lambda graph, x: (passes.append(graph.key), run(graph, x))
         check_greedy(engine, model, random_prompts([1, 9, 30, 23], shared=17))
         served = machine.calls - warm
-        shapes = [key for key in passes if isinstance(key, Shape)]
-        assert {shape.prompt for shape in shapes} == {True, False}
+        shapes = [key for key in passes if not isinstance(key, str)]
+        assert set(map(type, shapes)) == {DecodeShape, PrefillShape}
         if machine.lazy:
             assert served["replay"] == len(passes)
         else:  # By layer, a pass is the embedding, two layers and the norm.

@@ -5,15 +5,20 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 from hpu_attn import CacheLayout, KVCache, store_kv_block, store_kv_block_metadata
 from hpu_attn.cache import storage
 from hpu_attn.cache.layout import FP8
 from hpu_attn.cache.moves import copy_blocks
 from hpu_attn.compat import flat_pa
-from hpu_attn.kernels.dispatch import run_part
+from hpu_attn.compat import kernel as drop_in_kernel
+from hpu_attn.kernels.arithmetic import Arithmetic
+from hpu_attn.kernels.kernel import Kernel, Part
 from hpu_attn.kernels.scoring import Scoring
-from hpu_attn.planning.shapes import Shape
+from hpu_attn.planning.decode import DecodeShape
+from hpu_attn.planning.prefill import PrefillShape
+from hpu_attn.settings import Precision
 from tests.compat.calls import gather
 from tests.device.on_double.checks import check_operators, run_on_fake_hpu, run_on_meta
 from tests.device.on_double.engines import engine_on_double
@@ -21,10 +26,13 @@ from tests.models import save_tiny_model
 
 CHECKS = [run_on_meta, run_on_fake_hpu, check_operators]
 SHAPES = {
-    "gather": Shape(False, 3, 0, 5),
-    "contiguous": Shape(False, 3, 6, 2),
-    "prompt": Shape(True, 7, 0, 3),
+    "gather": DecodeShape(3, 0, 5),
+    "contiguous": DecodeShape(3, 6, 2),
+    "short chunks": DecodeShape(3, 0, 5, queries=2),
+    "prompts": PrefillShape(2, 7, 0),
+    "chunk": PrefillShape(1, 7, 40),
 }
+MASKS_ONLY = {"sliding_window": 5, "sinks": [1.0] * 4}
 EVERY_OPTION = {
     "sliding_window": 5,
     "alibi_slopes": [0.5] * 4,
@@ -41,18 +49,23 @@ def cache_on(device, dtype):
     return KVCache(CacheLayout(8, 4, 2, 16, dtype, device.torch_device))
 
 
-def attention(device, shape, dtype=torch.bfloat16, options=()):
+def like(device, arrays):
+    return tree_map(lambda array: tensor(device, *array.shape), arrays)
+
+
+def attention(device, shape, dtype=torch.bfloat16, options=(), level=Precision.DEFAULT):
     """The cache write and the kernel, as a layer runs them."""
     cache, own = cache_on(device, dtype), torch.bfloat16 if dtype == FP8 else dtype
     query, key = (tensor(device, shape.tokens, heads, 16, dtype=own) for heads in (4, 2))
-    slots, index = tensor(device, shape.tokens), tensor(device, shape.index_size)
+    slots, index = tensor(device, shape.tokens), like(device, shape.idle_index())
     scores = Scoring.checked(4, device.torch_device, scale=0.25, **dict(options))
+    kernel = Kernel("portable", cache.layout, 4, scores, Arithmetic(device, level))
     if options:
-        device.tile_elements = 64  # so that tiles are merged
+        kernel.arithmetic.tile_elements = 256  # so that tiles are merged
 
     def program():
-        cache.store(key, key, slots)
-        run_part("portable", query, cache, shape, index, scores)
+        cache.write(key, key, slots)
+        kernel.run(query, cache, [Part(shape, index, {})])
 
     return program
 
@@ -111,14 +124,16 @@ def model_step(worker):
             for held in (module._parameters, module._buffers):
                 for name, x in list(held.items()):
                     held[name] = x if x is None else tensor(device, *x.shape, dtype=x.dtype)
-        options = dataclasses.replace(worker.options, device=device)
+        options = dataclasses.replace(
+            worker.options, device=device, arithmetic=Arithmetic(device, Precision.DEFAULT)
+        )
         Caches(worker.vllm_config, options, num_blocks=8)
         forward = Forward(worker.model, worker.vllm_config, options)
-        job = forward.job(shape)
-        inputs = tensor(device, len(job.idle_inputs()))
+        graph = forward.graph(shape)
+        inputs = like(device, graph.idle_inputs())
 
         def program():
-            job.program(inputs)
+            graph.program(inputs)
             worker.model.compute_logits(forward.results["hidden_states"])
 
         return program
@@ -127,7 +142,7 @@ def model_step(worker):
 
 
 @pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "every-option"])
+@pytest.mark.parametrize("options", [{}, MASKS_ONLY, EVERY_OPTION], ids=["plain", "masks", "all"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float16, FP8])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_attention_passes(check, shape, dtype, options):
@@ -141,8 +156,17 @@ def test_block_moves_and_grouped_writes_pass(check, program, dtype):
     check(partial(program, dtype=dtype))
 
 
+@pytest.mark.parametrize("level", [Precision.FLOAT32, Precision.EXACT])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_higher_levels_of_precision_pass(shape, dtype, level):
+    check_operators(partial(attention, shape=SHAPES[shape], dtype=dtype, level=level))
+
+
 @pytest.mark.parametrize("check", CHECKS)
-def test_the_drop_in_passes(check):
+@pytest.mark.parametrize("level", [Precision.DEFAULT, Precision.EXACT])
+def test_the_drop_in_passes(check, level, monkeypatch):
+    monkeypatch.setattr(drop_in_kernel, "level_on", lambda *_: (level, False))
     check(drop_in)
 
 
@@ -152,16 +176,16 @@ def test_a_whole_model_step_passes(check, model_step, shape):
     check(partial(model_step, shape=SHAPES[shape]))
 
 
-# Each takes the ages of the keys, from within the kernel.
+# Each takes the logits, from within the kernel.
 FAULTS = {
-    "host sync": (run_on_meta, lambda age: bool(age.any()), "meta"),
-    "shape from data": (run_on_meta, lambda age: age[age > 0], "nonzero|data.independent"),
-    "fake host sync": (run_on_fake_hpu, lambda age: age.max().item(), "_local_scalar_dense"),
-    "tensor on the host": (run_on_fake_hpu, lambda age: age + torch.ones(age.shape), "on cpu"),
-    "operator": (check_operators, lambda age: age.float().sort(stable=True), "sort.stable"),
-    "dtype": (check_operators, lambda age: age.double() * 2, "float64"),
-    "dtype of one operator": (check_operators, lambda age: age.half().exp2(), "exp2.*float16"),
-    "rank": (check_operators, lambda age: age.view(-1, 1, 1, 1, 1, 1) + 1, "rank 6"),
+    "host sync": (run_on_meta, lambda x: bool(x.any()), "meta"),
+    "shape from data": (run_on_meta, lambda x: x[x > 0], "nonzero|data.independent"),
+    "fake host sync": (run_on_fake_hpu, lambda x: x.max().item(), "_local_scalar_dense"),
+    "tensor on the host": (run_on_fake_hpu, lambda x: x + torch.ones(x.shape), "on cpu"),
+    "operator": (check_operators, lambda x: x.float().sort(stable=True), "sort.stable"),
+    "dtype": (check_operators, lambda x: x.double() * 2, "float64"),
+    "dtype of one operator": (check_operators, lambda x: x.half().exp2(), "exp2.*float16"),
+    "rank": (check_operators, lambda x: x.view(-1, 1, 1, 1, 1, 1) + 1, "rank 6"),
 }
 
 
@@ -169,8 +193,8 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught(monkeypatch, model_step, whole_model, fault):
     check, commit, message = FAULTS[fault]
-    visible = Scoring.visible
-    monkeypatch.setattr(Scoring, "visible", lambda self, age: (commit(age), visible(self, age))[1])
+    logits = Scoring.logits
+    monkeypatch.setattr(Scoring, "logits", lambda s, x, *rest: (commit(x), logits(s, x, *rest))[1])
     with pytest.raises((AssertionError, RuntimeError), match=message):
         check(partial(model_step if whole_model else attention, shape=SHAPES["gather"]))
 

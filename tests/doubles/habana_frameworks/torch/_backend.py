@@ -8,6 +8,7 @@ from torch._dynamo.backends.registry import register_backend
 from torch._functorch.aot_autograd import make_boxed_func
 
 from habana_frameworks import machine
+from habana_frameworks.torch.internal.bridge_config import get_pt_compile_only_mode
 
 aten = torch.ops.aten
 _NEVER_COMPILED = (aten.index, aten.nonzero, aten.addcmul, aten.bincount, aten._unique2)
@@ -19,6 +20,11 @@ def _is_computed(node):
         return False
     is_view = node.target is getitem or getattr(node.target, "is_view", False)
     return not is_view or any(map(_is_computed, node.all_input_nodes))
+
+
+def _unwritten(like):
+    result = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)
+    return result.fill_(torch.nan if like.is_floating_point() else 0)
 
 
 def _compile(module, example_inputs):
@@ -38,8 +44,11 @@ def _compile(module, example_inputs):
             if users != [aten.index_copy.default, aten.copy_.default]:
                 machine.copied_inputs.append(tuple(node.args[0].meta["val"].shape))
     machine.calls["compile"] += 1
+    [results] = module.graph.find_nodes(op="output")[0].args
 
     def run(*inputs):
+        if get_pt_compile_only_mode():  # Nothing is launched, so the results hold no numbers.
+            return [x if x is None else _unwritten(x.meta["val"]) for x in results]
         machine.calls["compiled_run"] += 1
         return module(*inputs)
 

@@ -4,6 +4,8 @@ import warnings
 
 import torch
 
+from habana_frameworks.torch import _attention_kernels  # noqa: F401
+
 _library = torch.library.Library("aten", "IMPL")
 
 

@@ -6,6 +6,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from habana_frameworks import machine
 from habana_frameworks.torch import hpu
+from habana_frameworks.torch.internal.bridge_config import get_pt_compile_only_mode
 
 if not machine.lazy:
     raise ImportError("HPU graphs exist only in lazy mode.")
@@ -46,6 +47,8 @@ class HPUGraph:
     def replay(self, asynchronous=False):
         if machine.capturing or self._recorder is None:
             raise RuntimeError("A graph can be replayed only once its capture has ended.")
+        if get_pt_compile_only_mode():
+            return
         machine.calls["replay"] += 1
         fresh = {}
         with torch.inference_mode():

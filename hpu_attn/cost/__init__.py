@@ -1,0 +1,1 @@
+"""Counts what a program would cost on a Gaudi, with no card."""

@@ -1,0 +1,120 @@
+"""Cuts a prefill into tiles of queries and pieces of keys, and builds their masks once per step.
+
+A tile meets its own keys under a triangle, and the keys before those in pieces that mostly need no
+more than one row of mask. So no mask grows with both the queries and the context.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hpu_attn.cache.layout import CacheLayout
+from hpu_attn.kernels.arithmetic import Arithmetic
+from hpu_attn.kernels.scoring import Scoring
+from hpu_attn.kernels.softmax import HIDDEN
+from hpu_attn.planning.batch import ceil_div
+from hpu_attn.planning.prefill import PrefillIndex, PrefillShape
+
+_ALIGNMENT = 128  # A window's first piece starts at a multiple of this, for the matrix engine.
+_LONGEST_PIECE = 32768
+_SHORTEST_PIECE = 32
+
+
+class Piece(NamedTuple):
+    start: int  # among a row's keys
+    stop: int
+    mask: int | None  # its index in `PrefillMasks.masks`; None if it hides nothing
+
+
+class Tile(NamedTuple):
+    start: int  # among a row's queries
+    stop: int
+    pieces: tuple[Piece, ...]
+
+
+class PrefillMasks(NamedTuple):
+    tiles: tuple[Tile, ...]  # none where FusedSDPA's causal mode does it all
+    # [rows or 1, 1, queries or 1, 1, keys]: true for a hidden key or, for FusedSDPA, added to it.
+    masks: tuple[Tensor, ...]
+
+
+def uses_fused_sdpa(scoring: Scoring, arithmetic: Arithmetic) -> bool:
+    return arithmetic.hpu_ops is not None and scoring.slopes is None and scoring.softcap is None
+
+
+def sdpa_dtype(dtype: torch.dtype) -> torch.dtype:
+    """float16 is widened, since it has no room for a hidden logit."""
+    return dtype if dtype == torch.bfloat16 else torch.float32
+
+
+def distances_of(context: int, tile: Tile, piece: Piece, device: torch.device) -> Tensor:
+    """[1, 1, queries, 1, keys]: each query's position less each key's."""
+    queries = torch.arange(context + tile.start, context + tile.stop, device=device)
+    return queries.view(1, 1, -1, 1, 1) - torch.arange(piece.start, piece.stop, device=device)
+
+
+def prefill_masks(
+    shape: PrefillShape,
+    index: PrefillIndex,
+    layout: CacheLayout,
+    heads: int,
+    dtype: torch.dtype,
+    scoring: Scoring,
+    arithmetic: Arithmetic,
+) -> PrefillMasks:
+    context, device = shape.context, index.slots.device
+    window, fused = scoring.window or math.inf, uses_fused_sdpa(scoring, arithmetic)
+    # Pieces computed in causal mode are reported to merge wrongly, so it serves only whole prompts.
+    if fused and not context and window >= shape.queries and scoring.sinks is None:
+        return PrefillMasks((), ())
+    tile_size, piece_size = _sizes(shape, layout, heads, arithmetic, fused)
+    masks: list[Tensor] = []
+    numbers: dict[tuple[int, ...], int] = {}
+
+    def piece_of(tile: Tile, start: int, stop: int) -> Piece:
+        piece, first, last = Piece(start, stop, None), context + tile.start, context + tile.stop - 1
+        banded, padded = stop - 1 > first or last - start >= window, start < context
+        if not (banded or padded):
+            return piece
+        band = (first - start, last - first) if banded else (0, -1)
+        key = (start if padded else -1, stop - start, *band)
+        if key not in numbers:
+            hidden = scoring.hidden(distances_of(context, tile, piece, device)) if banded else None
+            if padded:
+                columns = torch.arange(start, stop, device=device)
+                padding = columns < index.first_keys.view(-1, 1, 1, 1, 1)
+                hidden = padding if hidden is None else hidden | padding
+            assert hidden is not None
+            numbers[key] = len(masks)
+            masks.append(hidden.to(sdpa_dtype(dtype)) * HIDDEN if fused else hidden)
+        return Piece(start, stop, numbers[key])
+
+    tiles = []
+    for start in range(0, shape.queries, tile_size):
+        tile, own = Tile(start, min(start + tile_size, shape.queries), ()), context + start
+        lowest = int(max(0, own - window + 1)) // _ALIGNMENT * _ALIGNMENT
+        # The window's edge gets a piece of its own, since only that needs a mask for each query.
+        clear = ceil_div(int(max(0, context + tile.stop - window)), _ALIGNMENT) * _ALIGNMENT
+        clear = clear if lowest < clear < own - tile_size else lowest
+        edges = [*range(lowest, clear, piece_size), *range(clear, own, piece_size)]
+        edges += [own, context + tile.stop]
+        # Its own keys come first, so that every sum holds a visible key from the start.
+        pieces = [piece_of(tile, edges[i - 1], edges[i]) for i in range(len(edges) - 1, 0, -1)]
+        tiles.append(Tile(tile.start, tile.stop, tuple(pieces)))
+    return PrefillMasks(tuple(tiles), tuple(masks))
+
+
+def _sizes(
+    shape: PrefillShape, layout: CacheLayout, heads: int, arithmetic: Arithmetic, fused: bool
+) -> tuple[int, int]:
+    """The queries in a tile, and the keys in a piece. FusedSDPA holds no logits."""
+    elements = arithmetic.tile_elements // shape.rows
+    tile, piece = shape.query_tile, elements // (2 * layout.num_kv_heads * layout.head_size)
+    if fused:  # It may expand a mask of one row for all the queries.
+        piece = min(piece, elements // (4 * tile))
+    else:
+        tile = min(tile, max(_SHORTEST_PIECE, math.isqrt(elements // (2 * heads))))
+        piece = min(piece, elements // (2 * heads * tile))
+    return tile, max(_SHORTEST_PIECE, min(piece, _LONGEST_PIECE))

@@ -1,0 +1,91 @@
+"""The decode buckets of one path.
+
+The planner pads a step to the cheapest bucket that holds it, and splits one that none holds. So a
+path covers every step once it has a bucket for the longest single sequence.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from hpu_attn.planning.batch import Ints, ceil_div
+from hpu_attn.planning.buckets.limits import Limits
+from hpu_attn.planning.buckets.optimiser import UNSERVED, choose, sizes_up_to
+from hpu_attn.planning.buckets.traffic import decode_steps
+from hpu_attn.planning.decode import DecodeShape
+from hpu_attn.planning.step_time import decode_time
+
+Sizes = list[tuple[int, int]]  # (tokens, blocks)
+_FEW_BLOCKS = 32
+# The smallest bucket, which any budget from the third number on keeps for a lone request.
+_LONE_TOKENS, _LONE_BLOCKS, _LEAST_BUDGET_FOR_LONE = 4, 16, 8
+
+
+@dataclass(frozen=True)
+class Family:
+    """Buckets that slice the same share of their blocks, and gather the rest."""
+
+    sliced_eighths: int
+
+    def shape(self, tokens: int, blocks: int) -> DecodeShape:
+        sliced = ceil_div(blocks * self.sliced_eighths, 8)
+        return DecodeShape(tokens, sliced, blocks - sliced)
+
+    def most_blocks(self, limits: Limits, tokens: int) -> int:
+        """A slice may have to reach the end of the cache, however few blocks are in use."""
+        return limits.num_blocks if self.sliced_eighths >= 7 else limits.decode_blocks(tokens)
+
+
+GATHER, SLICE = Family(0), Family(8)
+# For the contiguous path, where the further readers of a shared block have to gather it.
+LIGHT_SHARING, HEAVY_SHARING = Family(7), Family(1)
+
+
+def fitted(limits: Limits, family: Family, sizes: Sizes) -> list[DecodeShape]:
+    """Cut the sizes down to what can occur, and add one for the longest sequence if none is."""
+    kept = []
+    for tokens, blocks in sizes:
+        tokens = min(tokens, limits.decode_tokens)
+        kept.append((tokens, min(max(blocks, 1), family.most_blocks(limits, tokens))))
+    needed = family.most_blocks(limits, 1)
+    if max(blocks for _, blocks in kept) < needed:
+        kept.append((max(kept)[0], needed))
+    return [family.shape(*size) for size in kept]
+
+
+@lru_cache
+def cheapest(limits: Limits, family: Family, budget: int) -> list[DecodeShape]:
+    """The `budget` buckets that slow steps down least, for traffic at every scale."""
+    sizes, smallest, likelihood = _grid(limits, family.most_blocks(limits, limits.decode_tokens))
+    sliced = family.sliced_eighths / 8 * limits.block_size
+
+    def time(tokens: Ints, blocks: Ints) -> np.ndarray:
+        keys = blocks * sliced, blocks * (limits.block_size - sliced)
+        return np.asarray(decode_time(tokens, *keys))
+
+    (tokens, blocks), slowdown = sizes, time(*sizes) / time(*smallest)[:, None]
+    # Attention's own padding counts a little too, since it is a larger share of some models.
+    padding = (blocks + _FEW_BLOCKS) / (smallest[1][:, None] + _FEW_BLOCKS)
+    mean = (likelihood[:, None] + 0.1 / len(tokens)) * (slowdown + 0.1 * padding)
+    worst = np.minimum(slowdown / 1.3, 2) ** 16 * (0.3 / len(tokens))  # however rare the step
+    holds = (tokens >= tokens[:, None]) & (blocks >= blocks[:, None])
+    losses = np.where(holds, mean + worst, UNSERVED)
+    required = {len(tokens) - 1, *([0] if budget >= _LEAST_BUDGET_FOR_LONE else [])}
+    chosen = choose(losses, budget, sorted(required))
+    return fitted(limits, family, [(int(tokens[i]), int(blocks[i])) for i in chosen])
+
+
+def _grid(limits: Limits, most_blocks: int) -> tuple[Ints, Ints, np.ndarray]:
+    """Candidates as [tokens, blocks], the least step that rounds up to each, and how many do."""
+    axes = (
+        sizes_up_to(limits.decode_tokens, 4, _LONE_TOKENS),
+        sizes_up_to(most_blocks, 8, _LONE_BLOCKS),
+    )
+    sizes = np.reshape(np.meshgrid(*axes), (2, -1))
+    smallest = np.reshape(np.meshgrid(*(np.append(0, axis[:-1]) + 1 for axis in axes)), (2, -1))
+    tokens, blocks = decode_steps(limits, 20000, seed=1)
+    cells = axes[1].searchsorted(blocks) * len(axes[0]) + axes[0].searchsorted(tokens)
+    likelihood = np.bincount(cells, minlength=sizes.shape[1]) / len(cells)
+    possible = sizes[1] >= np.minimum(smallest[0], most_blocks)
+    return sizes[:, possible], smallest[:, possible], likelihood[possible]

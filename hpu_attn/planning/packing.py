@@ -1,0 +1,135 @@
+"""Packs a step's prompts into buckets, each of which is one forward pass.
+
+A bucket is a prefill, or a decode with several queries to a row, which suits short chunks after
+ragged contexts. A chunk that suits no bucket is cut, and its parts run in order.
+"""
+
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
+
+import numpy as np
+
+from hpu_attn.errors import InputError
+from hpu_attn.planning import step_time
+from hpu_attn.planning.batch import Batch, Chunks, Ints, ceil_div
+from hpu_attn.planning.decode import DecodePlan, DecodeShape, Entries
+from hpu_attn.planning.prefill import PrefillPlan, PrefillShape
+from hpu_attn.planning.step_time import PAIR, Shape, needed_pairs
+
+# A step of at least so many queries is planned to take at most so many times the pairs it needs.
+BOUNDED_FROM, MOST_WASTE = 128, 4.0
+# What padding the pairs by 100% is taken to cost, as a share of the step's time. The later prices
+# are tried only to keep the bound.
+_PRICES_OF_WASTE = (0.5, 3.0, 100.0)
+
+
+class PromptBuckets:
+    def __init__(self, shapes: Sequence[Shape], block_size: int) -> None:
+        self.shapes, self._block_size = list(shapes), block_size
+        self.times = np.array([step_time.time_of(shape, block_size) for shape in shapes])
+        self.pairs = np.array([step_time.pairs_of(shape, block_size) for shape in shapes])
+        self._rows = np.array([shape.rows for shape in shapes])
+        self._queries = np.array([shape.queries for shape in shapes])
+        self._is_flat = np.array([isinstance(shape, DecodeShape) for shape in shapes])
+        self._room = np.array(
+            [
+                shape.gathered if isinstance(shape, DecodeShape) else shape.context
+                for shape in shapes
+            ]
+        )
+
+    def passes(self, count: Ints, queries: Ints, context: Ints) -> np.ndarray:
+        """[cases, buckets]: the passes that `count` equal chunks take in one bucket alone.
+
+        It is infinite where the bucket cannot hold them.
+        """
+        count, queries, context = count[:, None], queries[:, None], context[:, None]
+        pieces = -(-queries // self._queries)
+        blocks = ceil_div(context + queries, self._block_size)
+        dense_rows = np.where(pieces > 1, 1, self._rows)
+        dense_rows = dense_rows * (context + (pieces - 1) * self._queries <= self._room)
+        rows = np.where(self._is_flat, np.minimum(self._rows, self._room // blocks), dense_rows)
+        return np.where(rows > 0, -(-count * pieces // np.maximum(rows, 1)), np.inf)
+
+    def plan(
+        self, batch: Batch, chunks: Chunks, waiting: np.ndarray, window: int | None
+    ) -> list[PrefillPlan | DecodePlan]:
+        """The passes in their order. The `waiting` chunks come last, and keep the batch's order."""
+        queues = (chunks.select(~waiting), True), (chunks.select(waiting), False)
+        tokens = chunks.lengths.sum()
+        needed = needed_pairs(chunks.lengths, chunks.starts - chunks.first_keys(window)).sum()
+        ideal, tries = step_time.prefill_time(tokens, 0, needed), []
+        for price in _PRICES_OF_WASTE:
+            surcharge = price * ideal / needed if tokens >= BOUNDED_FROM else 0
+            passes = [x for queue in queues for x in self._pack(*queue, window, surcharge)]
+            time, pairs = (
+                x[[bucket for bucket, _ in passes]].sum() for x in (self.times, self.pairs)
+            )
+            if tokens < BOUNDED_FROM or pairs <= MOST_WASTE * needed:
+                break
+            tries.append((time**2 * pairs, passes))
+        else:  # The prompts are so short that their attention is a trifle beside a further pass.
+            passes = min(tries, key=itemgetter(0))[1]
+        return [_plan(batch, rows, window, self.shapes[bucket]) for bucket, rows in passes]
+
+    def _pack(
+        self, queue: Chunks, reorder: bool, window: int | None, surcharge: float
+    ) -> Iterator[tuple[int, Chunks]]:
+        """Again and again, take the bucket that serves the queue's head at the best price."""
+        costs = self.times + surcharge * self.pairs
+        while len(queue.starts):
+            if reorder:  # Like beside like: fresh prompts first, and then the longest.
+                queue = queue.select(np.lexsort((-queue.lengths, queue.starts > 0)))
+            contexts = queue.starts - queue.first_keys(window)
+            whole, extra = self._capacity(queue, contexts, window)
+            # A bucket that cuts a chunk is charged for the rest of that chunk too.
+            cut = np.minimum(whole, len(contexts) - 1)
+            rest_context = np.minimum(contexts[cut] + extra, (window or 2**62) - 1)
+            rest = self.passes(np.ones_like(cut), queue.lengths[cut] - extra, rest_context) * costs
+            worth = queue.lengths + (PAIR + surcharge) * needed_pairs(queue.lengths, contexts)
+            served = np.append(0, worth.cumsum())[whole + (extra > 0)]
+            if not served.any():
+                raise InputError(
+                    f"Sequence {queue.sequences[0]} has {queue.stops[0]} tokens, more than any "
+                    "bucket holds. Warm up with a larger max_model_len."
+                )
+            price = costs + np.where(extra > 0, rest.min(1).clip(max=1e30), 0)
+            best = int(np.where(served > 0, price / np.maximum(served, 1), np.inf).argmin())
+            taken, queue = _split(queue, whole[best], extra[best])
+            yield best, taken
+
+    def _capacity(self, queue: Chunks, contexts: Ints, window: int | None) -> tuple[Ints, Ints]:
+        """For each bucket: the leading chunks that it holds whole, and the queries of one more."""
+        head = slice(0, self._rows.max())
+        admits = contexts[head] <= self._room[:, None]
+        admits &= np.arange(admits.shape[1]) < self._rows[:, None]
+        whole = (admits & (queue.lengths[head] <= self._queries[:, None])).cumprod(1).sum(1)
+        extra = np.where(admits[:, 0] & (whole == 0), self._queries, 0)
+        whole[self._is_flat] = extra[self._is_flat] = 0
+        for queries in set(self._queries[self._is_flat].tolist()):
+            flat = self._is_flat & (self._queries == queries)
+            rows = queue.select(head).cut(queries)
+            blocks = rows.block_counts(window, self._block_size).cumsum()
+            count = np.minimum(np.searchsorted(blocks, self._room[flat], "right"), self._rows[flat])
+            tokens = np.append(0, rows.lengths.cumsum())[count]
+            ends = np.append(0, queue.lengths.cumsum())
+            whole[flat] = np.searchsorted(ends, tokens, "right") - 1
+            extra[flat] = tokens - ends[whole[flat]]
+        return whole, extra
+
+
+def _split(queue: Chunks, whole: int, extra: int) -> tuple[Chunks, Chunks]:
+    """The first `whole` chunks and `extra` queries of the next, and then all the rest."""
+    taken, rest = queue.select(np.arange(whole + (extra > 0))), queue.select(slice(whole, None))
+    if extra:
+        rest = rest._replace(starts=rest.starts.copy())
+        taken.stops[-1] = rest.starts[0] = rest.starts[0] + extra
+    return taken, rest
+
+
+def _plan(
+    batch: Batch, chunks: Chunks, window: int | None, shape: Shape
+) -> PrefillPlan | DecodePlan:
+    if isinstance(shape, PrefillShape):
+        return PrefillPlan.of(batch, chunks, window, shape)
+    return Entries(batch, chunks.cut(shape.queries), window).plan(shape)

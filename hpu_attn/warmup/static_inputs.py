@@ -1,0 +1,39 @@
+"""A graph's inputs, in buffers that keep their addresses."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+class StaticInputs:
+    """Holds a tensor for each array or tensor in `example`, which may nest tuples and dicts."""
+
+    def __init__(self, example: Any, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.tensors = tree_map_only(
+                (np.ndarray, Tensor), lambda x: _as_tensor(x).to(device, copy=True), example
+            )
+        self._buffers = _numbers_in(self.tensors)
+        self._loaded: Any = None
+
+    def load(self, inputs: Any) -> None:
+        """Copy in inputs of the example's form, unless they are the very ones loaded last."""
+        if inputs is self._loaded:
+            return
+        self._loaded = None
+        for buffer, source in zip(self._buffers, _numbers_in(inputs), strict=True):
+            if buffer.numel():
+                # A blocking copy from a fresh array: no staging buffer can be refilled too early.
+                buffer.copy_(_as_tensor(source))
+        self._loaded = inputs
+
+
+def _numbers_in(tree: Any) -> list[Any]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, np.ndarray | Tensor)]
+
+
+def _as_tensor(numbers: np.ndarray | Tensor) -> Tensor:
+    return torch.from_numpy(numbers) if isinstance(numbers, np.ndarray) else numbers
