@@ -1,21 +1,24 @@
 """The `flat_pa` of vllm-gaudi or of its extension, as a rival, where one is installed."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from hpu_attn.bench.harness import flags
 from hpu_attn.bench.workload import BLOCK_SIZE, Workload
-from hpu_attn.compat import hosts
+from hpu_attn.cache.storage import KVCache
+from hpu_attn.compat import default_path, hosts
+from hpu_attn.planning.batch import Ints
 
 
 @cache
-def _peer_flat_pa() -> Callable[..., Tensor] | None:
+def installed_flat_pa() -> Callable[..., Tensor] | None:
     for host in map(hosts.examine, hosts.present()):
         if host.ops and not host.refusal:
             return host.ops.flat_pa
@@ -25,27 +28,47 @@ def _peer_flat_pa() -> Callable[..., Tensor] | None:
 
 def peer_decode(workload: Workload) -> Callable[[], Tensor] | None:
     """On its contiguous path where the cache is compact and unshared, and else by gather."""
-    flat_pa, case, query = _peer_flat_pa(), workload.case, workload.query
+    flat_pa, case, query = installed_flat_pa(), workload.case, workload.query
     if flat_pa is None:
         return None
     blocks, owners = workload.tables.ravel(), np.arange(case.batch).repeat(workload.tables.shape[1])
     sliced = case.fragmentation == 1 and not case.shared
     if sliced:
         blocks, owners = np.sort(blocks), owners[blocks.argsort()]
+    arguments = flat_pa_arguments(query, workload.cache, blocks, owners, sliced)
+    with configured(sliced):  # It settles its options on the first call.
+        flat_pa(**arguments)
+    return lambda: flat_pa(**arguments)
+
+
+@contextmanager
+def configured(contiguous: bool, fp32_softmax: bool = False) -> Iterator[None]:
+    """Sets the options that an engine would tell a peer."""
+    words = {"VLLM_CONTIGUOUS_PA": str(contiguous), "VLLM_FP32_SOFTMAX": str(fp32_softmax)}
+    with flags(VLLM_MODEL_TYPE="llama", **words):
+        for home in hosts.HOMES.values():
+            default_path.forget_reading(home)
+        yield
+
+
+def flat_pa_arguments(
+    query: Tensor, cache: KVCache, blocks: Ints, owners: Ints, sliced: bool
+) -> dict[str, Any]:
+    """A host's call for full `blocks`, each of which is read by the sequence in `owners`."""
 
     def fetch(stored: Tensor, blocks: Tensor, **_: object) -> Tensor:
         return stored[: len(blocks)] if sliced else stored.index_select(0, blocks)
 
-    groups = torch.from_numpy(owners)
+    one_hot = torch.from_numpy(owners[:, None] == np.arange(len(query)))
     products = ("matmul_qk_op", "matmul_av_op", "batch2block_matmul_op", "block2batch_matmul_op")
-    arguments = {
+    return {
         "query": query.flatten(1)[:, None],
-        "key_cache": workload.cache.key,
-        "value_cache": workload.cache.value,
+        "key_cache": cache.key,
+        "value_cache": cache.value,
         "block_list": torch.from_numpy(blocks).to(query.device),
-        "block_mapping": one_hot(groups, case.batch).to(query.device, query.dtype),
+        "block_mapping": one_hot.to(query.device, query.dtype),
         "block_bias": query.new_zeros(len(blocks), BLOCK_SIZE),
-        "block_groups": groups.to(query.device),
+        "block_groups": torch.from_numpy(owners).to(query.device),
         "block_size": BLOCK_SIZE,
         "scale": query.shape[-1] ** -0.5,
         "keys_fetch_func": fetch,
@@ -53,7 +76,3 @@ def peer_decode(workload: Workload) -> Callable[[], Tensor] | None:
         **dict.fromkeys(products, torch.matmul),
         **dict.fromkeys(("position_bias", "sinks", "k_scales", "v_scales")),
     }
-    # It settles its options on the first call, and has no engine here to tell it these.
-    with flags(VLLM_MODEL_TYPE="llama", VLLM_CONTIGUOUS_PA=str(sliced).lower()):
-        flat_pa(**arguments)
-    return lambda: flat_pa(**arguments)

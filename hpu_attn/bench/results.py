@@ -67,10 +67,11 @@ class Results:
             {},
         )
 
+    def as_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION} | asdict(self)
+
     def save(self, path: Path) -> None:
-        path.write_text(
-            json.dumps({"format_version": FORMAT_VERSION} | asdict(self), indent=1) + "\n"
-        )
+        path.write_text(json.dumps(self.as_json(), indent=1) + "\n")
 
     @classmethod
     def load(cls, path: Path) -> "Results":

@@ -28,7 +28,7 @@ def table(name: str, rows: list[Row]) -> str:
 def _number(value: float) -> str:
     return (
         f"{value:.0f}"
-        if abs(value) >= 100
+        if abs(value) >= 100 or (value >= 10 and value == int(value))
         else f"{value:.2f}"
         if abs(value) >= 0.1
         else f"{value:.3f}"

@@ -116,6 +116,6 @@ def test_calibration_finds_a_simulated_devices_tie(tmp_path, monkeypatch, capsys
 
 @pytest.mark.parametrize("changes", [{}, {"fragmentation": 2, "shared": 0.5}])
 def test_the_peer_is_given_metadata_that_describes_the_case(monkeypatch, changes):
-    monkeypatch.setattr(peer, "_peer_flat_pa", lambda: flat_pa)
+    monkeypatch.setattr(peer, "installed_flat_pa", lambda: flat_pa)
     workload = Workload(Case(dtype="float32", batch=3, context=256, **changes), torch.device("cpu"))
     torch.testing.assert_close(peer.peer_decode(workload)(), workload.sdpa())

@@ -1,0 +1,36 @@
+"""Count the bytes, multiplications and operators of attention on a Gaudi, without a card."""
+
+import argparse
+import json
+from dataclasses import asdict
+
+from hpu_attn.bench.results import Results
+from hpu_attn.bench.table import table
+from hpu_attn.cli import limits
+from hpu_attn.planning.buckets.limits import Limits
+from hpu_attn.profiles import load_profile
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    limits.add_arguments(parser, Limits(256, 131072, 8192, 5600, 128))
+    parser.add_argument("--profile", default="gaudi3", help="default: %(default)s")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace) -> None:
+    profile = load_profile(args.profile)
+
+    from hpu_attn.bench import counts
+
+    engine = Limits(*limits.sizes(args), block_size=counts.BLOCK_SIZE)
+    results = Results.start(counts.LABEL, estimated=True, profile=profile.name, **asdict(engine))
+    tables = [
+        ("decode", counts.decode.__doc__, counts.decode()),
+        ("warmed decode", counts.warmed_decode.__doc__, counts.warmed_decode(engine, profile)),
+        ("prefill", counts.prefill.__doc__, counts.prefill(engine, profile)),
+    ]
+    text = [results.label]
+    for name, meaning, rows in tables:
+        results.suites[name] = list(rows)
+        text.append(table(f"{name}. {meaning}", results.suites[name]))
+    print(json.dumps(results.as_json(), indent=2) if args.json else "\n".join(text))

@@ -1,0 +1,164 @@
+"""What the Gaudi program costs, beside vllm-gaudi's decode and beside what a prompt needs."""
+
+import json
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hpu_attn import CacheLayout, KVCache, PagedAttention
+from hpu_attn.bench import counts, peer
+from hpu_attn.bench.counts import flat_pa_cost, layer_cost, prompt_figures
+from hpu_attn.cache.layout import FP8
+from hpu_attn.cli.main import main
+from hpu_attn.compat import flat_pa
+from hpu_attn.cost.meter import measure
+from hpu_attn.planning.buckets.design import design_buckets
+from hpu_attn.planning.buckets.limits import Limits
+from hpu_attn.planning.decode import DecodeShape
+from hpu_attn.planning.planner import Planner
+from hpu_attn.planning.prefill import PrefillShape
+from hpu_attn.planning.step_time import needed_pairs, pairs_of
+from hpu_attn.profiles import load_profile
+from hpu_attn.settings import Precision, Settings
+from tests.peers import model
+
+GAUDI3 = load_profile("gaudi3")
+PRODUCTION = Limits(256, 131072, 8192, 5600, 128)
+SLICED, GATHERED = DecodeShape(64, 1024, 0), DecodeShape(64, 0, 1024)
+both_models = pytest.mark.parametrize("name", ["llama3-8b", "llama3-70b-tp8"])
+
+
+@both_models
+@pytest.mark.parametrize("shape", [SLICED, GATHERED])
+@pytest.mark.parametrize("level", [Precision.DEFAULT, Precision.FLOAT32])
+def test_decode_costs_about_what_the_peers_does(name, shape, level):
+    theirs = flat_pa_cost(model.flat_pa, shape, name, bool(level))
+    for ours in (
+        layer_cost(shape, name, level)[0],
+        flat_pa_cost(flat_pa, shape, name, bool(level)),
+    ):
+        assert ours.bytes_moved <= 1.1 * theirs.bytes_moved
+        assert ours.operators <= 1.5 * theirs.operators
+
+
+@pytest.mark.parametrize("level", [Precision.DEFAULT, Precision.FLOAT32])
+@pytest.mark.parametrize("stored", [torch.bfloat16, FP8])
+def test_a_slice_is_read_once_and_merged_by_a_product(level, stored):
+    cost, _ = layer_cost(SLICED, precision=level, stored=stored)
+    keys = 1024 * 128 * 8 * 128 * stored.itemsize
+    assert cost.largest_tensor <= keys / 8
+    assert cost.bytes_moved < 4 * keys  # One more pass over K and V would make it more.
+    assert cost.multiplications == 1024 * 32 * 128 * (2 * 128 + 64)
+
+
+def test_several_queries_of_a_row_share_each_read():
+    plain, four = (layer_cost(DecodeShape(64, 1024, 0, queries))[0] for queries in (1, 4))
+    assert four.bytes_moved < 1.7 * plain.bytes_moved
+    assert four.multiplications == 4 * plain.multiplications
+
+
+def test_warmed_decode_moves_no_more_than_the_peer_with_its_padding(monkeypatch):
+    monkeypatch.setattr(peer, "installed_flat_pa", lambda: model.flat_pa)
+    rows = list(counts.warmed_decode(Limits(32, 4096, 2048, 1024, 128), GAUDI3))
+    assert len(rows) == 4
+    for row in rows:
+        assert row.figures["ours"] <= 1.1 * row.figures["peer"]
+
+
+@pytest.mark.parametrize("flag", ["true", "auto"])
+def test_a_warmed_step_through_the_library_is_as_cheap(monkeypatch, flag):
+    monkeypatch.setenv("VLLM_CONTIGUOUS_PA", flag)
+    monkeypatch.setenv("HPU_ATTN_PROMPT_GRAPHS", "1")
+    layout = CacheLayout(1024, 128, 8, 128, device="meta")
+    attention, cache = PagedAttention(layout, 32, profile="gaudi3"), KVCache(layout)
+    attention.warm_up(cache, max_num_seqs=32, max_model_len=4096, graphs=False)
+    plan = attention.plan(np.arange(810).reshape(30, 27), [27 * 128] * 30)
+    assert (plan.path, plan.blocks_gathered, plan.blocks_sliced) == (
+        "contiguous",
+        0,
+        plan.blocks_read,
+    )
+    query = torch.empty(30, 32, 128, dtype=torch.bfloat16, device="meta")
+    first, later = (measure(lambda: attention.run(query, cache, plan)) for _ in range(2))
+    assert first.bytes_moved <= 1.1 * 1.26 * 1.15 * 810 * 128 * 8 * 128 * 4
+    assert later.operators < first.operators <= 1.5 * 21
+
+
+@cache
+def planner(limits=PRODUCTION):
+    return Planner(GAUDI3, None, None, design_buckets(limits, Settings(), GAUDI3))
+
+
+@pytest.mark.parametrize(
+    ("count", "queries", "context"),
+    [(10, 800, 0), (3, 1900, 0), (1, 7000, 0), (256, 32, 0), (1, 8192, 120000)],
+)
+def test_prompts_take_few_multiplications_in_large_tiles(count, queries, context):
+    figures = prompt_figures(planner(), [queries] * count, [context] * count)
+    assert figures["multiplications"] <= 1.7
+    assert figures["operators a pass"] < 100
+
+
+@pytest.mark.parametrize("limits", [PRODUCTION, Limits(128, 8192, 2048, 4096, 128)])
+@given(data=st.data())
+def test_prompts_take_at_most_four_times_what_they_need_from_96_keys_on(limits, data):
+    def by_scale(least, most):
+        return st.floats(0, 1).map(lambda share: round(least * (most / least) ** share))
+
+    count = data.draw(by_scale(1, 32))
+    lengths = by_scale(-(-128 // count), limits.max_num_batched_tokens // count)
+    room = limits.max_model_len - limits.max_num_batched_tokens // count
+    contexts = st.just(0) | by_scale(1, room) if room else st.just(0)
+    chunks = data.draw(st.lists(st.tuples(lengths, contexts), min_size=count, max_size=count))
+    queries, contexts = np.array(chunks).T
+    # Below this, a block or the smallest tile alone is over four times what a query needs.
+    least_keys = 96 / (needed_pairs(queries, contexts).sum() / queries.sum())
+    waste = prompt_figures(planner(limits), queries, contexts)["multiplications"]
+    assert waste <= 4 * max(1, least_keys)
+
+
+def test_prompts_take_about_one_and_a_half_times_what_they_need():
+    *_, mean, worst = counts.prefill(PRODUCTION, GAUDI3)
+    assert mean.figures["multiplications"] <= 1.65
+    assert worst.figures["multiplications"] <= 4
+
+
+def test_the_planners_estimate_is_the_meters_count():
+    for shape in design_buckets(PRODUCTION, Settings(), GAUDI3).prompt:
+        cost, masks = layer_cost(shape)
+        assert cost.multiplications == pytest.approx(2 * 32 * 128 * pairs_of(shape, 128), rel=0.01)
+        assert max(cost.largest_tensor, masks.peak_bytes) < 2**30
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"sliding_window": 32768}, {"sinks": [0.0] * 32}, {"logit_softcap": 50.0}],
+    ids=["plain", "window", "sinks", "softcap"],
+)
+def test_no_tensor_of_a_long_chunk_reaches_a_gibibyte(options):
+    layout = CacheLayout(1024, 128, 8, 128, device="meta")
+    attention, cache = PagedAttention(layout, 32, **options), KVCache(layout)
+    query, plans = torch.empty(8192, 32, 128, dtype=torch.bfloat16, device="meta"), []
+    masks = measure(lambda: plans.append(attention.plan([range(1002)], [128192], [8192])))
+    layer = measure(lambda: attention.run(query, cache, plans[0]))
+    assert max(masks.peak_bytes, layer.largest_tensor) < 2**30
+    assert masks.by_operator["arange"] > 0 == layer.by_operator["arange"]  # No layer builds a mask.
+
+
+def test_a_whole_prompt_is_one_causal_call_with_no_mask():
+    cost, masks = layer_cost(PrefillShape(4, 1024, 0))
+    assert (cost.by_operator["sdpa_recomp_fwd"], masks.operators) == (1, 0)
+    assert cost.multiplications == 4 * 32 * 128 * 1024**2
+
+
+def test_the_command_labels_its_figures_as_counts(capsys):
+    limits = "--max-num-seqs 2 --max-model-len 256 --max_num_batched_tokens 256 --num-blocks 4"
+    assert main(["cost", "--json", *limits.split()]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["label"].startswith("COUNTS")
+    [ours] = [row for row in result["suites"]["decode"] if row["case"]["program"] == "ours"]
+    assert ours["figures"]["contiguous 32/8"] == layer_cost(SLICED)[0].bytes_moved / 2**29
