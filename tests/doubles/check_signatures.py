@@ -4,12 +4,12 @@ Usage: python tests/doubles/check_signatures.py CHECKOUT
 """
 
 import ast
-import re
 import sys
 from importlib import import_module
 from pathlib import Path
 
 import torch
+from bridge import operator_schemas
 
 DOUBLE = Path(__file__).parent / "habana_frameworks" / "torch"
 # Each file of the double, and the bridge's file that defines its names.
@@ -24,8 +24,6 @@ HOMES = {
     "utils/experimental.py": "utils/experimental/__init__.py",
     "utils/internal.py": "utils/internal.py",
 }
-# The bridge's files that give the schemas of its torch.ops.hpu operators.
-SCHEMA_HOMES = ("scripts/hpu_op.yaml", "habana_eager/eager_custom_op_register.cpp")
 
 
 def signatures(body, prefix=""):
@@ -47,13 +45,13 @@ def compare_functions(checkout):
 
 
 def compare_operators(checkout):
-    text = "".join(Path(checkout, home).read_text() for home in SCHEMA_HOMES)
-    real = dict(reversed(found) for found in re.findall(r'"((hpu::[\w.]+)\(.*)"', text))
+    real = operator_schemas(checkout)
     import_module("habana_frameworks.torch.hpex.kernels")
     for schema in torch._C._jit_get_all_schemas():
         if schema.name.startswith("hpu::"):
             name = f"{schema.name}.{schema.overload_name}".rstrip(".")
-            yield name, name in real and str(torch._C.parse_schema(real[name])) == str(schema)
+            theirs = real.get(name.removeprefix("hpu::"))
+            yield name, bool(theirs) and str(torch._C.parse_schema(theirs)) == str(schema)
 
 
 def main(checkout):
