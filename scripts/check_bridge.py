@@ -59,14 +59,15 @@ def cache_write(dtype: str) -> None:
     assert torch.equal(compiled.value.float(), eager.value.float())
 
 
-def engine(ranks: int, dtype: str) -> None:
+def engine(ranks: int, dtype: str, by_layer: bool = True) -> None:
     """A Llama's embedding, layers and last norm. In float32 its tokens are checked too."""
     from tests.device.on_double.engines import engine_on_double
     from tests.device.on_double.ranks import two_ranks_on_double
     from tests.engines import greedy
     from tests.models import assert_greedy, random_prompts, save_tiny_model
 
-    prompts, flags = random_prompts([1, 30], shared=17), {"VLLM_SKIP_WARMUP": "true"}
+    prompts = random_prompts([1, 30], shared=17)
+    flags = {"VLLM_SKIP_WARMUP": "true", "VLLM_T_COMPILE_REGIONAL_COMPILATION": str(by_layer)}
     options = {"dtype": dtype, "kv_cache_memory_bytes": 2**18}
     with tempfile.TemporaryDirectory() as folder:
         model = save_tiny_model(folder)
@@ -119,7 +120,8 @@ CASES: dict[str, Callable[[], None]] = {
     "FP8 contiguous decode and prefill": partial(attention, FP8, "contiguous"),
     "FP8 cache write": partial(cache_write, FP8),
     "Llama in bfloat16": partial(engine, 1, "bfloat16"),
-    "Llama with tensor parallelism": partial(engine, 2, "float32"),
+    "tensor-parallel Llama, by layer": partial(engine, 2, "float32"),
+    "tensor-parallel Llama, as one graph": partial(engine, 2, "float32", by_layer=False),
 }
 # Each planted fault, and words that the findings about it must hold.
 PLANTED = {

@@ -15,7 +15,7 @@ is_current() { [[ -f $venv/$1.stamp && $(<"$venv/$1.stamp") == "$2" ]]; }
 
 inputs="$torch $vllm $(cksum <scripts/install_vllm.sh)"
 if ! is_current vllm "$inputs"; then
-    echo "Setting up $venv. It takes several minutes and about 8 GB." >&2
+    echo "Setting up $venv. It takes several minutes and about 6 GB." >&2
     [[ -x $python ]] || "${PYTHON:-python3}" -m venv "$venv"
     "$python" -m pip install --quiet "torch==$torch"
     scripts/install_vllm.sh "$python" "$vllm"

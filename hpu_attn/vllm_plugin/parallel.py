@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from hpu_attn.comm.all_reduce import all_reduce_norm, summed
 from hpu_attn.device.registry import device_for
@@ -87,6 +88,17 @@ def fuse_all_reduces(model: nn.Module, across_layers: bool) -> int:
         projection.reduce_results = False  # vLLM adds a bias on one rank only, so the sum is right.
         setattr(owner, name, AllReduceNorm(getattr(owner, name), get_tp_group().device_group))
     return len(sites)
+
+
+def copy_summed_embeddings(model: nn.Module) -> None:
+    """Let nothing but a copy read the embedding's all-reduce, for a step compiled as one graph.
+
+    hpu_backend waits for an all-reduce just before the last recipe that reads it, and crashes if an
+    earlier one does too. The embedding is read by the first norm, and again as the residual.
+    """
+    for module in model.modules():
+        if isinstance(module, VocabParallelEmbedding) and module.tp_size > 1:
+            module.register_forward_hook(lambda module, inputs, output: output.clone())
 
 
 def largest_across_ranks(number: int) -> int:

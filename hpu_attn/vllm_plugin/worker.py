@@ -30,7 +30,7 @@ from hpu_attn.vllm_plugin.layers import register_fused_layers
 from hpu_attn.vllm_plugin.linears import pack_linears
 from hpu_attn.vllm_plugin.memory import divide_memory
 from hpu_attn.vllm_plugin.options import resolve_options
-from hpu_attn.vllm_plugin.parallel import fuse_all_reduces, open_collectives
+from hpu_attn.vllm_plugin.parallel import copy_summed_embeddings, fuse_all_reduces, open_collectives
 from hpu_attn.vllm_plugin.platform import DEVICE
 from hpu_attn.vllm_plugin.runner import Runner
 
@@ -73,8 +73,10 @@ class Worker(WorkerBase):
         for parameter in self.model.parameters():
             parameter.__class__ = torch.nn.Parameter
             parameter.requires_grad_(False)
-        compiles_layers = self.options.graphs and DEVICE.compile_regions is not None
-        self._fused_all_reduces = fuse_all_reduces(self.model, across_layers=not compiles_layers)
+        compiles = self.options.graphs and DEVICE.compile_regions is not None
+        self._fused_all_reduces = fuse_all_reduces(self.model, across_layers=not compiles)
+        if compiles and not self.options.settings.compile_by_layer:
+            copy_summed_embeddings(self.model)
         if not self.options.graphs:  # A packed weight cannot be traced.
             pack_linears(self.model, DEVICE)
         compile_by_layer(self.model, self.options)
