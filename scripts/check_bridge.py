@@ -21,7 +21,7 @@ BLOCK_SIZE, BLOCKS, HEADS, KV_HEADS, HEAD_SIZE = 128, 24, 8, 2, 128
 FEW_GRAPHS = {"HPU_ATTN_DECODE_GRAPHS": "4", "HPU_ATTN_PROMPT_GRAPHS": "4"}
 # Block tables, sequence lengths and query lengths. The first two sequences share a block.
 DECODE = [[0, 1, 2], [0, 3], [4]], [300, 200, 7], [1, 1, 1]
-FRESH_PROMPT = [[0, 1]], [200], [200]
+FRESH_PROMPTS = ([[0]], [90], [90]), ([[0, 1]], [200], [200])
 CACHED_PROMPTS = [[0, 1, 2, 3], [4]], [500, 30], [100, 30]
 
 verdicts: list = []  # of the graphs that the current case has compiled
@@ -37,15 +37,14 @@ def attention(dtype: str, path: str) -> None:
     cache.write(*torch.randn(2, 1024, KV_HEADS, HEAD_SIZE).bfloat16(), torch.arange(1024))
     with patch.dict(os.environ, FEW_GRAPHS, VLLM_CONTIGUOUS_PA=str(path == "contiguous")):
         eager, compiled = (PagedAttention(cache.layout, num_heads=HEADS) for _ in range(2))
-        compiled.warm_up(
-            cache, max_num_seqs=4, max_model_len=512, max_num_batched_tokens=256, graphs=True
-        )
+        limits = {"max_num_seqs": 4, "max_model_len": 512, "max_num_batched_tokens": 256}
+        eager.warm_up(cache, **limits, graphs=False)  # With equal buckets only the passes differ.
+        compiled.warm_up(cache, **limits, graphs=True)
     assert compiled.plan(*DECODE).path == path
-    for step in (DECODE, FRESH_PROMPT, CACHED_PROMPTS):
+    for step in (DECODE, *FRESH_PROMPTS, CACHED_PROMPTS):
         query = torch.randn(sum(step[2]), HEADS, HEAD_SIZE).bfloat16()
         results = [each.run(query, cache, each.plan(*step)) for each in (compiled, eager)]
-        # Both are rounded to bfloat16, and padding changes the order of their sums.
-        torch.testing.assert_close(*results, atol=0.02, rtol=0.02)
+        torch.testing.assert_close(*results)
 
 
 def cache_write(dtype: str) -> None:

@@ -55,7 +55,6 @@ def install(checkout, inspect):
         _count_the_cpu_as_the_card()
         backends.import_compilers()
         backends.import_hpu_partition()
-    _keep_operators_of_another_schema_whole(checkout)
     compilers = import_module(f"{_BACKEND}.compilers")
     partition = compilers.partition_module
 
@@ -141,17 +140,6 @@ def _declare_operators(checkout):
         ("CPU", "Meta"),
         lambda *arguments: torch.ops.hpu.sdpa_recomp_fwd(*arguments),
     )
-
-
-def _keep_operators_of_another_schema_whole(checkout):
-    """A decomposition cannot take an operator to which the double gives other arguments."""
-    table = import_module(f"{_BACKEND}.decomposition").hpu_backend_decompositions_common
-    schemas = operator_schemas(checkout)
-    for operator in [operator for operator in table if operator.namespace == "hpu"]:
-        real = torch._C.parse_schema(schemas[operator.overloadpacket.__name__])
-        if len(real.arguments) != len(operator._schema.arguments):
-            print(f"Note: the double's {operator} has another schema, so it is not decomposed.")
-            del table[operator]
 
 
 def _count_the_cpu_as_the_card():

@@ -12,12 +12,12 @@ import torch
 from bridge import operator_schemas
 
 DOUBLE = Path(__file__).parent / "habana_frameworks" / "torch"
-# Each file of the double, and the bridge's file that defines its names.
+# Each file of the double, and the bridge's files that define its names.
 HOMES = {
     "_backend.py": "dynamo/compile_backend/backends.py",
     "core.py": "core/step_closure.py",
     "hpex/kernels.py": "hpex/kernels/FusedSDPA.py",
-    "hpu/__init__.py": "hpu/__init__.py",
+    "hpu/__init__.py": "hpu/__init__.py hpu/events.py",
     "hpu/graphs.py": "hpu/graphs.py",
     "hpu/memory.py": "hpu/memory.py",
     "hpu/metrics.py": "hpu/metrics/metrics.py",
@@ -38,7 +38,8 @@ def signatures(body, prefix=""):
 def compare_functions(checkout):
     bridge = Path(checkout, "python_packages/habana_frameworks/torch")
     for ours, theirs in HOMES.items():
-        real = dict(signatures(ast.parse((bridge / theirs).read_text()).body))
+        source = "\n".join((bridge / file).read_text() for file in theirs.split())
+        real = dict(signatures(ast.parse(source).body))
         for name, signature in signatures(ast.parse((DOUBLE / ours).read_text()).body):
             if name in real or not name.startswith("_"):
                 yield f"{ours} {name}", real.get(name) == signature
