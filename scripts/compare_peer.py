@@ -1,6 +1,6 @@
 """Run a checkout of vllm-gaudi or vllm-hpu-extension beside hpu_attn on the CPU.
 
-Prints the tables of docs/migrating.md, and exits with 1 if a target is missed.
+Prints the tables of the manual that name a peer, and exits with 1 if a target is missed.
 """
 
 import argparse
@@ -13,8 +13,10 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -22,7 +24,17 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from hpu_attn import KVCache
-from tests.peers import adapters, runtime
+from hpu_attn.bench.counts import flat_pa_cost
+from hpu_attn.bench.peer import configured
+from hpu_attn.cli.main import main as hpu_attn
+from hpu_attn.compat import kernel
+from hpu_attn.device.hpu import HpuDevice
+from hpu_attn.kernels.arithmetic import Arithmetic
+from hpu_attn.planning.buckets import peer as peer_buckets
+from hpu_attn.planning.buckets.limits import Limits
+from hpu_attn.planning.decode import DecodeShape
+from hpu_attn.settings import Precision
+from tests.peers import adapters, model, runtime
 from tests.scenes import Scene
 
 PATHS = ("gather", "contiguous")
@@ -87,6 +99,55 @@ def errors(peer: Any) -> Iterator[Row]:
                 theirs, ours = (rms_error(run(k), expected) for k in (peer.theirs, peer.ours))
                 cells = [logits, way, path, f"{theirs:.1e}", f"{ours:.1e}", f"{ours / theirs:.3f}"]
                 yield cells, ours <= target * theirs
+
+
+def card_errors(peer: Any) -> Iterator[Row]:
+    """Ours over theirs at each of a card's levels, whose arithmetic runs on the CPU here."""
+    for level in Precision:
+        ratios: dict[str, list[float]] = {"worker": [], "drop-in": []}
+        for deviation, _ in LOGITS.values():
+            scene = ragged_scene(torch.bfloat16)
+            scene.queries = [query * deviation for query in scene.queries]
+            run, expected = direct(peer, scene, "gather"), scene.expected()
+            arithmetic = Arithmetic(HpuDevice(torch.device("cpu")), level)
+            with (
+                configured(False, level > Precision.DEFAULT),
+                patch.object(kernel, "level_on", lambda *_, level=level: (level, False)),
+                patch("hpu_attn.attention.arithmetic_for", lambda *_, chosen=arithmetic: chosen),
+            ):
+                theirs = rms_error(run(peer.theirs), expected)
+                ratios["drop-in"].append(rms_error(run(peer.ours), expected) / theirs)
+                ratios["worker"].append(rms_error(scene.output("portable"), expected) / theirs)
+        cells = [f"{ratio:.3f}" for own in ratios.values() for ratio in own]
+        yield [level.name.lower(), *cells], max(map(max, ratios.values())) <= 1
+
+
+def restatements(peer: Any) -> Iterator[Row]:
+    """What the tests and `hpu-attn buckets` assume of vllm-gaudi, against the real one."""
+    call = peer.call(ragged_scene(torch.bfloat16), "gather")
+    for wide in (False, True):
+        with configured(False, wide):
+            same = torch.equal(peer.theirs(**call), model.flat_pa(**call))
+        for shape in (DecodeShape(64, 1024, 0), DecodeShape(64, 0, 1024)):
+            real, ours = (
+                flat_pa_cost(f, shape, "llama3-8b", wide) for f in (peer.theirs, model.flat_pa)
+            )
+            same &= (real.bytes_moved, real.operators) == (ours.bytes_moved, ours.operators)
+        yield [f"bits and counts of `flat_pa`, float32 softmax {wide}"], same
+    common = import_module("vllm_gaudi.extension.bucketing.common")
+    for sizes in ((256, 131072, 8192, 5600), (128, 8192, 2048, 4096), (32, 4096, 2048, 1024)):
+        limits, same = Limits(*sizes, 128), True
+        for contiguous in (False, True):
+            with configured(contiguous):
+                manager = common.HPUBucketingManager()
+                manager.initialize(sizes[0], 1, 128, sizes[2], sizes[1])
+                manager.num_hpu_blocks = limits.num_blocks
+                manager.generate_decode_buckets()
+                manager.generate_prompt_buckets()
+            decode = [(tokens, blocks) for tokens, _, blocks in manager.decode_buckets]
+            same &= decode == peer_buckets.decode_sizes(limits, contiguous)
+            same &= [x[1:] for x in manager.prompt_buckets] == peer_buckets.prompt_sizes(limits)
+        yield [f"default buckets for {sizes}"], same
 
 
 def features(peer: Any) -> Iterator[Row]:
@@ -164,6 +225,9 @@ def main() -> int:
     parser.add_argument(
         "--portable", action="store_true", help="only time their flat_pa beside PagedAttention"
     )
+    parser.add_argument(
+        "--card", action="store_true", help="only count, and compare errors at a card's levels"
+    )
     sizes = ("BATCH", "HEADS", "KV_HEADS", "HEAD_SIZE", "CONTEXT", "BLOCK")
     parser.add_argument("--shape", type=int, nargs=6, metavar=sizes, help="time this shape instead")
     options = parser.parse_args()
@@ -175,6 +239,8 @@ def main() -> int:
     checkout = options.checkout.expanduser().resolve()
     if not (driver := adapters.for_checkout(checkout)):
         parser.error(f"{checkout} holds neither vllm_gaudi nor vllm_hpu_extension.")
+    if options.card and driver is not adapters.Gaudi:
+        parser.error("--card takes a checkout of vllm-gaudi.")
     runtime.prepare(checkout)
     try:
         peer = driver()
@@ -184,6 +250,12 @@ def main() -> int:
     torch.set_num_threads(1)
     print(f"{peer.name} at {commit_of(checkout)}, torch {torch.__version__}, one CPU thread")
 
+    if options.card:
+        columns = [f"{way}, {logits}" for way in ("Worker", "Drop-in") for logits in LOGITS]
+        met = [print_table(["Level", *columns], card_errors(peer))]
+        met.append(print_table(["Restated as it is"], restatements(peer)))
+        peer.ops.flat_pa = peer.theirs
+        return hpu_attn(["cost"]) or int(not all(met))
     if options.portable:
         header = ["Type", "Path", "Their `flat_pa`, ms", "Portable kernel, ms", "Ratio"]
         return int(not print_table(header, portable_times(peer, shapes[0], options.rounds)))

@@ -8,11 +8,19 @@ from torch import Tensor
 from tqdm import tqdm
 
 from hpu_attn.bench.harness import Harness, threads
-from hpu_attn.bench.peer import peer_decode
+from hpu_attn.bench.peer import host_decode, installed_flat_pa
 from hpu_attn.bench.results import Row, Timing
 from hpu_attn.bench.workload import DTYPES, MODELS, PATH_FLAGS, Case, Workload
+from hpu_attn.compat import flat_pa
 
-RATIOS = ("gather/contiguous", "sdpa/fused", "fused/read", "peer/gather", "peer/contiguous")
+RATIOS = (
+    "gather/contiguous",
+    "sdpa/fused",
+    "fused/read",
+    "peer/gather",
+    "peer/contiguous",
+    "peer/drop-in",
+)
 
 
 def reference(harness: Harness) -> Iterator[Row]:
@@ -65,8 +73,8 @@ def _race(harness: Harness, workload: Workload, paths: tuple[str, ...]) -> dict[
         rivals["fused"] = workload.paged("fused")[0]
     rivals |= {path: workload.paged("portable", path)[0] for path in paths}
     rivals["sdpa"] = workload.sdpa
-    if peer := peer_decode(workload):
-        rivals["peer"] = peer
+    if theirs := installed_flat_pa():
+        rivals |= {"peer": host_decode(theirs, workload), "drop-in": host_decode(flat_pa, workload)}
     rivals = {name: harness.as_served(rival) for name, rival in rivals.items()}
     for name, rival in rivals.items():
         workload.check(name, rival(), slack=4 if name == "peer" else 1)  # It rounds its logits.

@@ -15,6 +15,7 @@ from hpu_attn.bench.workload import BLOCK_SIZE, Workload
 from hpu_attn.cache.storage import KVCache
 from hpu_attn.compat import default_path, hosts
 from hpu_attn.planning.batch import Ints
+from hpu_attn.settings import Settings
 
 
 @cache
@@ -26,17 +27,17 @@ def installed_flat_pa() -> Callable[..., Tensor] | None:
     return None
 
 
-def peer_decode(workload: Workload) -> Callable[[], Tensor] | None:
+def host_decode(flat_pa: Callable[..., Tensor], workload: Workload) -> Callable[[], Tensor]:
     """On its contiguous path where the cache is compact and unshared, and else by gather."""
-    flat_pa, case, query = installed_flat_pa(), workload.case, workload.query
-    if flat_pa is None:
-        return None
+    case, query = workload.case, workload.query
     blocks, owners = workload.tables.ravel(), np.arange(case.batch).repeat(workload.tables.shape[1])
     sliced = case.fragmentation == 1 and not case.shared
     if sliced:
         blocks, owners = np.sort(blocks), owners[blocks.argsort()]
     arguments = flat_pa_arguments(query, workload.cache, blocks, owners, sliced)
-    with configured(sliced):  # It settles its options on the first call.
+    with configured(
+        sliced, Settings.from_env().fp32_softmax or False
+    ):  # It settles its options on the first call.
         flat_pa(**arguments)
     return lambda: flat_pa(**arguments)
 

@@ -22,7 +22,7 @@ _Result = TypeVar("_Result")
 def serving(harness: Harness) -> Iterator[Row]:
     """32 greedy requests at once, with prompts of 16 to 256 tokens and outputs of 16 to 128."""
     generator, (count, longest) = random.Random(0), (4, 32) if harness.quick else (32, 256)
-    stream = iter(_text_tokens(harness.model, count * longest))
+    stream = iter(text_tokens(harness.model, count * longest))
     prompts = [[next(stream) for _ in range(generator.randint(16, longest))] for _ in range(count)]
     lengths = [generator.randint(16, longest // 2) for _ in range(count)]
     device, baseline = harness.device.torch_device.type, None
@@ -49,7 +49,7 @@ def serving(harness: Harness) -> Iterator[Row]:
 def perplexity(harness: Harness) -> Iterator[Row]:
     """A bfloat16 model on Python's language reference, with a bfloat16 and an FP8 cache."""
     count, length = (2, 64) if harness.quick else (8, 512)
-    tokens = _text_tokens(harness.model, count * length)
+    tokens = text_tokens(harness.model, count * length)
     texts = [tokens[i * length : (i + 1) * length] for i in range(count)]
     device, values = harness.device.torch_device.type, {}
     for dtype in ("bfloat16", "fp8"):
@@ -68,7 +68,7 @@ def _apart(function: Callable[..., _Result], *arguments: Any) -> _Result:
         return pool.submit(function, *arguments).result()
 
 
-def _text_tokens(model: str, count: int) -> list[int]:
+def text_tokens(model: str, count: int) -> list[int]:
     from transformers import AutoTokenizer
 
     text = "\n".join(topics[name] for name in ("execmodel", "objects", "types", "compound"))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from hpu_attn.bench import calibration, peer
+from hpu_attn.bench import calibration, decode, peer
 from hpu_attn.bench.crossover import crossover
 from hpu_attn.bench.harness import Harness, WrongResultError
 from hpu_attn.bench.results import Results, Timing
@@ -15,6 +15,7 @@ from hpu_attn.cli.main import main
 from hpu_attn.compat import flat_pa
 from hpu_attn.device.registry import device_for
 from hpu_attn.profiles import load_profile
+from tests.peers import model
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/results_format_1.json"
 LIBRARY_SUITES = ["reference", "plan", "memory", "sweep", "prefill", "scaling", "writes"]
@@ -115,7 +116,23 @@ def test_calibration_finds_a_simulated_devices_tie(tmp_path, monkeypatch, capsys
 
 
 @pytest.mark.parametrize("changes", [{}, {"fragmentation": 2, "shared": 0.5}])
-def test_the_peer_is_given_metadata_that_describes_the_case(monkeypatch, changes):
-    monkeypatch.setattr(peer, "installed_flat_pa", lambda: flat_pa)
+def test_the_peer_is_given_metadata_that_describes_the_case(changes):
     workload = Workload(Case(dtype="float32", batch=3, context=256, **changes), torch.device("cpu"))
-    torch.testing.assert_close(peer.peer_decode(workload)(), workload.sdpa())
+    torch.testing.assert_close(peer.host_decode(flat_pa, workload)(), workload.sdpa())
+
+
+@pytest.mark.filterwarnings("ignore:index_reduce")
+def test_a_report_holds_every_step_and_goes_on_after_a_failure(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(decode, "installed_flat_pa", lambda: model.flat_pa)
+    monkeypatch.setattr(calibration, "crossover", lambda *_: 0)
+    command = ["report", "--quick", "--repeats", "1", "--output", str(tmp_path / "new")]
+    assert main(command) == 1
+    files = {file.name: file for file in (tmp_path / "new").iterdir()}
+    assert json.loads(files["doctor.json"].read_text())["ok"]
+    assert "too noisy" in files["calibrate.txt"].read_text()
+    assert "calibrate: FAILED" in files["summary.txt"].read_text()
+    row = Results.load(files["bench.json"]).suites["sweep"][0]
+    assert {"peer/contiguous", "peer/gather", "peer/drop-in"} <= set(row.figures)
+    assert "fragmentation.png" in files
+    assert main(command) == 2
+    assert "is not an empty folder" in capsys.readouterr().err

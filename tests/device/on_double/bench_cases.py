@@ -2,9 +2,14 @@
 
 import pytest
 
-from hpu_attn.bench import decode, prefill
+from hpu_attn.bench import calibration, decode, prefill
 from hpu_attn.bench.harness import Harness
+from hpu_attn.bench.results import Results
+from hpu_attn.bench.workload import Case
+from hpu_attn.cli.commands import report
 from hpu_attn.cli.main import main
+from hpu_attn.doctor import self_check
+from hpu_attn.profiles import load_profile
 from tests.doubles.stand_in import DEVICE
 
 
@@ -21,3 +26,16 @@ def test_another_generations_benchmark_refuses(capsys):
     other = "gaudi1" if DEVICE.profile_name() != "gaudi1" else "gaudi2"
     assert main(["bench", "--generation", other]) == 2
     assert f"for {other}, but the device here is {DEVICE.profile_name()}" in capsys.readouterr().err
+
+
+def test_a_report_measures_the_cards_generation(tmp_path, monkeypatch):
+    """In few cases, and with the timings of calibration made up: those of the double are noise."""
+    monkeypatch.setattr(calibration, "MODELS", ["smollm2-135m"])
+    monkeypatch.setattr(calibration, "crossover", lambda *_: 1.2)
+    monkeypatch.setattr(decode, "sweep_cases", lambda *_: [Case(batch=1, context=128)])
+    monkeypatch.setattr(prefill, "MODELS", ["smollm2-135m"])
+    monkeypatch.setattr(self_check, "_STEPS", ["gather"])
+    monkeypatch.setattr(report, "find_spec", lambda _: None)
+    assert main(["report", "--quick", "--repeats", "1", "--output", str(tmp_path)]) == 0
+    assert load_profile(tmp_path / "profile.yaml").name == DEVICE.profile_name()
+    assert Results.load(tmp_path / "bench.json").hardware["device"] == DEVICE.profile_name()

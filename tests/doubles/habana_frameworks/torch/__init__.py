@@ -5,9 +5,21 @@ import torch
 from habana_frameworks import machine
 from habana_frameworks.torch import _kernels, _layer_kernels, core, hpu, utils
 from habana_frameworks.torch.distributed import hccl
-from habana_frameworks.torch.utils import experimental, internal
+from habana_frameworks.torch.internal import bridge_config
+from habana_frameworks.torch.utils import experimental
+from habana_frameworks.torch.utils.internal import is_lazy
 
-__all__ = ["_kernels", "_layer_kernels", "core", "experimental", "hccl", "hpu", "internal", "utils"]
+__all__ = [
+    "_kernels",
+    "_layer_kernels",
+    "bridge_config",
+    "core",
+    "experimental",
+    "hccl",
+    "hpu",
+    "is_lazy",
+    "utils",
+]
 
 _required = Path(__file__).with_name("required_version.txt")
 if _required.exists():

@@ -1,0 +1,68 @@
+"""Run doctor, calibrate and this device's benchmark, and leave one folder to attach to a report."""
+
+import argparse
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+
+from hpu_attn.cli import measuring
+from hpu_attn.cli.commands import bench, calibrate, doctor
+from hpu_attn.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default=Path("hpu-attn-report"),
+        metavar="FOLDER",
+        help="a new or empty one; default: %(default)s",
+    )
+    measuring.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    folder: Path = args.output
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise InputError(f"--output {folder} exists and is not an empty folder. Name a new one.")
+    folder.mkdir(parents=True, exist_ok=True)
+    device = ["--device", args.device] if args.device else []
+    timing = [*device, "--repeats", str(args.repeats), *["--quick"] * args.quick]
+    timing += ["--threads", str(args.threads)] if args.threads else []
+
+    def benchmark() -> list[str]:
+        generation = measuring.open_harness(args).device.profile_name()
+        plots = [f"--plots={folder}"] if find_spec("matplotlib") else []
+        files = [f"--output={folder / 'bench.json'}", *plots]
+        return ["sweep", "prefill", "--generation", generation, *timing, *files]
+
+    steps: list[tuple[str, ModuleType, Callable[[], list[str]]]] = [
+        ("doctor.json", doctor, lambda: ["--json", *device]),
+        ("calibrate.txt", calibrate, lambda: [*timing, f"--output={folder / 'profile.yaml'}"]),
+        ("bench.txt", bench, benchmark),
+    ]
+    lines, failed = [], False
+    for file, command, flags in steps:
+        print(f"Writing {folder / file}", file=sys.stderr)
+        ok = _run(command, flags, folder / file)
+        lines.append(f"{Path(file).stem}: {'done' if ok else 'FAILED'}, see {file}")
+        failed |= not ok
+        (folder / "summary.txt").write_text("\n".join(lines) + "\n")  # It survives a crash.
+    print(*lines, f"Attach the folder {folder} to your report.", sep="\n")
+    return int(failed)
+
+
+def _run(command: ModuleType, flags: Callable[[], list[str]], file: Path) -> bool:
+    """In this process, which holds the card. A failure is a finding, and stops nothing."""
+    parser = argparse.ArgumentParser()
+    command.add_arguments(parser)
+    with file.open("w", encoding="utf-8", buffering=1) as output, redirect_stdout(output):
+        try:
+            return not command.run(parser.parse_args(flags()))
+        except Exception:
+            traceback.print_exc(file=output)
+            return False
