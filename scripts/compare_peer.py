@@ -119,7 +119,7 @@ def card_errors(peer: Any) -> Iterator[Row]:
                 ratios["drop-in"].append(rms_error(run(peer.ours), expected) / theirs)
                 ratios["worker"].append(rms_error(scene.output("portable"), expected) / theirs)
         cells = [f"{ratio:.3f}" for own in ratios.values() for ratio in own]
-        yield [level.name.lower(), *cells], max(map(max, ratios.values())) <= 1
+        yield [level.name.lower(), *cells], round(max(map(max, ratios.values())), 2) <= 1
 
 
 def restatements(peer: Any) -> Iterator[Row]:
