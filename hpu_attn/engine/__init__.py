@@ -1,0 +1,1 @@
+"""What runs a step of the model. It imports no vLLM."""

@@ -1,0 +1,85 @@
+"""The host's side of sampling: each request's numbers, and the inputs of a step."""
+
+import math
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpu_attn.engine.sampling import rng
+from hpu_attn.engine.sampling.config import SamplerConfig
+from hpu_attn.engine.sampling.params import SamplingParams
+from hpu_attn.engine.sampling.variants import Variant
+
+# The columns of `SamplingInputs.ints` and `.floats`. Packed, they take two copies to the device.
+TABLE_ROW, CONSTRAINT_ROW, PROMPT_LEN, MIN_TOKENS, TOP_K, HAS_GRAMMAR, FIRST_KEY = range(7)
+TEMPERATURE, TOP_P, LOG_MIN_P, REPETITION, FREQUENCY, PRESENCE = range(6)
+
+_variant_of = cache(Variant.from_bits)
+_GRAMMAR = Variant(grammar=True).to_bits()
+
+Indices = NDArray[np.integer[Any]]
+
+
+class SamplingInputs(NamedTuple):
+    """These are NumPy arrays on the host, and tensors of the same shapes on the device."""
+
+    lengths: Any  # int32 [rows]: the tokens before the one to be sampled, prompt and drafts too
+    ints: Any  # int32 [rows, 16]
+    floats: Any  # float32 [rows, 6]
+    grammar_bitmask: Any  # int32 [rows, bitmask words]; worth copying only if `variant.grammar`
+
+
+class RequestArrays:
+    """Each request's numbers, indexed by its row in the token table. The last row is padding."""
+
+    def __init__(self, config: SamplerConfig) -> None:
+        self._config = config
+        rows = config.max_requests + 1
+        self._ints = np.zeros((rows, FIRST_KEY + rng.ROUNDS), np.int32)
+        self._floats = np.zeros((rows, PRESENCE + 1), np.float32)
+        self._stages = np.zeros(rows, np.int32)
+        self._blank_bitmask = np.zeros((0, config.bitmask_words), np.int32)
+        self.write(0, SamplingParams(temperature=0, seed=0), 0, config.max_requests)
+        self._ints[1:], self._floats[1:] = self._ints[0], self._floats[0]
+
+    def write(self, row: int, params: SamplingParams, prompt_len: int, constraint_row: int) -> None:
+        assert params.seed is not None
+        variant = Variant.of_request(params, self._config)
+        ints, floats, vocab_size = self._ints[row], self._floats[row], self._config.vocab_size
+        ints[TABLE_ROW], ints[CONSTRAINT_ROW] = row, constraint_row
+        ints[PROMPT_LEN], ints[MIN_TOKENS] = prompt_len, params.min_tokens
+        has_top_k = variant.top_k_top_p and 0 < params.top_k < vocab_size
+        ints[TOP_K] = params.top_k if has_top_k else vocab_size
+        ints[FIRST_KEY:] = rng.round_keys(int(params.seed))
+        floats[TEMPERATURE] = params.temperature if variant.random else 0
+        floats[TOP_P] = params.top_p if variant.top_k_top_p else 1
+        floats[LOG_MIN_P] = math.log(params.min_p) if variant.min_p else -math.inf
+        floats[REPETITION] = params.repetition_penalty
+        floats[FREQUENCY], floats[PRESENCE] = params.frequency_penalty, params.presence_penalty
+        self._stages[row] = variant.to_bits()
+
+    def gather(
+        self,
+        rows: Indices,
+        lengths: Indices,
+        size: int,
+        grammar: tuple[Indices, NDArray[np.int32]] | None,
+    ) -> tuple[SamplingInputs, Variant]:
+        """See `Sampler.prepare`. No later call changes the arrays, so a copy may be in flight."""
+        padded_rows = np.full(size, self._config.max_requests)
+        padded_lengths = np.zeros(size, np.int32)
+        padded_rows[: len(rows)], padded_lengths[: len(rows)] = rows, lengths
+        ints, floats = self._ints.take(padded_rows, 0), self._floats.take(padded_rows, 0)
+        stages = int(np.bitwise_or.reduce(self._stages.take(padded_rows)))
+        if grammar is not None and len(grammar[0]):
+            constrained, masks = grammar
+            bitmask = np.zeros((size, self._config.bitmask_words), np.int32)
+            bitmask[constrained], ints[constrained, HAS_GRAMMAR] = masks, 1
+            stages |= _GRAMMAR
+        else:
+            if len(self._blank_bitmask) < size:
+                self._blank_bitmask = np.zeros((size, self._config.bitmask_words), np.int32)
+            bitmask = self._blank_bitmask[:size]
+        return SamplingInputs(padded_lengths, ints, floats, bitmask), _variant_of(stages)

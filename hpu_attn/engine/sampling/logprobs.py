@@ -1,0 +1,59 @@
+"""The logprobs of given tokens and of the likeliest ones."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpu_attn.engine.sampling.config import SamplerConfig
+from hpu_attn.engine.sampling.params import SamplingParams
+
+
+class Logprobs(NamedTuple):
+    """These are tensors on the device. The methods read a copy on the host, in NumPy arrays.
+
+    The values are logits if the engine's `logprobs_mode` says so.
+    """
+
+    token_ids: Any  # int32 [rows, 1 + top_logprobs]: the row's token, then the likeliest in order
+    values: Any  # float32, of the same shape
+    ranks: Any  # int32 [rows]: how many tokens are at least as likely as the row's token
+    chosen_values: Any  # float32 [rows, 128], for `logprob_token_ids`; None for a prompt
+    all_values: Any  # float32 [rows, vocabulary], or None; see `SamplerConfig.needs_all_logprobs`
+
+    def top(self, row: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Give the ids and values of the row's token and of the `count` likeliest; -1 is all."""
+        token_ids, values = self.token_ids[row], self.values[row]
+        if self.all_values is not None and not 0 <= count < len(values):
+            order = np.argsort(-self.all_values[row], kind="stable").astype(np.int32)
+            token_ids = np.concatenate([token_ids[:1], order])
+            values = self.all_values[row][token_ids]
+        end = None if count == -1 else 1 + count
+        return token_ids[:end], values[:end]
+
+    def requested(self, row: int, params: SamplingParams) -> tuple[np.ndarray, np.ndarray]:
+        """Give the ids and values of the sampled token and of those that its request asked for."""
+        if chosen := params.logprob_token_ids:
+            return (
+                np.array([self.token_ids[row, 0], *chosen], np.int32),
+                np.concatenate([self.values[row, :1], self.chosen_values[row, : len(chosen)]]),
+            )
+        return self.top(row, params.logprobs or 0)
+
+
+def compute_logprobs(
+    logits: Tensor, tokens: Tensor, chosen: Tensor | None, keep_all: bool, config: SamplerConfig
+) -> Logprobs:
+    """Score tokens [rows, 1] under float32 logits [rows, vocabulary]."""
+    scores = logits if config.logprobs_mode.endswith("logits") else logits.log_softmax(1)
+    # A failed row's token is negative.
+    token_ids = tokens.clamp(0, config.vocab_size - 1)
+    values = scores.gather(1, token_ids.long())
+    ranks = (scores >= values).int().sum(1, dtype=torch.int32)
+    if config.top_logprobs:
+        top = scores.topk(config.top_logprobs, 1)
+        token_ids = torch.cat([token_ids, top.indices.int()], 1)
+        values = torch.cat([values, top.values], 1)
+    chosen_values = None if chosen is None else scores.gather(1, chosen.long())
+    return Logprobs(token_ids, values, ranks, chosen_values, scores if keep_all else None)
