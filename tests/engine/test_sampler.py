@@ -103,11 +103,16 @@ def test_a_grammar_reaches_every_bit_of_its_words():
     assert kept([0] * 70, grammar=[0, 31, 32, 63, 69]) == [0, 31, 32, 63, 69]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("vocab_size", [1, 127, 128, 129, 1000])
-def test_greedy_takes_the_first_maximum(vocab_size):
+def test_greedy_takes_the_first_maximum(vocab_size, dtype):
     logits = np.random.default_rng(0).integers(-200, 0, (40, vocab_size))
     logits[0, -1] = 1
-    tokens = run([Row(row, SamplingParams(temperature=0)) for row in logits]).tokens
+    logits[1] = 200  # The row's sum would overflow float16.
+    rows = [Row(row, SamplingParams(temperature=0)) for row in logits]
+    sampler = new_sampler(rows)
+    wide, *step = prepare(sampler, rows)
+    tokens = sampler.sample(wide.to(dtype), *step).tokens
     assert tokens.tolist() == logits.argmax(1).tolist()
 
 

@@ -60,16 +60,17 @@ def apply_min_p(logits: Tensor, log_min_p: Tensor) -> Tensor:
     return _ban_below(logits, logits.amax(1, keepdim=True) + log_min_p)
 
 
-def apply_top_k_top_p(logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """A token that ties with the last one kept is kept too, so the sort need not be stable."""
+def apply_top_k_top_p(logits: Tensor, count: Tensor, mass: Tensor) -> Tensor:
+    """Ban the `count` least likely tokens, then the least likely up to `mass` of what is left.
+
+    A token that ties with the last one kept is kept too, so the sort need not be stable.
+    """
     vocab_size = logits.shape[1]
     ascending = logits.sort(1).values
-    kth_largest = ascending.gather(1, (vocab_size - top_k).long())
+    kth_largest = ascending.gather(1, count.long())
     # Summing from the smallest keeps the tail's mass accurate.
     tail_mass = _ban_below(ascending, kth_largest).softmax(1).cumsum(1)
-    # With a top_p of 1 nothing goes, not even a token whose probability rounds to 0.
-    most_dropped = torch.where(top_p < 1, 1.0 - top_p, -1.0)
-    dropped = (most_dropped >= tail_mass).int().sum(1, keepdim=True, dtype=torch.int32)
+    dropped = (mass >= tail_mass).int().sum(1, keepdim=True, dtype=torch.int32)
     least_kept = ascending.gather(1, dropped.clamp(max=vocab_size - 1).long())
     return _ban_below(logits, torch.maximum(kth_largest, least_kept))
 

@@ -85,6 +85,10 @@ class Sampler:
 
         The token table is int32 [requests, any width that holds the longest row's tokens].
         """
+        if not any(variant):
+            # bfloat16 has the range of float32, so a wider copy would change nothing.
+            logits = logits if logits.dtype == torch.bfloat16 else logits.float()
+            return SamplerOutput(selection.greedy_tokens(logits).squeeze(1), None)
         ints, floats = inputs.ints.split(1, dim=1), inputs.floats.split(1, dim=1)
         raw = logits.float()
         if variant.grammar:
@@ -92,15 +96,15 @@ class Sampler:
             bitmask = torch.where(ints[columns.HAS_GRAMMAR] > 0, inputs.grammar_bitmask, -1)
             raw = processors.apply_bitmask(raw, bitmask)
         logits = self._constrain(raw, inputs, token_table, variant)
-        tokens = selection.flag_failures(selection.greedy_tokens(logits), logits)
+        tokens = selection.greedy_tokens(logits)
         if variant.random:
             temperature = floats[columns.TEMPERATURE]
             logits = logits / torch.where(temperature > 0, temperature, 1.0)
             if variant.min_p:
                 logits = processors.apply_min_p(logits, floats[columns.LOG_MIN_P])
             if variant.top_k_top_p:
-                top_k, top_p = ints[columns.TOP_K], floats[columns.TOP_P]
-                logits = processors.apply_top_k_top_p(logits, top_k, top_p)
+                count, mass = ints[columns.TOP_K_DROPS], floats[columns.TOP_P_DROPS]
+                logits = processors.apply_top_k_top_p(logits, count, mass)
             keys, positions = inputs.ints[:, columns.FIRST_KEY :], inputs.lengths.unsqueeze(1)
             sampled = selection.random_tokens(logits, keys, positions)
             # Logits that overflow at their temperature have no softmax. Its limit is the argmax.

@@ -16,10 +16,15 @@ _GROUP_SIZE = 128
 
 
 def greedy_tokens(logits: Tensor) -> Tensor:
-    """Give each row's argmax as [rows, 1]. On the CPU, amax is ten times as fast as argmax."""
+    """Give each row's argmax as [rows, 1], or a flag if it is all -inf or holds a NaN or +inf."""
+    # On the CPU, amax is several times as fast as argmax.
     groups = _grouped(logits, -torch.inf)
-    group = _argmax(groups.amax(2))
-    return group * _GROUP_SIZE + _argmax(_members(groups, group))
+    maxima = groups.amax(2)
+    group = _argmax(maxima)
+    tokens = group * _GROUP_SIZE + _argmax(_members(groups, group))
+    tokens = torch.where(maxima.amax(1, keepdim=True) > -torch.inf, tokens, NO_TOKEN_LEFT)
+    # A sum carries NaN on any device, which a maximum need not.
+    return torch.where(logits.sum(1, keepdim=True) < torch.inf, tokens, LOGITS_NOT_FINITE)
 
 
 def random_tokens(logits: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
@@ -34,13 +39,6 @@ def random_tokens(logits: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
     exponential = (-uniform.log()).clamp(min=2.0**-25)
     group = _argmax(groups.sum(2) / exponential[:, _GROUP_SIZE:])
     return group * _GROUP_SIZE + _argmax(_members(groups, group) / exponential[:, :_GROUP_SIZE])
-
-
-def flag_failures(tokens: Tensor, logits: Tensor) -> Tensor:
-    """Replace the token of a row whose logits are all -inf, or hold a NaN or +inf."""
-    tokens = torch.where(logits.amax(1, keepdim=True) > -torch.inf, tokens, NO_TOKEN_LEFT)
-    # A sum carries NaN on any device, which a maximum need not.
-    return torch.where(logits.sum(1, keepdim=True) < torch.inf, tokens, LOGITS_NOT_FINITE)
 
 
 def _grouped(values: Tensor, padding: float) -> Tensor:
