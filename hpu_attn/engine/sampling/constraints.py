@@ -64,7 +64,7 @@ class Constraints(NamedTuple):
     @torch.inference_mode()
     def write(self, row: int, request: "Constraints") -> None:
         # The row is a tensor, since a Gaudi would compile a write for each constant offset.
-        index = torch.tensor([row]).to(self.bias.device)
+        index = torch.full((1,), row).to(self.bias.device)
         for tensor, array in zip(self, request, strict=True):
             tensor.index_copy_(0, index, torch.from_numpy(array[None]).to(tensor.device))
 
