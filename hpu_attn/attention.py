@@ -15,6 +15,8 @@ from hpu_attn.cache.layout import FP8, CacheLayout, check_tokens
 from hpu_attn.cache.storage import KVCache
 from hpu_attn.device.registry import device_for, profile_for
 from hpu_attn.errors import InputError, positive_int
+from hpu_attn.graphs.attention_graphs import AttentionGraphs
+from hpu_attn.graphs.graph_set import GraphSet, WarmUpSummary
 from hpu_attn.kernels.arithmetic import arithmetic_for
 from hpu_attn.kernels.kernel import Kernel, Part, choose_kernel
 from hpu_attn.kernels.scoring import Scoring
@@ -25,8 +27,6 @@ from hpu_attn.planning.buckets.limits import Limits
 from hpu_attn.planning.planner import Planner
 from hpu_attn.planning.step_time import Shape, blocks_of
 from hpu_attn.settings import Settings
-from hpu_attn.warmup.attention_graphs import AttentionGraphs
-from hpu_attn.warmup.graph_set import GraphSet, WarmUpSummary
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +82,7 @@ class PagedAttention:
             )
         self._settings = Settings.from_env()
         self._device = device_for(layout.device)
-        self._profile = profile_for(self._device, profile)
+        self._profile = profile_for(self._device, self._settings, profile)
         if layout.dtype == FP8:
             fp8_max(self._profile)
         self.kernel = choose_kernel(
@@ -170,7 +170,7 @@ class PagedAttention:
             layout.num_blocks,
             layout.block_size,
         )
-        capture = settings.captures(device.graphs_by_default, graphs)
+        capture = settings.captures(device.graphs.by_default, graphs)
         buckets = design_buckets(limits, settings, self._profile)
         for notice in settings.notices():
             logging.getLogger(__name__).warning(notice)
@@ -179,7 +179,7 @@ class PagedAttention:
         shapes = [*reversed(buckets.prompt), *reversed(buckets.decode)]
         most_tokens = max(shape.tokens for shape in shapes)
         warmed = AttentionGraphs(GraphSet(device, settings, capture), self._kernel, most_tokens)
-        budget = int(device.memory().free * settings.graph_reserved_mem)
+        budget = int(device.memory.state().free * settings.graph_reserved_mem)
         summary = warmed.graphs.warm_up(
             warmed.graphs_for(shapes, caches, self._usual_dtype), budget
         )

@@ -30,10 +30,12 @@ def dense_attention(
     logits = torch.einsum("qhd,khd->hqk", query, key) * (size**-0.5 if scale is None else scale)
     if logit_softcap is not None:
         logits = logit_softcap * torch.tanh(logits / logit_softcap)
-    age = torch.arange(length - queries, length)[:, None] - torch.arange(length)
+    distance = torch.arange(length - queries, length)[:, None] - torch.arange(length)
     if alibi_slopes is not None:
-        logits = logits - alibi_slopes.cpu().double()[:, None, None] * age
-    logits = logits.masked_fill((age < 0) | (age >= (sliding_window or length)), -math.inf)
+        logits = logits - alibi_slopes.cpu().double()[:, None, None] * distance
+    logits = logits.masked_fill(
+        (distance < 0) | (distance >= (sliding_window or length)), -math.inf
+    )
     if sinks is not None:
         logits = torch.cat([logits, sinks.cpu().double()[:, None, None].expand(-1, queries, 1)], -1)
     return torch.einsum("hqk,khd->qhd", logits.softmax(-1)[..., :length], value)

@@ -7,7 +7,7 @@ scripts/setup.sh dev
 export PATH="$PWD/.venv/bin:$PATH"
 
 if [[ " $* " =~ " --device"[\ =] ]]; then
-    exec pytest tests/kernels tests/cache tests/warmup "$@"
+    exec pytest tests/kernels tests/cache tests/graphs "$@"
 fi
 
 # The KV pool's tests start a real server on the loopback address.

@@ -38,14 +38,14 @@ class Harness:
 
     def as_served(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """From a graph, on a device that serves from graphs."""
-        if not self.device.graphs_by_default:
+        if not self.device.graphs.by_default:
             return compute
         output = torch.empty_like(compute())
 
         def program() -> None:
             output.copy_(compute())
 
-        replay = self.device.capture(program)
+        replay = self.device.graphs.capture(program)
 
         def run() -> Tensor:
             replay()
@@ -61,8 +61,8 @@ class Harness:
             for name in order.sample(list(rivals), len(rivals)):
                 started = time.perf_counter()
                 kept = rivals[name]()  # A lazy device computes only what is still referred to.
-                self.device.end_step()
-                self.device.synchronize()
+                self.device.runtime.launch()
+                self.device.runtime.synchronize()
                 times[name].append((time.perf_counter() - started) * 1000)
                 del kept
         return {name: summarise(own[1:]) for name, own in times.items()}

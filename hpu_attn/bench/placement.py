@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from hpu_attn.bench.harness import Harness
 from hpu_attn.bench.results import Row
-from hpu_attn.planning.placement import Placement
+from hpu_attn.planning.placement import BlockRemapping
 from hpu_attn.settings import Settings
 from hpu_attn.vllm_plugin.traces import TraceReplay, Traffic
 
@@ -28,11 +28,11 @@ def placement(harness: Harness) -> Iterator[Row]:
         replay = TraceReplay(
             replace(traffic, requests=traffic.requests // (4 if harness.quick else 1)), caching
         )
-        placer = Placement(traffic.num_blocks, caching, Settings.from_env().defrag_threshold)
+        placer = BlockRemapping(traffic.num_blocks, caching, Settings.from_env().defrag_threshold)
         steps = []
         for in_use, fresh in replay.steps():
             copies = len(placer.arrange(in_use, fresh).sources)
-            spans = placer.place[in_use].max() + 1, in_use.max() + 1
+            spans = placer.physical[in_use].max() + 1, in_use.max() + 1
             steps.append((*spans, len(np.unique(in_use)), copies, len(fresh)))
         span, unplaced_span, used, copied, new = np.sum(steps, 0).tolist()
         yield Row(

@@ -45,7 +45,7 @@ def scaling(harness: Harness) -> Iterator[Row]:
                 {"phase": phase, "grown": axis, "kernel": kernel}, harness.race(rivals), "10x/1x"
             )
             for size, rival in rivals.items():
-                row.figures[f"mb_{size}"] = harness.device.peak_memory(rival) / 2**20  # type: ignore[arg-type]
+                row.figures[f"mb_{size}"] = harness.device.memory.peak(rival) / 2**20  # type: ignore[arg-type]
             yield row
 
 
@@ -58,7 +58,7 @@ def memory(harness: Harness) -> Iterator[Row]:
     for kernel in harness.kernels:
         run, _ = workload.paged(kernel)
         outputs: list = []
-        peak = harness.device.peak_memory(lambda: outputs.append(run()))  # noqa: B023
+        peak = harness.device.memory.peak(lambda: outputs.append(run()))  # noqa: B023
         workload.check(kernel, outputs[0])
         figures = {"peak_mb": peak / 2**20, "cache_mb": workload.case.kv_bytes / 2**20}
         yield Row({"kernel": kernel, "context": context, "chunk": queries}, figures=figures)

@@ -27,4 +27,4 @@ def copy_blocks(cache: KVCache, run: Tensor) -> None:
     slots = run.view(2, -1, 1) * size + torch.arange(size, device=run.device)
     sources, targets = slots[0].flatten(), slots[1].flatten()
     for stored in (cache.key, cache.value):
-        cache.device.move_rows(stored, targets, sources)
+        cache.device.ops.move_rows(stored, targets, sources)

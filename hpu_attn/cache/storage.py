@@ -13,6 +13,8 @@ from hpu_attn.device.graphs import readable_on_host
 from hpu_attn.device.registry import device_for, profile_for
 from hpu_attn.errors import InputError, positive_float
 from hpu_attn.planning.batch import integers
+from hpu_attn.profiles import Profile
+from hpu_attn.settings import Settings
 
 # Grouped writes measure faster only on the CPU, for narrow types, from this many elements on.
 _GROUPED_FROM = 2**19
@@ -35,7 +37,7 @@ class KVCache:
         *,
         key_scale: float = 1.0,
         value_scale: float = 1.0,
-        profile: str | PathLike[str] | None = None,
+        profile: Profile | str | PathLike[str] | None = None,
     ) -> None:
         self.layout = layout
         self.key_scale = positive_float("key_scale", key_scale)
@@ -43,7 +45,8 @@ class KVCache:
         self.device = device_for(layout.device)
         self._fp8_max = None
         if layout.dtype == FP8:
-            self._fp8_max = fp8_max(profile_for(self.device, profile))
+            settings = Settings.from_env() if profile is None else Settings()
+            self._fp8_max = fp8_max(profile_for(self.device, settings, profile))
         elif (key_scale, value_scale) != (1, 1):
             raise InputError(
                 f"key_scale={key_scale} and value_scale={value_scale} apply only to an FP8 cache, "
@@ -99,8 +102,8 @@ class KVCache:
 
     def store_plain(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
         """Copy tokens that `store` has prepared, one by one."""
-        self.device.copy_rows(self.key, slots, key)
-        self.device.copy_rows(self.value, slots, value)
+        self.device.ops.copy_rows(self.key, slots, key)
+        self.device.ops.copy_rows(self.value, slots, value)
 
     def _checked_slots(self, slots: Any) -> Tensor:
         layout = self.layout

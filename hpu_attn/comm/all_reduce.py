@@ -18,7 +18,7 @@ from hpu_attn.errors import InputError
 def summed(partial: Tensor, group: ProcessGroup) -> Tensor:
     """The functional collective: a trace of dist.all_reduce would lose the wait for its result."""
     if not torch.compiler.is_compiling():
-        device_for(partial.device).end_step()  # Lazy mode must launch the input's work first.
+        device_for(partial.device).runtime.launch()  # Lazy mode must launch the input's work first.
     collectives = torch.ops._c10d_functional
     return collectives.wait_tensor(collectives.all_reduce(partial, "sum", group.group_name))
 

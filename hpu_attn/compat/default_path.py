@@ -55,7 +55,7 @@ def _own_profile(device: str | None) -> str:
     device = device or ("hpu" if habana.is_installed() else "cpu")
     if device == "hpu":
         habana.load(set_defaults=False)  # The PT_HPU_* values are the host's to set.
-    return device_for(device).profile_name()
+    return device_for(device).runtime.profile_name()
 
 
 def publish(choice: Choice) -> None:

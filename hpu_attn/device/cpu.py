@@ -9,41 +9,43 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from hpu_attn.device.base import Device, Linear, Memory
-from hpu_attn.device.graphs import Program, capture_on_cpu
+from hpu_attn.device.base import Device
+from hpu_attn.device.graphs import GraphBackend, Program
+from hpu_attn.device.memory import Memory, MemoryState
+from hpu_attn.device.operators import Linear, Operators
+from hpu_attn.device.runtime import Runtime
 
 _TYPICAL_ROWS = 32
 
 
 class CpuDevice(Device):
-    dist_backend = "gloo"
+    def __init__(self, where: torch.device) -> None:
+        super().__init__(where, Runtime(), _Memory(), GraphBackend(), _Operators())
 
-    def profile_name(self) -> str:
-        return "cpu"
 
-    def capture(self, program: Program) -> Program:
-        return capture_on_cpu(program)
-
-    def memory(self) -> Memory:
+class _Memory(Memory):
+    def state(self) -> MemoryState:
         total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return Memory(_kilobytes("/proc/meminfo", "MemAvailable") or total // 2, total)
+        return MemoryState(_kilobytes("/proc/meminfo", "MemAvailable") or total // 2, total)
 
-    def bytes_in_use(self) -> int:
+    def in_use(self) -> int:
         return _kilobytes("/proc/self/status", "VmRSS")
 
-    def peak_memory(self, program: Program) -> int:
+    def peak(self, program: Program) -> int:
         """Resident memory, so that the fused kernel's own counts too. It needs Linux and glibc."""
         ctypes.CDLL(None).malloc_trim(0)  # Freed memory that is reused would not show.
         Path("/proc/self/clear_refs").write_text("5")  # Resets this process's high-water mark.
-        before = self.bytes_in_use()
+        before = self.in_use()
         program()
         return max(0, _kilobytes("/proc/self/status", "VmHWM") - before)
 
-    def usable_memory(self, largest_step: Program, utilization: float, least: int) -> int:
+    def usable(self, largest_step: Program, utilization: float, least: int) -> int:
         # The host's memory is shared with everything else, so take a modest amount. That needs no
         # profiling run, which would take a CPU many seconds.
-        return min(max(2**30, 2 * least), int(self.memory().free * utilization))
+        return min(max(2**30, 2 * least), int(self.state().free * utilization))
 
+
+class _Operators(Operators):
     def packed_linear(self, weight: Tensor) -> Linear | None:
         # BLAS repacks the weight on every call, which is most of the time for a decode's few rows.
         has_onednn = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()

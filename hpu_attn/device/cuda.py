@@ -4,26 +4,54 @@ from functools import cached_property
 
 import torch
 
-from hpu_attn.device.base import Device, Memory
-from hpu_attn.device.graphs import Program, capture_on_cuda
+from hpu_attn.device.base import Device
+from hpu_attn.device.graphs import GraphBackend, Program
+from hpu_attn.device.memory import Memory, MemoryState
+from hpu_attn.device.operators import Operators
+from hpu_attn.device.runtime import Runtime
 
 
 class CudaDevice(Device):
+    def __init__(self, where: torch.device) -> None:
+        super().__init__(where, _Runtime(where), _Memory(where), _CudaGraphs(), Operators())
+
+
+class _Runtime(Runtime):
     dist_backend = "nccl"
-    graph_backend = "CUDAGraph"
+
+    def __init__(self, where: torch.device) -> None:
+        self._where = where
 
     def profile_name(self) -> str:
         return "gaudi3"  # It stands in for a Gaudi, and has no profile of its own.
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self._where)
+
+
+class _Memory(Memory):
+    def __init__(self, where: torch.device) -> None:
+        self._where = where
+
+    def state(self) -> MemoryState:
+        return MemoryState(*torch.cuda.mem_get_info(self._where))
+
+
+class _CudaGraphs(GraphBackend):
+    name = "CUDAGraph"
 
     @cached_property
     def _pool(self) -> tuple[int, int]:
         return torch.cuda.graph_pool_handle()
 
     def capture(self, program: Program) -> Program:
-        return capture_on_cuda(program, self._pool)
-
-    def memory(self) -> Memory:
-        return Memory(*torch.cuda.mem_get_info(self.torch_device))
-
-    def synchronize(self) -> None:
-        torch.cuda.synchronize(self.torch_device)
+        # Libraries set up their workspaces on first use, which a capture does not allow.
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            program()
+        torch.cuda.current_stream().wait_stream(side)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._pool):  # type: ignore[arg-type]
+            program()
+        return graph.replay

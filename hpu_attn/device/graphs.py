@@ -1,8 +1,10 @@
 """Graphs: a program's device work, recorded once and replayed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
+from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 # A program reads and writes tensors that keep their addresses, so it has no arguments or result.
@@ -16,17 +18,28 @@ def capture_on_cpu(program: Program) -> Program:
         return make_fx(lambda: program())().forward
 
 
-def capture_on_cuda(program: Program, pool: tuple[int, int]) -> Program:
-    # Libraries set up their workspaces on first use, which a capture does not allow.
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        program()
-    torch.cuda.current_stream().wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool=pool):  # type: ignore[arg-type]
-        program()
-    return graph.replay
+class GraphBackend:
+    """That of the CPU."""
+
+    name = "make_fx"
+    by_default = False  # whether the device serves from graphs unless it is told not to
+    # Whether each graph holds memory of its own, so that a budget can stop further captures.
+    holds_memory = True
+    # Makes each module a graph of its own, which those of the same class and shapes share. Only a
+    # back end whose graphs take their tensors as arguments has it.
+    compile_regions: Callable[[Iterable[nn.Module]], None] | None = None
+
+    def capture(self, program: Program) -> Program:
+        """Record `program`, which may run in the process, and return what replays it."""
+        return capture_on_cpu(program)
+
+    def compiling_only(self) -> AbstractContextManager[object]:
+        """Within it the device may compile programs without running them, which is quicker."""
+        return nullcontext()
+
+    def compilations(self) -> int:
+        """How often the device's compiler has run, where it also runs outside `capture`."""
+        return 0
 
 
 def readable_on_host(tensor: torch.Tensor) -> bool:

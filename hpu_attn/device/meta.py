@@ -7,8 +7,11 @@ For that it knows the shapes that Habana's operators return, and nothing else of
 import torch
 from torch import Tensor
 
-from hpu_attn.device.base import Device, Memory
-from hpu_attn.device.graphs import Program
+from hpu_attn.device.base import Device
+from hpu_attn.device.graphs import GraphBackend, Program
+from hpu_attn.device.memory import Memory
+from hpu_attn.device.operators import Operators
+from hpu_attn.device.runtime import Runtime
 
 
 def _sdpa(q: Tensor, *_: object) -> tuple[Tensor, ...]:
@@ -40,17 +43,17 @@ for _schema, _function in {
 
 
 class MetaDevice(Device):
-    dist_backend = "fake"
-    hpu_ops = torch.ops.hpu_attn_shapes
+    def __init__(self, where: torch.device) -> None:
+        super().__init__(where, Runtime(), Memory(), _NoGraphs(), _Operators())
 
-    def profile_name(self) -> str:
-        return "cpu"
 
+class _NoGraphs(GraphBackend):
     def capture(self, program: Program) -> Program:
         return program
 
-    def memory(self) -> Memory:
-        return Memory(0, 0)
+
+class _Operators(Operators):
+    hpu = torch.ops.hpu_attn_shapes
 
     def float32_product(self, left: Tensor, right: Tensor) -> Tensor:
         return torch.ops.hpu_attn_shapes.matmul(left, right)

@@ -22,11 +22,13 @@ def device_for(device: str | torch.device) -> Device:
     return _open(kind, int(index or 0))
 
 
-def profile_for(device: Device, chosen: str | PathLike[str] | None = None) -> Profile:
+def profile_for(
+    device: Device, settings: Settings, chosen: Profile | str | PathLike[str] | None = None
+) -> Profile:
     """The caller's choice, or else HPU_ATTN_PROFILE, or else the device's own."""
     if chosen is None:
-        chosen = Settings.from_env().profile or device.profile_name()
-    return load_profile(chosen)
+        chosen = settings.profile or device.runtime.profile_name()
+    return chosen if isinstance(chosen, Profile) else load_profile(chosen)
 
 
 @cache

@@ -61,16 +61,16 @@ def _examine_device(report: Report, settings: Settings, name: str, by_argument: 
     from hpu_attn.kernels.kernel import choose_kernel
 
     device = device_for(name)
-    profile = profile_for(device)
+    profile = profile_for(device, settings)
     report.profile = asdict(profile)
     kernel, from_profile = choose_kernel(settings.kernel, device), f"profile {profile.name}"
-    graphs = settings.captures(device.graphs_by_default)
+    graphs = settings.captures(device.graphs.by_default)
     decided = {
         "device": (name, "command line" if by_argument else "detected"),
         "profile": (profile.name, "device"),
         "kernel": (kernel, "device"),
         "graphs": (graphs, "device"),
-        "bucketing": (settings.pads(graphs, device.graphs_by_default), "device"),
+        "bucketing": (settings.pads(graphs, device.graphs.by_default), "device"),
         "decode_graphs": (profile.decode_graphs, from_profile),
         "prompt_graphs": (profile.prompt_graphs, from_profile),
         "contiguous": ("auto", from_profile),
@@ -85,14 +85,14 @@ def _examine_device(report: Report, settings: Settings, name: str, by_argument: 
         report.record("shared memory", enough, detail)
     else:  # One rank needs none.
         report.notes.append(detail)
-    device.select(0)
+    device.runtime.select(0)
     report.device = {
         "type": name,
-        "graph_backend": device.graph_backend,
+        "graph_backend": device.graphs.name,
         "fused_kernel_built": built,
-        **{f"{key}_bytes": size for key, size in device.memory()._asdict().items()},
+        **{f"{key}_bytes": size for key, size in device.memory.state()._asdict().items()},
     }
-    for title, check in self_checks(device, profile, kernel):
+    for title, check in self_checks(device, profile, kernel, settings.precision()):
         with report.recording_failure(title):
             report.record(title, True, check())
 

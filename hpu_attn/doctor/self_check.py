@@ -10,6 +10,7 @@ from torch import Tensor
 from hpu_attn.cache.layout import FP8, CacheLayout
 from hpu_attn.cache.storage import KVCache
 from hpu_attn.device.base import Device
+from hpu_attn.graphs.static_inputs import StaticInputs
 from hpu_attn.kernels.arithmetic import Arithmetic, arithmetic_for
 from hpu_attn.kernels.kernel import Kernel, Part
 from hpu_attn.kernels.scoring import Scoring
@@ -17,8 +18,7 @@ from hpu_attn.planning.batch import read_batch
 from hpu_attn.planning.planner import Planner
 from hpu_attn.profiles import Profile
 from hpu_attn.reference import dense_attention
-from hpu_attn.settings import Precision, Settings
-from hpu_attn.warmup.static_inputs import StaticInputs
+from hpu_attn.settings import Precision
 
 _HEADS, _KV_HEADS, _HEAD_SIZE, _BLOCK_SIZE, _BLOCKS = 8, 2, 64, 128, 8
 # Out of order, with holes, a shared first block and partial last blocks.
@@ -34,10 +34,10 @@ class CheckFailure(Exception):
 
 
 def self_checks(
-    device: Device, profile: Profile, kernel: str
+    device: Device, profile: Profile, kernel: str, precision: Precision
 ) -> Iterator[tuple[str, Callable[[], str]]]:
     """Each check's name, and a function that says what it saw or else raises."""
-    arithmetic = arithmetic_for(device, Settings.from_env().precision())
+    arithmetic = arithmetic_for(device, precision)
     for step in _STEPS:
         trial = partial(_Trial, device, profile, kernel, arithmetic, step)
         yield step, partial(_directly, trial)
@@ -45,7 +45,7 @@ def self_checks(
         if profile.fp8_max is not None:
             yield f"{step}, FP8 cache", partial(_directly, partial(trial, FP8))
         yield f"{step}, graph replay", partial(_from_a_graph, trial)
-    if device.hpu_ops is not None:
+    if device.ops.hpu is not None:
         yield "VLLM_FP32_SOFTMAX", partial(_try_float32_logits, device)
     yield "host fallbacks", partial(_no_fallbacks, device)
 
@@ -65,7 +65,7 @@ class _Trial:
         self.device, self._stored = device, stored
         where = device.torch_device
         layout = CacheLayout(_BLOCKS, _BLOCK_SIZE, _KV_HEADS, _HEAD_SIZE, stored, where)
-        self._cache = KVCache(layout)
+        self._cache = KVCache(layout, profile=profile)
         self._counts = _PROMPT_QUERIES if step == "prefill" else [1] * len(_LENGTHS)
         batch = read_batch(_TABLES, _LENGTHS, self._counts, _BLOCKS, _BLOCK_SIZE)
         self._plans = Planner(profile, step == "contiguous", None).plan(batch).parts
@@ -101,7 +101,7 @@ class _Trial:
         self._indices.load([plan.index for plan in self._plans])
         self._output.fill_(math.nan)
         run()
-        self.device.synchronize()
+        self.device.runtime.synchronize()
         expected = torch.cat([dense_attention(rows, *content[:, own]) for rows, own in compared])
         error = float((self._output.cpu()[: len(expected)].double() - expected).abs().max())
         if not error <= self._tolerance:
@@ -121,11 +121,11 @@ def _directly(make: Callable[[], _Trial], spoil_last: bool = False) -> str:
 
 def _from_a_graph(make: Callable[[], _Trial]) -> str:
     trial = make()
-    replay = trial.device.capture(trial.program)
-    first, compiled = trial.error(replay, seed=1), trial.device.compilations()
+    replay = trial.device.graphs.capture(trial.program)
+    first, compiled = trial.error(replay, seed=1), trial.device.graphs.compilations()
     # A compiler may drop the arithmetic that keeps NaN in its place, so that is tried here too.
     second = trial.error(replay, seed=2, spoil_last=True)
-    if late := trial.device.compilations() - compiled:
+    if late := trial.device.graphs.compilations() - compiled:
         raise CheckFailure(f"a replay caused {late} more compilations")
     return f"error {max(first, second):.1e}"
 
@@ -141,18 +141,18 @@ def _try_float32_logits(device: Device) -> str:
     def program() -> None:
         logits.copy_(arithmetic.products(query, keys))
 
-    device.capture(program)()
-    device.synchronize()
+    device.graphs.capture(program)()
+    device.runtime.synchronize()
     if logits.cpu()[0, 0, 0].tolist() == [256, 257]:
-        return f"its logits stay in float32 under {device.graph_backend}"
+        return f"its logits stay in float32 under {device.graphs.name}"
     return (
-        f"its logits are rounded to bfloat16 under {device.graph_backend}; "
+        f"its logits are rounded to bfloat16 under {device.graphs.name}; "
         "HPU_ATTN_EXACT_LOGITS=true keeps them"
     )
 
 
 def _no_fallbacks(device: Device) -> str:
-    if fallen := device.host_fallbacks():
+    if fallen := device.runtime.host_fallbacks():
         listed = ", ".join(f"{name} ({count} times)" for name, count in sorted(fallen.items()))
         raise CheckFailure(f"these ran on the host: {listed}")
     return "none"

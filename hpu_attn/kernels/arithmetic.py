@@ -26,7 +26,7 @@ class Arithmetic:
 
     def __init__(self, device: Device, precision: Precision) -> None:
         self._device, self._precision = device, precision
-        self.hpu_ops: Any = device.hpu_ops
+        self.hpu_ops: Any = device.ops.hpu
 
     def precision(self, dtype: torch.dtype) -> Precision:
         """The level for queries of this dtype."""
@@ -57,7 +57,7 @@ class Arithmetic:
         if precision == Precision.EXACT:
             return query.float() @ keys.float()
         if precision == Precision.FLOAT32:
-            return self._device.float32_product(query, keys.to(query.dtype))
+            return self._device.ops.float32_product(query, keys.to(query.dtype))
         return query @ keys.to(query.dtype)
 
     def as_weights(self, weights: Tensor, dtype: torch.dtype) -> Tensor:
@@ -74,7 +74,7 @@ class Arithmetic:
             )
         if weights.dtype == self.merge_dtype(weights.dtype):
             return weights @ values.to(weights.dtype)
-        return self._device.float32_product(weights, values.to(weights.dtype))
+        return self._device.ops.float32_product(weights, values.to(weights.dtype))
 
     def merge_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32 if self.precision(dtype) == Precision.EXACT else dtype

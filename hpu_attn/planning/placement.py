@@ -1,7 +1,7 @@
 """Where vLLM's blocks lie in the cache: displace and compact, so that the span stays short.
 
 vLLM hands out its least recently used block, so those in use soon scatter over the whole cache. We
-keep a permutation from its ids to places, and put each fresh block in the lowest place not in use.
+keep a permutation from its ids to physical blocks, and give a fresh id the lowest one not in use.
 """
 
 from bisect import bisect_left, bisect_right
@@ -19,14 +19,15 @@ _PATIENCE = 150  # steps over which an allowance that was saved up may be spent
 
 
 class Moves(NamedTuple):
-    """Copies between places. Swaps come first, in pairs, so any even run of them stands alone."""
+    """Copies between physical blocks. Swaps come first, so any even run of them stands alone."""
 
     sources: Ints
     targets: Ints
 
 
-class Placement:
-    """
+class BlockRemapping:
+    """The physical block of each of the scheduler's block ids.
+
     Args:
         keep_freed: whether a freed block may be asked for again, as with prefix caching.
         threshold: more holes are closed at once, if they are also over half the blocks in use.
@@ -36,25 +37,27 @@ class Placement:
     def __init__(
         self, num_blocks: int, keep_freed: bool, threshold: int, spans: Sequence[int] = ()
     ) -> None:
-        self.place = np.arange(num_blocks)  # by id
-        self._occupant = np.arange(num_blocks)  # by place
+        self.physical = np.arange(num_blocks)  # by id
+        self._occupant = np.arange(num_blocks)  # by physical block
         self._has_content = np.zeros(num_blocks, bool)  # by id
         self._keep_freed, self._threshold, self._spans = keep_freed, threshold, spans
         self._allowance = 0.0  # in holes x steps
 
     def arrange(self, in_use: Ints, fresh: Ints) -> Moves:
-        """Update `place` for a step, and return the copies to make before it runs.
+        """Update `physical` for a step, and return the copies to make before it runs.
 
         `in_use` are the ids that any running request holds, repeats allowed. `fresh` are those of
         them that were just allocated, whose old content is void.
         """
-        live = np.zeros(len(self.place), bool)  # by place
-        live[self.place[in_use]] = True
+        live = np.zeros(len(self.physical), bool)  # by physical block
+        live[self.physical[in_use]] = True
         self._has_content[fresh] = False
         if not self._keep_freed:
-            self._has_content &= live[self.place]
+            self._has_content &= live[self.physical]
         staying, count = live.copy(), int(np.count_nonzero(live))
-        staying[self.place[fresh]] = self.place[fresh] < count  # Those are low enough already.
+        staying[self.physical[fresh]] = (
+            self.physical[fresh] < count
+        )  # Those are low enough already.
         staying[self._span_to_keep(staying, count) :] = False
         lowest = np.zeros_like(live)
         lowest[(~staying).nonzero()[0][: count - np.count_nonzero(staying)]] = True
@@ -81,7 +84,7 @@ class Placement:
     def _swap(self, a: Ints, b: Ints) -> Moves:
         sources, targets = np.stack([a, b], 1), np.stack([b, a], 1)
         ids = self._occupant[sources]
-        self.place[ids], self._occupant[targets] = targets, ids
+        self.physical[ids], self._occupant[targets] = targets, ids
         copied = self._has_content[ids]
         order = np.argsort(~copied.all(1), kind="stable")
         return Moves(sources[order][copied[order]], targets[order][copied[order]])

@@ -30,34 +30,34 @@ class Staging:
         return torch.empty((count, *self._shape), dtype=self._layout.dtype, device="cpu")
 
     @torch.inference_mode()
-    def read(self, places: Sequence[int]) -> list[Tensor]:
+    def read(self, physical: Sequence[int]) -> list[Tensor]:
         blocks: list[Tensor] = []
-        for run in self._runs(len(places)):
-            slots, count = self._slots(places[run]), len(places[run])
+        for run in self._runs(len(physical)):
+            slots, count = self._slots(physical[run]), len(physical[run])
             rows = [stored.index_select(0, slots).view(count, -1) for stored in self._stored]
             blocks += torch.stack(rows, 1).cpu().view(count, *self._shape).unbind()
         return blocks
 
     @torch.inference_mode()
-    def write(self, places: Sequence[int], blocks: Tensor) -> None:
-        for run in self._runs(len(places)):
-            slots, staged = self._slots(places[run]), blocks[run].to(self._layout.device)
+    def write(self, physical: Sequence[int], blocks: Tensor) -> None:
+        for run in self._runs(len(physical)):
+            slots, staged = self._slots(physical[run]), blocks[run].to(self._layout.device)
             for stored, rows in zip(self._stored, staged.flatten(1, 2).unbind(1), strict=True):
-                self._device.copy_rows(stored, slots, rows.flatten(0, 1))
-            self._device.end_step()
+                self._device.ops.copy_rows(stored, slots, rows.flatten(0, 1))
+            self._device.runtime.launch()
 
     def warm_up(self) -> None:
         """Copies the scratch block onto itself in each shape, so that none compiles later."""
         for count in {1, self._wide}:
-            places = [self._layout.num_blocks] * count
-            self.write(places, torch.stack(self.read(places)))
-        self._device.synchronize()
+            physical = [self._layout.num_blocks] * count
+            self.write(physical, torch.stack(self.read(physical)))
+        self._device.runtime.synchronize()
 
     def _runs(self, count: int) -> list[slice]:
         wide = count - count % self._wide
         return [*self.batches(wide), *(slice(i, i + 1) for i in range(wide, count))]
 
-    def _slots(self, places: Sequence[int]) -> Tensor:
+    def _slots(self, physical: Sequence[int]) -> Tensor:
         size = self._layout.block_size
-        slots = torch.tensor(places, device="cpu")[:, None] * size
+        slots = torch.tensor(physical, device="cpu")[:, None] * size
         return (slots + torch.arange(size, device="cpu")).flatten().to(self._layout.device)

@@ -15,7 +15,7 @@ from hpu_attn.pool.tally import Tally
 class Block(NamedTuple):
     hash: str
     number: int  # its index in its sequence
-    place: int  # in the caches
+    physical: int  # its block in the caches
 
 
 class Transfers:
@@ -31,7 +31,7 @@ class Transfers:
         """Of the blocks that all ranks are given, those that fall to this one."""
         blocks = [block for block in blocks if self._space.saves(self._tp_rank, block.number)]
         for batch in (blocks[piece] for piece in self._staging.batches(len(blocks))):
-            staged = self._staging.read([block.place for block in batch])
+            staged = self._staging.read([block.physical for block in batch])
             entries = {
                 key: encode(key, part)
                 for block, tensor in zip(batch, staged, strict=True)
@@ -50,7 +50,7 @@ class Transfers:
             batch = blocks[piece]
             staged = self._staging.empty(len(batch))
             count = self._fetch(batch, staged, tally)
-            self._staging.write([block.place for block in batch[:count]], staged[:count])
+            self._staging.write([block.physical for block in batch[:count]], staged[:count])
             if count < len(batch):
                 return piece.start + count
         return len(blocks)

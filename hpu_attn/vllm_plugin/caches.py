@@ -15,11 +15,11 @@ from hpu_attn.cache.layout import CacheLayout
 from hpu_attn.cache.moves import MOVE_SIZES, copy_blocks, in_fixed_sizes
 from hpu_attn.cache.storage import KVCache
 from hpu_attn.errors import InputError
+from hpu_attn.graphs.graph_set import Graph, GraphSet
 from hpu_attn.planning.batch import Ints
-from hpu_attn.planning.placement import Placement
+from hpu_attn.planning.placement import BlockRemapping
 from hpu_attn.vllm_plugin.backend import LayerAttention
 from hpu_attn.vllm_plugin.options import Options
-from hpu_attn.warmup.graph_set import Graph, GraphSet
 
 
 def attention_layers(config: VllmConfig) -> dict[str, LayerAttention]:
@@ -58,7 +58,7 @@ class Caches:
             windows.append(layer.kernel.scoring.window or math.inf)
         self.widest_window = None if max(windows) == math.inf else int(max(windows))
         keep_freed = config.cache_config.enable_prefix_caching
-        self._placement = Placement(
+        self._placement = BlockRemapping(
             num_blocks, keep_freed, options.settings.defrag_threshold, spans
         )
         self._moving, self._scratch_block = options.placement, num_blocks
@@ -66,7 +66,7 @@ class Caches:
     @property
     def place(self) -> Ints:
         """The physical block of each of vLLM's block ids. It changes only in `arrange`."""
-        return self._placement.place
+        return self._placement.physical
 
     def arrange(self, in_use: Ints, fresh: Ints, graphs: GraphSet | None) -> int:
         """Move blocks for the coming step, and return the number of copies."""

@@ -14,6 +14,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.sequence import IntermediateTensors
 
+from hpu_attn.graphs.graph_set import Graph
 from hpu_attn.kernels.kernel import Part
 from hpu_attn.planning.batch import Ints
 from hpu_attn.planning.planner import PartPlan
@@ -21,7 +22,6 @@ from hpu_attn.planning.step_time import Shape
 from hpu_attn.vllm_plugin.backend import Metadata
 from hpu_attn.vllm_plugin.caches import attention_layers
 from hpu_attn.vllm_plugin.options import Options
-from hpu_attn.warmup.graph_set import Graph
 
 
 def compile_by_layer(model: nn.Module, options: Options) -> None:
@@ -30,7 +30,9 @@ def compile_by_layer(model: nn.Module, options: Options) -> None:
     The modules beside the stack, such as the embedding and the last norm, become graphs too.
     """
     if not (
-        options.settings.compile_by_layer and options.graphs and options.device.compile_regions
+        options.settings.compile_by_layer
+        and options.graphs
+        and options.device.graphs.compile_regions
     ):
         return
 
@@ -50,7 +52,7 @@ def compile_by_layer(model: nn.Module, options: Options) -> None:
     ]
     for attention in attentions(model):
         attention.forward = attention.impl.forward_unnamed
-    options.device.compile_regions(regions)
+    options.device.graphs.compile_regions(regions)
 
 
 class Tokens(NamedTuple):

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from vllm.model_executor.layers.linear import LinearBase
 
-from hpu_attn.device.base import Device, Linear
+from hpu_attn.device.base import Device
+from hpu_attn.device.operators import Linear
 
 
 class _Packed(NamedTuple):
@@ -20,6 +21,6 @@ class _Packed(NamedTuple):
 def pack_linears(model: Any, device: Device) -> None:
     """The last layer stays as it is: it often shares its weight with the embedding."""
     for layer in model.modules():
-        if isinstance(layer, LinearBase) and (linear := device.packed_linear(layer.weight)):
+        if isinstance(layer, LinearBase) and (linear := device.ops.packed_linear(layer.weight)):
             layer.quant_method = _Packed(linear)
             layer.weight.data = layer.weight.new_empty(0)

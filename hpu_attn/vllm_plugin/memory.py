@@ -5,6 +5,7 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
+from hpu_attn.graphs.static_inputs import StaticInputs
 from hpu_attn.planning.batch import ceil_div
 from hpu_attn.planning.buckets.design import design_buckets
 from hpu_attn.planning.buckets.limits import Limits
@@ -15,7 +16,6 @@ from hpu_attn.vllm_plugin.caches import Caches, cache_specs
 from hpu_attn.vllm_plugin.forward import Forward
 from hpu_attn.vllm_plugin.options import Options, limits_of
 from hpu_attn.vllm_plugin.parallel import largest_across_ranks
-from hpu_attn.warmup.static_inputs import StaticInputs
 
 
 def divide_memory(model: Any, config: VllmConfig, options: Options) -> tuple[int, int]:
@@ -23,8 +23,8 @@ def divide_memory(model: Any, config: VllmConfig, options: Options) -> tuple[int
     device, cache = options.device, config.cache_config
     block_bytes = sum(spec.page_size_bytes for spec in cache_specs(config, options).values())
     one_sequence = ceil_div(config.model_config.max_model_len, cache.block_size) + 1
-    most_blocks = largest_across_ranks(device.memory().free // block_bytes + 1)
-    usable = device.usable_memory(
+    most_blocks = largest_across_ranks(device.memory.state().free // block_bytes + 1)
+    usable = device.memory.usable(
         partial(_run_largest_steps, model, config, options, most_blocks),
         cache.gpu_memory_utilization,
         one_sequence * block_bytes,
@@ -60,11 +60,11 @@ def _run_largest_steps(model: Any, config: VllmConfig, options: Options, most_bl
     for graph in map(forward.graph, largest_shapes(limits, options)):
         inputs = StaticInputs(graph.idle_inputs(), device.torch_device)
         program = partial(graph.program, inputs.tensors)
-        (device.capture(program) if options.graphs else program)()
-        device.synchronize()
+        (device.graphs.capture(program) if options.graphs else program)()
+        device.runtime.synchronize()
     if forward.is_last_stage:
         # Top-p holds the float32 logits, their sorted copy and its int64 order at once.
         logits = model.compute_logits(forward.results["hidden_states"][:tokens]).float()
         ordered = logits.sort()
-        device.synchronize()
+        device.runtime.synchronize()
         del ordered  # Not before: lazy mode skips a result that nobody holds.

@@ -35,12 +35,12 @@ class Options:
 
 def resolve_options(config: "VllmConfig", device: Device) -> Options:
     settings = Settings.from_env()
-    profile = profile_for(device)
+    profile = profile_for(device, settings)
     kernel = choose_kernel(settings.kernel, device)
     fp8 = config.cache_config.cache_dtype in FP8_CACHE_DTYPES
     if fp8:
         fp8_max(profile)
-    graphs = not config.model_config.enforce_eager and settings.captures(device.graphs_by_default)
+    graphs = not config.model_config.enforce_eager and settings.captures(device.graphs.by_default)
     # Only a slice pays for holes, and the fused kernel skips them even then.
     slices = profile.prefers_contiguous if settings.contiguous is None else settings.contiguous
     return Options(
@@ -51,7 +51,7 @@ def resolve_options(config: "VllmConfig", device: Device) -> Options:
         arithmetic_for(device, settings.precision(config.model_config.hf_config.model_type)),
         FP8 if fp8 else config.model_config.dtype,
         graphs,
-        bucketing=settings.pads(graphs, device.graphs_by_default),
+        bucketing=settings.pads(graphs, device.graphs.by_default),
         placement=slices and kernel == "portable" if settings.defrag is None else settings.defrag,
     )
 

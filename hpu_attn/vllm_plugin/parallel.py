@@ -26,7 +26,7 @@ class Communicator(DeviceCommunicatorBase):
         return summed(input_, self.device_group)
 
     def all_gather(self, input_: Tensor, dim: int = -1) -> Tensor:
-        device_for(input_.device).end_step()  # as before an all-reduce
+        device_for(input_.device).runtime.launch()  # as before an all-reduce
         return super().all_gather(input_, dim)
 
 

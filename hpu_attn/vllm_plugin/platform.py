@@ -77,7 +77,7 @@ class HpuAttnPlatform(Platform):
     _enum = PlatformEnum.OOT
     device_name = device_type = DEVICE.torch_device.type
     dispatch_key = device_type.upper()
-    dist_backend = DEVICE.dist_backend
+    dist_backend = DEVICE.runtime.dist_backend
     ray_device_key = "HPU"
     device_control_env_var = "HABANA_VISIBLE_MODULES"
     # Helpers of vLLM that it would compile on first use run as they are written.
@@ -139,7 +139,7 @@ class HpuAttnPlatform(Platform):
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
-        return profile_for(DEVICE).name
+        return profile_for(DEVICE, Settings.from_env()).name
 
     @classmethod
     def get_device_total_memory(cls, device_id: int = 0) -> int:
@@ -169,7 +169,7 @@ class HpuAttnPlatform(Platform):
         @wraps(loader)
         def load(*args: Any, **kwargs: Any) -> Any:
             result = loader(*args, **kwargs)
-            DEVICE.synchronize()
+            DEVICE.runtime.synchronize()
             return result
 
         return load

@@ -12,6 +12,7 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.kv_connector_model_runner_mixin import KVConnectorModelRunnerMixin
 
+from hpu_attn.graphs.graph_set import GraphSet
 from hpu_attn.planning.buckets.design import design_buckets
 from hpu_attn.planning.planner import Planner, StepPlan
 from hpu_attn.vllm_plugin import parallel
@@ -22,7 +23,6 @@ from hpu_attn.vllm_plugin.metrics import Counters
 from hpu_attn.vllm_plugin.options import Options, limits_of
 from hpu_attn.vllm_plugin.requests import Requests, Scheduled
 from hpu_attn.vllm_plugin.sampling import Sampling
-from hpu_attn.warmup.graph_set import GraphSet
 
 
 class Runner:

@@ -46,7 +46,7 @@ class Worker(WorkerBase):
         ranks = self.parallel_config
         if ranks.world_size > 1:
             habana.separate_recipe_cache(self.rank)
-        DEVICE.select(self.local_rank)
+        DEVICE.runtime.select(self.local_rank)
         self.device = DEVICE.torch_device
         seconds = ranks.distributed_timeout_seconds
         init_distributed_environment(
@@ -54,7 +54,7 @@ class Worker(WorkerBase):
             self.rank,
             self.distributed_init_method,
             self.local_rank,
-            DEVICE.dist_backend,
+            DEVICE.runtime.dist_backend,
             timedelta(seconds=seconds) if seconds else None,
         )
         ensure_model_parallel_initialized(ranks.tensor_parallel_size, ranks.pipeline_parallel_size)
@@ -73,14 +73,14 @@ class Worker(WorkerBase):
         for parameter in self.model.parameters():
             parameter.__class__ = torch.nn.Parameter
             parameter.requires_grad_(False)
-        compiles = self.options.graphs and DEVICE.compile_regions is not None
+        compiles = self.options.graphs and DEVICE.graphs.compile_regions is not None
         self._fused_all_reduces = fuse_all_reduces(self.model, across_layers=not compiles)
         if compiles and not self.options.settings.compile_by_layer:
             copy_summed_embeddings(self.model)
         if not self.options.graphs:  # A packed weight cannot be traced.
             pack_linears(self.model, DEVICE)
         compile_by_layer(self.model, self.options)
-        DEVICE.synchronize()
+        DEVICE.runtime.synchronize()
 
     def get_kv_cache_spec(self) -> dict[str, KVCacheSpec]:
         return cache_specs(self.vllm_config, self.options)
@@ -113,7 +113,7 @@ class Worker(WorkerBase):
     @torch.inference_mode()
     def compile_or_warm_up_model(self) -> CompilationTimes:
         # With a cache of a given size, the graphs' share is of what that leaves.
-        share = int(DEVICE.memory().free * self.options.settings.graph_reserved_mem)
+        share = int(DEVICE.memory.state().free * self.options.settings.graph_reserved_mem)
         started = time.perf_counter()
         # As in a step. A compiled graph depends on whether it was entered within a context.
         with set_forward_context(None, self.vllm_config):

@@ -83,7 +83,7 @@ def test_a_replay_follows_the_devices_slots(device):
         store_kv_block_metadata(slots, *groups, 4)
         store_kv_block(key, cache, *groups, 4)
 
-    replay = device_for(device).capture(program)
+    replay = device_for(device).graphs.capture(program)
     for turn, now in enumerate([SLOTS, list(range(12, 22)), SLOTS[::-1], [-1] * 10]):
         slots.copy_(torch.tensor(now))
         key.copy_(torch.arange(10)[:, None] + 10 * turn)

@@ -37,7 +37,7 @@ def caches(scene, stale=(0.0, 0.0)):
 
 
 def metadata(scene, path, batch, bucket=None):
-    """The four block tensors, and each slot's age: the query's position less its own."""
+    """The four block tensors, and each slot's distance: the query's position less its own."""
     size, window = scene.block_size, scene.options.get("sliding_window", math.inf)
     owned = [
         (block, row, length - 1 - position * size)
@@ -48,22 +48,22 @@ def metadata(scene, path, batch, bucket=None):
     entries = [(scene.num_blocks, -1, 0)] * (bucket or max(places) + 2)
     for place, entry in zip(places, owned, strict=True):
         entries[place] = entry
-    blocks, groups, reach = torch.tensor(entries).T.contiguous()
-    age = reach[:, None] - torch.arange(size)
-    hidden = (age < 0) | (age >= window)
+    blocks, groups, offsets = torch.tensor(entries).T.contiguous()
+    distance = offsets[:, None] - torch.arange(size)
+    hidden = (distance < 0) | (distance >= window)
     return {
         "block_list": blocks,
         "block_groups": groups,
         "block_mapping": (groups[:, None] == torch.arange(batch)).to(scene.dtype),
         "block_bias": torch.where(hidden, -math.inf, 0).to(scene.dtype),
-    }, age
+    }, distance
 
 
 def call(scene, path="gather", generation="vllm-gaudi", padded_rows=0, bucket=None, stale=(0, 0)):
     query = torch.cat(scene.queries)
     query = torch.cat([query, query.new_full((padded_rows, *query.shape[1:]), stale[0])])
     key, value = caches(scene, stale)
-    blocks, age = metadata(scene, path, len(query), bucket)
+    blocks, distance = metadata(scene, path, len(query), bucket)
     fetch = first_blocks if path == "contiguous" else gather
     common = blocks | {
         "scale": scene.options.get("scale", scene.head_size**-0.5),
@@ -86,7 +86,7 @@ def call(scene, path="gather", generation="vllm-gaudi", padded_rows=0, bucket=No
         "key_cache": key,
         "value_cache": value,
         "block_size": scene.block_size,
-        "position_bias": None if slopes is None else -slopes[:, None] * age[:, None],
+        "position_bias": None if slopes is None else -slopes[:, None] * distance[:, None],
         "batch2block_matmul_op": Matmul(),
         "block2batch_matmul_op": Matmul(),
         "fsdpa_op": None,

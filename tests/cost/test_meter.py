@@ -5,7 +5,7 @@ import torch
 
 from hpu_attn.bench.counts import flat_pa_cost
 from hpu_attn.cost.meter import measure
-from hpu_attn.device.meta import MetaDevice
+from hpu_attn.device.registry import device_for
 from hpu_attn.planning.decode import DecodeShape
 from tests.peers import model
 
@@ -42,7 +42,7 @@ def test_multiplications_are_those_of_the_products(causal, share):
     assert measure(lambda: A @ B * 2).multiplications == 4 * 8 * 2
     query, keys = (torch.empty(1, 2, group, 10, 16, device="meta") for group in (4, 1))
     options = None, 0.0, 1.0, causal, False, "none", None, "right"
-    cost = measure(lambda: MetaDevice.hpu_ops.sdpa_recomp_fwd(query, keys, keys, *options))
+    cost = measure(lambda: device_for("meta").ops.hpu.sdpa_recomp_fwd(query, keys, keys, *options))
     assert cost.multiplications == 2 * 8 * 10 * 10 * 16 * share
 
 

@@ -6,7 +6,8 @@ import pytest
 
 from hpu_attn.cli.main import main
 from hpu_attn.device import native
-from hpu_attn.device.cpu import CpuDevice
+from hpu_attn.device.graphs import GraphBackend
+from hpu_attn.device.runtime import Runtime
 from hpu_attn.kernels.arithmetic import CpuArithmetic
 from tests.doubles.processes import run_python
 
@@ -77,8 +78,8 @@ def test_wrong_arithmetic_fails_every_path(doctor, monkeypatch):
 
 
 def test_a_graph_that_does_not_replay_and_host_fallbacks_and_the_drop_in_fail(doctor, monkeypatch):
-    monkeypatch.setattr(CpuDevice, "capture", lambda self, program: lambda: None)
-    monkeypatch.setattr(CpuDevice, "host_fallbacks", lambda self: {"aten::sort": 3})
+    monkeypatch.setattr(GraphBackend, "capture", lambda self, program: lambda: None)
+    monkeypatch.setattr(Runtime, "host_fallbacks", lambda self: {"aten::sort": 3})
     monkeypatch.setenv("HPU_ATTN_DROP_IN", "1")
     failed = failures(doctor())
     assert "aten::sort (3 times)" in failed.pop("host fallbacks")

@@ -7,7 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from hpu_attn import CacheLayout, KVCache, PagedAttention
 from hpu_attn.cache.moves import copy_blocks, in_fixed_sizes
-from hpu_attn.planning.placement import Placement
+from hpu_attn.planning.placement import BlockRemapping
 
 BLOCKS = 120
 NONE = np.zeros(0, int)
@@ -24,7 +24,7 @@ class NoBlockIsLost(RuleBasedStateMachine):
     @initialize(caching=st.booleans(), threshold=st.sampled_from([0, 32]), bucketed=st.booleans())
     def start(self, caching, threshold, bucketed):
         self.spans = [8, 40, BLOCKS] if bucketed else []
-        self.placement = Placement(BLOCKS, caching, threshold, self.spans)
+        self.placement = BlockRemapping(BLOCKS, caching, threshold, self.spans)
         self.holes = self.used = 0
         self.cache = KVCache(CacheLayout(BLOCKS, 2, 1, 1, torch.float32))
         self.caching, self.tables, self.content, self.written = caching, [], {}, 0
@@ -53,20 +53,23 @@ class NoBlockIsLost(RuleBasedStateMachine):
             self.content[block] = self.written = self.written + 1
             numbers, slot = (
                 torch.full((2, 1, 1), float(self.written)),
-                self.placement.place[block] * 2,
+                self.placement.physical[block] * 2,
             )
             self.cache.write(numbers, -numbers, [slot, slot + 1])
 
     @invariant()
     def live_and_cached_blocks_keep_their_content(self):
-        assert sorted(self.placement.place) == list(range(BLOCKS))
-        places, numbers = self.placement.place[list(self.content)], list(self.content.values())
+        assert sorted(self.placement.physical) == list(range(BLOCKS))
+        places, numbers = self.placement.physical[list(self.content)], list(self.content.values())
         assert self.cache.key.view(-1, 2)[places].tolist() == [[n, n] for n in numbers]
         assert self.cache.value.view(-1, 2)[places].tolist() == [[-n, -n] for n in numbers]
 
     @invariant()
     def the_span_is_short(self):
-        count, span = len(set(self.live())), self.placement.place[self.live()].max(initial=-1) + 1
+        count, span = (
+            len(set(self.live())),
+            self.placement.physical[self.live()].max(initial=-1) + 1,
+        )
         if self.spans:
             assert span <= next(size for size in self.spans if size >= min(1.1 * count + 2, BLOCKS))
         else:
@@ -82,20 +85,20 @@ def test_a_shared_block_moves_once_and_reads_the_same(kernel, path):
     cache = KVCache(CacheLayout(8, 4, 1, 1, torch.float32))
     cache.write(torch.zeros(32, 1, 1), torch.arange(32.0).view(-1, 1, 1), range(32))
     attention, tables = PagedAttention(cache.layout, 1, kernel=kernel), np.array([[7, 1], [7, 2]])
-    placement = Placement(8, keep_freed=True, threshold=0)
+    placement = BlockRemapping(8, keep_freed=True, threshold=0)
     placement.arrange(np.arange(8), NONE)  # All were once in use, where they lie.
     for compacted in (False, True):
         if compacted:
             apply(placement.arrange(tables.ravel(), NONE), cache)
-            assert placement.place[tables].tolist() == [[0, 1], [0, 2]]
+            assert placement.physical[tables].tolist() == [[0, 1], [0, 2]]
         output = attention.run(
-            torch.ones(2, 1, 1), cache, attention.plan(placement.place[tables], [6, 6])
+            torch.ones(2, 1, 1), cache, attention.plan(placement.physical[tables], [6, 6])
         )
         assert output.flatten().tolist() == pytest.approx([21.1667, 22.5], abs=1e-4)
 
 
 def test_nothing_moves_unless_it_reaches_a_smaller_bucket():
-    placement = Placement(64, keep_freed=False, threshold=0, spans=[16, 64])
+    placement = BlockRemapping(64, keep_freed=False, threshold=0, spans=[16, 64])
     placement.arrange(np.arange(64), np.arange(64))
     assert len(placement.arrange(np.arange(47, 64), NONE).sources) == 0
     assert len(placement.arrange(np.arange(48, 64), NONE).sources) == 16

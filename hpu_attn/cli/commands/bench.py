@@ -9,6 +9,7 @@ from hpu_attn.bench.table import heading, table
 from hpu_attn.cli import arguments, measuring
 from hpu_attn.errors import InputError
 from hpu_attn.profiles import SHIPPED, load_profile
+from hpu_attn.settings import Settings
 
 _DEFAULT_SUITES = ("reference", "plan", "memory", "sweep")
 _OTHER_SUITES = ("prefill", "scaling", "writes")
@@ -101,7 +102,7 @@ def _measured(args: argparse.Namespace) -> Results:
             "Add --device cpu for a reduced sweep, or --estimate for a prediction."
         )
     harness = measuring.open_harness(args, args.model)
-    if expected not in (None, found := harness.device.profile_name()):
+    if expected not in (None, found := harness.device.runtime.profile_name()):
         raise InputError(f"This benchmark is for {expected}, but the device here is {found}.")
 
     import torch
@@ -114,7 +115,7 @@ def _measured(args: argparse.Namespace) -> Results:
         label + (" (quick cases: the times mean little)" if args.quick else ""),
         estimated=False,
         device=found,
-        profile=profile_for(harness.device).name,
+        profile=profile_for(harness.device, Settings.from_env()).name,
         threads=torch.get_num_threads(),
     )
     print(heading(results), flush=True)

@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     dtypes = (
         [args.dtype] if args.dtype else ["float32", "bfloat16"] if harness.on_cpu else ["bfloat16"]
     )
-    profile = calibrate(harness, load_profile(harness.device.profile_name()), dtypes)
+    profile = calibrate(harness, load_profile(harness.device.runtime.profile_name()), dtypes)
     args.output.write_text(profile.to_yaml(), encoding="utf-8")
     rows = list(try_unmeasured(harness, args.output.resolve(), dtypes))
     loss = mean(row.figures["auto/best"] for row in rows) - 1

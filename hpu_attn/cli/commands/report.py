@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     timing += ["--threads", str(args.threads)] if args.threads else []
 
     def benchmark() -> list[str]:
-        generation = measuring.open_harness(args).device.profile_name()
+        generation = measuring.open_harness(args).device.runtime.profile_name()
         plots = [f"--plots={folder}"] if find_spec("matplotlib") else []
         files = [f"--output={folder / 'bench.json'}", *plots]
         return ["sweep", "prefill", "--generation", generation, *timing, *files]

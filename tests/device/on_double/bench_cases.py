@@ -15,17 +15,20 @@ from tests.doubles.stand_in import DEVICE
 
 @pytest.mark.parametrize("suite", [decode.sweep, prefill.prefill])
 def test_a_suite_runs_from_graphs(suite):
-    before = DEVICE.compilations()
+    before = DEVICE.graphs.compilations()
     row = next(suite(Harness(DEVICE, repeats=1, quick=True)))
     assert "sdpa" in row.ms
     assert "fused" not in row.ms
-    assert DEVICE.compilations() > before
+    assert DEVICE.graphs.compilations() > before
 
 
 def test_another_generations_benchmark_refuses(capsys):
-    other = "gaudi1" if DEVICE.profile_name() != "gaudi1" else "gaudi2"
+    other = "gaudi1" if DEVICE.runtime.profile_name() != "gaudi1" else "gaudi2"
     assert main(["bench", "--generation", other]) == 2
-    assert f"for {other}, but the device here is {DEVICE.profile_name()}" in capsys.readouterr().err
+    assert (
+        f"for {other}, but the device here is {DEVICE.runtime.profile_name()}"
+        in capsys.readouterr().err
+    )
 
 
 def test_a_report_measures_the_cards_generation(tmp_path, monkeypatch):
@@ -37,5 +40,5 @@ def test_a_report_measures_the_cards_generation(tmp_path, monkeypatch):
     monkeypatch.setattr(self_check, "_STEPS", ["gather"])
     monkeypatch.setattr(report, "find_spec", lambda _: None)
     assert main(["report", "--quick", "--repeats", "1", "--output", str(tmp_path)]) == 0
-    assert load_profile(tmp_path / "profile.yaml").name == DEVICE.profile_name()
-    assert Results.load(tmp_path / "bench.json").hardware["device"] == DEVICE.profile_name()
+    assert load_profile(tmp_path / "profile.yaml").name == DEVICE.runtime.profile_name()
+    assert Results.load(tmp_path / "bench.json").hardware["device"] == DEVICE.runtime.profile_name()

@@ -15,6 +15,7 @@ from hpu_attn.cache.moves import copy_blocks
 from hpu_attn.cli.main import main
 from hpu_attn.comm.all_reduce import all_reduce
 from hpu_attn.device.registry import profile_for
+from hpu_attn.settings import Settings
 from tests.doubles.stand_in import DEVICE
 from tests.scenes import Scene
 
@@ -29,7 +30,7 @@ def no_card_yet(monkeypatch):
 @pytest.mark.parametrize("generation", [1, 2, 3])
 def test_the_generation_is_found_without_taking_a_card(monkeypatch, no_card_yet, generation):
     monkeypatch.setattr(machine, "generation", generation)
-    assert profile_for(DEVICE).name == f"gaudi{generation}"
+    assert profile_for(DEVICE, Settings()).name == f"gaudi{generation}"
     assert not hpu.is_initialized()
 
 
@@ -39,7 +40,7 @@ def test_the_generation_is_found_without_taking_a_card(monkeypatch, no_card_yet,
 def test_a_missing_or_unknown_card_is_named(monkeypatch, fact, value, message):
     monkeypatch.setattr(machine, fact, value)
     with pytest.raises(ValueError, match=message):
-        DEVICE.profile_name()
+        DEVICE.runtime.profile_name()
 
 
 @pytest.mark.parametrize(
@@ -52,7 +53,7 @@ def test_a_rank_takes_its_listed_card_or_a_free_one(
     monkeypatch.setattr(machine, "cards", cards)
     if listed:
         monkeypatch.setenv("HABANA_VISIBLE_MODULES", listed)
-    DEVICE.select(rank)
+    DEVICE.runtime.select(rank)
     assert machine.module_id == taken
 
 
@@ -64,21 +65,21 @@ def test_a_card_that_cannot_be_had_is_named(monkeypatch, no_card_yet, listed, me
     monkeypatch.setattr(machine, "busy", {0})
     monkeypatch.setenv("HABANA_VISIBLE_MODULES", listed)
     with pytest.raises(ValueError, match=message):
-        DEVICE.select(1)
+        DEVICE.runtime.select(1)
 
 
 def test_each_mode_has_only_its_own_kind_of_graph():
     before = machine.calls["mark_step"]
-    DEVICE.end_step()
+    DEVICE.runtime.launch()
     assert machine.calls["mark_step"] - before == machine.lazy
     assert hasattr(hpu, "HPUGraph") == machine.lazy
     assert ("hpu_backend" in torch.compiler.list_backends()) != machine.lazy
 
 
 def test_the_peak_counts_what_a_program_frees_again():
-    assert DEVICE.peak_memory(lambda: torch.empty(2**20, dtype=torch.uint8)) == 2**20
-    usable = DEVICE.usable_memory(lambda: torch.empty(2**20), 0.5, least=1)
-    assert usable == (DEVICE.memory().free - 4 * 2**20) // 2
+    assert DEVICE.memory.peak(lambda: torch.empty(2**20, dtype=torch.uint8)) == 2**20
+    usable = DEVICE.memory.usable(lambda: torch.empty(2**20), 0.5, least=1)
+    assert usable == (DEVICE.memory.state().free - 4 * 2**20) // 2
 
 
 def test_a_workspace_that_the_runtime_keeps_is_subtracted_once(monkeypatch):
@@ -86,14 +87,17 @@ def test_a_workspace_that_the_runtime_keeps_is_subtracted_once(monkeypatch):
         monkeypatch.setattr(machine, "bytes_in_use", machine.bytes_in_use + 2**22)
         torch.empty(2**20)
 
-    free = DEVICE.memory().free
-    assert DEVICE.usable_memory(step, 1, least=1) == free - 2**22
+    free = DEVICE.memory.state().free
+    assert DEVICE.memory.usable(step, 1, least=1) == free - 2**22
 
 
 def test_more_graphs_than_dynamo_allows_by_default_are_all_compiled_once():
     source, outputs = torch.ones(1), [torch.zeros(n) for n in range(1, 11)]
-    replays = [DEVICE.capture(lambda out=out: out.copy_(source * 2)) for out in outputs]
-    compiled, runs = DEVICE.compilations(), machine.calls["replay"] + machine.calls["compiled_run"]
+    replays = [DEVICE.graphs.capture(lambda out=out: out.copy_(source * 2)) for out in outputs]
+    compiled, runs = (
+        DEVICE.graphs.compilations(),
+        machine.calls["replay"] + machine.calls["compiled_run"],
+    )
     source.fill_(3)
     for replay in replays:
         replay()
@@ -101,15 +105,15 @@ def test_more_graphs_than_dynamo_allows_by_default_are_all_compiled_once():
             replay()
     assert torch.cat(outputs).tolist() == [6] * 55
     assert machine.calls["replay"] + machine.calls["compiled_run"] == runs + 20
-    assert DEVICE.compilations() == compiled
+    assert DEVICE.graphs.compilations() == compiled
 
 
 def test_a_changed_scalar_is_frozen_or_counted_as_a_compilation():
     state, output = {"factor": 2}, torch.ones(1)
-    replay = DEVICE.capture(lambda: output.fill_(state["factor"]))
-    before, state["factor"] = DEVICE.compilations(), 5
+    replay = DEVICE.graphs.capture(lambda: output.fill_(state["factor"]))
+    before, state["factor"] = DEVICE.graphs.compilations(), 5
     replay()
-    assert (output.item(), DEVICE.compilations() > before) == (
+    assert (output.item(), DEVICE.graphs.compilations() > before) == (
         (2, False) if machine.lazy else (5, True)
     )
 
@@ -117,26 +121,28 @@ def test_a_changed_scalar_is_frozen_or_counted_as_a_compilation():
 def test_a_program_that_cannot_be_a_graph_is_refused():
     x = torch.ones(1)
     with pytest.raises(RuntimeError, match=r"on the host|[Dd]ata-dependent"):
-        DEVICE.capture(lambda: x.add_(1) if x > 0 else None)
+        DEVICE.graphs.capture(lambda: x.add_(1) if x > 0 else None)
 
 
 @pytest.fixture
 def group():
-    dist.init_process_group(DEVICE.dist_backend, store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group(
+        DEVICE.runtime.dist_backend, store=dist.HashStore(), rank=0, world_size=1
+    )
     yield dist.group.WORLD
     dist.destroy_process_group()
 
 
 def test_a_graph_holds_a_collective(group, monkeypatch):
     partial, total = torch.ones(2), torch.zeros(2)
-    replay = DEVICE.capture(lambda: all_reduce(partial * 1, group, out=total))
+    replay = DEVICE.graphs.capture(lambda: all_reduce(partial * 1, group, out=total))
     partial.fill_(7)
     replay()
     assert total.tolist() == [7, 7]
     if machine.lazy:
         monkeypatch.setattr(machine, "lazy_collectives", False)
         with pytest.raises(RuntimeError, match="PT_HPU_ENABLE_LAZY_COLLECTIVES"):
-            DEVICE.capture(lambda: all_reduce(partial * 1, group, out=total))
+            DEVICE.graphs.capture(lambda: all_reduce(partial * 1, group, out=total))
 
 
 if not machine.lazy:
@@ -146,20 +152,20 @@ if not machine.lazy:
             torch._dynamo.config.patch(disable=True),
             pytest.raises(ValueError, match="is switched"),
         ):
-            DEVICE.capture(torch.ones(1).zero_)
+            DEVICE.graphs.capture(torch.ones(1).zero_)
 
     def test_the_double_sees_the_cache_copy_and_the_cut_that_our_programs_avoid(monkeypatch):
         monkeypatch.setattr(machine, "copied_inputs", [])
         monkeypatch.setattr(machine, "eager_nodes", [])
         stored, rows = torch.ones(4, 2), torch.tensor([1])
-        DEVICE.capture(lambda: stored.index_copy_(0, rows, stored[:1] * math.nan))
+        DEVICE.graphs.capture(lambda: stored.index_copy_(0, rows, stored[:1] * math.nan))
         assert (machine.copied_inputs, machine.eager_nodes) == ([(4, 2)], ["aten.mul.Tensor"])
 
 
 def test_blocks_swap_in_a_graph_without_a_copy_of_the_cache():
     scene = Scene([8])
     cache, run = scene.fill(KVCache(scene.layout())), torch.zeros(4, dtype=torch.int64)
-    replay = DEVICE.capture(lambda: copy_blocks(cache, run))
+    replay = DEVICE.graphs.capture(lambda: copy_blocks(cache, run))
     first, second = scene.tables[0]
     run.copy_(torch.tensor([first, second, second, first]))
     replay()
@@ -196,7 +202,7 @@ def test_the_memory_budget_stops_only_graphs_that_hold_memory(monkeypatch, caplo
 
 
 def test_an_error_in_warm_up_leaves_the_card_running():
-    with pytest.raises(ZeroDivisionError), DEVICE.compiling_only():
+    with pytest.raises(ZeroDivisionError), DEVICE.graphs.compiling_only():
         _ = 1 / 0
     assert not bridge_config.get_pt_compile_only_mode()
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from habana_frameworks import machine
 
-from hpu_attn.device.base import Memory
+from hpu_attn.device.memory import MemoryState
 from hpu_attn.planning.decode import DecodeShape
 from hpu_attn.planning.prefill import PrefillShape
 from tests.device.on_double.engines import engine_on_double
@@ -62,9 +62,9 @@ if not machine.lazy:
 
 
 def test_the_cache_takes_what_the_profiling_run_leaves(model, monkeypatch):
-    peaks, measure = [], DEVICE.peak_memory
-    monkeypatch.setattr(DEVICE, "peak_memory", lambda run: peaks.append(measure(run)) or peaks[0])
-    monkeypatch.setattr(DEVICE, "memory", lambda: Memory(2**21, 2**22))
+    peaks, measure = [], DEVICE.memory.peak
+    monkeypatch.setattr(DEVICE.memory, "peak", lambda run: peaks.append(measure(run)) or peaks[0])
+    monkeypatch.setattr(DEVICE.memory, "state", lambda: MemoryState(2**21, 2**22))
     options = {"dtype": "bfloat16", "enforce_eager": True, "gpu_memory_utilization": 0.5}
     with engine_on_double(model, {"VLLM_SKIP_WARMUP": "true"}, **options) as (_, worker):
         caches = worker.runner.caches.by_layer.values()

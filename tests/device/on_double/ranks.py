@@ -30,7 +30,7 @@ class WatchedWorker(Worker):
     """Tells the test's process what the double saw in this one."""
 
     def init_device(self):
-        runtime, self._seen = DEVICE._hpu, {}
+        runtime, self._seen = DEVICE.runtime.hpu, {}
         take_card = runtime.init
 
         def init():

@@ -14,11 +14,15 @@ if machine.lazy:
 
 
 class Stream:
-    """Dynamo looks up this name and the next."""
+    """Dynamo looks up this name."""
 
 
 class Event:
-    pass
+    def record(self, stream=None):
+        machine.calls["event_record"] += 1
+
+    def synchronize(self):
+        machine.calls["event_wait"] += 1
 
 
 def _visible_modules():

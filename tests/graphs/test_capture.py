@@ -15,7 +15,7 @@ def test_a_graph_follows_tensors_but_freezes_scalars_and_addresses(device):
     def program():
         output.copy_(state["x"] * state["factor"])
 
-    replay = device_for(device).capture(program)
+    replay = device_for(device).graphs.capture(program)
     replay()
     first.fill_(5)
     output.fill_(torch.nan)

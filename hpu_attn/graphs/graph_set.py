@@ -12,8 +12,8 @@ from tqdm import tqdm
 from hpu_attn.device.base import Device
 from hpu_attn.device.graphs import Program
 from hpu_attn.errors import CompilationError, InputError
+from hpu_attn.graphs.static_inputs import StaticInputs
 from hpu_attn.settings import Settings
-from hpu_attn.warmup.static_inputs import StaticInputs
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class GraphSet:
         self._device, self._settings, self._capture, self._agree = device, settings, capture, agree
         self._ready: dict[Hashable, tuple[StaticInputs, Program]] = {}
         self._shared_inputs: dict[Hashable, StaticInputs] = {}
-        self._compiled_before = device.compilations()
+        self._compiled_before = device.graphs.compilations()
         self.late_compilations = 0
 
     def warm_up(self, graphs: Sequence[Graph], budget: int, progress: bool = True) -> WarmUpSummary:
@@ -72,17 +72,17 @@ class GraphSet:
         captured, since leaving one out would save nothing.
         """
         device, skip = self._device, self._settings.skip_warmup
-        started, before = time.perf_counter(), device.bytes_in_use()
+        started, before = time.perf_counter(), device.memory.in_use()
         graphs = [graph for graph in graphs if not skip and graph.key not in self._ready]
         captured = used = 0
-        with device.compiling_only():
+        with device.graphs.compiling_only():
             for graph in tqdm(graphs, "Warming up", unit="shape", disable=skip or not progress):
-                spent = device.graphs_hold_memory and used >= budget
+                spent = device.graphs.holds_memory and used >= budget
                 capture = self._capture and not self._agree(int(spent))
                 self._prepare(graph, capture)
                 if capture:
-                    captured, used = captured + 1, max(0, device.bytes_in_use() - before)
-        self._compiled_before = device.compilations()
+                    captured, used = captured + 1, max(0, device.memory.in_use() - before)
+        self._compiled_before = device.graphs.compilations()
         summary = WarmUpSummary(len(graphs), captured, time.perf_counter() - started, used)
         logger.info("%s", "Warm-up is off (VLLM_SKIP_WARMUP)." if skip else summary)
         if self._capture and captured < len(graphs):
@@ -106,16 +106,16 @@ class GraphSet:
         if graph.key not in self._ready:
             self._count_late(graph.key, 1)
             self._prepare(graph, self._capture)
-            self._compiled_before = self._device.compilations()
+            self._compiled_before = self._device.graphs.compilations()
         static, replay = self._ready[graph.key]
         static.load(inputs)
         replay()
-        self._device.end_step()
+        self._device.runtime.launch()
         self.check_for_compilation(graph.key)
 
     def check_for_compilation(self, during: object) -> None:
         """Account for anything that the device has compiled since the last check."""
-        now = self._device.compilations()
+        now = self._device.graphs.compilations()
         count, self._compiled_before = now - self._compiled_before, now
         if count:
             self._count_late(during, count)
@@ -127,10 +127,10 @@ class GraphSet:
         static = self._shared_inputs[sharing]
         static.load(idle)  # A card compiles these copies too.
         program: Program = partial(graph.program, static.tensors)
-        replay = self._device.capture(program) if capture else program
+        replay = self._device.graphs.capture(program) if capture else program
         replay()  # Some back ends compile on the first call.
-        self._device.end_step()
-        self._device.synchronize()
+        self._device.runtime.launch()
+        self._device.runtime.synchronize()
         self._ready[graph.key] = static, replay
 
     def _count_late(self, shape: object, count: int) -> None:

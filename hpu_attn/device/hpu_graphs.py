@@ -1,7 +1,9 @@
-"""Graphs by torch.compile, a Gaudi's default."""
+"""A Gaudi's graphs: by torch.compile, its default, or by HPUGraph in lazy mode."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from types import FunctionType
 from typing import Any
 
@@ -9,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo import lookup_backend
 
-from hpu_attn.device.graphs import Program
+from hpu_attn.device.graphs import GraphBackend, Program
+from hpu_attn.device.hpu_runtime import HpuRuntime
 from hpu_attn.errors import InputError
 
 # A region has a graph for each bucket and each kind of layer. Torch's own limit is 8.
@@ -26,12 +29,54 @@ def move_rows(stored: Tensor, targets: Tensor, sources: Tensor) -> None:
     stored.index_copy_(0, targets, stored.index_select(0, sources))
 
 
-class Compiler:
-    def __init__(self) -> None:
-        self.count = 0  # of traces, which a recipe from the disk does not save
+class _HpuGraphs(GraphBackend):
+    by_default = True
+
+    def __init__(self, runtime: HpuRuntime) -> None:
+        self._runtime = runtime
+
+    @contextmanager
+    def compiling_only(self) -> Iterator[None]:
+        flags = import_module("habana_frameworks.torch.internal.bridge_config")
+        self._runtime.synchronize()  # Work that is still queued has to run.
+        # The runtime's own context manager would leave the mode on after an error.
+        before = flags.get_pt_compile_only_mode()
+        flags.set_pt_compile_only_mode(True)
+        try:
+            yield
+            self._runtime.synchronize()
+        finally:
+            flags.set_pt_compile_only_mode(before)
+
+    def compilations(self) -> int:
+        """The recipes that were built, for graphs or for single operators."""
+        return int(self._runtime.metric("graph_compilation")["TotalNumber"])
+
+
+class LazyGraphs(_HpuGraphs):
+    name = "HPUGraph"
+
+    def capture(self, program: Program) -> Program:
+        graph = self._runtime.hpu.HPUGraph()
+        with self._runtime.hpu.graph(graph):
+            program()
+        return graph.replay
+
+
+class CompiledGraphs(_HpuGraphs):
+    name = "torch.compile"
+    holds_memory = False  # A recipe takes its memory whether or not we keep a graph for it.
+
+    def __init__(self, runtime: HpuRuntime) -> None:
+        super().__init__(runtime)
+        self.compile_regions = self._compile_regions
+        self._traces = 0  # They count as compilations: a recipe from the disk does not save one.
         self._has_regions = self._entered_region = False
 
-    def compile_regions(self, modules: Iterable[nn.Module]) -> None:
+    def compilations(self) -> int:
+        return self._traces + super().compilations()
+
+    def _compile_regions(self, modules: Iterable[nn.Module]) -> None:
         by_class: dict[type, Callable[..., Any]] = {}
         for module in modules:
             kind = type(module)
@@ -70,7 +115,7 @@ class Compiler:
         return compiled
 
     def _backend(self, module: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
-        self.count += 1
+        self._traces += 1
         if any(node.target is move_rows for node in module.graph.nodes):
             return module.forward
         return lookup_backend("hpu_backend")(module, inputs)

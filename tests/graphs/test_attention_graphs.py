@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 
 from hpu_attn import KVCache, PagedAttention
-from hpu_attn.device.base import Memory
+from hpu_attn.device.memory import MemoryState
 from hpu_attn.errors import CompilationError
 from hpu_attn.planning.step_time import time_of
 from tests.scenes import Scene, scenes
@@ -144,8 +144,8 @@ def test_shapes_past_the_memory_budget_run_without_a_graph(monkeypatch, caplog):
     monkeypatch.setenv("VLLM_GRAPH_RESERVED_MEM", "0.25")
     in_use = iter(range(0, 10**6, 100))
     device = scene_of([1]).attention()._device
-    monkeypatch.setattr(device, "memory", lambda: Memory(1000, 1000))
-    monkeypatch.setattr(device, "bytes_in_use", lambda: next(in_use))
+    monkeypatch.setattr(device.memory, "state", lambda: MemoryState(1000, 1000))
+    monkeypatch.setattr(device.memory, "in_use", lambda: next(in_use))
     attention, cache, summary = warmed()
     assert (summary.warmed, summary.captured, summary.graph_bytes) == (6, 3, 300)
     assert "3 shapes run without a graph" in caplog.text

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from hpu_attn.cache.storage import KVCache
+from hpu_attn.graphs.graph_set import Graph, GraphSet
 from hpu_attn.kernels.kernel import Kernel, Part
 from hpu_attn.planning.step_time import Shape
-from hpu_attn.warmup.graph_set import Graph, GraphSet
 
 
 class _Key(NamedTuple):

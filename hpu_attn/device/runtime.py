@@ -1,0 +1,38 @@
+"""Taking a device, queueing work on it, and getting results back."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+
+class Runtime:
+    """That of a device whose operators have finished when they return."""
+
+    dist_backend = "gloo"
+
+    def profile_name(self) -> str:
+        """The shipped profile that describes this device."""
+        return "cpu"
+
+    def select(self, local_rank: int) -> None:
+        """Take the card that this process will use."""
+
+    def launch(self) -> None:
+        """Start the work queued so far, without waiting for it."""
+
+    def synchronize(self) -> None:
+        """Wait for all work to finish."""
+
+    def download(self, tensors: Any) -> Callable[[], Any]:
+        """Start to copy nested tensors to the host, as the work queued so far leaves them.
+
+        The result waits for that copy alone, and gives NumPy arrays in their place.
+        """
+        copies = tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), tensors)
+        return lambda: tree_map_only(Tensor, Tensor.numpy, copies)
+
+    def host_fallbacks(self) -> dict[str, int]:
+        """The operators that the device has left to the host so far, and how often."""
+        return {}
