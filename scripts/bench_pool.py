@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from hpu_attn.cli import arguments
-from hpu_attn.vllm_plugin.connector_config import transfer_config
 from hpu_attn.vllm_plugin.launch import Engine, offline_engine
+from hpu_attn.vllm_plugin.translation.pool import transfer_config
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.redis_server import RedisServer

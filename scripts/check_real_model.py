@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hpu_attn.bench.serving import text_tokens
 from hpu_attn.vllm_plugin.launch import offline_engine
-from hpu_attn.vllm_plugin.probes import prompt_logprobs
+from hpu_attn.vllm_plugin.probes.serving import prompt_logprobs
 from tests.doubles.processes import DOUBLES
 from tests.models import SMOLLM2, assert_greedy
 from tests.servers import STAY_LOCAL, serving

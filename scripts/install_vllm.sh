@@ -17,4 +17,4 @@ install "setuptools>=77.0.3,<81" setuptools-scm setuptools-rust wheel packaging 
 PATH="$(dirname "$python"):/usr/bin:/bin" VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$version \
     "$python" -m pip wheel --quiet --no-build-isolation --no-deps --no-binary vllm \
     --wheel-dir "$work" "vllm==$version"
-install "$work"/vllm-*.whl numba # The n-gram proposer needs numba.
+install "$work"/vllm-*.whl

@@ -11,7 +11,7 @@ from hpu_attn.bench.harness import Harness
 from hpu_attn.bench.results import Row
 from hpu_attn.planning.placement import BlockRemapping
 from hpu_attn.settings import Settings
-from hpu_attn.vllm_plugin.traces import TraceReplay, Traffic
+from hpu_attn.vllm_plugin.probes.traces import TraceReplay, Traffic
 
 TRACES = {
     "steady": Traffic(arrivals_per_step=0.3),

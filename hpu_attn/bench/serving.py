@@ -14,7 +14,7 @@ import torch
 from hpu_attn.bench.harness import Harness, WrongResultError, flags, summarise
 from hpu_attn.bench.results import Row
 from hpu_attn.vllm_plugin.launch import offline_engine
-from hpu_attn.vllm_plugin.probes import TimedRun, prompt_logprobs, timed_run
+from hpu_attn.vllm_plugin.probes.serving import TimedRun, prompt_logprobs, timed_run
 
 _Result = TypeVar("_Result")
 

@@ -15,6 +15,6 @@ def add_argument(parser: argparse.ArgumentParser) -> None:
 
 def transfer_config(args: argparse.Namespace) -> dict[str, Any] | None:
     """Also reaches the store, so that a mistake shows before a slow start."""
-    from hpu_attn.vllm_plugin import connector_config
+    from hpu_attn.vllm_plugin.translation import pool
 
-    return None if args.kv_pool is None else connector_config.transfer_config(args.kv_pool)
+    return None if args.kv_pool is None else pool.transfer_config(args.kv_pool)

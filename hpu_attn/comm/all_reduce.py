@@ -23,6 +23,15 @@ def summed(partial: Tensor, group: ProcessGroup) -> Tensor:
     return collectives.wait_tensor(collectives.all_reduce(partial, "sum", group.group_name))
 
 
+def gathered(shard: Tensor, group: ProcessGroup, ranks: int, dim: int) -> Tensor:
+    """Every rank's shard, side by side along `dim`."""
+    if not torch.compiler.is_compiling():
+        device_for(shard.device).runtime.launch()
+    collectives = torch.ops._c10d_functional
+    stacked = collectives.all_gather_into_tensor(shard.contiguous(), ranks, group.group_name)
+    return torch.cat(collectives.wait_tensor(stacked).chunk(ranks), dim)
+
+
 def all_reduce(partial: Tensor, group: ProcessGroup, *, out: Tensor) -> None:
     _check("out", out, partial)
     out.copy_(summed(partial, group))

@@ -22,7 +22,7 @@ from hpu_attn.errors import InputError
 
 _FREE = {"empty", "new_empty", "_unsafe_view", "lift_fresh"}
 _FILLS = {"new_full", "new_zeros", "zeros_like", "ones_like"}
-_GATHERS = {"index_select", "embedding"}
+_GATHERS = {"index_select", "embedding", "gather"}
 _ROW_WRITES = {"index_copy", "index_put"}
 # Each product, and the argument whose last dimension it sums over.
 _PRODUCTS = {"matmul": 0, "mm": 0, "bmm": 0, "addmm": 1, "linear": 0, "fp8_gemm_v2": 0}

@@ -37,8 +37,11 @@ class WarmUpSummary:
     graph_bytes: int
 
     def __str__(self) -> str:
+        return self.of("shapes")
+
+    def of(self, kind: str) -> str:
         return (
-            f"Warmed {self.warmed} shapes in {self.seconds:.1f} s; {self.captured} are held as "
+            f"Warmed {self.warmed} {kind} in {self.seconds:.1f} s; {self.captured} are held as "
             f"graphs, in {self.graph_bytes / 2**20:.0f} MiB."
         )
 
@@ -63,9 +66,11 @@ class GraphSet:
         self._ready: dict[Hashable, tuple[StaticInputs, Program]] = {}
         self._shared_inputs: dict[Hashable, StaticInputs] = {}
         self._compiled_before = device.graphs.compilations()
-        self.late_compilations = 0
+        self.late_compilations, self.program_seconds = 0, 0.0
 
-    def warm_up(self, graphs: Sequence[Graph], budget: int, progress: bool = True) -> WarmUpSummary:
+    def warm_up(
+        self, graphs: Sequence[Graph], budget: int, progress: bool = True, kind: str = "shapes"
+    ) -> WarmUpSummary:
         """Compile `graphs` in order, and capture them until they take `budget` bytes.
 
         Put the largest first: the others then reuse its memory. Under torch.compile all are
@@ -84,7 +89,9 @@ class GraphSet:
                     captured, used = captured + 1, max(0, device.memory.in_use() - before)
         self._compiled_before = device.graphs.compilations()
         summary = WarmUpSummary(len(graphs), captured, time.perf_counter() - started, used)
-        logger.info("%s", "Warm-up is off (VLLM_SKIP_WARMUP)." if skip else summary)
+        logger.info(
+            "%s", f"Warm-up of {kind} is off (VLLM_SKIP_WARMUP)." if skip else summary.of(kind)
+        )
         if self._capture and captured < len(graphs):
             self._capture = False
             logger.warning(
@@ -109,11 +116,13 @@ class GraphSet:
             self._compiled_before = self._device.graphs.compilations()
         static, replay = self._ready[graph.key]
         static.load(inputs)
+        started = time.perf_counter()
         replay()
+        self.program_seconds += time.perf_counter() - started
         self._device.runtime.launch()
-        self.check_for_compilation(graph.key)
+        self._check_for_compilation(graph.key)
 
-    def check_for_compilation(self, during: object) -> None:
+    def _check_for_compilation(self, during: object) -> None:
         """Account for anything that the device has compiled since the last check."""
         now = self._device.graphs.compilations()
         count, self._compiled_before = now - self._compiled_before, now

@@ -26,8 +26,8 @@ class StaticInputs:
         self._loaded = None
         for buffer, source in zip(self._buffers, _numbers_in(inputs), strict=True):
             if buffer.numel():
-                # A blocking copy from a fresh array: no staging buffer can be refilled too early.
-                buffer.copy_(_as_tensor(source))
+                # Each step has arrays of its own, so none is refilled while its copy is in flight.
+                buffer.copy_(_as_tensor(source), non_blocking=True)
         self._loaded = inputs
 
 

@@ -3,48 +3,42 @@
 import logging
 import os
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 import torch
-import vllm.envs
 from vllm.platforms.interface import Platform, PlatformEnum
-from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from hpu_attn.device import habana
 from hpu_attn.device.registry import device_for, profile_for
 from hpu_attn.errors import InputError
 from hpu_attn.settings import Settings
-from hpu_attn.vllm_plugin import connector_config, metrics, validation
-from hpu_attn.vllm_plugin.options import resolve_options
-from hpu_attn.vllm_plugin.support import check_config, check_version
+from hpu_attn.vllm_plugin import metrics
+from hpu_attn.vllm_plugin.translation import pool, validation
+from hpu_attn.vllm_plugin.translation.config import options_of
+from hpu_attn.vllm_plugin.translation.scheduling import choose_scheduling
+from hpu_attn.vllm_plugin.translation.support import check_config
+from hpu_attn.vllm_plugin.versions import check_version, patches
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 check_version()
 # vLLM reads the device from class attributes, so it is fixed when the platform is loaded.
-_ON_GAUDI = Settings.from_env().device != "cpu"
+_AT_LOADING = Settings.from_env()
+_ON_GAUDI = _AT_LOADING.device != "cpu"
 DEVICE = device_for("hpu" if _ON_GAUDI else "cpu")
-_SCHEDULER = "hpu_attn.vllm_plugin.scheduler.Scheduler"
-
-logger = logging.getLogger(__name__)
 
 
 def _adapt_process() -> None:
-    # Our runner takes the scheduler output of vLLM's first runner.
-    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
-    # Or vLLM would warn that it does not know our flags, and Ray would not pass them on.
-    for name in Settings.from_env().given:
-        vllm.envs.environment_variables.setdefault(name, partial(os.getenv, name))
+    patches.choose_first_runner()
+    patches.declare_flags(_AT_LOADING.given)
+    patches.filter_logged_arguments(pool.mask_url)
+    patches.skip_emptying_of_caches()
     # Log through vLLM's handlers, at its level.
     ours, theirs = logging.getLogger("hpu_attn"), logging.getLogger("vllm")
     if theirs.handlers and not ours.handlers:
         ours.parent = theirs
-    connector_config.mask_urls_in_logs()
-    # vLLM empties the accelerator's caches at shutdown, which raises on both of our devices.
-    for name in ("empty_cache", "empty_host_cache"):
-        setattr(torch.accelerator, name, lambda: None)
     if _ON_GAUDI:
         # Under plain `vllm serve` torch may have loaded the runtime already. Workers load it anew,
         # with these settings; one that is forked instead can hang at exit.
@@ -55,22 +49,6 @@ def _adapt_process() -> None:
 
 
 _adapt_process()
-
-
-def _choose_scheduler(config: "VllmConfig") -> None:
-    """Use our scheduler where vLLM's has faults. Elsewhere it would only earn vLLM's warning."""
-    scheduling = config.scheduler_config
-    if scheduling.policy != "priority" and not config.kv_transfer_config:
-        return
-    if scheduling.scheduler_cls in (None, _SCHEDULER):
-        scheduling.scheduler_cls = _SCHEDULER
-    elif not issubclass(scheduling.get_scheduler_cls(), resolve_obj_by_qualname(_SCHEDULER)):
-        logger.warning(
-            "With --scheduler-cls %s, priority scheduling can give wrong tokens and the KV pool "
-            "can deadlock. Derive that class from %s.",
-            scheduling.scheduler_cls,
-            _SCHEDULER,
-        )
 
 
 class HpuAttnPlatform(Platform):
@@ -104,16 +82,15 @@ class HpuAttnPlatform(Platform):
         if _ON_GAUDI and vllm_config.model_config.dtype == torch.float16:
             raise InputError("hpu_attn does not run float16 models on a Gaudi. Use bfloat16.")
         if transfer := vllm_config.kv_transfer_config:
-            vllm_config.kv_transfer_config = connector_config.completed(transfer)
-        options = resolve_options(vllm_config, DEVICE)
+            vllm_config.kv_transfer_config = pool.completed(transfer)
+        options = options_of(vllm_config, DEVICE)
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "hpu_attn.vllm_plugin.worker.Worker"
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = options.profile.block_size
-        vllm_config.scheduler_config.async_scheduling = False
-        _choose_scheduler(vllm_config)
+        choose_scheduling(vllm_config)
         vllm_config.model_config.disable_cascade_attn = True
-        validation.check_token_ids_of_all_requests()
+        patches.check_each_request(validation.check_request)
         metrics.export(vllm_config.additional_config)
 
     @classmethod
@@ -131,7 +108,7 @@ class HpuAttnPlatform(Platform):
             raise InputError(
                 f"hpu_attn does not support --attention-backend {selected_backend.name}."
             )
-        return "hpu_attn.vllm_plugin.backend.Backend"
+        return "hpu_attn.vllm_plugin.layers.attention.Backend"
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
@@ -139,14 +116,14 @@ class HpuAttnPlatform(Platform):
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
-        return profile_for(DEVICE, Settings.from_env()).name
+        return profile_for(DEVICE, _AT_LOADING).name
 
     @classmethod
     def get_device_total_memory(cls, device_id: int = 0) -> int:
         """Report none, as vllm-gaudi does, so that vLLM picks the same default limits.
 
-        vLLM uses this figure for nothing else here. From 70 GiB it would serve 8,192 tokens a step,
-        whose mask over a long context reaches 2**31 bytes, at which FusedSDPA gives NaN.
+        vLLM uses this figure for nothing else here. From 70 GiB it would serve 8,192 tokens and
+        1,024 sequences a step, which spreads the buckets thin.
         """
         return 0
 

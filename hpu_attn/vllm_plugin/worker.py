@@ -1,12 +1,12 @@
-"""The worker that vLLM's executors drive: start-up here, each step in the runner."""
+"""The worker that vLLM's executors drive: it hands start-up and each step to the engine."""
 
 import logging
 import time
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
-from vllm.config import set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.distributed.kv_transfer import (
     ensure_kv_transfer_initialized,
@@ -15,24 +15,23 @@ from vllm.distributed.kv_transfer import (
     has_kv_transfer_group,
 )
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.model_loader import get_model
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
-from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheSpec
+from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from hpu_attn.device import habana
-from hpu_attn.device.hpu_layers import has_fused_layers
-from hpu_attn.vllm_plugin.caches import cache_specs
-from hpu_attn.vllm_plugin.forward import compile_by_layer
-from hpu_attn.vllm_plugin.layers import register_fused_layers
-from hpu_attn.vllm_plugin.linears import pack_linears
-from hpu_attn.vllm_plugin.memory import divide_memory
-from hpu_attn.vllm_plugin.options import resolve_options
-from hpu_attn.vllm_plugin.parallel import copy_summed_embeddings, fuse_all_reduces, open_collectives
+from hpu_attn.engine.memory import divide_memory
+from hpu_attn.engine.runner import Runner
+from hpu_attn.engine.step import StepOutput
+from hpu_attn.vllm_plugin import metrics
+from hpu_attn.vllm_plugin.layers.model import VllmModel
+from hpu_attn.vllm_plugin.parallel import VllmRanks, open_collectives
 from hpu_attn.vllm_plugin.platform import DEVICE
-from hpu_attn.vllm_plugin.runner import Runner
+from hpu_attn.vllm_plugin.translation import config as translated
+from hpu_attn.vllm_plugin.translation.scheduling import overlap_notices
+from hpu_attn.vllm_plugin.versions import steps
 
 logger = logging.getLogger(__name__)
 
@@ -40,9 +39,12 @@ logger = logging.getLogger(__name__)
 class Worker(WorkerBase):
     runner: Runner
     _graph_bytes = 0
+    _counters_file: Path | None = None
+    _awaits_sampling = False
+    _transfers: KVConnectorOutput | None = None
 
     def init_device(self) -> None:
-        self.options = resolve_options(self.vllm_config, DEVICE)
+        self.options = translated.options_of(self.vllm_config, DEVICE)
         ranks = self.parallel_config
         if ranks.world_size > 1:
             habana.separate_recipe_cache(self.rank)
@@ -61,36 +63,39 @@ class Worker(WorkerBase):
         open_collectives(self.device)
         set_random_seed(self.model_config.seed)
         if self.rank == 0:
-            for notice in self.options.settings.notices():
+            for notice in self.options.settings.notices() + overlap_notices(self.vllm_config):
                 logger.warning(notice)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        if has_fused_layers(DEVICE.torch_device):
-            register_fused_layers()
-        with set_current_vllm_config(self.vllm_config):
-            self.model = get_model(vllm_config=self.vllm_config)
-        # vLLM's subclasses of Parameter serve loading only, and tracers cannot follow them.
-        for parameter in self.model.parameters():
-            parameter.__class__ = torch.nn.Parameter
-            parameter.requires_grad_(False)
-        compiles = self.options.graphs and DEVICE.graphs.compile_regions is not None
-        self._fused_all_reduces = fuse_all_reduces(self.model, across_layers=not compiles)
-        if compiles and not self.options.settings.compile_by_layer:
-            copy_summed_embeddings(self.model)
-        if not self.options.graphs:  # A packed weight cannot be traced.
-            pack_linears(self.model, DEVICE)
-        compile_by_layer(self.model, self.options)
-        DEVICE.runtime.synchronize()
+        self.model = VllmModel(self.vllm_config, self.options)
 
     def get_kv_cache_spec(self) -> dict[str, KVCacheSpec]:
-        return cache_specs(self.vllm_config, self.options)
+        """Windowed layers also keep whole sequences, so vLLM gives all layers one block table."""
+        size, dtype = self.cache_config.block_size, self.options.cache_dtype
+        specs = {name: layer.spec(size, dtype) for name, layer in self.model.layers.items()}
+        return {
+            name: FullAttentionSpec(
+                block_size=size,
+                num_kv_heads=spec.num_kv_heads,
+                head_size=spec.head_size,
+                dtype=dtype,
+            )
+            for name, spec in specs.items()
+        }
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
         """Bytes for the cache: what is left beside the largest step and the graphs."""
         if self.cache_config.kv_cache_memory_bytes:
             return self.cache_config.kv_cache_memory_bytes
-        cache_bytes, self._graph_bytes = divide_memory(self.model, self.vllm_config, self.options)
+        cache_bytes, self._graph_bytes = divide_memory(
+            self.model,
+            self.options,
+            translated.limits_of(self.vllm_config, 1),
+            translated.sampler_config_of(self.vllm_config),
+            VllmRanks(self.rank),
+            self.cache_config.gpu_memory_utilization,
+        )
         return cache_bytes
 
     def update_max_model_len(self, max_model_len: int) -> None:
@@ -98,7 +103,18 @@ class Worker(WorkerBase):
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
-        self.runner = Runner(self.model, self.vllm_config, self.options, kv_cache_config.num_blocks)
+        config, counters = self.vllm_config, None
+        if self.rank == 0:
+            counters, self._counters_file = metrics.shared_counters(config.additional_config)
+        self.runner = Runner(
+            self.model,
+            self.options,
+            translated.limits_of(config, kv_cache_config.num_blocks),
+            translated.sampler_config_of(config),
+            ranks=VllmRanks(self.rank),
+            ngram=translated.ngram_config_of(config),
+            counters=counters,
+        )
         ensure_kv_transfer_initialized(self.vllm_config, kv_cache_config)
         if has_kv_transfer_group():
             get_kv_transfer_group().register_kv_caches(self.runner.caches)
@@ -118,26 +134,41 @@ class Worker(WorkerBase):
         # As in a step. A compiled graph depends on whether it was entered within a context.
         with set_forward_context(None, self.vllm_config):
             self.runner.warm_up(max(self._graph_bytes, share))
-        set_random_seed(self.model_config.seed)  # Warm-up drew from the generator.
         return CompilationTimes(language_model=time.perf_counter() - started, encoder=0.0)
 
     @torch.inference_mode()
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
-        return self.runner.execute(scheduler_output)
+        """None means that `sample_tokens` is to be called."""
+        step = steps.step_of(scheduler_output)
+        self.runner.prepare(step)
+        with steps.pool_transfers(scheduler_output) as self._transfers:
+            if step.ids:
+                with set_forward_context(None, self.vllm_config):
+                    self.runner.forward()
+        self._awaits_sampling = bool(step.ids)
+        return None if step.ids else steps.runner_output(StepOutput([], []), self._transfers)
 
     @torch.inference_mode()
-    def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput | None:
-        return self.runner.sample(grammar_output)
+    def sample_tokens(
+        self, grammar_output: GrammarOutput | None
+    ) -> ModelRunnerOutput | steps.PendingOutput | None:
+        if not self._awaits_sampling:  # `execute_model` failed, and vLLM reports that error.
+            return None
+        self._awaits_sampling = False
+        wait = self.runner.sample(steps.grammar_of(grammar_output))
+        pending = steps.PendingOutput(wait, self._transfers)
+        return pending if self.scheduler_config.async_scheduling else pending.get_output()
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:
-        return self.runner.take_drafts()
+        proposed, self.runner.proposed_drafts = self.runner.proposed_drafts, {}
+        return DraftTokenIds(list(proposed), list(proposed.values())) if proposed else None
 
     def report(self) -> dict[str, Any]:
         """What this rank runs on and has done so far, for `collective_rpc("report")`."""
-        return self.runner.report() | {"fused_all_reduces": self._fused_all_reduces}
+        return self.runner.report() | {"fused_all_reduces": self.model.fused_all_reduces}
 
     def get_model(self) -> torch.nn.Module:
-        return self.model
+        return self.model.module
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("generate",)
@@ -150,5 +181,5 @@ class Worker(WorkerBase):
 
     def shutdown(self) -> None:
         ensure_kv_transfer_shutdown()
-        if hasattr(self, "runner"):
-            self.runner.close()
+        if self._counters_file:
+            self._counters_file.unlink(missing_ok=True)

@@ -6,7 +6,7 @@ from importlib.metadata import PackageNotFoundError
 import pytest
 
 from hpu_attn.cli.main import main
-from hpu_attn.vllm_plugin import support
+from hpu_attn.vllm_plugin import versions
 from tests.models import GPT2, assert_greedy
 
 
@@ -81,7 +81,7 @@ def test_generate_says_how_to_get_vllm(monkeypatch, capsys):
     def absent(name):
         raise PackageNotFoundError(name)
 
-    monkeypatch.setattr(support, "version", absent)
+    monkeypatch.setattr(versions, "version", absent)
     assert main(["generate", "Hi"]) == 2
     assert "install_vllm.sh" in capsys.readouterr().err
 

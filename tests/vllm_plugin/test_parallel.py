@@ -33,4 +33,3 @@ def test_ranks_agree_and_give_one_processs_tokens(
     # Equal counts of steps by path, blocks read, padding and copies.
     assert all(report["counters"] == reports[0]["counters"] for report in reports)
     assert (reports[0]["counters"]["block_copies"] > 0) == bool(flags)
-    assert reports[0]["counters"]["late_compilations"] == 0

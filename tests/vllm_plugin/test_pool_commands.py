@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 
 from hpu_attn.cli.main import main
-from hpu_attn.vllm_plugin.connector_config import concealed_flags
+from hpu_attn.vllm_plugin.translation.pool import concealed_flags
 from tests.models import SMOLLM2, random_prompts
 from tests.pool.pooled import pool
 from tests.redis_server import RedisServer, eventually, free_port

@@ -88,11 +88,11 @@ def test_an_aborted_request_leaves_no_failed_block_in_the_cache(engine, tiny_mod
 
 
 def test_a_failed_forward_pass_saves_nothing(engine, tiny_model, tmp_path):
-    from hpu_attn.vllm_plugin.forward import Forward
+    from hpu_attn.engine.forward import Forward
 
     with (
         engine(tiny_model(), **pool(tmp_path)) as running,
-        patch.object(Forward, "run_eagerly", side_effect=MemoryError),
+        patch.object(Forward, "_run", side_effect=MemoryError),
         pytest.raises(MemoryError),
     ):
         greedy(running, [LONG], 1)

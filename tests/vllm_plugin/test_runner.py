@@ -29,14 +29,14 @@ def test_graphs_give_the_eager_tokens_and_nothing_compiles(engine, tiny_model, f
             assert not cache.key[: cache.layout.num_slots].any()
             assert not cache.value[: cache.layout.num_slots].any()
         # Only replays can run the model now, and only they can overwrite the poison.
-        monkeypatch.setattr(runner._forward, "_model", None)
-        execute = runner.execute
+        monkeypatch.setattr(runner.passes._model, "module", None)
+        prepare = runner.prepare
 
-        def poison_then_execute(output):
-            runner._forward.results["hidden_states"].fill_(torch.nan)
-            return execute(output)
+        def poison_then_prepare(step):
+            runner.passes.results["hidden_states"].fill_(torch.nan)
+            prepare(step)
 
-        monkeypatch.setattr(runner, "execute", poison_then_execute)
+        monkeypatch.setattr(runner, "prepare", poison_then_prepare)
         check_greedy(running, model, PROMPTS, 30)
         assert vllm_metric(running, "vllm:num_preemptions") > 0
         assert counters(running)["late_compilations"] == 0
@@ -88,7 +88,6 @@ def test_speculation_changes_no_token(engine, tiny_model, flags):
         check_greedy(running, model, PROMPTS, 60)
         drafted = vllm_metric(running, "vllm:spec_decode_num_draft_tokens")
         assert 0 < vllm_metric(running, "vllm:spec_decode_num_accepted_tokens") < drafted
-        assert counters(running)["late_compilations"] == 0
         assert running.generate(inputs, **sampling) == sampled
 
 

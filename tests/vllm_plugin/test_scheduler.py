@@ -203,20 +203,20 @@ def test_a_users_scheduler_is_kept_with_a_warning_unless_it_derives_from_ours(
     from vllm import EngineArgs
     from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
-    from hpu_attn.vllm_plugin import platform
-    from hpu_attn.vllm_plugin.scheduler import Scheduler
+    from hpu_attn.vllm_plugin.translation import scheduling
+    from hpu_attn.vllm_plugin.versions.scheduler import Scheduler
 
     class Both(Scheduler, AsyncScheduler):
         pass
 
-    monkeypatch.setattr(platform.logger, "handlers", [caplog.handler])
-    monkeypatch.setattr(platform.logger, "propagate", False)
-    caplog.set_level(logging.WARNING, platform.logger.name)
+    monkeypatch.setattr(scheduling.logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(scheduling.logger, "propagate", False)
+    caplog.set_level(logging.WARNING, scheduling.logger.name)
     for own in (Both, AsyncScheduler):
         arguments = EngineArgs(
             tiny_model(), skip_tokenizer_init=True, scheduler_cls=own, **PRIORITY
         )
         assert arguments.create_engine_config().scheduler_config.scheduler_cls is own
-    [warning] = [r.message for r in caplog.records if r.name == platform.logger.name]
+    [warning] = [r.message for r in caplog.records if r.name == scheduling.logger.name]
     assert "AsyncScheduler" in warning
-    assert "Derive that class from hpu_attn.vllm_plugin.scheduler.Scheduler" in warning
+    assert "Derive that class from hpu_attn.vllm_plugin.versions.scheduler.Scheduler" in warning

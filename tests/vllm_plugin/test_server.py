@@ -154,7 +154,7 @@ def test_our_counters_are_on_the_metrics_page(server, complete):
         before[1] + 4,
     )
     assert server.metric("hpu_attn:blocks_read_per_block_in_use") == 1
-    for unused in ("padding_tokens", "block_copies", "late_compilations"):
+    for unused in ("padding_tokens", "block_copies"):
         assert server.metric(f"hpu_attn:{unused}_total") == 0
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from hpu_attn import vllm_plugin
-from hpu_attn.vllm_plugin import support
+from hpu_attn.vllm_plugin import versions
 
 
 @pytest.mark.parametrize(
@@ -21,9 +21,9 @@ def test_the_platform_takes_over_only_when_it_should(monkeypatch, flag, installe
 
 
 def test_another_release_of_vllm_is_refused_by_name(monkeypatch):
-    monkeypatch.setattr(support, "version", lambda _: "0.35.0")
+    monkeypatch.setattr(versions, "version", lambda _: "0.35.0")
     with pytest.raises(ValueError, match=r"vLLM 0\.35\.0 is not supported"):
-        support.check_version()
+        versions.check_version()
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def _check(args: argparse.Namespace) -> None:
         if args.suites and "sweep" not in args.suites:
             raise InputError("--plots draws the sweep suite. Add it to the suites.")
     if set(args.suites) & set(_VLLM_SUITES):
-        from hpu_attn.vllm_plugin.support import check_version
+        from hpu_attn.vllm_plugin.versions import check_version
 
         check_version()
     if args.output:

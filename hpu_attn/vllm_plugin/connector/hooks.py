@@ -1,6 +1,5 @@
 """vLLM's connector interface, passed on to the half that this process plays."""
 
-import sys
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -9,8 +8,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
+from hpu_attn.engine.caches import Caches
 from hpu_attn.pool.address import parse_address
-from hpu_attn.vllm_plugin.caches import Caches
 from hpu_attn.vllm_plugin.connector.messages import Orders, Receipt
 from hpu_attn.vllm_plugin.connector.scheduler import SchedulerHalf
 from hpu_attn.vllm_plugin.connector.stats import Exporter, Totals
@@ -80,9 +79,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         """A replayed graph would skip this call."""
 
     def wait_for_save(self) -> None:
-        # vLLM calls this from a `finally`, also when the forward pass has left blocks unwritten.
-        if sys.exc_info()[0] is None:
-            self._worker.save(self._get_connector_metadata())
+        self._worker.save(self._get_connector_metadata())
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
         return None, set(self._get_connector_metadata().loads)

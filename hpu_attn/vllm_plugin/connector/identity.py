@@ -12,14 +12,14 @@ from hpu_attn.cache.layout import FP8
 from hpu_attn.errors import InputError
 from hpu_attn.pool.keys import KeySpace, digest_of
 from hpu_attn.pool.weights import file_digests
-from hpu_attn.vllm_plugin.options import resolve_options
 from hpu_attn.vllm_plugin.platform import DEVICE
+from hpu_attn.vllm_plugin.translation.config import options_of
 
 
 def key_space(config: VllmConfig, layerwise: bool) -> KeySpace:
     model, ranks = config.model_config, config.parallel_config
     layers, stages = model.get_total_num_hidden_layers(), ranks.pipeline_parallel_size
-    options = resolve_options(config, DEVICE)
+    options = options_of(config, DEVICE)
     cache_dtype = str(options.cache_dtype).removeprefix("torch.")
     if options.cache_dtype == FP8:  # Gaudi 2 reads what lies above its maximum as Inf or NaN.
         cache_dtype += f" up to {fp8_max(options.profile):g}"

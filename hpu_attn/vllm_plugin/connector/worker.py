@@ -5,13 +5,13 @@ from typing import Any
 
 from vllm.distributed import get_pp_group, get_tp_group
 
+from hpu_attn.engine.caches import Caches
 from hpu_attn.errors import InputError
 from hpu_attn.pool.address import Address
 from hpu_attn.pool.connection import connect
 from hpu_attn.pool.staging import Staging
 from hpu_attn.pool.tally import Tally
 from hpu_attn.pool.transfers import Block, Transfers
-from hpu_attn.vllm_plugin.caches import Caches
 from hpu_attn.vllm_plugin.connector.messages import BlockOrder, Orders
 
 
@@ -35,12 +35,12 @@ class WorkerHalf:
     def load(self, orders: Orders) -> None:
         self.failed_ids, self.tally = set(), Tally()
         for blocks in orders.loads.values():
-            loaded = self._transfers(orders).load(self._placed(blocks), self.tally)
+            loaded = self._transfers(orders).load(self._in_caches(blocks), self.tally)
             self.failed_ids.update(block.id for block in blocks[loaded:])
 
     def save(self, orders: Orders) -> None:
         if orders.saves:
-            self._transfers(orders).save(self._placed(orders.saves), self.tally)
+            self._transfers(orders).save(self._in_caches(orders.saves), self.tally)
 
     def close(self) -> None:
         self._store.close()
@@ -48,5 +48,5 @@ class WorkerHalf:
     def _transfers(self, orders: Orders) -> Transfers:
         return Transfers(self._store, self._staging, orders.space, *self._ranks)
 
-    def _placed(self, blocks: Sequence[BlockOrder]) -> list[Block]:
-        return [Block(hash, number, int(self._caches.place[id])) for hash, number, id in blocks]
+    def _in_caches(self, blocks: Sequence[BlockOrder]) -> list[Block]:
+        return [Block(hash, number, int(self._caches.physical[id])) for hash, number, id in blocks]

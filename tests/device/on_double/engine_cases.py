@@ -1,15 +1,20 @@
 """vLLM's engine on the Gaudi device layer, with the whole model step in graphs."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from habana_frameworks import machine
+from habana_frameworks.torch import hpu
+from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
 
 from hpu_attn.device.memory import MemoryState
+from hpu_attn.graphs.static_inputs import StaticInputs
 from hpu_attn.planning.decode import DecodeShape
 from hpu_attn.planning.prefill import PrefillShape
 from tests.device.on_double.engines import engine_on_double
 from tests.doubles.stand_in import DEVICE
-from tests.engines import check_greedy, counters
+from tests.engines import check_greedy, counters, greedy
 from tests.models import random_prompts, save_tiny_model
 
 FLAGS = {
@@ -26,6 +31,59 @@ def model(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("llama"))
 
 
+class HostReads(TorchFunctionMode):
+    """Notes each call by which the host could wait for a tensor's values."""
+
+    def __init__(self, events):
+        super().__init__()
+        self._events = events
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name, kwargs = func.__name__, kwargs or {}
+        reads = name in ("item", "tolist", "numpy", "cpu", "__array__", "__bool__", "__int__")
+        copies = (name == "to" and "cpu" in args[1:]) or (name == "copy_" and self.loading)
+        if reads or (copies and not kwargs.get("non_blocking")):
+            self._events.append("read")
+        return func(*args, **kwargs)
+
+
+def assert_steps_overlap(engine, worker):
+    """Each decode is launched before the host waits for the one before, and waits for no more."""
+    events, runner, load = [], worker.runner, StaticInputs.load
+    watch, waits = HostReads(events), machine.calls["synchronize"]
+    watch.loading = False
+
+    def noting(name, function):
+        return lambda *args: (events.append(name), function(*args))[1]
+
+    def watched_load(self, inputs):
+        with patch.object(watch, "loading", True):
+            load(self, inputs)
+
+    def unwatched_run(run):
+        """A mode that was not there when a graph was compiled would compile it again."""
+
+        def replay():
+            with _pop_mode_temporarily():
+                run()
+
+        return replay
+
+    ready = {
+        key: (static, unwatched_run(run)) for key, (static, run) in runner._graphs._ready.items()
+    }
+    with (
+        patch.object(runner._graphs, "_ready", ready),
+        patch.object(StaticInputs, "load", watched_load),
+        patch.object(runner, "forward", noting("launch", runner.forward)),
+        patch.object(hpu.Event, "synchronize", noting("wait", hpu.Event.synchronize)),
+        watch,
+    ):
+        greedy(engine, random_prompts([3, 5]), 8)
+    assert events == ["launch", *["launch", "wait", "read"] * 7, "wait", "read"]
+    assert machine.calls["synchronize"] == waits
+
+
 @pytest.mark.parametrize("by_layer", ["true"] if machine.lazy else ["true", "false"])
 def test_graphs_give_the_tokens_of_transformers_and_nothing_compiles_late(model, by_layer):
     flags = FLAGS | {"VLLM_T_COMPILE_REGIONAL_COMPILATION": by_layer}
@@ -35,15 +93,18 @@ def test_graphs_give_the_tokens_of_transformers_and_nothing_compiles_late(model,
         worker.runner._graphs.run = lambda graph, x: (passes.append(graph.key), run(graph, x))
         check_greedy(engine, model, random_prompts([1, 9, 30, 23], shared=17))
         served = machine.calls - warm
-        shapes = [key for key in passes if not isinstance(key, str)]
+        shapes = [key for key in passes if isinstance(key, DecodeShape | PrefillShape)]
         assert set(map(type, shapes)) == {DecodeShape, PrefillShape}
         if machine.lazy:
             assert served["replay"] == len(passes)
         else:  # By layer, a pass is the embedding, two layers and the norm.
-            assert served["compiled_run"] == len(shapes) * (4 if by_layer == "true" else 1)
+            others = [key for key in passes if key not in shapes and "move" not in str(key)]
+            by_pass = 4 if by_layer == "true" else 1
+            assert served["compiled_run"] == len(shapes) * by_pass + len(others)
         assert served["sdpa"] > 0
         assert served["capture"] == served["compile"] == counters(engine)["late_compilations"] == 0
         assert torch.distributed.get_backend() == "hccl"
+        assert_steps_overlap(engine, worker)
     assert not machine.copied_inputs
     assert not machine.eager_nodes
 
@@ -58,7 +119,8 @@ if not machine.lazy:
             before = machine.calls["compile"]
             check_greedy(engine, model, random_prompts([9]), count=1)
             # The embedding, the first layer (which has no residual), the other five, the norm.
-            assert machine.calls["compile"] - before == 4
+            # And beside the model: the prompt's write, the sampler and its token's write.
+            assert machine.calls["compile"] - before == 4 + 3
 
 
 def test_the_cache_takes_what_the_profiling_run_leaves(model, monkeypatch):

@@ -69,7 +69,7 @@ def vllm_layers():
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.model_executor.layers import layernorm, rotary_embedding
 
-    from hpu_attn.vllm_plugin.layers import register_fused_layers
+    from hpu_attn.vllm_plugin.layers.fused import register_fused_layers
 
     register_fused_layers()
     with set_current_vllm_config(config := VllmConfig()):

@@ -12,6 +12,8 @@ def objection(operator, args, tensors):
     name = name_of(operator)
     if name not in DTYPES:
         return f"{operator} is not on the list"
+    if str(operator) == "aten.sort.stable":
+        return f"{operator} runs on the host"
     if (rank := max(x.dim() for x in tensors)) > MAX_RANK:
         return f"{operator} at rank {rank}"
     if name in _STEERED:

@@ -3,9 +3,10 @@
 import dataclasses
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map_only
 
 from hpu_attn import CacheLayout, KVCache, store_kv_block, store_kv_block_metadata
 from hpu_attn.cache import storage
@@ -13,16 +14,19 @@ from hpu_attn.cache.layout import FP8
 from hpu_attn.cache.moves import copy_blocks
 from hpu_attn.compat import flat_pa
 from hpu_attn.compat import kernel as drop_in_kernel
+from hpu_attn.engine.runner import Runner
+from hpu_attn.engine.sampling import SamplerConfig
 from hpu_attn.kernels.arithmetic import Arithmetic
 from hpu_attn.kernels.kernel import Kernel, Part
 from hpu_attn.kernels.scoring import Scoring
+from hpu_attn.planning.buckets.limits import Limits
 from hpu_attn.planning.decode import DecodeShape
 from hpu_attn.planning.prefill import PrefillShape
 from hpu_attn.settings import Precision
 from tests.compat.calls import gather
 from tests.device.on_double.checks import check_operators, run_on_fake_hpu, run_on_meta
 from tests.device.on_double.engines import engine_on_double
-from tests.models import save_tiny_model
+from tests.models import VOCABULARY, save_tiny_model
 
 CHECKS = [run_on_meta, run_on_fake_hpu, check_operators]
 SHAPES = {
@@ -50,7 +54,9 @@ def cache_on(device, dtype):
 
 
 def like(device, arrays):
-    return tree_map(lambda array: tensor(device, *array.shape), arrays)
+    return tree_map_only(
+        np.ndarray, lambda x: tensor(device, *x.shape, dtype=torch.from_numpy(x).dtype), arrays
+    )
 
 
 def attention(device, shape, dtype=torch.bfloat16, options=(), level=Precision.DEFAULT):
@@ -115,28 +121,23 @@ def worker(tmp_path_factory):
 
 @pytest.fixture
 def model_step(worker):
-    """Builds the worker's forward pass and logits, with weights and caches on another device."""
-    from hpu_attn.vllm_plugin.caches import Caches
-    from hpu_attn.vllm_plugin.forward import Forward
+    """Builds the worker's forward pass and sampler, with weights and caches on another device."""
 
     def build(device, shape):
-        for module in worker.model.modules():
+        for module in worker.model.module.modules():
             for held in (module._parameters, module._buffers):
                 for name, x in list(held.items()):
                     held[name] = x if x is None else tensor(device, *x.shape, dtype=x.dtype)
-        options = dataclasses.replace(
-            worker.options, device=device, arithmetic=Arithmetic(device, Precision.DEFAULT)
-        )
-        Caches(worker.vllm_config, options, num_blocks=8)
-        forward = Forward(worker.model, worker.vllm_config, options)
-        graph = forward.graph(shape)
-        inputs = like(device, graph.idle_inputs())
-
-        def program():
-            graph.program(inputs)
-            worker.model.compute_logits(forward.results["hidden_states"])
-
-        return program
+        worker.model._where = device.torch_device
+        arithmetic = Arithmetic(device, Precision.DEFAULT)
+        options = dataclasses.replace(worker.options, device=device, arithmetic=arithmetic)
+        sampling = SamplerConfig(VOCABULARY, 4)
+        runner = Runner(worker.model, options, Limits(4, 64, 32, 8, 8), sampling)
+        graphs = [runner.passes.graph([shape])]
+        if shape == SHAPES["gather"]:  # The others would only repeat these.
+            graphs += [*runner.head.graphs(), *runner.table.graphs()]
+        inputs = [like(device, graph.idle_inputs()) for graph in graphs]
+        return lambda: [graph.program(x) for graph, x in zip(graphs, inputs, strict=True)]
 
     return build
 

@@ -1,31 +1,16 @@
 """What of vLLM this plugin supports. Everything else is refused by name, never ignored."""
 
 from collections.abc import Iterator
-from importlib.metadata import PackageNotFoundError, entry_points, version
+from importlib.metadata import entry_points
 from typing import TYPE_CHECKING
 
 from hpu_attn.errors import InputError
-from hpu_attn.vllm_plugin import connector_config
+from hpu_attn.vllm_plugin.translation import pool
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-SUPPORTED_RELEASES = ("0.26", "0.27")
 FP8_CACHE_DTYPES = ("fp8", "fp8_e4m3")
-
-
-def check_version() -> None:
-    try:
-        installed = version("vllm")
-    except PackageNotFoundError:
-        raise InputError(
-            "This command needs vLLM, which is not installed. In a checkout of hpu_attn, run "
-            "scripts/install_vllm.sh with the path of this environment's python."
-        ) from None
-    if ".".join(installed.split(".")[:2]) not in SUPPORTED_RELEASES:
-        raise InputError(
-            f"vLLM {installed} is not supported. Install {' or '.join(SUPPORTED_RELEASES)}."
-        )
 
 
 def check_config(config: "VllmConfig") -> None:
@@ -69,4 +54,4 @@ def _features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
         yield "speculation with pipeline parallelism", parallel.pipeline_parallel_size > 1
     if transfer := config.kv_transfer_config:
         # Other connectors expect vLLM's own cache layout, and blocks that stay where they are.
-        yield f"the KV connector {transfer.kv_connector}", not connector_config.is_ours(transfer)
+        yield f"the KV connector {transfer.kv_connector}", not pool.is_ours(transfer)

@@ -1,30 +1,17 @@
 """The attention backend that vLLM's models call, once per layer."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
 
-from hpu_attn.cache.storage import KVCache
+from hpu_attn.engine.model import AttentionLayer, Metadata
 from hpu_attn.errors import InputError
-from hpu_attn.kernels.arithmetic import Arithmetic
-from hpu_attn.kernels.kernel import Kernel, Part
-from hpu_attn.kernels.scoring import Scoring
-
-
-class Metadata(NamedTuple):
-    """One forward pass. Its tokens are those of its parts, end to end."""
-
-    slots: Tensor
-    parts: tuple[Part, ...]
 
 
 class LayerAttention(AttentionImpl):
-    cache: KVCache  # Both are set by `attach`.
-    kernel: Kernel
-
     def __init__(
         self,
         num_heads: int,
@@ -47,19 +34,16 @@ class LayerAttention(AttentionImpl):
             raise InputError(f"hpu_attn does not support attention with {', '.join(unknown)}.")
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype = scale, kv_cache_dtype
-        self._options = {
-            "sliding_window": sliding_window,
-            "alibi_slopes": alibi_slopes,
-            "logit_softcap": logits_soft_cap or None,
-            "sinks": sinks,
-        }
-
-    def attach(self, cache: KVCache, kernel: str, arithmetic: Arithmetic) -> None:
-        """Call it once the weights are loaded, since the sinks are among them."""
-        self.cache = cache
-        device = cache.device.torch_device
-        scoring = Scoring.checked(self.num_heads, device, scale=self.scale, **self._options)
-        self.kernel = Kernel(kernel, cache.layout, self.num_heads, scoring, arithmetic)
+        self.layer = AttentionLayer(
+            num_heads,
+            num_kv_heads,
+            head_size,
+            scale=scale,
+            sliding_window=sliding_window,
+            alibi_slopes=alibi_slopes,
+            logit_softcap=logits_soft_cap or None,
+            sinks=sinks,
+        )
 
     def forward(
         self,
@@ -73,19 +57,12 @@ class LayerAttention(AttentionImpl):
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
-        return output.copy_(self._attend(query, key, value, attn_metadata))
+        return output.copy_(self.layer.attend(query, key, value, attn_metadata))
 
     def forward_unnamed(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Stands in for vLLM's Attention.forward, which looks the layer up by its name.
-
-        A graph that depends on the name cannot serve another layer.
-        """
+        """Stands in for vLLM's Attention.forward in a graph that layers share."""
         query, key, value = (x.reshape(len(x), -1, self.head_size) for x in (query, key, value))
-        return self._attend(query, key, value, get_forward_context().attn_metadata).flatten(1)
-
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, metadata: Metadata) -> Tensor:
-        self.cache.store(key, value, metadata.slots)
-        return self.kernel.run(query, self.cache, metadata.parts)
+        return self.layer.attend(query, key, value, get_forward_context().attn_metadata).flatten(1)
 
 
 class Backend(AttentionBackend):

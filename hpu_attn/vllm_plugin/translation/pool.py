@@ -21,13 +21,6 @@ CONNECTOR, _MODULE = "PoolConnector", "hpu_attn.vllm_plugin.connector"
 _OPTIONS = ("url", "weights")
 _URL_IN_JSON = re.compile(r'("url"\s*:\s*)("(?:[^"\\]|\\.)*")')
 _URL_IN_REPR = re.compile(r"""('url': )(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
-_LOGGERS_OF_ARGUMENTS = (
-    "vllm.entrypoints.llm",
-    "vllm.entrypoints.serve.utils.api_utils",
-    "vllm.entrypoints.grpc_server",
-    "vllm.entrypoints.cli.run_batch",
-    "vllm.entrypoints.openai.run_batch",
-)
 
 
 def transfer_config(url: str) -> dict[str, Any]:
@@ -74,13 +67,8 @@ def concealed_flags(flags: list[str]) -> list[str]:
     return [_URL_IN_JSON.sub(conceal, flag) if CONNECTOR in flag else flag for flag in flags]
 
 
-def mask_urls_in_logs() -> None:
-    """For `vllm serve` and `vllm.LLM`, which log their arguments before we can change them."""
-    for name in _LOGGERS_OF_ARGUMENTS:
-        logging.getLogger(name).addFilter(_mask)
-
-
-def _mask(record: logging.LogRecord) -> bool:
+def mask_url(record: logging.LogRecord) -> bool:
+    """A filter for the loggers that print vLLM's arguments."""
     if CONNECTOR in (message := record.getMessage()):
         record.msg, record.args = _URL_IN_REPR.sub(r"\1'***'", message), ()
     return True

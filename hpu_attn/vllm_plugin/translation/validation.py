@@ -1,12 +1,13 @@
 """Refuses a bad request in the front end, since an error within a step ends the whole engine."""
 
 from collections.abc import Collection
-from functools import cache, wraps
 from typing import TYPE_CHECKING, Any
 
 from vllm.exceptions import VLLMValidationError
 
 from hpu_attn.errors import InputError
+from hpu_attn.vllm_plugin.translation.config import sampler_config_of
+from hpu_attn.vllm_plugin.translation.params import sampling_params
 
 if TYPE_CHECKING:
     from vllm import SamplingParams
@@ -19,24 +20,19 @@ class RequestError(VLLMValidationError, InputError):
     """A request cannot be served. vLLM 0.27 answers a plain ValueError with a 500, not a 400."""
 
 
-@cache
-def check_token_ids_of_all_requests() -> None:
-    """Make vLLM's input processor check each request that it builds.
-
-    The platform's `validate_request` cannot do this. It is not told the model, and it runs before
-    vLLM adds the EOS ids and tokenizes the bad words.
-    """
-    from vllm.v1.engine.input_processor import InputProcessor
-
-    process_inputs = InputProcessor.process_inputs
-
-    @wraps(process_inputs)
-    def checked(self: InputProcessor, *args: Any, **kwargs: Any) -> "EngineCoreRequest":
-        request = process_inputs(self, *args, **kwargs)
-        _check_token_ids(request, self.model_config.get_vocab_size(), _eos_ids(self))
-        return request
-
-    InputProcessor.process_inputs = checked
+def check_request(processor: Any, request: "EngineCoreRequest") -> None:
+    """`processor` is vLLM's input processor, which has just built the request."""
+    config, params = sampler_config_of(processor.vllm_config), request.sampling_params
+    _check_token_ids(request, config.vocab_size, _eos_ids(processor))
+    if params.prompt_logprobs is not None and not params.skip_reading_prefix_cache:
+        raise RequestError(
+            "prompt_logprobs needs every token of the prompt computed. Leave out "
+            "skip_reading_prefix_cache=False."
+        )
+    try:
+        sampling_params(params).check(config)
+    except InputError as error:
+        raise RequestError(str(error)) from None
 
 
 def _eos_ids(processor: Any) -> set[int]:

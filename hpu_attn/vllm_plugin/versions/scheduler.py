@@ -1,11 +1,8 @@
-"""vLLM's scheduler, corrected for priority scheduling and for loads from the KV pool.
-
-Every override calls `super()`, so `class Both(Scheduler, AsyncScheduler)` has the same corrections.
-"""
+"""vLLM's scheduler, corrected for priority scheduling and for loads from the KV pool."""
 
 from typing import Any
 
-from vllm.v1.core.sched import scheduler
+from vllm.v1.core.sched import async_scheduler, scheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.request_queue import FCFSRequestQueue, RequestQueue, create_request_queue
 from vllm.v1.request import Request, RequestStatus
@@ -62,6 +59,10 @@ class Scheduler(scheduler.Scheduler):
         (block_ids,) = cache.get_block_ids(request.request_id)  # Our layers form one cache group.
         cache.evict_blocks(set(block_ids[request.num_computed_tokens // self.block_size :]))
         super()._preempt_request(request, *args, **kwargs)
+
+
+class AsyncScheduler(Scheduler, async_scheduler.AsyncScheduler):
+    """The same corrections, with two steps in flight."""
 
 
 def _holds_a_load(request: Request) -> bool:

@@ -1,0 +1,75 @@
+"""Divides a rank's memory between its largest step, its graphs and its cache."""
+
+from dataclasses import replace
+from functools import partial
+
+from hpu_attn.engine.model import Model, Ranks
+from hpu_attn.engine.options import Options
+from hpu_attn.engine.runner import Runner
+from hpu_attn.engine.sampling import SamplerConfig
+from hpu_attn.engine.sampling.variants import graph_variants
+from hpu_attn.graphs.static_inputs import StaticInputs
+from hpu_attn.planning.batch import ceil_div
+from hpu_attn.planning.buckets.limits import Limits
+from hpu_attn.planning.decode import DecodeShape
+from hpu_attn.planning.planner import Buckets
+from hpu_attn.planning.prefill import PrefillShape
+from hpu_attn.planning.step_time import Shape
+
+
+def divide_memory(
+    model: Model,
+    options: Options,
+    limits: Limits,
+    sampling: SamplerConfig,
+    ranks: Ranks,
+    utilization: float,
+) -> tuple[int, int]:
+    """The bytes for the cache, and those for the graphs. `limits.num_blocks` is not read."""
+    memory, size = options.device.memory, limits.block_size
+    block_bytes = sum(x.spec(size, options.cache_dtype).block_bytes for x in model.layers.values())
+    limits = replace(limits, num_blocks=ranks.agree(memory.state().free // block_bytes + 1))
+    usable = memory.usable(
+        partial(_run_largest_steps, model, options, limits, sampling, ranks),
+        utilization,
+        (ceil_div(limits.max_model_len, size) + 1) * block_bytes,
+    )
+    graph_bytes = int(usable * options.settings.graph_reserved_mem) if options.graphs else 0
+    return usable - graph_bytes - block_bytes, graph_bytes  # One block is the caches' scratch.
+
+
+def largest_shapes(limits: Limits, buckets: Buckets | None) -> list[Shape]:
+    """The forward passes that take the most memory, of each kind that will be served."""
+    # A gather needs no more than one real block, and takes more memory than a slice.
+    decode = DecodeShape(limits.decode_tokens, 0, limits.decode_blocks(limits.decode_tokens))
+    if not buckets:
+        chunk = limits.longest_chunk
+        rows = min(limits.max_num_batched_tokens // chunk, limits.max_num_seqs)
+        return [PrefillShape(rows, chunk, limits.longest_sequence - chunk), decode]
+
+    prompt = buckets.prompt
+    dense = [shape for shape in prompt if isinstance(shape, PrefillShape)]
+    flat = [shape for shape in prompt if isinstance(shape, DecodeShape)]
+    largest = [
+        *sorted(dense, key=lambda shape: shape.tokens)[-1:],
+        *sorted(dense, key=lambda shape: (shape.context, shape.tokens))[-1:],
+        *sorted(flat, key=lambda shape: shape.gathered * shape.queries)[-1:],
+    ]
+    return [*dict.fromkeys(largest), decode]
+
+
+def _run_largest_steps(
+    model: Model, options: Options, limits: Limits, sampling: SamplerConfig, ranks: Ranks
+) -> None:
+    device = options.device
+    runner = Runner(model, options, limits, sampling, ranks=ranks, allocated_blocks=1)
+    graphs = [runner.passes.graph([shape]) for shape in largest_shapes(limits, runner.buckets)]
+    if head := runner.head:
+        everything = graph_variants(sampling)[-1]
+        graphs.append(head.sampling_graph(limits.decode_tokens, everything, runner.table.width))
+        graphs.append(head.scoring_graph(head.prompt_rows))
+    for graph in graphs:
+        inputs = StaticInputs(graph.idle_inputs(), device.torch_device)
+        program = partial(graph.program, inputs.tensors)
+        (device.graphs.capture(program) if options.graphs else program)()
+        device.runtime.synchronize()

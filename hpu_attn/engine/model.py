@@ -1,0 +1,84 @@
+"""What the engine needs of a model, and of the ranks that share it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from hpu_attn.cache.groups import CacheSpec
+from hpu_attn.cache.storage import KVCache
+from hpu_attn.engine.options import Options
+from hpu_attn.kernels.kernel import Kernel, Part
+from hpu_attn.kernels.scoring import Scoring
+
+Activations = dict[str, Tensor]  # each is [tokens, ...]
+
+
+class Metadata(NamedTuple):
+    """One forward pass. Its tokens are those of its parts, end to end."""
+
+    slots: Tensor
+    parts: tuple[Part, ...]
+
+
+class AttentionLayer:
+    """One layer's cache write and attention. `scoring` holds the keywords of `Scoring.checked`."""
+
+    cache: KVCache  # Both are set by `attach`.
+    kernel: Kernel
+
+    def __init__(self, heads: int, kv_heads: int, head_size: int, **scoring: Any) -> None:
+        self._heads, self._kv_heads, self._head_size = heads, kv_heads, head_size
+        self._scoring = scoring
+
+    def spec(self, block_size: int, dtype: torch.dtype) -> CacheSpec:
+        window = self._scoring.get("sliding_window")
+        return CacheSpec(block_size, self._kv_heads, self._head_size, dtype, window)
+
+    def attach(self, cache: KVCache, options: Options) -> None:
+        """Call it once the weights are loaded, since the sinks are among them."""
+        scoring = Scoring.checked(self._heads, cache.key.device, **self._scoring)
+        self.cache = cache
+        self.kernel = Kernel(options.kernel, cache.layout, self._heads, scoring, options.arithmetic)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, metadata: Metadata) -> Tensor:
+        """All are [tokens, heads or kv_heads, head_size]."""
+        self.cache.store(key, value, metadata.slots)
+        return self.kernel.run(query, self.cache, metadata.parts)
+
+
+class Model(Protocol):
+    """This rank's share of a model. Graphs hold `forward` and `logits`."""
+
+    dtype: torch.dtype
+    layers: Mapping[str, AttentionLayer]
+
+    def buffers(self, tokens: int) -> tuple[Activations, Activations]:
+        """Room for what `forward` receives from the stage before, if any, and for what it gives.
+
+        The last stage gives "hidden_states".
+        """
+
+    def forward(
+        self, ids: Tensor, positions: Tensor, received: Activations, metadata: Metadata
+    ) -> Activations: ...
+
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        """The LM head: [tokens, vocabulary], the same on every rank."""
+
+
+class Ranks:
+    """Those of a model that one process holds whole."""
+
+    is_first = is_last_stage = True
+
+    def agree(self, number: int) -> int:
+        """The largest of the numbers that the ranks of this stage give."""
+        return number
+
+    def receive(self, buffers: Activations, tokens: int) -> None:
+        """From the pipeline's stage before, if there is one."""
+
+    def send(self, buffers: Activations, tokens: int) -> None:
+        """To the pipeline's next stage, if there is one."""

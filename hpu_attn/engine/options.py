@@ -1,0 +1,59 @@
+"""What the flags and the profile come to for one engine."""
+
+from dataclasses import dataclass
+
+import torch
+
+from hpu_attn.cache.fp8 import fp8_max
+from hpu_attn.cache.layout import FP8
+from hpu_attn.device.base import Device
+from hpu_attn.device.registry import profile_for
+from hpu_attn.kernels.arithmetic import Arithmetic, arithmetic_for
+from hpu_attn.kernels.kernel import choose_kernel
+from hpu_attn.profiles import Profile
+from hpu_attn.settings import Settings
+
+
+@dataclass(frozen=True)
+class Options:
+    device: Device
+    settings: Settings
+    profile: Profile
+    kernel: str
+    arithmetic: Arithmetic
+    cache_dtype: torch.dtype
+    graphs: bool
+    bucketing: bool
+    remaps_blocks: bool
+    prefix_caching: bool
+
+    @classmethod
+    def of(
+        cls,
+        device: Device,
+        settings: Settings,
+        cache_dtype: torch.dtype,
+        *,
+        prefix_caching: bool = True,
+        enforce_eager: bool = False,
+        model_type: str | None = None,
+    ) -> "Options":
+        profile, kernel = profile_for(device, settings), choose_kernel(settings.kernel, device)
+        if cache_dtype == FP8:
+            fp8_max(profile)
+        graphs = not enforce_eager and settings.captures(device.graphs.by_default)
+        # Only a slice pays for holes, and the fused kernel skips them even then.
+        slices = profile.prefers_contiguous if settings.contiguous is None else settings.contiguous
+        remaps = slices and kernel == "portable" if settings.defrag is None else settings.defrag
+        return cls(
+            device,
+            settings,
+            profile,
+            kernel,
+            arithmetic_for(device, settings.precision(model_type)),
+            cache_dtype,
+            graphs,
+            settings.pads(graphs, device.graphs.by_default),
+            remaps,
+            prefix_caching,
+        )

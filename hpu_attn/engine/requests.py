@@ -1,0 +1,128 @@
+"""The running requests, kept up to date from each step."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hpu_attn.engine.sampling import SamplingParams
+from hpu_attn.engine.step import Step
+from hpu_attn.engine.token_table import Run
+from hpu_attn.planning.batch import Batch, Ints, ceil_div, starts_of
+
+_NO_BLOCKS = np.zeros(0, np.int64)
+# Takes a row of the token table, the parameters and the prompt's length. Gives those with a seed.
+Admit = Callable[[int, SamplingParams, int], SamplingParams]
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    id: str
+    params: SamplingParams
+    prompt_len: int
+    row: int = -1  # in the token table; none while it is preempted
+    blocks: Ints = field(default_factory=lambda: _NO_BLOCKS)
+    # While it owes its prompt's logprobs: the pieces that are on their way to the host.
+    prompt_pieces: list[Any] | None = None
+
+
+class Scheduled(NamedTuple):
+    """A step's requests in order, with an array for each number of theirs."""
+
+    step: Step
+    requests: list[Request]
+    rows: Ints
+    draft_counts: Ints
+    sample_counts: Ints  # one for the next token and one for each draft; none within a prompt
+
+
+class Requests:
+    def __init__(self, max_requests: int, block_size: int, admit: Admit) -> None:
+        self._block_size, self._admit = block_size, admit
+        self._by_id: dict[str, Request] = {}
+        # By request: blocks that the KV pool has filled, before the request itself comes here.
+        self._loaded: dict[str, Ints] = {}
+        self._free_rows = list(reversed(range(max_requests)))
+        # By row: the tokens that were known at admission, and the last step that was scheduled.
+        self._known, self._last_step = np.zeros((2, max_requests), np.int64)
+        self._steps = 0
+
+    def __len__(self) -> int:
+        return len(self._by_id)
+
+    def update(self, step: Step) -> tuple[Scheduled, Ints, list[Run]]:
+        """Also gives the blocks that were just allocated, and the tokens that the table lacks."""
+        self._steps += 1
+        for id in (*step.finished, *step.preempted, *step.new):
+            if request := self._by_id.get(id):
+                self._release_row(request)
+                request.blocks = _NO_BLOCKS
+        for id in step.finished:
+            self._by_id.pop(id, None)
+            self._loaded.pop(id, None)
+        for id, (params, prompt_len) in step.new.items():
+            pieces: list[Any] | None = None if params.prompt_logprobs is None else []
+            self._by_id[id] = Request(id, params, prompt_len, prompt_pieces=pieces)
+        requests = [self._by_id[id] for id in step.ids]
+        fresh, runs = self._update_blocks(step), self._seat(requests, step)
+        rows = np.array([request.row for request in requests], np.int64)
+        self._last_step[rows] = self._steps
+        drafts = np.zeros_like(rows)
+        if step.drafts or step.relayed_tokens:
+            for i, id in enumerate(step.ids):
+                own, start = step.drafts.get(id, ()), step.starts[i]
+                drafts[i] = len(own)
+                runs.append(Run(rows[i], start, step.relayed_tokens.get(id, ())))
+                runs.append(Run(rows[i], start + step.counts[i] - len(own), own))
+        samples = (step.starts + step.counts - drafts >= self._known[rows]) * (1 + drafts)
+        scheduled = Scheduled(step, requests, rows, drafts, samples)
+        return scheduled, fresh, [run for run in runs if len(run.tokens)]
+
+    def blocks_in_use(self) -> Ints:
+        """Those of every running or loaded request, whether or not it is in this step."""
+        running = [request.blocks for request in self._by_id.values()]
+        return np.concatenate([_NO_BLOCKS, *running, *self._loaded.values()])
+
+    def batch(self, scheduled: Scheduled, physical: Ints | None) -> Batch:
+        """`physical` gives the block in the cache for each of the scheduler's ids."""
+        step, tables = scheduled.step, [request.blocks for request in scheduled.requests]
+        lengths = step.starts + step.counts
+        counts, blocks = ceil_div(lengths, self._block_size), np.concatenate(tables)
+        if len(blocks) > counts.sum():  # Some are allocated ahead, as for drafts.
+            blocks = np.concatenate([x[:n] for x, n in zip(tables, counts.tolist(), strict=True)])
+        blocks = blocks if physical is None else physical[blocks]
+        return Batch(blocks, starts_of(counts), lengths, step.counts, self._block_size)
+
+    def _update_blocks(self, step: Step) -> Ints:
+        fresh = [_NO_BLOCKS]
+        for id, blocks in step.loaded_blocks.items():
+            self._loaded[id] = np.array(blocks, np.int64)
+            fresh.append(self._loaded[id])
+        starts = dict(zip(step.ids, step.starts.tolist(), strict=True)) if step.block_tables else {}
+        for id, blocks in step.block_tables.items():
+            table = self._by_id[id].blocks = np.array(blocks, np.int64)
+            fresh.append(table[ceil_div(starts[id], self._block_size) :])
+            self._loaded.pop(id, None)
+        for id, blocks in step.added_blocks.items():
+            fresh.append(np.array(blocks, np.int64))
+            self._by_id[id].blocks = np.concatenate([self._by_id[id].blocks, fresh[-1]])
+        return np.concatenate(fresh)
+
+    def _seat(self, requests: Sequence[Request], step: Step) -> list[Run]:
+        """Give a row to each request that has none."""
+        runs = []
+        for request in [request for request in requests if request.row < 0]:
+            if not self._free_rows:  # A session that waits for more input holds one. It comes anew.
+                idle = (x for x in self._by_id.values() if x.row >= 0 and x not in requests)
+                self._release_row(min(idle, key=lambda x: self._last_step[x.row]))
+            request.row, history = self._free_rows.pop(), step.histories[request.id]
+            request.params = self._admit(request.row, request.params, request.prompt_len)
+            self._known[request.row] = len(history)
+            runs.append(Run(request.row, 0, history))
+        return runs
+
+    def _release_row(self, request: Request) -> None:
+        if request.row >= 0:
+            self._free_rows.append(request.row)
+            request.row = -1

@@ -1,0 +1,112 @@
+"""Starts a step's sampling on the device, and later reads its results on the host."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hpu_attn.engine.lm_head import LmHead
+from hpu_attn.engine.requests import Request, Scheduled
+from hpu_attn.engine.sampling import NO_TOKEN_LEFT, Logprobs
+from hpu_attn.engine.step import Grammar, StepOutput, TokenLogprobs
+from hpu_attn.engine.token_table import TokenTable
+from hpu_attn.planning.batch import Ints, ranges, starts_of
+
+logger = logging.getLogger(__name__)
+
+
+def start_sampling(
+    scheduled: Scheduled, grammar: Grammar | None, head: LmHead, table: TokenTable
+) -> Callable[[], StepOutput]:
+    """The result waits for the device. It may be called from another thread, and a step later."""
+    step, counts = scheduled.step, scheduled.sample_counts
+    owed = _score_prompts(scheduled, head, table)
+    firsts, fetch = starts_of(counts), None
+    if counts.any():
+        indices = ranges(step.counts.cumsum() - counts, counts)
+        lengths = ranges(step.starts + step.counts - counts + 1, counts)
+        masks = _grammar_rows(scheduled, firsts, grammar) if grammar else None
+        fetch = head.sample(indices, scheduled.rows.repeat(counts), lengths, masks)
+
+    def wait() -> StepOutput:
+        sampled, logprobs = fetch() if fetch else (np.zeros(0, np.int32), None)
+        sampled = sampled[: counts.sum()]
+        if (sampled < 0).any():
+            _warn_of_failures(scheduled, sampled)
+        flat, bounds = sampled.clip(min=0).tolist(), [*firsts.tolist(), len(sampled)]
+        output = StepOutput(step.ids, [flat[bounds[i] : bounds[i + 1]] for i in range(len(firsts))])
+        for i in scheduled.draft_counts.nonzero()[0]:
+            _drop_after_a_rejection(output.tokens[i], step.drafts[step.ids[i]])
+        for i, request in enumerate(scheduled.requests if logprobs else ()):
+            if logprobs and request.params.wants_logprobs:
+                output.logprobs[request.id] = [
+                    TokenLogprobs(*logprobs.requested(row, request.params), logprobs.ranks[row])
+                    for row in range(bounds[i], bounds[i] + len(output.tokens[i]))
+                ]
+        output.prompt_logprobs = {x.id: _whole_prompt(x, pieces) for x, pieces in owed}
+        return output
+
+    return wait
+
+
+def _score_prompts(
+    scheduled: Scheduled, head: LmHead, table: TokenTable
+) -> list[tuple[Request, list[Any]]]:
+    """Score this step's share of each prompt, and return the pieces of those that it finishes."""
+    step, finished = scheduled.step, []
+    for i, request in enumerate(scheduled.requests):
+        if (pieces := request.prompt_pieces) is None:
+            continue
+        start, first_index = int(step.starts[i]), int(step.counts[:i].sum())
+        stop = min(start + int(step.counts[i]), request.prompt_len - 1)
+        for position in range(start, stop, head.prompt_rows):
+            positions = np.arange(position, min(position + head.prompt_rows, stop))
+            targets = table.cells_at(scheduled.rows[i], positions + 1)
+            count = request.params.prompt_logprobs or 0
+            pieces.append((positions, head.score(first_index + positions - start, targets, count)))
+        if scheduled.sample_counts[i]:
+            finished.append((request, pieces))
+            request.prompt_pieces = None
+    return finished
+
+
+def _whole_prompt(
+    request: Request, pieces: list[tuple[Ints, Callable[[], Logprobs]]]
+) -> TokenLogprobs:
+    """A preempted request scores its prompt again, and the later pieces replace the earlier."""
+    count, rows = request.params.prompt_logprobs or 0, {}
+    for positions, fetch in pieces:
+        logprobs = fetch()
+        for row, position in enumerate(positions.tolist()):
+            rows[position] = *logprobs.top(row, count), logprobs.ranks[row]
+    if not rows:  # Nothing precedes the only token.
+        ids = np.zeros((0, 1 + max(count, 0)), np.int32)
+        return TokenLogprobs(ids, ids.astype(np.float32), ids[:, 0])
+    in_order = (rows[position] for position in range(request.prompt_len - 1))
+    return TokenLogprobs(*map(np.array, zip(*in_order, strict=True)))
+
+
+def _grammar_rows(scheduled: Scheduled, firsts: Ints, grammar: Grammar) -> tuple[Ints, np.ndarray]:
+    """The sampled rows that have a grammar, and their rows of its bitmask."""
+    order = {id: i for i, id in enumerate(scheduled.step.ids)}
+    constrained = np.array([order[id] for id in grammar.ids], np.int64)
+    counts = scheduled.sample_counts[constrained]
+    masks = ranges(starts_of(1 + scheduled.draft_counts[constrained]), counts)
+    return ranges(firsts[constrained], counts), grammar.bitmask[masks]
+
+
+def _drop_after_a_rejection(tokens: list[int], drafts: Any) -> None:
+    """A token stands if each earlier one came out as its draft, so drafts change no result."""
+    pairs = enumerate(zip(tokens, drafts, strict=False))
+    del tokens[1 + next((i for i, (token, draft) in pairs if token != draft), len(drafts)) :]
+
+
+def _warn_of_failures(scheduled: Scheduled, sampled: np.ndarray) -> None:
+    """Only each request's first row is certain to count: the others follow drafts."""
+    counts = scheduled.sample_counts
+    for i in counts.nonzero()[0]:
+        if (flag := sampled[counts[:i].sum()]) < 0:
+            left_none = flag == NO_TOKEN_LEFT
+            cause = "its constraints leave no token" if left_none else "its logits are not finite"
+            logger.warning("Request %s gets token 0, because %s.", scheduled.step.ids[i], cause)

@@ -1,0 +1,188 @@
+"""One step: update the requests, remap the blocks, plan, run the model, and sample."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from hpu_attn.engine.caches import Caches
+from hpu_attn.engine.counters import Counters
+from hpu_attn.engine.drafts import NgramConfig, NgramDrafts
+from hpu_attn.engine.forward import Forward, Tokens
+from hpu_attn.engine.lm_head import LmHead
+from hpu_attn.engine.model import Model, Ranks
+from hpu_attn.engine.options import Options
+from hpu_attn.engine.requests import Requests, Scheduled
+from hpu_attn.engine.results import start_sampling
+from hpu_attn.engine.sampling import Sampler, SamplerConfig
+from hpu_attn.engine.step import Grammar, Step, StepOutput
+from hpu_attn.engine.token_table import Run, TokenTable
+from hpu_attn.graphs.eager import Eager
+from hpu_attn.graphs.graph_set import GraphSet
+from hpu_attn.planning.buckets.design import design_buckets
+from hpu_attn.planning.buckets.limits import Limits
+from hpu_attn.planning.planner import Planner
+
+_DECODE_GRAPHS_PER_SAMPLER_SIZE = 20
+
+
+class Runner:
+    """A step is `prepare`, `forward` and `sample`. None of them waits for the device.
+
+    Every rank gets the same steps and decides by them alone, so all ranks agree on buckets, paths,
+    block moves and tokens without talking.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        options: Options,
+        limits: Limits,
+        sampling: SamplerConfig,
+        *,
+        ranks: Ranks | None = None,
+        ngram: NgramConfig | None = None,
+        counters: Counters | None = None,
+        allocated_blocks: int | None = None,
+    ) -> None:
+        """`allocated_blocks` gives the caches fewer blocks than the limits say, for profiling."""
+        device, settings = options.device, options.settings
+        self._options, self._limits, self._ranks = options, limits, ranks or Ranks()
+        self._counters = counters or Counters()
+        self.buckets = (
+            design_buckets(limits, settings, options.profile) if options.bucketing else None
+        )
+        self._graphs: GraphSet | Eager = Eager(device.torch_device)
+        spans, sampler_sizes = [], []
+        if self.buckets:
+            self._graphs = GraphSet(device, settings, options.graphs, self._ranks.agree)
+            spans = sorted({shape.sliced for shape in self.buckets.decode if not shape.gathered})
+            count = len(self.buckets.decode) // _DECODE_GRAPHS_PER_SAMPLER_SIZE
+            sampler_sizes = _padded_sizes(limits.decode_tokens, 4)[-max(count, 1) :]
+        blocks = allocated_blocks or limits.num_blocks
+        self.caches = Caches(model.layers, options, blocks, limits.block_size, spans)
+        window = self.caches.widest_window
+        self._planner = Planner(options.profile, settings.contiguous, window, self.buckets)
+        rows, width = sampling.max_requests, limits.max_model_len + limits.tokens_per_decode
+        self.table = TokenTable(rows, width, device.torch_device)
+        self.passes = Forward(model, self.table, limits.max_num_batched_tokens)
+        self.head: LmHead | None = None
+        if self._ranks.is_last_stage:
+            sampler, hidden = Sampler(sampling, device.torch_device), self.passes.results
+            self.head = LmHead(
+                model,
+                hidden["hidden_states"],
+                self.table,
+                sampler,
+                device,
+                self._graphs,
+                limits.decode_tokens,
+                sampler_sizes,
+            )
+        admit = sampler.admit if self.head else lambda row, params, prompt_len: params
+        self._requests = Requests(rows, limits.block_size, admit)
+        self._drafts = NgramDrafts(ngram, rows, width, limits.max_model_len) if ngram else None
+        self._transfer_sizes = (
+            _padded_sizes(limits.max_num_batched_tokens, 2) if self.buckets else []
+        )
+        self._scheduled: Scheduled | None = None
+        self.proposed_drafts: dict[str, list[int]] = {}
+        self._reason = "No sequence has decoded yet."
+        self._seconds = 0.0
+
+    def warm_up(self, graph_bytes: int) -> None:
+        graphs, progress = self._graphs, self._ranks.is_first
+        if not (self.buckets and isinstance(graphs, GraphSet)):
+            return
+        if not self._options.settings.skip_warmup:  # What runs outside the graphs compiles too.
+            for size in self._transfer_sizes:
+                self._ranks.receive(self.passes.received, size)
+                self._ranks.send(self.passes.results, size)
+            if self.head:
+                self.head.warm_up_downloads()
+        # Prompts first: their activations are the largest.
+        shapes = [*reversed(self.buckets.prompt), *reversed(self.buckets.decode)]
+        passes = [self.passes.graph([shape]) for shape in shapes]
+        summary = graphs.warm_up([*passes, *self.caches.graphs()], graph_bytes, progress)
+        small = [*(self.head.graphs() if self.head else ()), *self.table.graphs()]
+        graphs.warm_up(small, graph_bytes - summary.graph_bytes, progress, "sampler shapes")
+
+    def prepare(self, step: Step) -> None:
+        """Afterwards the blocks lie where this step will use them, so the KV pool may load."""
+        with self._timed():
+            self._scheduled, fresh, runs = self._requests.update(step)
+            if runs:
+                self.table.write(runs, self._graphs)
+                if self._drafts:
+                    self._drafts.write(runs)
+            if self._options.remaps_blocks:
+                copies = self.caches.arrange(self._requests.blocks_in_use(), fresh, self._graphs)
+                self._counters.add("block_copies", copies)
+
+    def forward(self) -> None:
+        """Run the model on the prepared step, which must have tokens."""
+        assert self._scheduled is not None
+        scheduled, step = self._scheduled, self._scheduled.step
+        with self._timed():
+            physical = self.caches.physical if self._options.remaps_blocks else None
+            batch = self._requests.batch(scheduled, physical)
+            plan = self._planner.plan(batch, step.counts == 1 + scheduled.draft_counts)
+            positions, slots = batch.positions_and_slots()
+            cells = self.table.cells_at(scheduled.rows.repeat(step.counts), positions)
+            tokens, count = Tokens(cells, positions, slots, np.arange(len(cells))), len(cells)
+            self._counters.count_step(plan, count)
+            if plan.decode:
+                self._reason = plan.reason
+            size = next((size for size in self._transfer_sizes if size >= count), count)
+            self._ranks.receive(self.passes.received, size)
+            for parts in [[part] for part in plan.parts] if self.buckets else [plan.parts]:
+                graph = self.passes.graph([part.shape for part in parts])
+                self._graphs.run(graph, self.passes.inputs(parts, tokens))
+            self._ranks.send(self.passes.results, size)
+
+    def sample(self, grammar: Grammar | None = None) -> Callable[[], StepOutput]:
+        """Returns what waits for the step's output. The next step may start before it is called."""
+        assert self._scheduled is not None
+        scheduled, ids = self._scheduled, self._scheduled.step.ids
+        with self._timed():
+            wait = start_sampling(scheduled, grammar, self.head, self.table) if self.head else None
+            self._counters.set("late_compilations", self._graphs.late_compilations)
+        if not (wait and self._drafts):
+            return wait or (lambda: StepOutput(ids, []))
+        output = wait()  # Drafts are looked up on the host, so they need the tokens now.
+        with self._timed():
+            self._propose(self._drafts, scheduled, output)
+        return lambda: output
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "device": self._options.device.torch_device.type,
+            "profile": self._options.profile.name,
+            "kernel": self._options.kernel,
+            "graphs": self._options.graphs,
+            "reason": self._reason,
+            "counters": self._counters.snapshot(),
+            "host_seconds": self._seconds,  # in steps, without the programs that they run
+        }
+
+    def _propose(self, drafts: NgramDrafts, scheduled: Scheduled, output: StepOutput) -> None:
+        step, self.proposed_drafts = scheduled.step, {}
+        known = (step.starts + step.counts - scheduled.draft_counts).tolist()
+        for request, length, tokens in zip(scheduled.requests, known, output.tokens, strict=True):
+            if tokens:
+                drafts.write([Run(request.row, length, tokens)])
+                proposed = drafts.propose(request.row, length + len(tokens), step.drafts_wanted)
+                self.proposed_drafts[request.id] = proposed
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = time.perf_counter() - self._graphs.program_seconds
+        yield
+        self._seconds += time.perf_counter() - self._graphs.program_seconds - started
+
+
+def _padded_sizes(most: int, factor: int) -> list[int]:
+    """In order, each `factor` times the one before."""
+    return sorted({-(-most // factor**i) for i in range(most.bit_length() + 1)})

@@ -1,0 +1,80 @@
+"""Joins each all-reduce of a tensor-parallel layer with the residual and the norm after it."""
+
+from itertools import pairwise
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from vllm.distributed import get_pp_group, get_tp_group
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from hpu_attn.comm.all_reduce import all_reduce_norm
+
+
+class AllReduceNorm(nn.Module):
+    """Stands in for an RMSNorm whose input has not been summed over the ranks yet."""
+
+    def __init__(self, norm: nn.Module, group: dist.ProcessGroup) -> None:
+        super().__init__()
+        self.weight: Tensor = norm.weight  # type: ignore[assignment]
+        self._eps: float = norm.variance_epsilon  # type: ignore[assignment]
+        self._group = group
+
+    def forward(self, partial: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        normed, added = torch.empty_like(partial), torch.empty_like(residual)
+        all_reduce_norm(
+            partial,
+            residual,
+            self.weight,
+            self._eps,
+            self._group,
+            residual_out=added,
+            norm_out=normed,
+        )
+        return normed, added
+
+
+def fuse_all_reduces(model: nn.Module, across_layers: bool) -> int:
+    """Move each all-reduce that a residual and RMSNorm follow into that norm. Returns how many.
+
+    Without `across_layers`, a layer's last all-reduce stays in that layer. hpu_backend crashes on
+    a graph that begins with an all-reduce, as that of the next layer would.
+    """
+    if get_tp_group().world_size == 1:
+        return 0
+    body, known = getattr(model, "model", None), _pre_norm_layers()
+    # Not a subclass, which may do more between the two.
+    if not (layers := [x for x in getattr(body, "layers", ()) if type(x) in known]):
+        return 0
+    sites = [(layer.self_attn.o_proj, layer, "post_attention_layernorm") for layer in layers]
+    if across_layers:
+        sites += [(one.mlp.down_proj, after, "input_layernorm") for one, after in pairwise(layers)]
+        if get_pp_group().is_last_rank:
+            sites.append((layers[-1].mlp.down_proj, body, "norm"))
+    for projection, owner, name in sites:
+        projection.reduce_results = False  # vLLM adds a bias on one rank only, so the sum is right.
+        setattr(owner, name, AllReduceNorm(getattr(owner, name), get_tp_group().device_group))
+    return len(sites)
+
+
+def copy_summed_embeddings(model: nn.Module) -> None:
+    """Let nothing but a copy read the embedding's all-reduce, for a step compiled as one graph.
+
+    hpu_backend waits for an all-reduce just before the last recipe that reads it, and crashes if an
+    earlier one does too. The embedding is read by the first norm, and again as the residual.
+    """
+    for module in model.modules():
+        if isinstance(module, VocabParallelEmbedding) and module.tp_size > 1:
+            module.register_forward_hook(lambda module, inputs, output: output.clone())
+
+
+def _pre_norm_layers() -> tuple[type, ...]:
+    """Those that are known to pass each projection straight to the next norm, with the residual."""
+    from vllm.model_executor.models import llama, mistral, qwen2, qwen3
+
+    return (
+        llama.LlamaDecoderLayer,
+        mistral.MistralDecoderLayer,
+        qwen2.Qwen2DecoderLayer,
+        qwen3.Qwen3DecoderLayer,
+    )

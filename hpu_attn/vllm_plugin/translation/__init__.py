@@ -1,0 +1,1 @@
+"""Turns vLLM's configuration, requests and steps into the engine's, and results back."""

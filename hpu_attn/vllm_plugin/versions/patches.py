@@ -1,0 +1,73 @@
+"""Every place where we change vLLM, or torch for it, because it offers no seam."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable
+from functools import cache, partial, wraps
+from typing import Any
+
+import torch
+import vllm.envs
+
+_LOGGERS_OF_ARGUMENTS = (
+    "vllm.entrypoints.llm",
+    "vllm.entrypoints.serve.utils.api_utils",
+    "vllm.entrypoints.grpc_server",
+    "vllm.entrypoints.cli.run_batch",
+    "vllm.entrypoints.openai.run_batch",
+)
+
+
+def choose_first_runner() -> None:
+    """`steps.py` reads the scheduler output that is made for vLLM's first model runner."""
+    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
+
+
+def declare_flags(names: Iterable[str]) -> None:
+    """Or vLLM would warn that it does not know our flags."""
+    for name in names:
+        vllm.envs.environment_variables.setdefault(name, partial(os.getenv, name))
+
+
+def filter_logged_arguments(mask: Callable[[logging.LogRecord], bool]) -> None:
+    """`vllm serve` and `vllm.LLM` log their arguments before a plugin can take a password out."""
+    for name in _LOGGERS_OF_ARGUMENTS:
+        logging.getLogger(name).addFilter(mask)
+
+
+def skip_emptying_of_caches() -> None:
+    """vLLM empties the accelerator's caches at shutdown, which raises on both of our devices."""
+    for name in ("empty_cache", "empty_host_cache"):
+        setattr(torch.accelerator, name, lambda: None)
+
+
+@cache
+def check_each_request(check: Callable[[Any, Any], None]) -> None:
+    """Make vLLM's input processor call `check` with itself and each request that it builds.
+
+    The platform's `validate_request` is not told the model, and it runs before vLLM adds the EOS
+    ids and tokenizes the bad words.
+    """
+    from vllm.v1.engine.input_processor import InputProcessor
+
+    process_inputs = InputProcessor.process_inputs
+
+    @wraps(process_inputs)
+    def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
+        request = process_inputs(self, *args, **kwargs)
+        check(self, request)
+        return request
+
+    InputProcessor.process_inputs = checked
+
+
+def make_parameters_plain(model: torch.nn.Module) -> None:
+    """vLLM's subclasses of Parameter serve loading only, and tracers cannot follow them."""
+    for parameter in model.parameters():
+        parameter.__class__ = torch.nn.Parameter
+        parameter.requires_grad_(False)
+
+
+def bypass_lookup_by_name(attention: Any) -> None:
+    """vLLM's Attention finds its layer by name, and such a graph could serve no other layer."""
+    attention.forward = attention.impl.forward_unnamed

@@ -1,0 +1,109 @@
+"""vLLM 0.26 and 0.27: their scheduler's output as a `Step`, and a `StepOutput` as theirs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.outputs import (
+    AsyncModelRunnerOutput,
+    KVConnectorOutput,
+    LogprobsLists,
+    LogprobsTensors,
+    ModelRunnerOutput,
+)
+
+from hpu_attn.engine.step import Grammar, NewRequest, Step, StepOutput
+from hpu_attn.vllm_plugin.translation.params import sampling_params
+
+
+def step_of(output: SchedulerOutput) -> Step:
+    """Our layers are one group to vLLM, so each list of block ids by group has one entry."""
+    known, orders = output.scheduled_cached_reqs, output.kv_connector_metadata
+    starts = dict(zip(known.req_ids, known.num_computed_tokens, strict=True))
+    new, histories = {}, dict(known.all_token_ids)
+    added = {id: x[0] for id, x in zip(known.req_ids, known.new_block_ids, strict=True) if x}
+    tables = {id: added.pop(id) for id in known.resumed_req_ids}
+    for request in output.scheduled_new_reqs:
+        id, prompt = request.req_id, request.prompt_token_ids
+        new[id] = NewRequest(sampling_params(request.sampling_params), len(prompt))
+        starts[id], histories[id], tables[id] = (
+            request.num_computed_tokens,
+            prompt,
+            request.block_ids[0],
+        )
+    counts = output.num_scheduled_tokens
+    return Step(
+        list(counts),
+        np.array([starts[id] for id in counts], np.int64),
+        np.array(list(counts.values()), np.int64),
+        new=new,
+        finished=output.finished_req_ids,
+        preempted=output.preempted_req_ids or (),
+        block_tables=tables,
+        histories=histories,
+        added_blocks=added,
+        loaded_blocks=orders.loaded_ids() if orders else {},
+        relayed_tokens=dict(zip(known.req_ids, known.new_token_ids, strict=False)),
+        # vLLM pads a request that starts at its last token with drafts of -1. Those are no tokens,
+        # so nothing that is sampled can agree with them.
+        drafts=output.scheduled_spec_decode_tokens,
+        drafts_wanted=output.num_spec_tokens_to_schedule,
+    )
+
+
+def grammar_of(output: GrammarOutput | None) -> Grammar | None:
+    return output and Grammar(output.structured_output_request_ids, output.grammar_bitmask)
+
+
+@contextmanager
+def pool_transfers(output: SchedulerOutput) -> Iterator[KVConnectorOutput | None]:
+    """Loads blocks on entry, and saves them on exit unless the forward pass has failed."""
+    if not has_kv_transfer_group():
+        yield None
+        return
+    connector, transfers = get_kv_transfer_group(), KVConnectorOutput()
+    connector.bind_connector_metadata(output.kv_connector_metadata)
+    connector.start_load_kv(None)
+    yield transfers
+    connector.wait_for_save()
+    _, transfers.finished_recving = connector.get_finished(output.finished_req_ids)
+    transfers.invalid_block_ids = connector.get_block_ids_with_load_errors()
+    transfers.kv_connector_worker_meta = connector.build_connector_worker_meta()
+    connector.clear_connector_metadata()
+
+
+class PendingOutput(AsyncModelRunnerOutput):
+    def __init__(self, wait: Callable[[], StepOutput], transfers: KVConnectorOutput | None) -> None:
+        self._wait, self._transfers = wait, transfers
+
+    def get_output(self) -> ModelRunnerOutput:
+        return runner_output(self._wait(), self._transfers)
+
+
+def runner_output(output: StepOutput, transfers: KVConnectorOutput | None) -> ModelRunnerOutput:
+    return ModelRunnerOutput(
+        req_ids=output.ids,
+        req_id_to_index={id: i for i, id in enumerate(output.ids)},
+        sampled_token_ids=output.tokens,
+        logprobs=_logprobs(output),
+        prompt_logprobs_dict={
+            id: LogprobsTensors(*map(torch.from_numpy, arrays))
+            for id, arrays in output.prompt_logprobs.items()
+        },
+        kv_connector_output=transfers,
+    )
+
+
+def _logprobs(output: StepOutput) -> LogprobsLists | None:
+    by_request = [output.logprobs.get(id, ()) for id in output.ids] if output.logprobs else []
+    if not (rows := [row for own in by_request for row in own]):
+        return None
+    shape = len(rows), max(len(row.token_ids) for row in rows)
+    ids, values = np.zeros(shape, np.int32), np.full(shape, -np.inf, np.float32)
+    for i, row in enumerate(rows):
+        ids[i, : len(row.values)], values[i, : len(row.values)] = row.token_ids, row.values
+    starts = np.cumsum([0, *map(len, by_request)]).tolist()
+    return LogprobsLists(ids, values, np.array([row.rank for row in rows]), starts)
