@@ -16,9 +16,11 @@ MOVE_SIZES = (2, 8, 32)  # Even, so that no swap is cut in two.
 def in_fixed_sizes(moves: Moves, scratch_block: int) -> Iterator[Ints]:
     """Runs of [sources, then targets], padded with copies of the scratch block onto itself."""
     for start in range(0, len(moves.sources), MOVE_SIZES[-1]):
-        run = np.stack(moves)[:, start : start + MOVE_SIZES[-1]]
-        padding = next(size for size in MOVE_SIZES if size >= run.shape[1]) - run.shape[1]
-        yield np.pad(run, ((0, 0), (0, padding)), constant_values=scratch_block).ravel()
+        run = np.array(moves)[:, start : start + MOVE_SIZES[-1]]
+        size = next(size for size in MOVE_SIZES if size >= run.shape[1])
+        padded = np.full((2, size), scratch_block)
+        padded[:, : run.shape[1]] = run
+        yield padded.ravel()
 
 
 def copy_blocks(cache: KVCache, run: Tensor) -> None:

@@ -1,11 +1,11 @@
 """Habana's runtime: taking a card, and waiting for it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from hpu_attn.device import habana
 from hpu_attn.device.runtime import Runtime
@@ -67,15 +67,15 @@ class HpuRuntime(Runtime):
         self.launch()
         self.hpu.synchronize()
 
-    def download(self, tensors: Any) -> Callable[[], Any]:
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
         self.launch()
-        copies = tree_map_only(Tensor, lambda x: x.to("cpu", non_blocking=True, copy=True), tensors)
+        copies = [x.to("cpu", non_blocking=True, copy=True) for x in tensors]
         copied = self.hpu.Event()
         copied.record()
 
-        def wait() -> Any:
+        def wait() -> list[np.ndarray]:
             copied.synchronize()
-            return tree_map_only(Tensor, Tensor.numpy, copies)
+            return [x.numpy() for x in copies]
 
         return wait
 

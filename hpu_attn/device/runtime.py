@@ -1,10 +1,9 @@
 """Taking a device, queueing work on it, and getting results back."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
+import numpy as np
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 
 class Runtime:
@@ -25,13 +24,13 @@ class Runtime:
     def synchronize(self) -> None:
         """Wait for all work to finish."""
 
-    def download(self, tensors: Any) -> Callable[[], Any]:
-        """Start to copy nested tensors to the host, as the work queued so far leaves them.
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
+        """Start to copy tensors to the host, as the work queued so far leaves them.
 
-        The result waits for that copy alone, and gives NumPy arrays in their place.
+        The result waits for that copy alone.
         """
-        copies = tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), tensors)
-        return lambda: tree_map_only(Tensor, Tensor.numpy, copies)
+        copies = [x.to("cpu", copy=True) for x in tensors]
+        return lambda: [x.numpy() for x in copies]
 
     def host_fallbacks(self) -> dict[str, int]:
         """The operators that the device has left to the host so far, and how often."""

@@ -12,7 +12,7 @@ from hpu_attn.engine.options import Options
 from hpu_attn.graphs.eager import Eager
 from hpu_attn.graphs.graph_set import Graph, GraphSet
 from hpu_attn.planning.batch import Ints
-from hpu_attn.planning.placement import BlockRemapping
+from hpu_attn.planning.placement import BlockRemapping, Moves
 
 
 class Caches:
@@ -42,14 +42,22 @@ class Caches:
 
     @property
     def physical(self) -> Ints:
-        """The physical block of each of the scheduler's ids. It changes only in `arrange`."""
+        """The physical block of each of the scheduler's ids. It changes only before a step."""
         return self._remapping.physical
 
     def arrange(self, in_use: Ints, fresh: Ints, graphs: GraphSet | Eager) -> int:
         """Move blocks for the coming step, and return the number of copies."""
-        moves = self._remapping.arrange(in_use, fresh)
-        for run in in_fixed_sizes(moves, self._scratch_block):
-            graphs.run(self._graph(len(run) // 2), run)
+        return self._move(self._remapping.arrange(in_use, fresh), graphs)
+
+    def extend(self, fresh: Ints, graphs: GraphSet | Eager) -> int | None:
+        """The same for a step that frees nothing. None, and no change, if it is time to compact."""
+        moves = self._remapping.extend(fresh)
+        return None if moves is None else self._move(moves, graphs)
+
+    def _move(self, moves: Moves, graphs: GraphSet | Eager) -> int:
+        if len(moves.sources):
+            for run in in_fixed_sizes(moves, self._scratch_block):
+                graphs.run(self._graph(len(run) // 2), run)
         return len(moves.sources)
 
     def graphs(self) -> list[Graph]:

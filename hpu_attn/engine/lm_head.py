@@ -78,15 +78,22 @@ class LmHead:
         )
         cells = _padded(self._table.cells_at(rows, lengths), size, self._table.scratch_cell)
         self._graphs.run(self._storing_graph(size), cells)
-        logprobs = self._leading(size, needed.all_logprobs) if needed.logprobs else None
-        return self._download((self._tokens[:size], logprobs))
+        logprobs = self._leading(size, needed.all_logprobs) if needed.logprobs else []
+        fetch = self._download([self._tokens[:size], *logprobs])
+
+        def wait() -> tuple[np.ndarray, Logprobs | None]:
+            tokens, *arrays = fetch()
+            return tokens, _as_logprobs(arrays) if arrays else None
+
+        return wait
 
     def score(self, token_indices: Ints, target_cells: Ints, count: int) -> Callable[[], Logprobs]:
         """The logprobs of up to `prompt_rows` tokens of a prompt, and of the `count` likeliest."""
         size = self.prompt_rows if self._sizes else len(token_indices)
         inputs = _Score(_padded(token_indices, size, 0), _padded(target_cells, size, 0))
         self._graphs.run(self.scoring_graph(size), inputs)
-        return self._download(self._leading(size, self._sampler.config.needs_all_logprobs(count)))
+        fetch = self._download(self._leading(size, self._sampler.config.needs_all_logprobs(count)))
+        return lambda: _as_logprobs(fetch())
 
     def graphs(self) -> list[Graph]:
         sizes, width = self._sizes[::-1], self._table.width
@@ -97,7 +104,7 @@ class LmHead:
     def warm_up_downloads(self) -> None:
         """A card compiles a copy for each shape."""
         for size in {*self._sizes, self.prompt_rows}:
-            self._download((self._tokens[:size], self._leading(size, True)))()
+            self._download([self._tokens[:size], *self._leading(size, True)])()
 
     def sampling_graph(self, size: int, variant: Variant, width: int) -> Graph:
         def program(inputs: _Sample) -> None:
@@ -135,9 +142,9 @@ class LmHead:
             if result is not None:
                 buffer[:size].copy_(result)
 
-    def _leading(self, size: int, with_all: bool) -> Logprobs:
-        kept = self._logprobs if with_all else self._logprobs._replace(all_values=None)
-        return Logprobs(*(None if buffer is None else buffer[:size] for buffer in kept))
+    def _leading(self, size: int, with_all: bool) -> list[Tensor]:
+        kept = self._logprobs if with_all else self._logprobs[:-1]
+        return [buffer[:size] for buffer in kept if buffer is not None]
 
 
 class _SamplingKey(NamedTuple):
@@ -149,12 +156,18 @@ class _SamplingKey(NamedTuple):
         return f"sampling of {self.size} tokens ({stages or 'greedy'})"
 
 
+def _as_logprobs(arrays: Sequence[Any]) -> Logprobs:
+    return Logprobs._make([*arrays, None][: len(Logprobs._fields)])
+
+
 def _sample_inputs(token_indices: Ints, inputs: SamplingInputs, variant: Variant) -> _Sample:
     indices = _padded(token_indices, len(inputs.lengths), 0)
     return _Sample(indices, inputs if variant.grammar else inputs._replace(grammar_bitmask=None))
 
 
 def _padded(numbers: Ints, size: int, padding: int) -> Ints:
+    if len(numbers) == size:
+        return numbers
     padded = np.full(size, padding)
     padded[: len(numbers)] = numbers
     return padded

@@ -50,7 +50,7 @@ def largest_shapes(limits: Limits, buckets: Buckets | None) -> list[Shape]:
     prompt = buckets.prompt
     dense = [shape for shape in prompt if isinstance(shape, PrefillShape)]
     flat = [shape for shape in prompt if isinstance(shape, DecodeShape)]
-    largest = [
+    largest: list[Shape] = [
         *sorted(dense, key=lambda shape: shape.tokens)[-1:],
         *sorted(dense, key=lambda shape: (shape.context, shape.tokens))[-1:],
         *sorted(flat, key=lambda shape: shape.gathered * shape.queries)[-1:],

@@ -35,6 +35,10 @@ class Scheduled(NamedTuple):
     rows: Ints
     draft_counts: Ints
     sample_counts: Ints  # one for the next token and one for each draft; none within a prompt
+    scoring: list[int]  # which of them owe their prompt's logprobs
+    # In a steady step, the last step's requests each decode one more token. Then: which of them
+    # begin a block, and the scheduler's ids of those blocks.
+    steady: tuple[Ints, Ints] | None = None
 
 
 class Requests:
@@ -47,12 +51,12 @@ class Requests:
         # By row: the tokens that were known at admission, and the last step that was scheduled.
         self._known, self._last_step = np.zeros((2, max_requests), np.int64)
         self._steps = 0
-
-    def __len__(self) -> int:
-        return len(self._by_id)
+        self._decoded: Scheduled | None = None  # the last step, if it only decoded
 
     def update(self, step: Step) -> tuple[Scheduled, Ints, list[Run]]:
         """Also gives the blocks that were just allocated, and the tokens that the table lacks."""
+        if steady := self._follow(step):
+            return steady, self._update_blocks(step), []
         self._steps += 1
         for id in (*step.finished, *step.preempted, *step.new):
             if request := self._by_id.get(id):
@@ -76,7 +80,10 @@ class Requests:
                 runs.append(Run(rows[i], start, step.relayed_tokens.get(id, ())))
                 runs.append(Run(rows[i], start + step.counts[i] - len(own), own))
         samples = (step.starts + step.counts - drafts >= self._known[rows]) * (1 + drafts)
-        scheduled = Scheduled(step, requests, rows, drafts, samples)
+        scoring = [i for i, request in enumerate(requests) if request.prompt_pieces is not None]
+        scheduled = Scheduled(step, requests, rows, drafts, samples, scoring)
+        decodes = step.ids and not scoring and samples.all() and step.counts.max() == 1
+        self._decoded = scheduled if decodes else None
         return scheduled, fresh, [run for run in runs if len(run.tokens)]
 
     def blocks_in_use(self) -> Ints:
@@ -93,6 +100,20 @@ class Requests:
             blocks = np.concatenate([x[:n] for x, n in zip(tables, counts.tolist(), strict=True)])
         blocks = blocks if physical is None else physical[blocks]
         return Batch(blocks, starts_of(counts), lengths, step.counts, self._block_size)
+
+    def _follow(self, step: Step) -> Scheduled | None:
+        last = self._decoded
+        comes = step.new or step.block_tables or step.loaded_blocks or step.relayed_tokens
+        if not last or comes or step.finished or step.preempted or step.ids != last.step.ids:
+            return None
+        if np.count_nonzero((step.starts - last.step.starts != 1) | (step.counts != 1)):
+            return None
+        growing = (step.starts % self._block_size == 0).nonzero()[0]
+        added = [step.added_blocks.get(step.ids[i], ()) for i in growing.tolist()]
+        if len(added) != len(step.added_blocks) or any(len(blocks) != 1 for blocks in added):
+            return None  # Some are allocated ahead, as for drafts.
+        self._decoded = Scheduled(step, *last[1:-1], (growing, np.array(added, np.int64).ravel()))
+        return self._decoded
 
     def _update_blocks(self, step: Step) -> Ints:
         fresh = [_NO_BLOCKS]

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -22,27 +23,36 @@ def start_sampling(
     """The result waits for the device. It may be called from another thread, and a step later."""
     step, counts = scheduled.step, scheduled.sample_counts
     owed = _score_prompts(scheduled, head, table)
-    firsts, fetch = starts_of(counts), None
-    if counts.any():
+    if scheduled.steady and not grammar:
+        firsts = np.arange(len(counts))
+        fetch = head.sample(firsts, scheduled.rows, step.starts + 1, None)
+    elif counts.any():
+        firsts = starts_of(counts)
         indices = ranges(step.counts.cumsum() - counts, counts)
         lengths = ranges(step.starts + step.counts - counts + 1, counts)
         masks = _grammar_rows(scheduled, firsts, grammar) if grammar else None
         fetch = head.sample(indices, scheduled.rows.repeat(counts), lengths, masks)
+    else:
+        return lambda: StepOutput(step.ids, [[] for _ in step.ids])
 
     def wait() -> StepOutput:
-        sampled, logprobs = fetch() if fetch else (np.zeros(0, np.int32), None)
+        sampled, logprobs = fetch()
         sampled = sampled[: counts.sum()]
-        if (sampled < 0).any():
+        if np.count_nonzero(sampled < 0):
             _warn_of_failures(scheduled, sampled)
-        flat, bounds = sampled.clip(min=0).tolist(), [*firsts.tolist(), len(sampled)]
-        output = StepOutput(step.ids, [flat[bounds[i] : bounds[i + 1]] for i in range(len(firsts))])
+            sampled = sampled.clip(min=0)
+        if scheduled.steady:
+            output = StepOutput(step.ids, sampled[:, None].tolist())
+        else:
+            flat, bounds = sampled.tolist(), pairwise([*firsts.tolist(), len(sampled)])
+            output = StepOutput(step.ids, [flat[start:stop] for start, stop in bounds])
         for i in scheduled.draft_counts.nonzero()[0]:
             _drop_after_a_rejection(output.tokens[i], step.drafts[step.ids[i]])
         for i, request in enumerate(scheduled.requests if logprobs else ()):
             if logprobs and request.params.wants_logprobs:
                 output.logprobs[request.id] = [
                     TokenLogprobs(*logprobs.requested(row, request.params), logprobs.ranks[row])
-                    for row in range(bounds[i], bounds[i] + len(output.tokens[i]))
+                    for row in range(firsts[i], firsts[i] + len(output.tokens[i]))
                 ]
         output.prompt_logprobs = {x.id: _whole_prompt(x, pieces) for x, pieces in owed}
         return output
@@ -55,9 +65,10 @@ def _score_prompts(
 ) -> list[tuple[Request, list[Any]]]:
     """Score this step's share of each prompt, and return the pieces of those that it finishes."""
     step, finished = scheduled.step, []
-    for i, request in enumerate(scheduled.requests):
-        if (pieces := request.prompt_pieces) is None:
-            continue
+    for i in scheduled.scoring:
+        request = scheduled.requests[i]
+        pieces = request.prompt_pieces
+        assert pieces is not None
         start, first_index = int(step.starts[i]), int(step.counts[:i].sum())
         stop = min(start + int(step.counts[i]), request.prompt_len - 1)
         for position in range(start, stop, head.prompt_rows):

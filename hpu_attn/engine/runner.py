@@ -21,9 +21,10 @@ from hpu_attn.engine.step import Grammar, Step, StepOutput
 from hpu_attn.engine.token_table import Run, TokenTable
 from hpu_attn.graphs.eager import Eager
 from hpu_attn.graphs.graph_set import GraphSet
+from hpu_attn.planning.batch import Ints
 from hpu_attn.planning.buckets.design import design_buckets
 from hpu_attn.planning.buckets.limits import Limits
-from hpu_attn.planning.planner import Planner
+from hpu_attn.planning.planner import Planner, StepPlan
 
 _DECODE_GRAPHS_PER_SAMPLER_SIZE = 20
 
@@ -88,6 +89,7 @@ class Runner:
             _padded_sizes(limits.max_num_batched_tokens, 2) if self.buckets else []
         )
         self._scheduled: Scheduled | None = None
+        self._last_decode: tuple[StepPlan, Tokens] | None = None  # while the next may follow it
         self.proposed_drafts: dict[str, list[int]] = {}
         self._reason = "No sequence has decoded yet."
         self._seconds = 0.0
@@ -117,21 +119,18 @@ class Runner:
                 self.table.write(runs, self._graphs)
                 if self._drafts:
                     self._drafts.write(runs)
+            if not self._scheduled.steady:
+                self._last_decode = None
             if self._options.remaps_blocks:
-                copies = self.caches.arrange(self._requests.blocks_in_use(), fresh, self._graphs)
-                self._counters.add("block_copies", copies)
+                self._arrange(fresh)
 
     def forward(self) -> None:
         """Run the model on the prepared step, which must have tokens."""
         assert self._scheduled is not None
-        scheduled, step = self._scheduled, self._scheduled.step
         with self._timed():
-            physical = self.caches.physical if self._options.remaps_blocks else None
-            batch = self._requests.batch(scheduled, physical)
-            plan = self._planner.plan(batch, step.counts == 1 + scheduled.draft_counts)
-            positions, slots = batch.positions_and_slots()
-            cells = self.table.cells_at(scheduled.rows.repeat(step.counts), positions)
-            tokens, count = Tokens(cells, positions, slots, np.arange(len(cells))), len(cells)
+            plan, tokens = self._advance(self._scheduled) or self._plan(self._scheduled)
+            reusable = self.buckets and len(plan.decode) == 1 and not self.caches.widest_window
+            self._last_decode, count = (plan, tokens) if reusable else None, len(tokens.cells)
             self._counters.count_step(plan, count)
             if plan.decode:
                 self._reason = plan.reason
@@ -166,6 +165,34 @@ class Runner:
             "counters": self._counters.snapshot(),
             "host_seconds": self._seconds,  # in steps, without the programs that they run
         }
+
+    def _arrange(self, fresh: Ints) -> None:
+        copies = self.caches.extend(fresh, self._graphs) if self._last_decode else None
+        if copies is None:
+            self._last_decode = None
+            copies = self.caches.arrange(self._requests.blocks_in_use(), fresh, self._graphs)
+        self._counters.add("block_copies", copies)
+
+    def _plan(self, scheduled: Scheduled) -> tuple[StepPlan, Tokens]:
+        step = scheduled.step
+        physical = self.caches.physical if self._options.remaps_blocks else None
+        batch = self._requests.batch(scheduled, physical)
+        plan = self._planner.plan(batch, step.counts == 1 + scheduled.draft_counts)
+        positions, slots = batch.positions_and_slots()
+        cells = self.table.cells_at(scheduled.rows.repeat(step.counts), positions)
+        return plan, Tokens(cells, positions, slots, np.arange(len(cells)))
+
+    def _advance(self, scheduled: Scheduled) -> tuple[StepPlan, Tokens] | None:
+        """A steady step's plan follows from the last one, without a look at any block table."""
+        if not (scheduled.steady and self._last_decode):
+            return None
+        (last, tokens), (growing, ids) = self._last_decode, scheduled.steady
+        blocks, slots = self.caches.physical[ids], tokens.slots + 1
+        if not (decode := last.decode[0].one_token_later(growing, blocks)):
+            return None
+        slots[growing] = blocks * self._limits.block_size
+        plan = StepPlan([decode], (), last.path, last.reason)
+        return plan, Tokens(tokens.cells + 1, scheduled.step.starts, slots, tokens.indices)
 
     def _propose(self, drafts: NgramDrafts, scheduled: Scheduled, output: StepOutput) -> None:
         step, self.proposed_drafts = scheduled.step, {}

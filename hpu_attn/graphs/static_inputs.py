@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
+
+_NUMBERS = (np.ndarray, Tensor)
 
 
 class StaticInputs:
@@ -14,7 +16,7 @@ class StaticInputs:
     def __init__(self, example: Any, device: torch.device) -> None:
         with torch.inference_mode(False):
             self.tensors = tree_map_only(
-                (np.ndarray, Tensor), lambda x: _as_tensor(x).to(device, copy=True), example
+                _NUMBERS, lambda x: _as_tensor(x).to(device, copy=True), example
             )
         self._buffers = _numbers_in(self.tensors)
         self._loaded: Any = None
@@ -32,7 +34,11 @@ class StaticInputs:
 
 
 def _numbers_in(tree: Any) -> list[Any]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, np.ndarray | Tensor)]
+    """torch's tree_leaves would take as long as the copies do."""
+    if isinstance(tree, (tuple, list, dict)):
+        branches = tree.values() if isinstance(tree, dict) else tree
+        return [leaf for branch in branches for leaf in _numbers_in(branch)]
+    return [tree] if isinstance(tree, _NUMBERS) else []
 
 
 def _as_tensor(numbers: np.ndarray | Tensor) -> Tensor:

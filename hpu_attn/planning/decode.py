@@ -68,6 +68,23 @@ class DecodePlan:
     token_indices: Ints  # [shape.tokens]: each query's index in the step; -1 for padding
     blocks_in_use: int  # what it would read without padding or holes
 
+    def one_token_later(self, rows: Ints, blocks: Ints) -> "DecodePlan | None":
+        """The same shape's next plan, in which `rows` begin the unshared `blocks`, if they fit."""
+        shape, (gathered, owners, offsets) = self.shape, self.index
+        offsets = offsets + (offsets >= 0)
+        if len(rows):
+            entries, outside = blocks.copy(), (blocks >= shape.sliced).nonzero()[0]
+            if len(outside):
+                first = np.count_nonzero(offsets[shape.sliced :] >= 0)
+                if first + len(outside) > shape.gathered:
+                    return None
+                gathered, lane = gathered.copy(), np.arange(first, first + len(outside))
+                gathered[lane], entries[outside] = blocks[outside], shape.sliced + lane
+            owners = owners.copy()
+            owners[entries], offsets[entries] = rows, 0
+        index = DecodeIndex(gathered, owners, offsets)
+        return DecodePlan(shape, index, self.token_indices, self.blocks_in_use + len(rows))
+
 
 class Entries:
     """The entries of some rows, in the rows' order, before a path is chosen."""

@@ -25,6 +25,9 @@ class Moves(NamedTuple):
     targets: Ints
 
 
+_NO_MOVES = Moves(*np.zeros((2, 0), np.int64))
+
+
 class BlockRemapping:
     """The physical block of each of the scheduler's block ids.
 
@@ -40,6 +43,7 @@ class BlockRemapping:
         self.physical = np.arange(num_blocks)  # by id
         self._occupant = np.arange(num_blocks)  # by physical block
         self._has_content = np.zeros(num_blocks, bool)  # by id
+        self._live = np.zeros(num_blocks, bool)  # by physical block, as of the last step
         self._keep_freed, self._threshold, self._spans = keep_freed, threshold, spans
         self._allowance = 0.0  # in holes x steps
 
@@ -55,15 +59,32 @@ class BlockRemapping:
         if not self._keep_freed:
             self._has_content &= live[self.physical]
         staying, count = live.copy(), int(np.count_nonzero(live))
-        staying[self.physical[fresh]] = (
-            self.physical[fresh] < count
-        )  # Those are low enough already.
+        low_enough = self.physical[fresh] < count
+        staying[self.physical[fresh]] = low_enough
         staying[self._span_to_keep(staying, count) :] = False
         lowest = np.zeros_like(live)
         lowest[(~staying).nonzero()[0][: count - np.count_nonzero(staying)]] = True
         leaving, entering = (live & ~staying & ~lowest).nonzero()[0], (lowest & ~live).nonzero()[0]
         moves = self._swap(leaving, entering)
-        self._has_content[in_use] = True
+        self._has_content[in_use], self._live = True, staying | lowest
+        return moves
+
+    def extend(self, fresh: Ints) -> Moves | None:
+        """As `arrange`, when `fresh` join the last step's blocks. None if any of those moves."""
+        live, places, allowance = self._live.copy(), self.physical[fresh], self._allowance
+        count = int(np.count_nonzero(live)) + len(fresh)
+        if np.count_nonzero(live[places]):
+            return None
+        live[places] = low_enough = places < count
+        if np.count_nonzero(live[self._span_to_keep(live, count) :]):
+            self._allowance = allowance
+            return None
+        moves, leaving = _NO_MOVES, np.sort(places[~low_enough])
+        if len(leaving):
+            entering = (~live[:count]).nonzero()[0][: len(leaving)]
+            self._has_content[fresh], live[entering] = False, True
+            moves = self._swap(leaving, entering)
+        self._has_content[fresh], self._live = True, live
         return moves
 
     def _span_to_keep(self, staying: np.ndarray, count: int) -> int:
@@ -82,9 +103,11 @@ class BlockRemapping:
         return span
 
     def _swap(self, a: Ints, b: Ints) -> Moves:
-        sources, targets = np.stack([a, b], 1), np.stack([b, a], 1)
+        sources = np.array([a, b]).T
+        targets = sources[:, ::-1]
         ids = self._occupant[sources]
         self.physical[ids], self._occupant[targets] = targets, ids
         copied = self._has_content[ids]
-        order = np.argsort(~copied.all(1), kind="stable")
-        return Moves(sources[order][copied[order]], targets[order][copied[order]])
+        order = (~(copied[:, 0] & copied[:, 1])).argsort(kind="stable")
+        copied, sources = copied[order], sources[order]
+        return Moves(sources[copied], sources[:, ::-1][copied])

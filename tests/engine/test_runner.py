@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from functools import cache
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -60,7 +61,20 @@ def test_tokens_are_right_under_chunking_preemption_and_aborts(way, seed, lag):
     for request in requests:
         assert_greedy(model, request)
     assert all(len(request.output) == request.count for request in requests[1:])
-    assert len(runner._requests) == 0
+    assert not runner._requests._by_id
+
+
+@pytest.mark.parametrize("contiguous", ["true", "false"])
+def test_steady_steps_are_not_planned_anew_and_stay_right(contiguous):
+    runner, model = new_runner(WAYS["padded"] | {"VLLM_CONTIGUOUS_PA": contiguous})
+    with patch.object(runner._planner, "plan", wraps=runner._planner.plan) as plan:
+        for seed in range(3):
+            requests = [Request(f"{seed}-{i}", [seed] * (i + 1), 20) for i in range(3)]
+            Scheduler(runner, lag=1, seed=seed, upsets=0).run(requests)
+            for request in requests:
+                assert_greedy(model, request)
+    counters = runner.report()["counters"]
+    assert counters["gather"] + counters["contiguous"] >= 3 * 19 > 3 * plan.call_count
 
 
 def test_each_kind_of_layer_has_a_group_with_its_own_spec():

@@ -1,5 +1,6 @@
 import math
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -104,3 +105,8 @@ def test_nan_shows_in_exactly_the_queries_that_see_it(kernel, path, device, dtyp
         tensor[2 if tensor is getattr(scene, where)[0] else 6, :, 0] = math.nan
     spoilt = scene.output(kernel, device).isnan().flatten(1).any(1)
     assert spoilt.nonzero().flatten().tolist() == [2, 3, 4, 8]
+
+
+def test_the_vector_build_is_loaded_wherever_the_cpu_has_avx2():
+    vector = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    assert Path(native.library()._name).name.startswith("avx2" if vector else "baseline")

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
@@ -102,3 +102,21 @@ def test_nothing_moves_unless_it_reaches_a_smaller_bucket():
     placement.arrange(np.arange(64), np.arange(64))
     assert len(placement.arrange(np.arange(47, 64), NONE).sources) == 0
     assert len(placement.arrange(np.arange(48, 64), NONE).sources) == 16
+
+
+@given(seed=st.integers(0, 999), caching=st.booleans(), bucketed=st.booleans())
+def test_extending_does_what_arranging_does(seed, caching, bucketed):
+    random, spans = np.random.default_rng(seed), [8, 40, BLOCKS] if bucketed else []
+    full, quick = (BlockRemapping(BLOCKS, caching, 8, spans) for _ in range(2))
+    live, extended = NONE, 0
+    for step in range(40):
+        kept = live if step % 8 else live[random.random(len(live)) < 0.5]
+        fresh = random.permutation(np.setdiff1d(range(BLOCKS), kept))[: random.integers(6)]
+        live = np.concatenate([kept, fresh])
+        moves = quick.extend(fresh) if step % 8 else None
+        extended += moves is not None
+        np.testing.assert_array_equal(
+            moves or quick.arrange(live, fresh), full.arrange(live, fresh)
+        )
+        np.testing.assert_array_equal(quick.physical, full.physical)
+    assert extended > 10

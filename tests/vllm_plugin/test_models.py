@@ -24,19 +24,24 @@ ENDINGS = [
 ]
 
 
-@pytest.mark.parametrize("flag", ["true", "false", None])
+@pytest.mark.parametrize(
+    ("flag", "kernel"), [("true", "portable"), ("false", "portable"), (None, "fused")]
+)
 @pytest.mark.parametrize("model", [SMOLLM2, GPT2])
-def test_real_models_match_transformers_under_caching_chunking_and_preemption(engine, model, flag):
+def test_real_models_match_transformers_under_caching_chunking_and_preemption(
+    engine, model, flag, kernel
+):
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(model)
     prompts = [tokenizer.encode(STORY + ending) for ending in ENDINGS]
-    flags = {"VLLM_CONTIGUOUS_PA": flag} if flag else {}
+    flags = {"HPU_ATTN_KERNEL": kernel} | ({"VLLM_CONTIGUOUS_PA": flag} if flag else {})
     limits = {"max_model_len": 64, "max_num_batched_tokens": 24, "num_gpu_blocks_override": 12}
     with engine(model, flags, **limits) as running:
         check_greedy(running, model, prompts, 14)
         assert vllm_metric(running, "vllm:num_preemptions") > 0
         assert vllm_metric(running, "vllm:prefix_cache_hits") > 0
+        assert running.reports()[0]["kernel"] == kernel
         if flag:
             steps = counters(running)
             assert (steps["contiguous"] > 0, steps["gather"] > 0) == (

@@ -106,7 +106,9 @@ def test_loads_and_saves_follow_moving_blocks_and_preemption(
         steps = counters(second)
         assert steps["contiguous"] > 0
         assert steps["block_copies"] > 0
-        assert steps["late_compilations"] == 0
+        if "HPU_ATTN_GRAPHS" in flags:  # No other engine could compile.
+            assert second.reports()[0]["graphs"]
+            assert steps["late_compilations"] == 0
         assert second.pool_counters()["hit_blocks"] >= sum(len(p) // 8 - 1 for p in prompts)
 
 

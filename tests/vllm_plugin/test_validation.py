@@ -77,6 +77,12 @@ def test_bad_words_need_a_tokenizer_and_tokens_that_the_model_has(submit):
     submit(True, bad_words=["a"])
 
 
+def test_prompt_logprobs_cannot_come_from_the_prefix_cache(submit):
+    submit(False, prompt_logprobs=1)
+    with refused("Leave out skip_reading_prefix_cache=False"):
+        submit(False, prompt_logprobs=1, skip_reading_prefix_cache=False)
+
+
 def test_each_engine_of_a_process_has_its_own_vocabulary(submit):
     submit(False)
     submit(False, [300], model={"vocab_size": 512})

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import compress
 
 import numpy as np
 import torch
@@ -22,23 +23,25 @@ from hpu_attn.vllm_plugin.translation.params import sampling_params
 def step_of(output: SchedulerOutput) -> Step:
     """Our layers are one group to vLLM, so each list of block ids by group has one entry."""
     known, orders = output.scheduled_cached_reqs, output.kv_connector_metadata
-    starts = dict(zip(known.req_ids, known.num_computed_tokens, strict=True))
+    ids, starts = list(known.req_ids), list(known.num_computed_tokens)
     new, histories = {}, dict(known.all_token_ids)
-    added = {id: x[0] for id, x in zip(known.req_ids, known.new_block_ids, strict=True) if x}
+    growing = compress(zip(ids, known.new_block_ids, strict=True), known.new_block_ids)
+    added = {id: blocks[0] for id, blocks in growing}
     tables = {id: added.pop(id) for id in known.resumed_req_ids}
     for request in output.scheduled_new_reqs:
         id, prompt = request.req_id, request.prompt_token_ids
         new[id] = NewRequest(sampling_params(request.sampling_params), len(prompt))
-        starts[id], histories[id], tables[id] = (
-            request.num_computed_tokens,
-            prompt,
-            request.block_ids[0],
-        )
+        histories[id], tables[id] = prompt, request.block_ids[0]
+        ids.append(id)
+        starts.append(request.num_computed_tokens)
     counts = output.num_scheduled_tokens
+    if ids != list(counts):  # In the scheduler's order, a shared block's writer comes first.
+        by_id, ids = dict(zip(ids, starts, strict=True)), list(counts)
+        starts = [by_id[id] for id in ids]
     return Step(
-        list(counts),
-        np.array([starts[id] for id in counts], np.int64),
-        np.array(list(counts.values()), np.int64),
+        ids,
+        np.fromiter(starts, np.int64, len(ids)),
+        np.fromiter(counts.values(), np.int64, len(ids)),
         new=new,
         finished=output.finished_req_ids,
         preempted=output.preempted_req_ids or (),
@@ -86,7 +89,7 @@ class PendingOutput(AsyncModelRunnerOutput):
 def runner_output(output: StepOutput, transfers: KVConnectorOutput | None) -> ModelRunnerOutput:
     return ModelRunnerOutput(
         req_ids=output.ids,
-        req_id_to_index={id: i for i, id in enumerate(output.ids)},
+        req_id_to_index=dict(zip(output.ids, range(len(output.ids)), strict=True)),
         sampled_token_ids=output.tokens,
         logprobs=_logprobs(output),
         prompt_logprobs_dict={
