@@ -63,8 +63,10 @@ class Worker(WorkerBase):
         open_collectives(self.device)
         set_random_seed(self.model_config.seed)
         if self.rank == 0:
-            for notice in self.options.settings.notices() + overlap_notices(self.vllm_config):
+            for notice in self.options.settings.notices():
                 logger.warning(notice)
+            for notice in overlap_notices(self.vllm_config):
+                logger.info(notice)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         self.model = VllmModel(self.vllm_config, self.options)

@@ -73,6 +73,7 @@ def test_the_pool_changes_no_token_and_its_wait_is_logged_once(
     engine, model, expected, tmp_path, caplog, monkeypatch
 ):
     monkeypatch.setattr(logging.getLogger("hpu_attn"), "propagate", True)
+    caplog.set_level(logging.INFO, "hpu_attn")
     for saved_before in (False, True):
         caplog.clear()
         with engine(model, PADDED, **CROWDED | pool(tmp_path)) as running:
