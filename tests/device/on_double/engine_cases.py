@@ -126,15 +126,16 @@ if not machine.lazy:
 def test_the_cache_takes_what_the_profiling_run_leaves(model, monkeypatch):
     peaks, measure = [], DEVICE.memory.peak
     monkeypatch.setattr(DEVICE.memory, "peak", lambda run: peaks.append(measure(run)) or peaks[0])
-    monkeypatch.setattr(DEVICE.memory, "state", lambda: MemoryState(2**21, 2**22))
+    monkeypatch.setattr(DEVICE.memory, "state", lambda: MemoryState(2**22, 2**23))
     options = {"dtype": "bfloat16", "enforce_eager": True, "gpu_memory_utilization": 0.5}
     with engine_on_double(model, {"VLLM_SKIP_WARMUP": "true"}, **options) as (_, worker):
         caches = worker.runner.caches.by_layer.values()
         held = sum(cache.key.nbytes + cache.value.nbytes for cache in caches)
     # At least the K of the largest decode: 4 sequences of 64 tokens, 2 heads of 16, 2 bytes.
-    assert 4 * 64 * 2 * 16 * 2 < peaks[0] < 2**20
+    # The sampler's state and its largest step are in it too.
+    assert 4 * 64 * 2 * 16 * 2 < peaks[0] < 2**21
     block = 2 * 2 * 8 * 2 * 16 * 2
-    assert 0 <= (2**21 - peaks[0]) // 2 - held < block
+    assert 0 <= (2**22 - peaks[0]) // 2 - held < block
 
 
 def test_float16_is_refused(model):
