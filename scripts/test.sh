@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Sets up .venv and runs every check. Arguments go to pytest.
+# With "quick" first, it leaves out the slow tests.
 # With "--device hpu" it runs only the kernel and graph tests, on the card.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -33,4 +34,8 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-pytest "$@"
+if [[ ${1:-} == quick ]]; then
+    set -- -m "not slow" "${@:2}"
+fi
+# The tests of a file share their engines, so a file stays in one process.
+OMP_NUM_THREADS=1 pytest -n 2 --dist loadfile --no-loadscope-reorder "$@"

@@ -33,4 +33,4 @@ fi
 # The KV pool's tests need a server, which scripts/test.sh may have put into .venv.
 export PATH="$venv/bin:$PATH:$PWD/.venv/redis/bin"
 "$python" -c 'from importlib.metadata import version as v; print("torch", v("torch"), "vLLM", v("vllm"))'
-exec "$python" -m pytest -o testpaths="tests/vllm_plugin tests/device tests/comm" "$@"
+exec "$python" -m pytest -o testpaths="tests/engine tests/vllm_plugin tests/device tests/comm" "$@"

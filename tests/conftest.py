@@ -28,6 +28,33 @@ os.environ.update(
 )
 
 
+# These start vLLM or other processes, or trace many graphs. The longest come first.
+SLOW = (
+    "tests/device/test_on_double.py",
+    "tests/vllm_plugin/",
+    "tests/cli/",
+    "tests/compat/test_graphs.py",
+    "tests/test_packaging.py",
+    "tests/bench/",
+    "tests/comm/",
+    "tests/device/test_habana.py",
+    "tests/doctor/",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The slow tests run first, so that both processes end at about the same time."""
+
+    def rank(item):
+        return next((i for i, x in enumerate(SLOW) if item.nodeid.startswith(x)), len(SLOW))
+
+    for item in items:
+        if rank(item) < len(SLOW):
+            item.add_marker("slow")
+    items.sort(key=rank)
+
+
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the kernel and graph tests run")
 

@@ -10,6 +10,8 @@ GRAPHS = {
     "HPU_ATTN_PROMPT_GRAPHS": "2",
     "VLLM_FULL_WARMUP": "true",
 }
+# For tests that are not about warm-up: only the graphs that they use are traced.
+GRAPHS_ON_DEMAND = GRAPHS | {"VLLM_SKIP_WARMUP": "true", "VLLM_FULL_WARMUP": "false"}
 
 
 def greedy(engine, prompts, count):

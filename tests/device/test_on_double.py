@@ -4,12 +4,12 @@ import pytest
 
 from tests.doubles.processes import run_python
 
-IN_BOTH_MODES = ["device", "engine", "bench", "layer", "parallel"]
+IN_BOTH_MODES = ["device", "engine", "bench", "layer", "parallel"]  # The workers' come last.
 
 
 @pytest.mark.parametrize(
     ("lazy", "files"),
-    [("0", [*IN_BOTH_MODES, "attention"]), ("1", [*IN_BOTH_MODES, "programs"])],
+    [("0", ["attention", *IN_BOTH_MODES]), ("1", ["programs", *IN_BOTH_MODES])],
     ids=["torch.compile", "lazy"],
 )
 def test_the_cases_pass_on_the_double(tmp_path, lazy, files):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.engines import GRAPHS, check_greedy, counters, vllm_metric
+from tests.engines import GRAPHS_ON_DEMAND, check_greedy, counters, vllm_metric
 from tests.models import (
     GPT2,
     SMOLLM2,
@@ -51,7 +51,9 @@ def test_real_models_match_transformers_under_caching_chunking_and_preemption(
 
 
 @pytest.mark.parametrize(
-    "flags", [{}, GRAPHS | {"VLLM_CONTIGUOUS_PA": "true"}], ids=["fused", "portable-graphs"]
+    "flags",
+    [{}, GRAPHS_ON_DEMAND | {"VLLM_CONTIGUOUS_PA": "true"}],
+    ids=["fused", "portable-graphs"],
 )
 @pytest.mark.parametrize("kind", TINY)
 def test_architectures_match_transformers(engine, tiny_model, kind, flags):

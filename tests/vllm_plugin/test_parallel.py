@@ -2,19 +2,19 @@
 
 import pytest
 
-from tests.engines import GRAPHS, check_greedy, vllm_metric
+from tests.engines import GRAPHS, GRAPHS_ON_DEMAND, check_greedy, vllm_metric
 from tests.models import random_prompts
 
 PROMPTS = random_prompts([3, 40, 1, 22, 9, 30, 5, 14], shared=16)
-MOVING = GRAPHS | {"VLLM_DEFRAG": "true", "HPU_ATTN_PROFILE": "gaudi3"}
+MOVING = {"VLLM_DEFRAG": "true", "HPU_ATTN_PROFILE": "gaudi3"}
 
 
 @pytest.mark.parametrize(
     ("kind", "tensor", "pipeline", "flags", "fused"),
     [
-        ("llama", 2, 1, MOVING, [4, 4]),
+        ("llama", 2, 1, MOVING | GRAPHS_ON_DEMAND, [4, 4]),
         ("llama", 1, 2, {}, [0, 0]),
-        ("llama", 2, 2, MOVING, [1, 1, 2, 2]),
+        ("llama", 2, 2, MOVING | GRAPHS, [1, 1, 2, 2]),
         ("qwen2", 2, 1, {}, [4, 4]),
         ("bloom", 2, 2, {}, [0] * 4),
     ],

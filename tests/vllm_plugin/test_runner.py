@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.engines import GRAPHS, check_greedy, counters, greedy, vllm_metric
+from tests.engines import GRAPHS, GRAPHS_ON_DEMAND, check_greedy, counters, greedy, vllm_metric
 from tests.models import random_prompts
 
 CROWDED = {"num_gpu_blocks_override": 24}
@@ -46,14 +46,13 @@ def test_graphs_give_the_eager_tokens_and_nothing_compiles(engine, tiny_model, f
 def test_requests_that_share_blocks_in_their_first_step_are_right(engine, tiny_model):
     # The second needs one token, of a prefix that the first computes in the same step.
     [prompt] = random_prompts([17])
-    with engine(tiny_model(), GRAPHS) as running:
+    with engine(tiny_model(), GRAPHS_ON_DEMAND) as running:
         check_greedy(running, tiny_model(), [prompt, prompt, [*prompt[:16], 5, 6]])
         assert vllm_metric(running, "vllm:prefix_cache_hits") == 32
 
 
 def test_skipping_warm_up_compiles_on_first_use_and_counts_it(engine, tiny_model):
-    flags = GRAPHS | {"VLLM_SKIP_WARMUP": "true", "VLLM_FULL_WARMUP": "false"}
-    with engine(tiny_model(), flags) as running:
+    with engine(tiny_model(), GRAPHS_ON_DEMAND) as running:
         check_greedy(running, tiny_model(), PROMPTS[:2])
         assert counters(running)["late_compilations"] >= 2
 
@@ -75,7 +74,7 @@ def test_placement_shortens_the_span_and_changes_no_token(engine, tiny_model, ca
 
 
 @pytest.mark.parametrize(
-    "flags", [{}, GRAPHS | {"VLLM_CONTIGUOUS_PA": "true"}], ids=["eager", "graphs"]
+    "flags", [{}, GRAPHS_ON_DEMAND | {"VLLM_CONTIGUOUS_PA": "true"}], ids=["eager", "graphs"]
 )
 def test_speculation_changes_no_token(engine, tiny_model, flags):
     # Small weights make a random model repeat itself, so that many drafts are right.
@@ -101,8 +100,8 @@ def test_fp8_doubles_the_blocks_and_gives_the_same_tokens_every_way(engine, tiny
     assert blocks == {torch.bfloat16: 64, torch.float8_e4m3fn: 128}
     for flags in (
         {},
-        GRAPHS | {"VLLM_CONTIGUOUS_PA": "true"},
-        GRAPHS | {"VLLM_CONTIGUOUS_PA": "false"},
+        GRAPHS_ON_DEMAND | {"VLLM_CONTIGUOUS_PA": "true"},
+        GRAPHS_ON_DEMAND | {"VLLM_CONTIGUOUS_PA": "false"},
     ):
         with engine(model, flags, kv_cache_dtype="fp8") as running:
             tokens.append(greedy(running, PROMPTS[:4], 8))

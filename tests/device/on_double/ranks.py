@@ -1,5 +1,6 @@
 """A vLLM engine whose worker processes run on the double."""
 
+import gc
 import os
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -24,6 +25,7 @@ def two_ranks_on_double(model, worker, flags=(), **arguments):
         offline_engine(model, "hpu", skip_tokenizer_init=True, **LIMITS, **arguments) as engine,
     ):
         yield engine
+    gc.freeze()  # The sockets to the workers can hang the garbage collector.
 
 
 class WatchedWorker(Worker):
