@@ -59,7 +59,7 @@ def cache_write(dtype: str) -> None:
 
 
 def engine(ranks: int, dtype: str, by_layer: bool = True) -> None:
-    """A Llama's embedding, layers and last norm. In float32 its tokens are checked too."""
+    """A Llama's embedding, layers, last norm and sampler. In float32 its tokens are checked too."""
     from tests.device.on_double.engines import engine_on_double
     from tests.device.on_double.ranks import two_ranks_on_double
     from tests.engines import greedy

@@ -16,7 +16,7 @@ class Verdict(NamedTuple):
 
 
 def judge(module):
-    """A graph should be one recipe, and one more for each all-reduce, which no recipe can hold."""
+    """A graph should be one recipe, and one more for each collective, which no recipe can hold."""
     module.graph.lint()  # A pass that moves nodes can put one before its inputs.
     nodes = list(module.graph.nodes)
     recipes = [module.get_submodule(node.target) for node in nodes if node.op == "call_module"]
@@ -29,8 +29,9 @@ def judge(module):
         for target in dict.fromkeys(outside)
         if target not in collectives and not _is_view(target)
     ]
-    if len(recipes) > 1 + all_reduces:
-        faults.append(f"the graph is split into {len(recipes)} recipes, not {1 + all_reduces}")
+    most = 1 + all_reduces + sum("all_gather" in target.name() for target in collectives)
+    if len(recipes) > most:
+        faults.append(f"the graph is split into {len(recipes)} recipes, not {most}")
     faults += [
         f"a write copies a whole input of {list(node.args[0].meta['val'].shape)}"
         for node in inside
