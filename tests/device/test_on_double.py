@@ -4,7 +4,7 @@ import pytest
 
 from tests.doubles.processes import run_python
 
-IN_BOTH_MODES = ["device", "engine", "bench", "layer", "parallel"]  # The workers' come last.
+IN_BOTH_MODES = ["device", "engine", "bench", "layer", "parallel"]
 
 
 @pytest.mark.parametrize(

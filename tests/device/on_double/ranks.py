@@ -5,6 +5,7 @@ import os
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import zmq
 from habana_frameworks import machine
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -13,6 +14,8 @@ from hpu_attn.vllm_plugin.worker import Worker
 from tests.device.on_double.engines import LIMITS
 from tests.doubles.processes import STARTUP
 from tests.doubles.stand_in import DEVICE
+
+_SOCKETS = []  # Those to the workers are kept, since collecting them can hang.
 
 
 @contextmanager
@@ -24,8 +27,8 @@ def two_ranks_on_double(model, worker, flags=(), **arguments):
         patch.dict(os.environ, flags, PYTHONPATH=path),
         offline_engine(model, "hpu", skip_tokenizer_init=True, **LIMITS, **arguments) as engine,
     ):
+        _SOCKETS.extend(x for x in gc.get_objects() if type(x) in (zmq.Context, zmq.Socket))
         yield engine
-    gc.freeze()  # The sockets to the workers can hang the garbage collector.
 
 
 class WatchedWorker(Worker):
