@@ -54,8 +54,8 @@ class Scoring:
 
         Only ALiBi needs `distances`, which are float32 and broadcast to that shape.
         """
-        if self.softcap is not None:
-            products = products.mul_(scale / self.softcap).tanh_().mul_(self.softcap)
+        if self.softcap is not None:  # In bfloat16 each of these steps would round the logits.
+            products = products.float().mul_(scale / self.softcap).tanh_().mul_(self.softcap)
         elif scale != 1:
             products = products.mul_(scale)
         if self.slopes is None or distances is None:

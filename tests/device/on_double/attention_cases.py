@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from habana_frameworks import machine
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from hpu_attn import CacheLayout, KVCache, PagedAttention
@@ -55,8 +55,12 @@ def test_any_batch_matches_the_oracle_at_the_exact_level(path, exact, monkeypatc
     scene.check(scene.output(stale=(math.nan, math.inf)))
 
 
+SOFTCAPPED = {"sliding_window": 19, "scale": 0.3, "logit_softcap": 50.0}
+
+
 @settings(max_examples=20)
 @given(scene=scenes([torch.bfloat16]))
+@example(scene=Scene([118, 2], [118, 1], 5, 1, 129, 1, torch.bfloat16, options=SOFTCAPPED))
 def test_any_batch_is_near_the_oracle_at_every_level(path, level, scene):
     # Logits of up to 16 are rounded by up to 1/32, and so are the weights.
     torch.testing.assert_close(scene.output().double(), scene.expected(), atol=0.1, rtol=0)

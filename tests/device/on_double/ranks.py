@@ -24,7 +24,7 @@ def two_ranks_on_double(model, worker, flags=(), **arguments):
     path = os.pathsep.join([str(STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])])
     arguments |= {"tensor_parallel_size": 2, "worker_cls": f"{worker.__module__}.{worker.__name__}"}
     with (
-        patch.dict(os.environ, flags, PYTHONPATH=path),
+        patch.dict(os.environ, flags, PYTHONPATH=path, VLLM_WORKER_MULTIPROC_METHOD="spawn"),
         offline_engine(model, "hpu", skip_tokenizer_init=True, **LIMITS, **arguments) as engine,
     ):
         _SOCKETS.extend(x for x in gc.get_objects() if type(x) in (zmq.Context, zmq.Socket))
