@@ -1,6 +1,5 @@
 """A vLLM engine whose worker processes run on the double."""
 
-import gc
 import os
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -15,7 +14,8 @@ from tests.device.on_double.engines import LIMITS
 from tests.doubles.processes import STARTUP
 from tests.doubles.stand_in import DEVICE
 
-_SOCKETS = []  # Those to the workers are kept, since collecting them can hang.
+# vLLM leaves the sockets to its workers to the garbage collector, where closing them can hang.
+zmq.Context.__del__ = lambda self: None
 
 
 @contextmanager
@@ -27,7 +27,6 @@ def two_ranks_on_double(model, worker, flags=(), **arguments):
         patch.dict(os.environ, flags, PYTHONPATH=path, VLLM_WORKER_MULTIPROC_METHOD="spawn"),
         offline_engine(model, "hpu", skip_tokenizer_init=True, **LIMITS, **arguments) as engine,
     ):
-        _SOCKETS.extend(x for x in gc.get_objects() if type(x) in (zmq.Context, zmq.Socket))
         yield engine
 
 
