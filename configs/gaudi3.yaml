@@ -19,11 +19,11 @@ block_size:
 decode_graphs:
   value: 80
   basis: estimated
-  source: Enough to pad no more than vllm-gaudi's defaults; see hpu-attn buckets
+  source: Fewer than vllm-gaudi's defaults, for a quicker start; see hpu-attn buckets
 prompt_graphs:
   value: 50
   basis: estimated
-  source: Enough to pad no more than vllm-gaudi's defaults; see hpu-attn buckets
+  source: Fewer than vllm-gaudi's defaults, for a quicker start; see hpu-attn buckets
 seconds_per_graph:
   value: 5
   basis: estimated
