@@ -28,11 +28,13 @@ def placement(harness: Harness) -> Iterator[Row]:
         replay = TraceReplay(
             replace(traffic, requests=traffic.requests // (4 if harness.quick else 1)), caching
         )
-        placer = BlockRemapping(traffic.num_blocks, caching, Settings.from_env().defrag_threshold)
+        remapping = BlockRemapping(
+            traffic.num_blocks, caching, Settings.from_env().defrag_threshold
+        )
         steps = []
         for in_use, fresh in replay.steps():
-            copies = len(placer.arrange(in_use, fresh).sources)
-            spans = placer.physical[in_use].max() + 1, in_use.max() + 1
+            copies = len(remapping.arrange(in_use, fresh).sources)
+            spans = remapping.physical[in_use].max() + 1, in_use.max() + 1
             steps.append((*spans, len(np.unique(in_use)), copies, len(fresh)))
         span, unplaced_span, used, copied, new = np.sum(steps, 0).tolist()
         yield Row(

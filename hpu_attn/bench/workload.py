@@ -67,7 +67,7 @@ class Workload:
         self.cache = KVCache(
             CacheLayout(self.tables.max() + 1, BLOCK_SIZE, kv_heads, size, dtype, device)
         )
-        # Each sequence is another stretch of one random stream, which is quicker to make.
+        # Each sequence is another piece of one random stream, which is quicker to make.
         stream = torch.randn(2, case.context + 16 * case.batch, kv_heads, size, generator=generator)
         self._stream = stream.to(dtype)
         query = torch.randn(case.batch * case.queries, self.heads, size, generator=generator)

@@ -111,9 +111,9 @@ def _find_groups(slots: Tensor, length: Tensor, token: Tensor, slot: Tensor, siz
     tokens = torch.arange(len(slots), device=slots.device, dtype=torch.int32)
 
     def by_group(marked: Tensor, numbers: Tensor) -> Tensor:
-        """The marked token's number for each group. The others land in one more place."""
-        places = torch.where(marked, group, len(length))
-        return length.new_zeros(len(length) + 1).index_copy(0, places, numbers)[:-1]
+        """The marked token's number for each group. The others land in one more cell."""
+        indices = torch.where(marked, group, len(length))
+        return length.new_zeros(len(length) + 1).index_copy(0, indices, numbers)[:-1]
 
     first = by_group(starts, tokens)
     length.copy_(by_group(ends, tokens + 1) - first)

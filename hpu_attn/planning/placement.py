@@ -71,15 +71,15 @@ class BlockRemapping:
 
     def extend(self, fresh: Ints) -> Moves | None:
         """As `arrange`, when `fresh` join the last step's blocks. None if any of those moves."""
-        live, places, allowance = self._live.copy(), self.physical[fresh], self._allowance
+        live, physical, allowance = self._live.copy(), self.physical[fresh], self._allowance
         count = int(np.count_nonzero(live)) + len(fresh)
-        if np.count_nonzero(live[places]):
+        if np.count_nonzero(live[physical]):
             return None
-        live[places] = low_enough = places < count
+        live[physical] = low_enough = physical < count
         if np.count_nonzero(live[self._span_to_keep(live, count) :]):
             self._allowance = allowance
             return None
-        moves, leaving = _NO_MOVES, np.sort(places[~low_enough])
+        moves, leaving = _NO_MOVES, np.sort(physical[~low_enough])
         if len(leaving):
             entering = (~live[:count]).nonzero()[0][: len(leaving)]
             self._has_content[fresh], live[entering] = False, True

@@ -19,7 +19,7 @@ class _Packed(NamedTuple):
 
 
 def pack_linears(model: Any, device: Device) -> None:
-    """The last layer stays as it is: it often shares its weight with the embedding."""
+    """The LM head stays as it is: it often shares its weight with the embedding."""
     for layer in model.modules():
         if isinstance(layer, LinearBase) and (linear := device.ops.packed_linear(layer.weight)):
             layer.quant_method = _Packed(linear)
