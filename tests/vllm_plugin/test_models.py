@@ -25,23 +25,23 @@ ENDINGS = [
 
 
 @pytest.mark.parametrize(
-    ("flag", "kernel"), [("true", "portable"), ("false", "portable"), (None, "fused")]
+    ("flag", "chosen"), [("true", "portable"), ("false", "portable"), (None, "fused")]
 )
 @pytest.mark.parametrize("model", [SMOLLM2, GPT2])
 def test_real_models_match_transformers_under_caching_chunking_and_preemption(
-    engine, model, flag, kernel
+    engine, model, flag, chosen
 ):
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(model)
     prompts = [tokenizer.encode(STORY + ending) for ending in ENDINGS]
-    flags = {"HPU_ATTN_KERNEL": kernel} | ({"VLLM_CONTIGUOUS_PA": flag} if flag else {})
+    flags = {"HPU_ATTN_KERNEL": chosen} | ({"VLLM_CONTIGUOUS_PA": flag} if flag else {})
     limits = {"max_model_len": 64, "max_num_batched_tokens": 24, "num_gpu_blocks_override": 12}
     with engine(model, flags, **limits) as running:
         check_greedy(running, model, prompts, 14)
         assert vllm_metric(running, "vllm:num_preemptions") > 0
         assert vllm_metric(running, "vllm:prefix_cache_hits") > 0
-        assert running.reports()[0]["kernel"] == kernel
+        assert running.reports()[0]["kernel"] == chosen
         if flag:
             steps = counters(running)
             assert (steps["contiguous"] > 0, steps["gather"] > 0) == (
