@@ -16,7 +16,7 @@ from hpu_attn.graphs.eager import Eager
 from hpu_attn.graphs.graph_set import Graph, GraphSet
 from hpu_attn.planning.batch import Ints
 
-PROMPT_ROWS = 128  # A prompt is scored so many positions at a time, to bound its logits.
+PROMPT_ROWS = 128  # Prompts are scored so many positions at a time, to bound the logits.
 _NONE = np.zeros(0, np.int64)
 
 
@@ -88,7 +88,7 @@ class LmHead:
         return wait
 
     def score(self, token_indices: Ints, target_cells: Ints, count: int) -> Callable[[], Logprobs]:
-        """The logprobs of up to `prompt_rows` tokens of a prompt, and of the `count` likeliest."""
+        """The logprobs of up to `prompt_rows` tokens of prompts, and of the `count` likeliest."""
         size = self.prompt_rows if self._sizes else len(token_indices)
         inputs = _Score(_padded(token_indices, size, 0), _padded(target_cells, size, 0))
         self._graphs.run(self.scoring_graph(size), inputs)

@@ -22,7 +22,7 @@ def start_sampling(
 ) -> Callable[[], StepOutput]:
     """The result waits for the device. It may be called from another thread, and a step later."""
     step, counts = scheduled.step, scheduled.sample_counts
-    owed = _score_prompts(scheduled, head, table)
+    owed = _score_prompts(scheduled, head, table) if scheduled.scoring else []
     if scheduled.steady and not grammar:
         firsts = np.arange(len(counts))
         fetch = head.sample(firsts, scheduled.rows, step.starts + 1, None)
@@ -64,32 +64,37 @@ def _score_prompts(
     scheduled: Scheduled, head: LmHead, table: TokenTable
 ) -> list[tuple[Request, list[Any]]]:
     """Score this step's share of each prompt, and return the pieces of those that it finishes."""
-    step, finished = scheduled.step, []
+    step, finished, shares = scheduled.step, [], []
     for i in scheduled.scoring:
-        request = scheduled.requests[i]
-        pieces = request.prompt_pieces
-        assert pieces is not None
-        start, first_index = int(step.starts[i]), int(step.counts[:i].sum())
-        stop = min(start + int(step.counts[i]), request.prompt_len - 1)
-        for position in range(start, stop, head.prompt_rows):
-            positions = np.arange(position, min(position + head.prompt_rows, stop))
-            targets = table.cells_at(scheduled.rows[i], positions + 1)
-            count = request.params.prompt_logprobs or 0
-            pieces.append((positions, head.score(first_index + positions - start, targets, count)))
-        if scheduled.sample_counts[i]:
-            finished.append((request, pieces))
-            request.prompt_pieces = None
+        request, start = scheduled.requests[i], step.starts[i]
+        positions = np.arange(start, min(start + step.counts[i], request.prompt_len - 1))
+        indices = step.counts[:i].sum() + positions - start
+        targets = table.cells_at(request.row, positions + 1)
+        shares.append(np.array([np.full_like(positions, i), positions, indices, targets]))
+    rows = np.concatenate(shares, 1)
+    for start in range(0, rows.shape[1], head.prompt_rows):  # Prompts share each run of the head.
+        owners, positions, indices, targets = rows[:, start : start + head.prompt_rows]
+        requests = {i: scheduled.requests[i] for i in np.unique(owners).tolist()}
+        counts = [request.params.prompt_logprobs or 0 for request in requests.values()]
+        fetch = head.score(indices, targets, -1 if -1 in counts else max(counts))
+        for i, request in requests.items():
+            assert request.prompt_pieces is not None
+            own = (owners == i).nonzero()[0]
+            request.prompt_pieces.append((own, positions[own], fetch))
+    for request in [scheduled.requests[i] for i in scheduled.scoring if scheduled.sample_counts[i]]:
+        finished.append((request, request.prompt_pieces or []))
+        request.prompt_pieces = None
     return finished
 
 
 def _whole_prompt(
-    request: Request, pieces: list[tuple[Ints, Callable[[], Logprobs]]]
+    request: Request, pieces: list[tuple[Ints, Ints, Callable[[], Logprobs]]]
 ) -> TokenLogprobs:
     """A preempted request scores its prompt again, and the later pieces replace the earlier."""
     count, rows = request.params.prompt_logprobs or 0, {}
-    for positions, fetch in pieces:
+    for own, positions, fetch in pieces:
         logprobs = fetch()
-        for row, position in enumerate(positions.tolist()):
+        for row, position in zip(own.tolist(), positions.tolist(), strict=True):
             rows[position] = *logprobs.top(row, count), logprobs.ranks[row]
     if not rows:  # Nothing precedes the only token.
         ids = np.zeros((0, 1 + max(count, 0)), np.int32)

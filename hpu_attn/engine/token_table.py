@@ -42,7 +42,7 @@ class TokenTable:
     def by_row(self) -> Tensor:
         return self.cells.view(-1, self.width)
 
-    def cells_at(self, rows: Ints, positions: Ints) -> Ints:
+    def cells_at(self, rows: Ints | int, positions: Ints) -> Ints:
         return rows * self.width + positions
 
     def write(self, runs: Sequence[Run], graphs: GraphSet | Eager) -> None:

@@ -29,10 +29,11 @@ def submit(tiny_model):
 
 
 def refused(match):
-    """Of all errors, only this one becomes an HTTP 400 on every release of vLLM."""
+    """With an error that this release of vLLM answers with an HTTP 400."""
     from vllm.exceptions import VLLMValidationError
 
-    return pytest.raises(VLLMValidationError, match=match)
+    is_400 = ValueError if issubclass(VLLMValidationError, ValueError) else VLLMValidationError
+    return pytest.raises(is_400, match=match)
 
 
 FIELDS = {
