@@ -161,8 +161,8 @@ def test_a_greedy_step_sorts_nothing_and_its_logits_stay_on_the_device(monkeypat
     runner.forward()
     operators = measure(runner.sample).by_operator
     assert operators["matmul"] > 0 == operators["sort"] == operators["topk"]
-    [(tokens, logprobs)] = downloaded
-    assert (tokens.dim(), logprobs) == (1, None)
+    [[tokens]] = downloaded
+    assert tokens.dim() == 1
 
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=30), st.integers(1, 3), st.integers(0, 3))
