@@ -63,8 +63,8 @@ def test_placement_shortens_the_span_and_changes_no_token(engine, tiny_model, ca
     for defrag in ("true", "false"):
         flags = {"VLLM_DEFRAG": defrag, "VLLM_CONTIGUOUS_PA": "true", "HPU_ATTN_KERNEL": "portable"}
         with engine(model, flags, enable_prefix_caching=caching, max_num_seqs=3) as running:
-            for _ in range(3):  # Later rounds hit blocks that were displaced while cached.
-                check_greedy(running, model, PROMPTS)
+            for _ in range(2):  # The second round hits blocks that were displaced while cached.
+                check_greedy(running, model, sorted(PROMPTS, key=len, reverse=True))
             seen = counters(running)
             assert (seen["block_copies"] > 0) == (defrag == "true")
             assert (vllm_metric(running, "vllm:prefix_cache_hits") > 0) == caching
