@@ -12,13 +12,22 @@ if TYPE_CHECKING:
     from hpu_attn.cache.grouped import store_kv_block, store_kv_block_metadata
     from hpu_attn.cache.layout import CacheLayout
     from hpu_attn.cache.storage import KVCache
+    from hpu_attn.kernels.merging import merge_state
 
-__all__ = ["CacheLayout", "KVCache", "PagedAttention", "store_kv_block", "store_kv_block_metadata"]
+__all__ = [
+    "CacheLayout",
+    "KVCache",
+    "PagedAttention",
+    "merge_state",
+    "store_kv_block",
+    "store_kv_block_metadata",
+]
 
 _HOMES = {
     "CacheLayout": "cache.layout",
     "KVCache": "cache.storage",
     "PagedAttention": "attention",
+    "merge_state": "kernels.merging",
     "store_kv_block": "cache.grouped",
     "store_kv_block_metadata": "cache.grouped",
 }

@@ -1,17 +1,16 @@
 """Paged attention: `plan` on the host once per step, `run` on the device once per layer."""
 
 import logging
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from os import PathLike
-from typing import Any
+from typing import Any, Literal, overload
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from hpu_attn.cache.fp8 import fp8_max
-from hpu_attn.cache.layout import FP8, CacheLayout, check_tokens
+from hpu_attn.cache.layout import FP8, CacheLayout, check_alike, check_tokens
 from hpu_attn.cache.storage import KVCache
 from hpu_attn.device.registry import device_for, profile_for
 from hpu_attn.errors import InputError, positive_int
@@ -20,30 +19,14 @@ from hpu_attn.graphs.graph_set import GraphSet, WarmUpSummary
 from hpu_attn.kernels.arithmetic import arithmetic_for
 from hpu_attn.kernels.kernel import Kernel, Part, choose_kernel
 from hpu_attn.kernels.scoring import Scoring
-from hpu_attn.kernels.softmax import joined
-from hpu_attn.planning.batch import read_batch
+from hpu_attn.kernels.softmax import Attended, joined
+from hpu_attn.plan import Plan, plan_of
 from hpu_attn.planning.buckets.design import design_buckets
 from hpu_attn.planning.buckets.limits import Limits
 from hpu_attn.planning.planner import Planner
-from hpu_attn.planning.step_time import Shape, blocks_of
+from hpu_attn.planning.step_time import Shape
+from hpu_attn.planning.tables import Tables
 from hpu_attn.settings import Settings
-
-
-@dataclass(frozen=True, eq=False)
-class Plan:
-    """What one step reads. It serves every layer that has the same layout and window."""
-
-    path: str  # "gather" or "contiguous"
-    reason: str  # one sentence: what decided
-    blocks_read: int  # padding included: the sum of the next two
-    blocks_sliced: int  # read in place
-    blocks_gathered: int  # copied by id, as all of a prompt's are
-    _layout: CacheLayout = field(repr=False)
-    _window: int | None = field(repr=False)
-    _tokens: int = field(repr=False)
-    _parts: tuple[Part, ...] = field(repr=False)
-    # The query for each of the parts' tokens, and the reverse. None if the queries just come first.
-    _order: tuple[Tensor, Tensor] | None = field(repr=False)
 
 
 class PagedAttention:
@@ -100,7 +83,7 @@ class PagedAttention:
         arithmetic = arithmetic_for(self._device, self._settings.precision())
         self._kernel = Kernel(self.kernel, layout, self.num_heads, self._scoring, arithmetic)
         self._usual_dtype = torch.bfloat16 if layout.dtype == FP8 else layout.dtype
-        self._planner = Planner(self._profile, self._settings.contiguous, self._scoring.window)
+        self._planner = Planner(self._profile, self._settings.contiguous, None, self._kernel.costs)
         self._warmed: AttentionGraphs | None = None
         self._buckets: frozenset[Shape] = frozenset()
 
@@ -110,40 +93,65 @@ class PagedAttention:
         `block_tables` is a list of lists, or a padded array or tensor. `seq_lens` include the
         queries, whose keys and values must be written before `run`. `query_lens` default to ones.
         """
-        layout = self.layout
-        batch = read_batch(block_tables, seq_lens, query_lens, layout.num_blocks, layout.block_size)
-        step = self._planner.plan(batch)
-        device, tokens = self._device.torch_device, int(batch.query_lens.sum())
-        parts = tuple(Part.on(device, plan.shape, plan.index) for plan in step.parts)
-        read = sum(blocks_of(part.shape, layout.block_size) for part in parts)
-        sliced = sum(plan.shape.sliced for plan in step.decode)
-        for part in parts:
-            self._kernel.masks(part, self._usual_dtype)
-        order = None
-        if step.prompt or len(parts) > 1:
-            padded = np.concatenate([plan.token_indices for plan in step.parts])
-            if not np.array_equal(padded[:tokens], np.arange(tokens)):
-                both = padded.clip(min=0), padded.argsort()[-tokens:]
-                order = torch.from_numpy(both[0]).to(device), torch.from_numpy(both[1]).to(device)
-        facts = step.path, step.reason, read, sliced, read - sliced
-        return Plan(*facts, layout, self._scoring.window, tokens, parts, order)
+        size = self.layout.block_size
+        return self._plan(Tables.in_rows(block_tables, seq_lens, query_lens, size))
 
-    def run(self, query: Tensor, cache: KVCache, plan: Plan) -> Tensor:
-        """[tokens, heads, head_size] in and out, with the sequences' queries end to end."""
-        self._check(query, cache, plan)
-        if not plan._parts:
-            return torch.empty_like(query)
+    def plan_csr(
+        self, indptr: Any, indices: Any, last_page_len: Any, qo_indptr: Any = None
+    ) -> Plan:
+        """`plan` from page tables in CSR form.
+
+        Sequence i has the blocks `indices[indptr[i]:indptr[i + 1]]`, `last_page_len[i]` tokens in
+        the last of them, and `qo_indptr[i + 1] - qo_indptr[i]` queries, by default one.
+        """
+        size = self.layout.block_size
+        return self._plan(Tables.in_csr(indptr, indices, last_page_len, qo_indptr, size))
+
+    @overload
+    def run(
+        self,
+        query: Tensor,
+        cache: KVCache,
+        plan: Plan,
+        *,
+        out: Tensor | None = None,
+        return_lse: Literal[False] = False,
+    ) -> Tensor: ...
+
+    @overload
+    def run(
+        self,
+        query: Tensor,
+        cache: KVCache,
+        plan: Plan,
+        *,
+        out: Tensor | None = None,
+        return_lse: Literal[True],
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def run(
+        self,
+        query: Tensor,
+        cache: KVCache,
+        plan: Plan,
+        *,
+        out: Tensor | None = None,
+        return_lse: bool = False,
+    ) -> Any:
+        """[tokens, heads, head_size] in and out, with the sequences' queries end to end.
+
+        The result goes into `out`, if it is given. With `return_lse` the result is a pair, whose
+        second is each query's log-sum-exp: [tokens, heads], float32.
+        """
+        self._check(query, cache, plan, out)
         query = query.detach() if query.requires_grad else query
         if plan._order is None and len(plan._parts) == 1:
-            return self._run_part(query, cache, plan._parts[0])
-        if plan._order is not None:
-            query = query.index_select(0, plan._order[0])
-        outputs, start = [], 0
-        for part in plan._parts:
-            outputs.append(self._run_part(query[start : start + part.shape.tokens], cache, part))
-            start += part.shape.tokens
-        output = joined(outputs)
-        return output if plan._order is None else output.index_select(0, plan._order[1])
+            output, lse = self._run_part(query, cache, plan._parts[0], return_lse, out)
+        else:
+            output, lse = self._run_parts(query, cache, plan, return_lse)
+        if out is not None and output is not out:
+            output = out.copy_(output)
+        return (output, lse) if return_lse else output
 
     def warm_up(
         self,
@@ -153,11 +161,15 @@ class PagedAttention:
         max_model_len: int,
         max_num_batched_tokens: int = 2048,
         graphs: bool | None = None,
+        max_query_len: int | None = None,
+        return_lse: bool = False,
     ) -> WarmUpSummary:
         """Compile every shape within these limits, for each of `caches`, which stay unchanged.
 
         Later plans are padded to those shapes. `graphs` says whether to capture them; by default
         HPU_ATTN_GRAPHS decides, or else the device. An FP8 cache is warmed for bfloat16 queries.
+        `max_query_len` is the most queries of a sequence that decodes: one, and its drafts.
+        `return_lse` prepares for that argument of `run` with whole prompts too.
         """
         caches = list(caches) if isinstance(caches, Sequence) else [caches]
         for cache in caches:
@@ -169,6 +181,8 @@ class PagedAttention:
             max_num_batched_tokens,
             layout.num_blocks,
             layout.block_size,
+            1 if max_query_len is None else positive_int("max_query_len", max_query_len),
+            undeclared_drafts=max_query_len is None,
         )
         capture = settings.captures(device.graphs.by_default, graphs)
         buckets = design_buckets(limits, settings, self._profile)
@@ -178,12 +192,13 @@ class PagedAttention:
             return WarmUpSummary(0, 0, 0.0, 0)
         shapes = [*reversed(buckets.prompt), *reversed(buckets.decode)]
         most_tokens = max(shape.tokens for shape in shapes)
-        warmed = AttentionGraphs(GraphSet(device, settings, capture), self._kernel, most_tokens)
+        graph_set = GraphSet(device, settings, capture)
+        warmed = AttentionGraphs(graph_set, self._kernel, most_tokens, return_lse)
         budget = int(device.memory.state().free * settings.graph_reserved_mem)
         summary = warmed.graphs.warm_up(
             warmed.graphs_for(shapes, caches, self._usual_dtype), budget
         )
-        self._planner = Planner(self._profile, settings.contiguous, self._scoring.window, buckets)
+        self._planner = Planner(self._profile, settings.contiguous, buckets, self._kernel.costs)
         self._warmed, self._buckets = warmed, frozenset(shapes)
         return summary
 
@@ -192,15 +207,50 @@ class PagedAttention:
         """How often something was compiled after `warm_up`."""
         return self._warmed.graphs.late_compilations if self._warmed else 0
 
-    def _run_part(self, query: Tensor, cache: KVCache, part: Part) -> Tensor:
+    def _plan(self, tables: Tables) -> Plan:
+        layout, window = self.layout, self._scoring.window
+        step = self._planner.plan(tables.batch(layout.num_blocks, window))
+        plan = plan_of(step, tables, layout, window)
+        for part in plan._parts:
+            self._kernel.masks(part, self._usual_dtype)
+        return plan
+
+    def _run_parts(self, query: Tensor, cache: KVCache, plan: Plan, with_lse: bool) -> Attended:
+        if plan._order is not None:
+            query = query.index_select(0, plan._order[0])
+        results, start = [], 0
+        for part in plan._parts:
+            own = query[start : start + part.shape.tokens]
+            results.append(self._run_part(own, cache, part, with_lse, None))
+            start += part.shape.tokens
+        if plan._has_empty_rows or not results:
+            results.append(self._of_no_keys(query, int(plan._has_empty_rows)))
+
+        def in_order(pieces: list[Any]) -> Tensor:
+            whole = joined(pieces)
+            return whole if plan._order is None else whole.index_select(0, plan._order[1])
+
+        lse = in_order([result.lse for result in results]) if with_lse else None
+        return Attended(in_order([result.output for result in results]), lse)
+
+    def _of_no_keys(self, query: Tensor, tokens: int) -> Attended:
+        sinks = self._scoring.sinks
+        lse = query.new_full((tokens, self.num_heads), -math.inf, dtype=torch.float32)
+        output = query.new_zeros(tokens, *query.shape[1:])
+        return Attended(output, lse if sinks is None else torch.maximum(lse, sinks))
+
+    def _run_part(
+        self, query: Tensor, cache: KVCache, part: Part, with_lse: bool, out: Tensor | None
+    ) -> Attended:
         if self._warmed and part.shape in self._buckets:
-            return self._warmed.run(query, cache, part)
+            return self._warmed.run(query, cache, part, with_lse, out)
         padding = part.shape.tokens - len(query)
         if not padding:
-            return self._kernel.run(query, cache, [part])
-        # The plan comes from another layer, which was warmed up.
+            return self._kernel.attend(query, cache, part, with_lse)
+        # The last row is short, or the plan comes from another layer, which was warmed up.
         query = torch.cat([query, query.new_zeros(padding, *query.shape[1:])])
-        return self._kernel.run(query, cache, [part])[:-padding]
+        output, lse = self._kernel.attend(query, cache, part, with_lse)
+        return Attended(output[:-padding], None if lse is None else lse[:-padding])
 
     def _check_cache(self, cache: KVCache) -> None:
         if not isinstance(cache, KVCache):
@@ -208,7 +258,7 @@ class PagedAttention:
         if cache.layout != self.layout:
             raise InputError(f"The cache has another layout: {cache.layout}, not {self.layout}.")
 
-    def _check(self, query: Tensor, cache: KVCache, plan: Plan) -> None:
+    def _check(self, query: Tensor, cache: KVCache, plan: Plan, out: Tensor | None) -> None:
         self._check_cache(cache)
         if not isinstance(plan, Plan):
             raise InputError(f"plan must come from PagedAttention.plan, not {type(plan).__name__}.")
@@ -225,3 +275,5 @@ class PagedAttention:
         check_tokens("query", query, self.num_heads, self.layout)
         if len(query) != plan._tokens:
             raise InputError(f"query has {len(query)} tokens but the plan has {plan._tokens}.")
+        if out is not None:
+            check_alike("out", out, "query", query)

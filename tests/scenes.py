@@ -2,7 +2,7 @@
 
 import math
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from hypothesis import strategies as st
@@ -25,6 +25,9 @@ class Scene:
     block_size: int = 4
     dtype: torch.dtype = torch.float32
     shared_blocks: int = 0  # leading blocks that every sequence long enough has in common
+    forks: dict = field(
+        default_factory=dict
+    )  # by sequence: an earlier one, and their common blocks
     spare_blocks: int = 3
     options: dict = field(default_factory=dict)
     seed: int = 0
@@ -46,6 +49,11 @@ class Scene:
             kv[:, : shared * size] = prefix_kv[:, : shared * size]
             self.keys.append(key)
             self.values.append(value)
+        for child, (parent, blocks) in sorted(self.forks.items()):
+            blocks = min(blocks, self.seq_lens[child] // size, self.seq_lens[parent] // size)
+            self.tables[child][:blocks] = self.tables[parent][:blocks]
+            for dense in (self.keys, self.values):
+                dense[child][: blocks * size] = dense[parent][: blocks * size]
         self.queries = [self.random(n, self.heads) for n in self.query_lens]
 
     def random(self, *shape):
@@ -86,6 +94,22 @@ class Scene:
         dense = zip(self.queries, self.keys, self.values, strict=True)
         return torch.cat([dense_attention(*qkv, **self.options) for qkv in dense])
 
+    def expected_lse(self):
+        """[tokens, heads], written out in float64."""
+        options, rows = self.options, []
+        sinks = torch.as_tensor(options.get("sinks", [-math.inf] * self.heads)).double()
+        slopes = torch.as_tensor(options.get("alibi_slopes", [0] * self.heads)).double()
+        for query, key in zip(self.queries, self.keys, strict=True):
+            key = key.double().repeat_interleave(self.heads // self.kv_heads, 1)
+            for position, own in enumerate(query.double(), len(key) - len(query)):
+                seen = key[: position + 1][-options.get("sliding_window", len(key)) :]
+                logits = (seen * own).sum(-1) * options.get("scale", self.head_size**-0.5)
+                if cap := options.get("logit_softcap"):
+                    logits = cap * (logits / cap).tanh()
+                logits = logits - slopes * torch.arange(len(seen)).flip(0)[:, None]
+                rows.append(torch.logaddexp(logits.logsumexp(0), sinks))
+        return torch.stack(rows)
+
     def check(self, output):
         assert output.dtype == self.dtype
         tolerance = TOLERANCE[self.dtype]
@@ -121,3 +145,17 @@ def scenes(draw, dtypes=FLOATS, min_sequences=1, shared=True):
         options=draw(st.fixed_dictionaries({}, optional=options)),
         seed=draw(st.integers(0, 999)),
     )
+
+
+@st.composite
+def forking_scenes(draw, dtypes=FLOATS):
+    """Sequences with few queries, whose prefixes form a forest."""
+    scene, size = draw(scenes(dtypes, shared=False)), draw(st.sampled_from([1, 3, 16]))
+    seq_lens = draw(st.lists(st.integers(1, 9 * size), min_size=2, max_size=9))
+    most = draw(st.sampled_from([1, 1, 4, 20]))
+    forks = {
+        child: (draw(st.integers(0, child - 1)), draw(st.sampled_from([9, 9, 2, 0])))
+        for child in range(1, len(seq_lens))
+    }
+    query_lens = [draw(st.integers(1, min(most, n))) for n in seq_lens]
+    return replace(scene, seq_lens=seq_lens, query_lens=query_lens, block_size=size, forks=forks)

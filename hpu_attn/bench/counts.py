@@ -97,7 +97,7 @@ def decode() -> Iterator[Row]:
 def warmed_decode(limits: Limits, profile: Profile) -> Iterator[Row]:
     """The same over seeded compact steps, with the padding of each side's default buckets."""
     steps, theirs = np.stack(decode_steps(limits), 1), peer.installed_flat_pa()
-    buckets = design_buckets(limits, Settings(), profile).decode
+    buckets = [x for x in design_buckets(limits, Settings(), profile).decode if not x.shared]
     for path in ("contiguous", "gather"):
         sliced = path == "contiguous"
         ours = [shape for shape in buckets if not (shape.gathered if sliced else shape.sliced)]
@@ -113,7 +113,7 @@ def warmed_decode(limits: Limits, profile: Profile) -> Iterator[Row]:
 
 def prefill(limits: Limits, profile: Profile) -> Iterator[Row]:
     """Multiplications over the needed ones, in the default buckets, at 32/8 heads."""
-    planner = Planner(profile, None, None, design_buckets(limits, Settings(), profile))
+    planner = Planner(profile, None, design_buckets(limits, Settings(), profile))
     for count, queries, context in _PROMPTS:
         if (
             count * queries <= limits.max_num_batched_tokens

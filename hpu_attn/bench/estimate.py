@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from hpu_attn.bench.decode import sweep_cases, sweep_row
 from hpu_attn.bench.results import Row, Timing
 from hpu_attn.bench.workload import BLOCK_SIZE
-from hpu_attn.planning.batch import read_batch
 from hpu_attn.planning.planner import Planner
+from hpu_attn.planning.tables import read_batch
 from hpu_attn.profiles import Profile
 
 

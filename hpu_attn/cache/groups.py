@@ -1,7 +1,8 @@
-"""A model's KV cache: a list of groups of layers, each with its own spec."""
+"""A model's KV cache: which layers share a plan, and which share memory."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -28,18 +29,39 @@ class CacheSpec:
 
 @dataclass(frozen=True)
 class CacheGroup:
-    spec: CacheSpec
-    caches: Mapping[str, KVCache]  # by layer
+    """Layers that have one block table and one window, and so one plan."""
+
+    table: int  # which of a sequence's block tables
+    window: int | None
+    layers: tuple[str, ...]
 
 
-def allocate_groups(
-    specs: Mapping[str, CacheSpec], num_blocks: int, device: torch.device, profile: Profile
-) -> list[CacheGroup]:
-    """One group for each distinct spec among the layers'."""
-    groups = []
-    for spec in dict.fromkeys(specs.values()):
+def can_share_caches(specs: Mapping[str, CacheSpec]) -> bool:
+    """Whether any layer could use a block that another has freed."""
+    return len({replace(spec, window=None) for spec in specs.values()}) == 1
+
+
+def groups_of(specs: Mapping[str, CacheSpec], tables: Sequence[Sequence[str]]) -> list[CacheGroup]:
+    """`tables` lists the layers of each block table. The widest window comes first."""
+    groups = [
+        CacheGroup(table, window, tuple(name for name in layers if specs[name].window == window))
+        for table, layers in enumerate(tables)
+        for window in dict.fromkeys(specs[name].window for name in layers)
+    ]
+    return sorted(groups, key=lambda group: -(group.window or math.inf))
+
+
+def allocate_caches(
+    specs: Mapping[str, CacheSpec],
+    tables: Sequence[Sequence[str]],
+    num_blocks: int,
+    device: torch.device,
+    profile: Profile,
+) -> dict[str, KVCache]:
+    """By layer. No block id is in two tables at once, so the i-th layers of all have one cache."""
+    places = {name: i for layers in tables for i, name in enumerate(layers)}
+    caches = {}
+    for place, spec in {places[name]: spec for name, spec in specs.items()}.items():
         sizes = num_blocks, spec.block_size, spec.num_kv_heads, spec.head_size
-        layout = CacheLayout(*sizes, spec.dtype, device)
-        layers = (name for name, own in specs.items() if own == spec)
-        groups.append(CacheGroup(spec, {name: KVCache(layout, profile=profile) for name in layers}))
-    return groups
+        caches[place] = KVCache(CacheLayout(*sizes, spec.dtype, device), profile=profile)
+    return {name: caches[places[name]] for name in specs}

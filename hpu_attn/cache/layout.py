@@ -1,7 +1,9 @@
 """The geometry of a cache, and the check that a tensor suits it."""
 
+import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from hpu_attn.device.registry import device_for
@@ -61,6 +63,15 @@ def check_tokens(name: str, tensor: object, heads: int, layout: CacheLayout) -> 
         )
 
 
+def check_alike(name: str, tensor: object, model_name: str, model: torch.Tensor) -> None:
+    """Refuse anything but a tensor of the model's shape, dtype and device."""
+    if not isinstance(tensor, torch.Tensor):
+        raise InputError(f"{name} must be a tensor, not {type(tensor).__name__}.")
+    for fact in ("shape", "dtype", "device"):
+        if (own := getattr(tensor, fact)) != (needed := getattr(model, fact)):
+            raise InputError(f"{name} has {fact} {own} but {model_name} has {needed}.")
+
+
 def check_indices(name: str, tensor: object, dtypes: tuple[torch.dtype, ...]) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise InputError(f"{name} must be a tensor, not {type(tensor).__name__}.")
@@ -69,3 +80,10 @@ def check_indices(name: str, tensor: object, dtypes: tuple[torch.dtype, ...]) ->
             f"{name} has shape {list(tensor.shape)} and dtype {tensor.dtype} but must have one "
             f"dimension and be {' or '.join(map(str, dtypes))}."
         )
+
+
+def as_number(value: object) -> object:
+    """A tensor or array of one element as that number, such as a checkpoint's scale."""
+    if isinstance(value, torch.Tensor | np.ndarray) and math.prod(value.shape) == 1:
+        return value.item()
+    return value

@@ -1,14 +1,14 @@
-"""Copies whole blocks within a cache, in a few fixed shapes so that graphs can hold it."""
+"""Lists of block copies, in a few fixed shapes so that graphs can hold them."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from hpu_attn.cache.storage import KVCache
+from hpu_attn.errors import InputError
 from hpu_attn.planning.batch import Ints
 from hpu_attn.planning.placement import Moves
+from hpu_attn.planning.tables import integers
 
 MOVE_SIZES = (2, 8, 32)  # Even, so that no swap is cut in two.
 
@@ -18,15 +18,26 @@ def in_fixed_sizes(moves: Moves, scratch_block: int) -> Iterator[Ints]:
     for start in range(0, len(moves.sources), MOVE_SIZES[-1]):
         run = np.array(moves)[:, start : start + MOVE_SIZES[-1]]
         size = next(size for size in MOVE_SIZES if size >= run.shape[1])
-        padded = np.full((2, size), scratch_block)
-        padded[:, : run.shape[1]] = run
-        yield padded.ravel()
+        yield _padded(run, size, scratch_block)
 
 
-def copy_blocks(cache: KVCache, run: Tensor) -> None:
-    """All sources are read before any target is written, so two blocks can swap."""
-    size = cache.layout.block_size
-    slots = run.view(2, -1, 1) * size + torch.arange(size, device=run.device)
-    sources, targets = slots[0].flatten(), slots[1].flatten()
-    for stored in (cache.key, cache.value):
-        cache.device.ops.move_rows(stored, targets, sources)
+def checked_run(sources: Any, targets: Any, num_blocks: int) -> Ints:
+    """A caller's copies as one run, padded to a power of two so that a card compiles few."""
+    ids = {"sources": integers("sources", sources, 1), "targets": integers("targets", targets, 1)}
+    if (count := len(ids["sources"])) != len(ids["targets"]):
+        raise InputError(f"sources has {count} blocks but targets has {len(ids['targets'])}.")
+    for name, own in ids.items():
+        if (wrong := (own < 0) | (own >= num_blocks)).any():
+            raise InputError(
+                f"{name}[{wrong.argmax()}]={own[wrong.argmax()]} is out of range for a cache of "
+                f"{num_blocks} blocks."
+            )
+    if (writes := np.bincount(ids["targets"], minlength=1)).max() > 1:
+        raise InputError(f"targets has block {writes.argmax()} more than once.")
+    return _padded(np.array([*ids.values()]), 1 << max(count - 1, 0).bit_length(), num_blocks)
+
+
+def _padded(run: Ints, size: int, scratch_block: int) -> Ints:
+    padded = np.full((2, size), scratch_block)
+    padded[:, : run.shape[1]] = run
+    return padded.ravel()

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from hpu_attn.cache.fp8 import fp8_max, quantise
 from hpu_attn.cache.grouped import is_compiled, store_kv_block, store_kv_block_metadata
-from hpu_attn.cache.layout import FP8, CacheLayout, check_indices, check_tokens
+from hpu_attn.cache.layout import FP8, CacheLayout, as_number, check_indices, check_tokens
+from hpu_attn.cache.moves import checked_run
 from hpu_attn.device.graphs import readable_on_host
 from hpu_attn.device.registry import device_for, profile_for
 from hpu_attn.errors import InputError, positive_float
-from hpu_attn.planning.batch import integers
+from hpu_attn.planning.tables import integers
 from hpu_attn.profiles import Profile
 from hpu_attn.settings import Settings
 
@@ -35,19 +36,19 @@ class KVCache:
         self,
         layout: CacheLayout,
         *,
-        key_scale: float = 1.0,
-        value_scale: float = 1.0,
+        key_scale: float | Tensor = 1.0,
+        value_scale: float | Tensor = 1.0,
         profile: Profile | str | PathLike[str] | None = None,
     ) -> None:
         self.layout = layout
-        self.key_scale = positive_float("key_scale", key_scale)
-        self.value_scale = positive_float("value_scale", value_scale)
+        self.key_scale = positive_float("key_scale", as_number(key_scale))
+        self.value_scale = positive_float("value_scale", as_number(value_scale))
         self.device = device_for(layout.device)
         self._fp8_max = None
         if layout.dtype == FP8:
             settings = Settings.from_env() if profile is None else Settings()
             self._fp8_max = fp8_max(profile_for(self.device, settings, profile))
-        elif (key_scale, value_scale) != (1, 1):
+        elif (self.key_scale, self.value_scale) != (1, 1):
             raise InputError(
                 f"key_scale={key_scale} and value_scale={value_scale} apply only to an FP8 cache, "
                 f"not to {layout.dtype}."
@@ -75,6 +76,22 @@ class KVCache:
         scratch = self.layout.num_slots
         slots = torch.where((slots >= 0) & (slots < scratch), slots, scratch)
         self.store(key.detach(), value.detach(), slots)
+
+    def copy_blocks(self, sources: Any, targets: Any) -> None:
+        """Copy block `sources[i]` onto block `targets[i]`, as for a fork of a sequence.
+
+        All sources are read before any target is written, so two blocks can swap.
+        """
+        run = checked_run(sources, targets, self.layout.num_blocks)
+        self.move(torch.from_numpy(run).to(self.layout.device))
+
+    def move(self, run: Tensor) -> None:
+        """`copy_blocks` without the checks. `run` is the sources and then the targets."""
+        size = self.layout.block_size
+        slots = run.view(2, -1, 1) * size + torch.arange(size, device=run.device)
+        sources, targets = slots[0].flatten(), slots[1].flatten()
+        for stored in (self.key, self.value):
+            self.device.ops.move_rows(stored, targets, sources)
 
     def store(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
         """`write` without the checks, which is what a graph holds.

@@ -30,12 +30,12 @@ int attend(int64_t dtype, Problem problem, Kernel kernel) try {
 
 // What decode and prefill both take. A window or softcap of 0 is none.
 #define PARAMETERS                                                                                  \
-  void *out, const void *query, const void *key, const void *value, const float *slopes,            \
-      const float *sinks, int64_t dtype, int64_t tokens, int64_t heads, int64_t size,               \
-      int64_t kv_heads, int64_t window, float scale, float softcap, float value_scale,              \
-      int64_t threads, int64_t narrow
+  void *out, float *lse, const void *query, const void *key, const void *value,                     \
+      const float *slopes, const float *sinks, int64_t dtype, int64_t tokens, int64_t heads,        \
+      int64_t size, int64_t kv_heads, int64_t window, float scale, float softcap,                   \
+      float value_scale, int64_t threads, int64_t narrow
 #define PROBLEM                                                                                     \
-  Problem{out, query, key, value, slopes, sinks, tokens, heads, size, kv_heads, window, scale,      \
+  Problem{out, lse, query, key, value, slopes, sinks, tokens, heads, size, kv_heads, window, scale, \
           softcap, value_scale, threads, narrow != 0}
 
 extern "C" {
@@ -49,8 +49,10 @@ int supports_avx2() {
 }
 
 int decode(PARAMETERS, const int64_t* gathered_blocks, const int64_t* rows, const int64_t* query_offsets,
-           int64_t sliced, int64_t entries, int64_t queries, int64_t block_size) {
-  const DecodeIndex index{gathered_blocks, rows, query_offsets, sliced, entries, queries, block_size};
+           const int64_t* shared_blocks, const int64_t* shared_offsets, int64_t sliced, int64_t entries,
+           int64_t queries, int64_t shared, int64_t block_size) {
+  const DecodeIndex index{gathered_blocks, rows, query_offsets, sliced, entries, queries, block_size,
+                          {shared_blocks, shared_offsets, shared, block_size}};
   return attend(dtype, PROBLEM, [&](const Problem& p, auto x) { run_decode<decltype(x)>(p, index); });
 }
 

@@ -1,8 +1,11 @@
 // Decode: one pass over K and V in the order that they lie in memory, all heads of a slot at once.
 // Memory sets the pace, so each tile of slots is prefetched while the one before is computed.
+// A row's further queries are so many more heads of each KV head.
 #pragma once
 
-#include "problem.h"
+#include <optional>
+
+#include "shared.h"
 
 namespace {
 
@@ -10,9 +13,10 @@ namespace {
 struct DecodeIndex {
   const int64_t *gathered_blocks, *rows, *query_offsets;
   int64_t sliced, entries, queries, block_size;
+  SharedIndex shared;
 };
 
-// Consecutive slots that one query sees, and how far the first of them lies behind the query.
+// Consecutive slots that a row sees, and how far the first of them lies behind its first query.
 struct Tile { int64_t slot, count, distance; };
 
 // Requests the next tile's cache lines a few at a time, between the sums.
@@ -26,13 +30,15 @@ struct Prefetcher {
   }
 };
 
-// A running softmax for all heads of one query: [row_max, row_sum] per head, then the weighted values.
-struct Running {
-  float *row_max, *row_sum, *values;
-  Running(const Problem& p, float* memory)
-      : row_max(memory), row_sum(row_max + round_up(p.heads, W)), values(row_sum + round_up(p.heads, W)) {}
-  static int64_t floats(const Problem& p) {
-    return 2 * round_up(p.heads, W) + p.heads * p.padded_size();
+// A row's heads are in this order: by KV head, by query, and within the group.
+struct Row {
+  int64_t token, queries;  // its first token, and how many of its tokens are real
+
+  template <class Visit>
+  void for_heads(const Problem& p, Visit visit) const {
+    for (int64_t g = 0, i = 0; g < p.kv_heads; ++g)
+      for (int64_t q = 0; q < queries; ++q)
+        for (int64_t head = g * p.group(); head < (g + 1) * p.group(); ++head) visit(i++, q, head);
   }
 };
 
@@ -41,18 +47,18 @@ class Decoder {
  public:
   static constexpr int kMostSlots = 64;
 
-  explicit Decoder(const Problem& problem)
-      : p(problem), width(round_up(p.heads, W)), size(p.padded_size()), stride(p.slot_size()),
-        query(p.heads * size), spare(size), slopes(width), weights((kMostSlots + 8) * width) {
-    while ((2 << slowdown) <= (p.group() + 3) / 4 && slowdown < 3) ++slowdown;
-    if (p.slopes) std::copy_n(p.slopes, p.heads, &slopes[0]);
-  }
+  Decoder(const Problem& problem, int64_t queries)
+      : p(problem), size(p.padded_size()), stride(p.slot_size()), width(round_up(p.heads * queries, W)),
+        query(width * size), spare(size), slopes(width), later(width), weights((kMostSlots + 8) * width) {}
 
-  void run(int64_t row, const Tile* tile, const Tile* end, Running state) {
-    for (int64_t h = 0; h < p.heads; ++h)
-      to_lanes<T>(p.query_row(row, h, spare), p.size, query + h * size);
-    std::fill_n(state.row_max, width, kLowest);
-    std::fill_n(state.row_sum, Running::floats(p) - width, 0.f);
+  void run(const Row& row, const Tile* tile, const Tile* end, Partials& state) {
+    queries = row.queries, width = round_up(p.heads * queries, W);
+    for (slowdown = 0; (2 << slowdown) <= (p.group() * queries + 3) / 4 && slowdown < 3;) ++slowdown;
+    row.for_heads(p, [&](int64_t i, int64_t q, int64_t head) {
+      to_lanes<T>(p.query_row(row.token + q, head, spare), p.size, query + i * size);
+      slopes[i] = p.slopes ? p.slopes[head] : 0, later[i] = q;
+    });
+    state.clear(p.heads * queries);
     const T *key = static_cast<const T*>(p.key), *value = static_cast<const T*>(p.value);
     for (; tile != end; ++tile) {
       const Tile& next = tile + 1 != end ? tile[1] : *tile;
@@ -61,7 +67,9 @@ class Decoder {
       for_head_groups([&](auto heads, int64_t head, int64_t offset) {
         score<heads()>(keys + offset, tile->count, head);
       });
-      update_softmax(*tile, state);
+      const bool all_visible = tile->distance + 1 >= tile->count && tile->distance + queries <= p.window;
+      if (all_visible) update_softmax<false>(*tile, state);
+      else update_softmax<true>(*tile, state);
       ahead = lines_of(key, next);
       for_head_groups([&](auto heads, int64_t head, int64_t offset) {
         weigh<heads()>(values + offset, tile->count, head, state.values + head * size);
@@ -78,7 +86,7 @@ class Decoder {
   // Up to four query heads share each load of their KV head.
   template <class Visit>
   INLINE void for_head_groups(Visit visit) {
-    const int64_t group = p.group();
+    const int64_t group = p.group() * queries;
     for (int64_t g = 0; g < p.kv_heads; ++g)
       for (int64_t r = 0; r < group; r += 4) {
         const int64_t head = g * group + r, offset = g * p.size;
@@ -130,15 +138,17 @@ class Decoder {
   }
 
   // Turns the products into weights. The lanes are heads, so nothing is reduced across a vector.
-  void update_softmax(const Tile& tile, Running state) {
+  template <bool Masked>
+  void update_softmax(const Tile& tile, Partials& state) {
     const Problem p = this->p;
     const int64_t width = this->width, count = tile.count;
     for (int64_t h = 0; h < width; h += W) {
       float* column = weights + h;
       const Vec before = load(state.row_max + h), slope = load(slopes + h);
-      Vec row_max = before, row_sum = {}, back = splat(-tile.distance);
+      Vec row_max = before, row_sum = {}, back = splat(-tile.distance) - load(later + h);
       for (int64_t s = 0; s < count; ++s, back += 1.f) {
-        const Vec logit = p.logit(load(column + s * width), slope * back);
+        Vec logit = p.logit(load(column + s * width), slope * back);
+        if (Masked) logit = (back <= 0.f) & (back > -float(p.window)) ? logit : splat(-INFINITY);
         store(column + s * width, logit);
         row_max = larger(row_max, logit);
       }
@@ -150,7 +160,7 @@ class Decoder {
       const Vec kept = exp_negative(before - row_max);
       store(state.row_max + h, row_max);
       store(state.row_sum + h, load(state.row_sum + h) * kept + row_sum);
-      for (int64_t i = 0; i < std::min<int64_t>(W, p.heads - h); ++i)
+      for (int64_t i = 0; i < std::min<int64_t>(W, p.heads * queries - h); ++i)
         if (kept[i] != 1.f)
           for (float *v = state.values + (h + i) * size, *end = v + size; v < end; v += W)
             store(v, load(v) * kept[i]);
@@ -202,96 +212,109 @@ class Decoder {
   }
 
   const Problem& p;
-  const int64_t width, size, stride;
-  Floats query, spare, slopes, weights;
+  const int64_t size, stride;
+  int64_t width, queries = 1;
+  Floats query, spare, slopes, later, weights;  // `later`: by how much a head's query follows the first
   Prefetcher ahead{};
   int slowdown = 0;
 };
 
-// Each query's tiles, oldest first, so that a result does not depend on the path or on where the
-// blocks lie. Query i has tiles [starts[i], starts[i + 1]).
-void list_tiles(const Problem& p, const DecodeIndex& index, int64_t most, std::vector<Tile>& tiles,
-                std::vector<int64_t>& starts) {
-  struct Read { int64_t token, offset, block; };
+// Each row's tiles, oldest first, so that a result does not depend on the path or on where the
+// blocks lie. Row i has tiles [starts[i], starts[i + 1]).
+void list_tiles(const Problem& p, const DecodeIndex& index, int64_t most, std::vector<Row>& rows,
+                std::vector<Tile>& tiles, std::vector<int64_t>& starts) {
+  for (int64_t token = 0; token < p.tokens; token += index.queries) rows.push_back({token, 0});
+  struct Read { int64_t row, offset, block; };
   std::vector<Read> reads;
-  for (int64_t e = 0; e < index.entries; ++e)
-    for (int64_t q = 0; q < index.queries; ++q)
-      if (const int64_t offset = index.query_offsets[e * index.queries + q]; offset >= 0)
-        reads.push_back({index.rows[e] * index.queries + q, offset,
-                         e < index.sliced ? e : index.gathered_blocks[e - index.sliced]});
-  auto earlier = [](const Read& a, const Read& b) { return a.token != b.token ? a.token < b.token : a.offset > b.offset; };
+  for (int64_t e = 0; e < index.entries; ++e) {
+    const int64_t* offsets = index.query_offsets + e * index.queries;
+    int64_t last = index.queries - 1;  // A row's last real query sees each of its blocks.
+    while (last >= 0 && offsets[last] < 0) --last;
+    if (last < 0) continue;
+    rows[index.rows[e]].queries = last + 1;
+    reads.push_back({index.rows[e], offsets[last] - last, e < index.sliced ? e : index.gathered_blocks[e - index.sliced]});
+  }
+  for (int64_t token = 0; token < p.tokens; ++token)
+    for (int64_t block = 0; block < index.shared.count; ++block)
+      if (index.shared.offset(token, block) >= 0) {
+        Row& row = rows[token / index.queries];
+        row.queries = std::max(row.queries, token - row.token + 1);
+        break;
+      }
+  auto earlier = [](const Read& a, const Read& b) { return a.row != b.row ? a.row < b.row : a.offset > b.offset; };
   if (!std::is_sorted(reads.begin(), reads.end(), earlier)) std::sort(reads.begin(), reads.end(), earlier);
-  starts.assign(p.tokens + 1, 0);
-  for (const auto& [token, offset, block] : reads) {
-    const int64_t stop = std::min(index.block_size, offset + 1);
+  starts.assign(rows.size() + 1, 0);
+  for (const auto& [row, offset, block] : reads) {
+    const int64_t stop = std::min(index.block_size, offset + rows[row].queries);
     for (int64_t s = std::max<int64_t>(0, offset + 1 - p.window); s < stop; s += most) {
       tiles.push_back({block * index.block_size + s, std::min(most, stop - s), offset - s});
-      ++starts[token + 1];
+      ++starts[row + 1];
     }
   }
-  for (int64_t i = 0; i < p.tokens; ++i) starts[i + 1] += starts[i];
+  for (size_t i = 0; i < rows.size(); ++i) starts[i + 1] += starts[i];
 }
 
-// Merges a query's `count` running softmaxes, which lie end to end, into its output.
+// Merges a row's `count` states, and what its tokens have of the shared blocks, into its output.
 template <class T>
-void finish_row(const Problem& p, int64_t row, float* states, int64_t count, float* spare) {
-  const int64_t floats = Running::floats(p), size = p.padded_size();
-  const Running first(p, states);
-  for (int64_t h = 0; h < p.heads; ++h) {
-    float row_max = first.row_max[h], row_sum = first.row_sum[h], *values = first.values + h * size;
-    for (int64_t i = 1; i < count; ++i) {
-      const Running other(p, states + i * floats);
-      const float both = std::max(row_max, other.row_max[h]);
-      const float a = std::exp(row_max - both), b = std::exp(other.row_max[h] - both);
-      for (int64_t d = 0; d < size; ++d) values[d] = values[d] * a + other.values[h * size + d] * b;
-      row_sum = row_sum * a + other.row_sum[h] * b, row_max = both;
-    }
-    const float factor = p.normaliser(h, row_max, row_sum);
-    from_lanes<T>(values, p.size, factor, spare);
-    p.write_row(row, h, spare);
-  }
+void finish_row(const Problem& p, const Row& row, Partials* states, int64_t count, Partials* shared, float* spare) {
+  row.for_heads(p, [&](int64_t i, int64_t q, int64_t head) {
+    const Partial total = states->at(i);
+    auto add = [&](Partial x) { total.add(*x.row_max, *x.row_sum, x.values, 1, p.padded_size()); };
+    for (int64_t other = 1; other < count; ++other) add(states[other].at(i));
+    if (shared) add(shared->at((row.token + q) * p.heads + head));
+    from_lanes<T>(total.values, p.size, p.finish(row.token + q, head, *total.row_max, *total.row_sum), spare);
+    p.write_row(row.token + q, head, spare);
+  });
 }
 
 template <class T>
 void run_decode(const Problem& p, const DecodeIndex& index) {
   constexpr int64_t kTileBytes = 16384, kLeastTaskBytes = 262144;
-  const int64_t slot_bytes = p.slot_size() * sizeof(T);
+  const int64_t slot_bytes = p.slot_size() * sizeof(T), size = p.padded_size();
   const int64_t tile_slots = std::clamp<int64_t>(kTileBytes / slot_bytes / 8 * 8, 16, Decoder<T>::kMostSlots);
+  std::vector<Row> rows;
   std::vector<Tile> tiles;
   std::vector<int64_t> starts;
-  list_tiles(p, index, tile_slots, tiles, starts);
+  list_tiles(p, index, tile_slots, rows, tiles, starts);
+  std::optional<Partials> of_shared;
+  if (index.shared.count) read_shared<T>(p, index.shared, of_shared.emplace(p.tokens * p.heads, size));
+  Partials* shared = of_shared ? &*of_shared : nullptr;
 
-  // A query that is more than a small share of the work is cut up, so that all threads help.
+  // A row that is more than a small share of the work is cut up, so that all threads help.
   const int64_t least = kLeastTaskBytes / (std::min(tile_slots, index.block_size) * slot_bytes) + 1;
   const int64_t share = std::max<int64_t>(least, tiles.size() / (p.threads > 1 ? 4 * p.threads : 1));
-  struct Task { int64_t row, begin, end, state; };  // state -1: the task is the whole query
+  struct Task { int64_t row, begin, end, state; };  // state -1: the task is the whole row
   struct Cut { int64_t row, state, count; };
   std::vector<Task> tasks;
   std::vector<Cut> cuts;
-  int64_t states = 0;
-  for (int64_t row = 0; row < p.tokens; ++row) {
+  std::vector<Partials> states;
+  for (int64_t row = 0; row < int64_t(rows.size()); ++row) {
+    for (int64_t q = rows[row].queries; q < index.queries; ++q) p.write_zeros(rows[row].token + q);
     const int64_t begin = starts[row], count = starts[row + 1] - begin;
-    const int64_t pieces = round_up(count, share) / share;
-    if (pieces == 0) p.write_zeros(row);
-    if (pieces > 1) cuts.push_back({row, states, pieces});
-    for (int64_t i = 0; i < pieces; ++i)
-      tasks.push_back({row, begin + count * i / pieces, begin + count * (i + 1) / pieces, pieces > 1 ? states++ : -1});
+    const int64_t pieces = std::max<int64_t>(rows[row].queries > 0, round_up(count, share) / share);
+    if (pieces > 1) cuts.push_back({row, int64_t(states.size()), pieces});
+    for (int64_t i = 0; i < pieces; ++i) {
+      tasks.push_back({row, begin + count * i / pieces, begin + count * (i + 1) / pieces, pieces > 1 ? int64_t(states.size()) : -1});
+      if (pieces > 1) states.emplace_back(p.heads * rows[row].queries, size);
+    }
   }
 
   struct Worker {
     Decoder<T> decoder;
-    Floats state, spare;
-    explicit Worker(const Problem& p) : decoder(p), state(Running::floats(p)), spare(p.size) {}
+    Partials state;
+    Floats spare;
+    Worker(const Problem& p, int64_t queries)
+        : decoder(p, queries), state(p.heads * queries, p.padded_size()), spare(p.size) {}
   };
-  Floats shared(states * Running::floats(p)), spare(p.size);
-  run_tasks<Worker>(p, tasks.size(), [&](Worker& worker, int64_t i) {
+  Floats spare(p.size);
+  auto run = [&](Worker& worker, int64_t i) {
     const Task& task = tasks[i];
-    float* state = task.state < 0 ? worker.state : shared + task.state * Running::floats(p);
-    worker.decoder.run(task.row, tiles.data() + task.begin, tiles.data() + task.end, Running(p, state));
-    if (task.state < 0) finish_row<T>(p, task.row, state, 1, worker.spare);
-  });
-  for (const Cut& cut : cuts)
-    finish_row<T>(p, cut.row, shared + cut.state * Running::floats(p), cut.count, spare);
+    Partials& state = task.state < 0 ? worker.state : states[task.state];
+    worker.decoder.run(rows[task.row], tiles.data() + task.begin, tiles.data() + task.end, state);
+    if (task.state < 0) finish_row<T>(p, rows[task.row], &state, 1, shared, worker.spare);
+  };
+  run_tasks<Worker>(p, tasks.size(), run, index.queries);
+  for (const Cut& cut : cuts) finish_row<T>(p, rows[cut.row], &states[cut.state], cut.count, shared, spare);
 }
 
 }  // namespace

@@ -12,7 +12,8 @@ constexpr float kLowest = -3e38f;  // finite, so that row_max - row_max is 0
 
 struct Problem {
   void* out;               // [tokens, heads, size]
-  const void* query;       // the same
+  float* lse;              // [tokens, heads]
+  const void* query;       // as the output
   const void *key, *value; // [slots, kv_heads, size]
   const float *slopes, *sinks;  // [heads] or null
   int64_t tokens, heads, size, kv_heads, window;
@@ -41,6 +42,7 @@ struct Problem {
   void write_zeros(int64_t token) const {
     const int64_t bytes = heads * size * (narrow ? 2 : 4);
     std::memset(static_cast<char*>(out) + token * bytes, 0, bytes);
+    std::fill_n(lse + token * heads, heads, 0.f);
   }
 
   // `bias` is ALiBi's, which comes after the cap.
@@ -49,21 +51,56 @@ struct Problem {
     return product * scale + bias;
   }
 
-  // What turns a head's weighted values into its output.
-  float normaliser(int64_t head, float row_max, float row_sum) const {
-    if (sinks) row_sum += std::exp(sinks[head] - row_max);
+  // Writes the log-sum-exp, and returns what turns the head's weighted values into its output.
+  float finish(int64_t token, int64_t head, float row_max, float row_sum) const {
+    float total = row_max + std::log(row_sum);
+    if (sinks) {
+      const float larger = std::max(total, sinks[head]);
+      total = larger + std::log(std::exp(total - larger) + std::exp(sinks[head] - larger));
+      row_sum += std::exp(sinks[head] - row_max);
+    }
+    lse[token * heads + head] = total;
     return value_scale / row_sum;
   }
 };
 
+// One head's softmax over some of its keys. The weighted values are in the lanes' order.
+struct Partial {
+  float *row_max, *row_sum, *values;
+
+  void add(float other_max, float other_sum, const float* other, int64_t pitch, int64_t size) const {
+    const float both = std::max(*row_max, other_max);
+    const float a = std::exp(*row_max - both), b = std::exp(other_max - both);
+    for (int64_t d = 0; d < size; ++d) values[d] = values[d] * a + other[d * pitch] * b;
+    *row_sum = *row_sum * a + other_sum * b, *row_max = both;
+  }
+};
+
+// The partials of so many heads, which begin with no key.
+class Partials {
+ public:
+  Partials(int64_t heads, int64_t size)
+      : row_max(round_up(heads, W)), row_sum(round_up(heads, W)), values(heads * size), size(size) {
+    std::fill_n(&row_max[0], round_up(heads, W), kLowest);
+  }
+  void clear(int64_t count) {
+    std::fill_n(&row_max[0], round_up(count, W), kLowest), std::fill_n(&row_sum[0], round_up(count, W), 0.f);
+    std::fill_n(&values[0], count * size, 0.f);
+  }
+  Partial at(int64_t head) { return {row_max + head, row_sum + head, values + head * size}; }
+
+  Floats row_max, row_sum, values;
+  int64_t size;
+};
+
 // Runs tasks 0..count on up to `threads` threads, each of which takes the next task as it falls
 // free. The workers are made beforehand, since an exception must not leave an OpenMP region.
-template <class Worker, class Run>
-void run_tasks(const Problem& problem, int64_t count, Run run) {
+template <class Worker, class Run, class... More>
+void run_tasks(const Problem& problem, int64_t count, Run run, More... more) {
   const int64_t threads = std::max<int64_t>(1, std::min(problem.threads, count));
   std::vector<Worker> workers;
   workers.reserve(threads);
-  for (int64_t i = 0; i < threads; ++i) workers.emplace_back(problem);
+  for (int64_t i = 0; i < threads; ++i) workers.emplace_back(problem, more...);
   std::atomic<int64_t> next_worker{0}, next_task{0};
   // Always the whole team: OpenMP ends and restarts threads whenever a team's size changes.
 #pragma omp parallel num_threads(problem.threads) if (threads > 1)

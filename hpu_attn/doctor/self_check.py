@@ -14,8 +14,8 @@ from hpu_attn.graphs.static_inputs import StaticInputs
 from hpu_attn.kernels.arithmetic import Arithmetic, arithmetic_for
 from hpu_attn.kernels.kernel import Kernel, Part
 from hpu_attn.kernels.scoring import Scoring
-from hpu_attn.planning.batch import read_batch
 from hpu_attn.planning.planner import Planner
+from hpu_attn.planning.tables import read_batch
 from hpu_attn.profiles import Profile
 from hpu_attn.reference import dense_attention
 from hpu_attn.settings import Precision

@@ -5,40 +5,55 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from torch import Tensor
 
-from hpu_attn.cache.groups import allocate_groups
-from hpu_attn.cache.moves import MOVE_SIZES, copy_blocks, in_fixed_sizes
-from hpu_attn.engine.model import AttentionLayer
+from hpu_attn.cache.groups import CacheSpec, allocate_caches, groups_of
+from hpu_attn.cache.moves import MOVE_SIZES, in_fixed_sizes
+from hpu_attn.engine.model import AttentionLayer, GroupInputs
 from hpu_attn.engine.options import Options
 from hpu_attn.graphs.eager import Eager
 from hpu_attn.graphs.graph_set import Graph, GraphSet
 from hpu_attn.planning.batch import Ints
+from hpu_attn.planning.buckets.limits import Limits
 from hpu_attn.planning.placement import BlockRemapping, Moves
 
 
+def specs_of(
+    layers: Mapping[str, AttentionLayer], options: Options, block_size: int, max_model_len: int
+) -> dict[str, CacheSpec]:
+    return {
+        name: x.spec(block_size, options.cache_dtype, max_model_len) for name, x in layers.items()
+    }
+
+
 class Caches:
-    """All groups keep whole sequences, so one block table and one plan serve them all."""
+    """Only the first group's blocks are kept compact, since only it reads a slice."""
 
     def __init__(
         self,
         layers: Mapping[str, AttentionLayer],
         options: Options,
-        num_blocks: int,
-        block_size: int,
+        limits: Limits,
+        tables: Sequence[Sequence[str]] = (),
         spans: Sequence[int] = (),
     ) -> None:
-        """`spans` are the sizes of the contiguous buckets, in order."""
-        specs = {name: x.spec(block_size, options.cache_dtype) for name, x in layers.items()}
+        """`tables` lists the layers of each block table; by default, one table serves them all.
+
+        `spans` are the sizes of the contiguous buckets, in order.
+        """
+        self.tables, blocks = tables or [[*layers]], limits.num_blocks
+        specs = specs_of(layers, options, limits.block_size, limits.max_model_len)
         where = options.device.torch_device
-        self.groups = allocate_groups(specs, num_blocks, where, options.profile)
+        self.by_layer = allocate_caches(specs, self.tables, blocks, where, options.profile)
+        self._distinct = [*dict.fromkeys(self.by_layer.values())]
+        self.groups = groups_of(specs, self.tables)
         for group in self.groups:
-            for name, cache in group.caches.items():
-                layers[name].attach(cache, options)
-        self.by_layer = {name: layer.cache for name, layer in layers.items()}
-        windows = [group.spec.window for group in self.groups]
-        self.widest_window = max(filter(None, windows)) if all(windows) else None
-        threshold = options.settings.defrag_threshold
-        self._remapping = BlockRemapping(num_blocks, options.prefix_caching, threshold, spans)
-        self._moves, self._scratch_block = options.remaps_blocks, num_blocks
+            inputs = GroupInputs()
+            for name in group.layers:
+                layers[name].attach(self.by_layer[name], inputs, options)
+        keep_freed = options.prefix_caching or len(self.tables) > 1
+        self._remapping = BlockRemapping(
+            blocks, keep_freed, options.settings.defrag_threshold, spans
+        )
+        self._moves, self._scratch_block = options.remaps_blocks, blocks
 
     @property
     def physical(self) -> Ints:
@@ -46,12 +61,17 @@ class Caches:
         return self._remapping.physical
 
     def arrange(self, in_use: Ints, fresh: Ints, graphs: GraphSet | Eager) -> int:
-        """Move blocks for the coming step, and return the number of copies."""
-        return self._move(self._remapping.arrange(in_use, fresh), graphs)
+        """Move blocks for the coming step, and return the number of copies.
+
+        `in_use` are the first group's. `fresh` has a row for each table, with -1 for no block.
+        """
+        own, held = fresh[self.groups[0].table], fresh[fresh >= 0]
+        self._remapping.keep(held)
+        return self._move(self._remapping.arrange(in_use, own[own >= 0]), graphs)
 
     def extend(self, fresh: Ints, graphs: GraphSet | Eager) -> int | None:
-        """The same for a step that frees nothing. None, and no change, if it is time to compact."""
-        moves = self._remapping.extend(fresh)
+        """The same for one table that frees nothing. None, and no change, if it should compact."""
+        moves = self._remapping.extend(fresh[0])
         return None if moves is None else self._move(moves, graphs)
 
     def _move(self, moves: Moves, graphs: GraphSet | Eager) -> int:
@@ -69,5 +89,5 @@ class Caches:
         )
 
     def _copy(self, run: Tensor) -> None:
-        for cache in self.by_layer.values():
-            copy_blocks(cache, run)
+        for cache in self._distinct:
+            cache.move(run)

@@ -11,6 +11,8 @@ MEANINGS = {
     "blocks_sliced": "Of the blocks that decode steps read, those read in place.",
     "blocks_gathered": "Of the blocks that decode steps read, those copied by id.",
     "blocks_in_use": "Blocks that decode steps needed, once per query.",
+    "blocks_shared": "Of the blocks that decode steps gathered, those read once for many readers.",
+    "forward_passes": "Runs of the model, each of which reads its weights.",
     "tokens": "Tokens computed for requests.",
     "padding_tokens": "Tokens computed to fill buckets.",
     "block_copies": "Blocks copied to keep the span short.",
@@ -37,7 +39,8 @@ class Counters:
         if decode := step.decode:
             self.add(step.path, 1)
             self.add("blocks_sliced", sum(part.shape.sliced for part in decode))
-            self.add("blocks_gathered", sum(part.shape.gathered for part in decode))
+            self.add("blocks_gathered", sum(x.shape.gathered + x.shape.shared for x in decode))
+            self.add("blocks_shared", sum(part.blocks_shared for part in decode))
             for name, amount in (
                 ("blocks_read", sum(part.shape.blocks for part in decode)),
                 ("blocks_in_use", sum(part.blocks_in_use for part in decode)),

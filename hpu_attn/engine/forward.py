@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpu_attn.engine.model import Metadata, Model
+from hpu_attn.cache.groups import CacheGroup
+from hpu_attn.engine.model import Model
 from hpu_attn.engine.token_table import TokenTable
 from hpu_attn.graphs.graph_set import Graph
 from hpu_attn.kernels.kernel import Part
+from hpu_attn.planning.batch import Ints
 from hpu_attn.planning.planner import PartPlan
 from hpu_attn.planning.step_time import Shape
+from hpu_attn.planning.windows import narrowed
 
 
 class Tokens(NamedTuple):
@@ -19,13 +22,14 @@ class Tokens(NamedTuple):
 
     cells: Any  # where the token table holds its id
     positions: Any
-    slots: Any
+    slots: Any  # in the first cache group
     indices: Any  # in the step, which is where its results go
 
 
 class Inputs(NamedTuple):
     tokens: Tokens
-    indices: tuple[Any, ...]  # a DecodeIndex or PrefillIndex for each part
+    further_slots: tuple[Any, ...]  # for each cache group after the first
+    indices: tuple[tuple[Any, ...], ...]  # by group: a DecodeIndex or PrefillIndex for each part
 
 
 class Forward:
@@ -34,40 +38,57 @@ class Forward:
     Padding goes to the caches' scratch slot, and to one more row of those buffers.
     """
 
-    def __init__(self, model: Model, table: TokenTable, max_tokens: int) -> None:
+    def __init__(
+        self, model: Model, groups: Sequence[CacheGroup], table: TokenTable, max_tokens: int
+    ) -> None:
         """The model's layers must have their caches."""
-        self._model, self._table = model, table
-        self._kernels = [layer.kernel for layer in model.layers.values()]
-        scratch_slot = self._kernels[0].layout.num_slots
+        self._model, self._table, self._windows = model, table, [x.window for x in groups[1:]]
+        self._layers = [[model.layers[name] for name in group.layers] for group in groups]
+        self._layout = self._layers[0][0].cache.layout
+        scratch_slot = self._layout.num_slots
         self._padding = np.array(Tokens(table.scratch_cell, 0, scratch_slot, max_tokens))[:, None]
         self.received, self.results = model.buffers(max_tokens + 1)
 
-    def graph(self, shapes: Sequence[Shape]) -> Graph:
-        """One forward pass over parts of these shapes."""
+    def graph(self, shapes: Sequence[Shape], further: Sequence[Sequence[Shape]] = ()) -> Graph:
+        """One forward pass over parts of these shapes.
+
+        The `further` groups' shapes are by default those that follow from buckets.
+        """
+        size = self._layout.block_size
+        further = further or [[narrowed(x, w, size) for x in shapes] for w in self._windows]
 
         def idle_inputs() -> Inputs:
-            padding = self._padding.repeat(sum(shape.tokens for shape in shapes), 1)
-            return Inputs(Tokens(*padding), tuple(shape.idle_index() for shape in shapes))
+            padding = Tokens(*self._padding.repeat(sum(shape.tokens for shape in shapes), 1))
+            indices = tuple(
+                tuple(shape.idle_index() for shape in own) for own in (shapes, *further)
+            )
+            return Inputs(padding, (padding.slots,) * len(self._windows), indices)
 
         key = shapes[0] if len(shapes) == 1 else tuple(shapes)
-        return Graph(key, partial(self._run, shapes), idle_inputs)
+        return Graph(key, partial(self._run, [shapes, *further]), idle_inputs)
 
-    def inputs(self, plans: Sequence[PartPlan], tokens: Tokens) -> Inputs:
-        """For a forward pass over these parts of a step, which has `tokens`."""
-        order = np.concatenate([plan.token_indices for plan in plans])
+    def inputs(
+        self, plans: Sequence[Sequence[PartPlan]], tokens: Tokens, further_slots: Sequence[Ints]
+    ) -> Inputs:
+        """For a forward pass over these parts, by group, of a step that has `tokens`."""
+        order = np.concatenate([plan.token_indices for plan in plans[0]])
         padded = np.concatenate([np.array(tokens), self._padding], 1).take(order, 1)
-        return Inputs(Tokens(*padded), tuple(plan.index for plan in plans))
+        slots = tuple([np.append(own, self._layout.num_slots)[order] for own in further_slots])
+        return Inputs(Tokens(*padded), slots, tuple([tuple([x.index for x in y]) for y in plans]))
 
-    def _run(self, shapes: Sequence[Shape], inputs: Inputs) -> None:
+    def _run(self, shapes: Sequence[Sequence[Shape]], inputs: Inputs) -> None:
         tokens = inputs.tokens
-        parts = tuple([Part(shape, inputs.indices[i], {}) for i, shape in enumerate(shapes)])
-        for part in parts:  # Here, so that the layers' graphs only read the masks.
-            for kernel in self._kernels:
-                kernel.masks(part, self._model.dtype)
+        for group, slots in enumerate([tokens.slots, *inputs.further_slots]):
+            layers, indices = self._layers[group], inputs.indices[group]
+            parts = tuple([Part(shape, indices[i], {}) for i, shape in enumerate(shapes[group])])
+            for part in parts:  # Here, so that the layers' graphs only read the masks.
+                for layer in layers:
+                    layer.kernel.masks(part, self._model.dtype)
+            layers[0].inputs.slots, layers[0].inputs.parts = slots, parts
         ids = self._table.cells.index_select(0, tokens.cells).long()
         received = {name: x.index_select(0, tokens.indices) for name, x in self.received.items()}
-        outputs = self._model.forward(
-            ids, tokens.positions, received, Metadata(tokens.slots, parts)
-        )
+        outputs = self._model.forward(ids, tokens.positions, received)
+        for layers in self._layers:  # Or a graph would have to give its masks back.
+            layers[0].inputs.slots, layers[0].inputs.parts = None, ()
         for name, buffer in self.results.items():
             buffer.index_copy_(0, tokens.indices, outputs[name])

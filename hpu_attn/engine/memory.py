@@ -1,8 +1,10 @@
 """Divides a rank's memory between its largest step, its graphs and its cache."""
 
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 
+from hpu_attn.engine.caches import specs_of
 from hpu_attn.engine.model import Model, Ranks
 from hpu_attn.engine.options import Options
 from hpu_attn.engine.runner import Runner
@@ -27,8 +29,13 @@ def divide_memory(
 ) -> tuple[int, int]:
     """The bytes for the cache, and those for the graphs. `limits.num_blocks` is not read."""
     memory, size = options.device.memory, limits.block_size
-    block_bytes = sum(x.spec(size, options.cache_dtype).block_bytes for x in model.layers.values())
-    limits = replace(limits, num_blocks=ranks.agree(memory.state().free // block_bytes + 1))
+    specs = specs_of(model.layers, options, size, limits.max_model_len).values()
+    block_bytes, by_window = sum(spec.block_bytes for spec in specs), Counter[int | None]()
+    for spec in specs:
+        by_window[spec.window] += spec.block_bytes
+    # With a table for each window, a block id may hold no more than the rarest kind of layer.
+    most_blocks = memory.state().free // min(by_window.values()) + 1
+    limits = replace(limits, num_blocks=ranks.agree(most_blocks))
     usable = memory.usable(
         partial(_run_largest_steps, model, options, limits, sampling, ranks),
         utilization,
@@ -41,7 +48,8 @@ def divide_memory(
 def largest_shapes(limits: Limits, buckets: Buckets | None) -> list[Shape]:
     """The forward passes that take the most memory, of each kind that will be served."""
     # A gather needs no more than one real block, and takes more memory than a slice.
-    decode = DecodeShape(limits.decode_tokens, 0, limits.decode_blocks(limits.decode_tokens))
+    sequences = limits.in_rows(limits.tokens_per_decode).decode_tokens
+    decode = DecodeShape(sequences, 0, limits.decode_blocks(sequences), limits.tokens_per_decode)
     if not buckets:
         chunk = limits.longest_chunk
         rows = min(limits.max_num_batched_tokens // chunk, limits.max_num_seqs)
@@ -50,10 +58,12 @@ def largest_shapes(limits: Limits, buckets: Buckets | None) -> list[Shape]:
     prompt = buckets.prompt
     dense = [shape for shape in prompt if isinstance(shape, PrefillShape)]
     flat = [shape for shape in prompt if isinstance(shape, DecodeShape)]
+    sharing = [shape for shape in (*flat, *buckets.decode) if shape.shared]
     largest: list[Shape] = [
         *sorted(dense, key=lambda shape: shape.tokens)[-1:],
         *sorted(dense, key=lambda shape: (shape.context, shape.tokens))[-1:],
         *sorted(flat, key=lambda shape: shape.gathered * shape.queries)[-1:],
+        *sorted(sharing, key=lambda shape: shape.shared * shape.tokens)[-1:],
     ]
     return [*dict.fromkeys(largest), decode]
 

@@ -1,7 +1,7 @@
 """What the engine needs of a model, and of the ranks that share it."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,37 +15,43 @@ from hpu_attn.kernels.scoring import Scoring
 Activations = dict[str, Tensor]  # each is [tokens, ...]
 
 
-class Metadata(NamedTuple):
-    """One forward pass. Its tokens are those of its parts, end to end."""
+class GroupInputs:
+    """What the forward pass that is running gives to the layers of one cache group.
 
-    slots: Tensor
-    parts: tuple[Part, ...]
+    A layer holds its group's, and looks nothing up by number or name. So one compiled graph serves
+    the layers of all groups that have the same shapes.
+    """
+
+    slots: Any = None  # of the pass's tokens, which are those of its parts, end to end
+    parts: tuple[Part, ...] = ()
 
 
 class AttentionLayer:
     """One layer's cache write and attention. `scoring` holds the keywords of `Scoring.checked`."""
 
-    cache: KVCache  # Both are set by `attach`.
+    cache: KVCache  # These are set by `attach`.
     kernel: Kernel
+    inputs: GroupInputs
 
     def __init__(self, heads: int, kv_heads: int, head_size: int, **scoring: Any) -> None:
         self._heads, self._kv_heads, self._head_size = heads, kv_heads, head_size
         self._scoring = scoring
 
-    def spec(self, block_size: int, dtype: torch.dtype) -> CacheSpec:
+    def spec(self, block_size: int, dtype: torch.dtype, max_model_len: int) -> CacheSpec:
         window = self._scoring.get("sliding_window")
+        window = window if window and window < max_model_len else None
         return CacheSpec(block_size, self._kv_heads, self._head_size, dtype, window)
 
-    def attach(self, cache: KVCache, options: Options) -> None:
+    def attach(self, cache: KVCache, inputs: GroupInputs, options: Options) -> None:
         """Call it once the weights are loaded, since the sinks are among them."""
         scoring = Scoring.checked(self._heads, cache.key.device, **self._scoring)
-        self.cache = cache
+        self.cache, self.inputs = cache, inputs
         self.kernel = Kernel(options.kernel, cache.layout, self._heads, scoring, options.arithmetic)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, metadata: Metadata) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """All are [tokens, heads or kv_heads, head_size]."""
-        self.cache.store(key, value, metadata.slots)
-        return self.kernel.run(query, self.cache, metadata.parts)
+        self.cache.store(key, value, self.inputs.slots)
+        return self.kernel.run(query, self.cache, self.inputs.parts)
 
 
 class Model(Protocol):
@@ -60,9 +66,7 @@ class Model(Protocol):
         The last stage gives "hidden_states".
         """
 
-    def forward(
-        self, ids: Tensor, positions: Tensor, received: Activations, metadata: Metadata
-    ) -> Activations: ...
+    def forward(self, ids: Tensor, positions: Tensor, received: Activations) -> Activations: ...
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         """The LM head: [tokens, vocabulary], the same on every rank."""

@@ -1,17 +1,17 @@
 """The running requests, kept up to date from each step."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from hpu_attn.cache.groups import CacheGroup
 from hpu_attn.engine.sampling import SamplingParams
-from hpu_attn.engine.step import Step
+from hpu_attn.engine.step import Blocks, Step
 from hpu_attn.engine.token_table import Run
-from hpu_attn.planning.batch import Batch, Ints, ceil_div, starts_of
+from hpu_attn.planning.batch import Batch, Ints, ceil_div, first_visible, starts_of
 
-_NO_BLOCKS = np.zeros(0, np.int64)
 # Takes a row of the token table, the parameters and the prompt's length. Gives those with a seed.
 Admit = Callable[[int, SamplingParams, int], SamplingParams]
 
@@ -21,8 +21,8 @@ class Request:
     id: str
     params: SamplingParams
     prompt_len: int
+    blocks: Ints  # [tables, columns]. Those that have left a table's window mean nothing.
     row: int = -1  # in the token table; none while it is preempted
-    blocks: Ints = field(default_factory=lambda: _NO_BLOCKS)
     # While it owes its prompt's logprobs: the pieces that are on their way to the host.
     prompt_pieces: list[Any] | None = None
 
@@ -37,41 +37,44 @@ class Scheduled(NamedTuple):
     sample_counts: Ints  # one for the next token and one for each draft; none within a prompt
     scoring: list[int]  # which of them owe their prompt's logprobs
     # In a steady step, the last step's requests each decode one more token. Then: which of them
-    # begin a block, and the scheduler's ids of those blocks.
+    # begin a block, and the scheduler's ids of those blocks, as [tables, blocks].
     steady: tuple[Ints, Ints] | None = None
 
 
 class Requests:
-    def __init__(self, max_requests: int, block_size: int, admit: Admit) -> None:
+    def __init__(self, max_requests: int, block_size: int, tables: int, admit: Admit) -> None:
         self._block_size, self._admit = block_size, admit
+        self._no_blocks = np.zeros((tables, 0), np.int64)
         self._by_id: dict[str, Request] = {}
         # By request: blocks that the KV pool has filled, before the request itself comes here.
         self._loaded: dict[str, Ints] = {}
         self._free_rows = list(reversed(range(max_requests)))
         # By row: the tokens that were known at admission, and the last step that was scheduled.
         self._known, self._last_step = np.zeros((2, max_requests), np.int64)
+        self._starts = np.zeros(max_requests + 1, np.int64)  # in that step; 0 for row -1
         self._steps = 0
         self._decoded: Scheduled | None = None  # the last step, if it only decoded
 
     def update(self, step: Step) -> tuple[Scheduled, Ints, list[Run]]:
-        """Also gives the blocks that were just allocated, and the tokens that the table lacks."""
+        """Also gives each block table's fresh blocks, and the tokens that the token table lacks."""
         if steady := self._follow(step):
+            self._starts[steady.rows] = step.starts
             return steady, self._update_blocks(step), []
         self._steps += 1
         for id in (*step.finished, *step.preempted, *step.new):
             if request := self._by_id.get(id):
                 self._release_row(request)
-                request.blocks = _NO_BLOCKS
+                request.blocks = self._no_blocks
         for id in step.finished:
             self._by_id.pop(id, None)
             self._loaded.pop(id, None)
         for id, (params, prompt_len) in step.new.items():
             pieces: list[Any] | None = None if params.prompt_logprobs is None else []
-            self._by_id[id] = Request(id, params, prompt_len, prompt_pieces=pieces)
+            self._by_id[id] = Request(id, params, prompt_len, self._no_blocks, prompt_pieces=pieces)
         requests = [self._by_id[id] for id in step.ids]
         fresh, runs = self._update_blocks(step), self._seat(requests, step)
         rows = np.array([request.row for request in requests], np.int64)
-        self._last_step[rows] = self._steps
+        self._last_step[rows], self._starts[rows] = self._steps, step.starts
         drafts = np.zeros_like(rows)
         if step.drafts or step.relayed_tokens:
             for i, id in enumerate(step.ids):
@@ -86,20 +89,24 @@ class Requests:
         self._decoded = scheduled if decodes else None
         return scheduled, fresh, [run for run in runs if len(run.tokens)]
 
-    def blocks_in_use(self) -> Ints:
+    def blocks_in_use(self, group: CacheGroup) -> Ints:
         """Those of every running or loaded request, whether or not it is in this step."""
-        running = [request.blocks for request in self._by_id.values()]
-        return np.concatenate([_NO_BLOCKS, *running, *self._loaded.values()])
+        first = (first_visible(self._starts, group.window) // self._block_size).tolist()
+        running = [x.blocks[group.table, first[x.row] :] for x in self._by_id.values()]
+        loaded = [x[group.table][x[group.table] >= 0] for x in self._loaded.values()]
+        return np.concatenate([self._no_blocks[0], *running, *loaded])
 
-    def batch(self, scheduled: Scheduled, physical: Ints | None) -> Batch:
+    def batch(self, scheduled: Scheduled, group: CacheGroup, physical: Ints | None) -> Batch:
         """`physical` gives the block in the cache for each of the scheduler's ids."""
-        step, tables = scheduled.step, [request.blocks for request in scheduled.requests]
+        step, size, table = scheduled.step, self._block_size, group.table
         lengths = step.starts + step.counts
-        counts, blocks = ceil_div(lengths, self._block_size), np.concatenate(tables)
-        if len(blocks) > counts.sum():  # Some are allocated ahead, as for drafts.
-            blocks = np.concatenate([x[:n] for x, n in zip(tables, counts.tolist(), strict=True)])
+        # Blocks may also be allocated ahead, as for drafts.
+        first, stop = first_visible(step.starts, group.window) // size, ceil_div(lengths, size)
+        seen = zip(scheduled.requests, first.tolist(), stop.tolist(), strict=True)
+        blocks = np.concatenate([request.blocks[table, a:b] for request, a, b in seen])
         blocks = blocks if physical is None else physical[blocks]
-        return Batch(blocks, starts_of(counts), lengths, step.counts, self._block_size)
+        starts = starts_of(stop - first) - first
+        return Batch(blocks, starts, lengths, step.counts, size, group.window)
 
     def _follow(self, step: Step) -> Scheduled | None:
         last = self._decoded
@@ -109,26 +116,30 @@ class Requests:
         if np.count_nonzero((step.starts - last.step.starts != 1) | (step.counts != 1)):
             return None
         growing = (step.starts % self._block_size == 0).nonzero()[0]
-        added = [step.added_blocks.get(step.ids[i], ()) for i in growing.tolist()]
-        if len(added) != len(step.added_blocks) or any(len(blocks) != 1 for blocks in added):
+        added = [self._by_table(step.added_blocks.get(step.ids[i], ())) for i in growing.tolist()]
+        if len(added) != len(step.added_blocks) or any(x.shape[1] != 1 for x in added):
             return None  # Some are allocated ahead, as for drafts.
-        self._decoded = Scheduled(step, *last[1:-1], (growing, np.array(added, np.int64).ravel()))
+        blocks = np.concatenate(added, 1) if added else self._no_blocks
+        self._decoded = Scheduled(step, *last[1:-1], (growing, blocks))
         return self._decoded
 
     def _update_blocks(self, step: Step) -> Ints:
-        fresh = [_NO_BLOCKS]
+        fresh = [self._no_blocks]
         for id, blocks in step.loaded_blocks.items():
-            self._loaded[id] = np.array(blocks, np.int64)
+            self._loaded[id] = self._by_table(blocks)
             fresh.append(self._loaded[id])
         starts = dict(zip(step.ids, step.starts.tolist(), strict=True)) if step.block_tables else {}
         for id, blocks in step.block_tables.items():
-            table = self._by_id[id].blocks = np.array(blocks, np.int64)
-            fresh.append(table[ceil_div(starts[id], self._block_size) :])
+            tables = self._by_id[id].blocks = self._by_table(blocks)
+            fresh.append(tables[:, ceil_div(starts[id], self._block_size) :])
             self._loaded.pop(id, None)
         for id, blocks in step.added_blocks.items():
-            fresh.append(np.array(blocks, np.int64))
-            self._by_id[id].blocks = np.concatenate([self._by_id[id].blocks, fresh[-1]])
-        return np.concatenate(fresh)
+            fresh.append(self._by_table(blocks))
+            self._by_id[id].blocks = np.concatenate([self._by_id[id].blocks, fresh[-1]], 1)
+        return np.concatenate(fresh, 1)
+
+    def _by_table(self, blocks: Blocks) -> Ints:
+        return np.array(blocks, np.int64).reshape(len(self._no_blocks), -1)
 
     def _seat(self, requests: Sequence[Request], step: Step) -> list[Run]:
         """Give a row to each request that has none."""

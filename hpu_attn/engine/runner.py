@@ -1,8 +1,9 @@
 """One step: update the requests, remap the blocks, plan, run the model, and sample."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,11 @@ from hpu_attn.engine.step import Grammar, Step, StepOutput
 from hpu_attn.engine.token_table import Run, TokenTable
 from hpu_attn.graphs.eager import Eager
 from hpu_attn.graphs.graph_set import GraphSet
-from hpu_attn.planning.batch import Ints
+from hpu_attn.planning.batch import Batch, Ints
 from hpu_attn.planning.buckets.design import design_buckets
 from hpu_attn.planning.buckets.limits import Limits
-from hpu_attn.planning.planner import Planner, StepPlan
+from hpu_attn.planning.planner import PartPlan, Planner, StepPlan
+from hpu_attn.planning.windows import following
 
 _DECODE_GRAPHS_PER_SAMPLER_SIZE = 20
 
@@ -46,9 +48,13 @@ class Runner:
         ranks: Ranks | None = None,
         ngram: NgramConfig | None = None,
         counters: Counters | None = None,
+        tables: Sequence[Sequence[str]] = (),
         allocated_blocks: int | None = None,
     ) -> None:
-        """`allocated_blocks` gives the caches fewer blocks than the limits say, for profiling."""
+        """`tables` lists the layers of each of a sequence's block tables, if it has several.
+
+        `allocated_blocks` gives the caches fewer blocks than the limits say, for profiling.
+        """
         device, settings = options.device, options.settings
         self._options, self._limits, self._ranks = options, limits, ranks or Ranks()
         self._counters = counters or Counters()
@@ -59,16 +65,22 @@ class Runner:
         spans, sampler_sizes = [], []
         if self.buckets:
             self._graphs = GraphSet(device, settings, options.graphs, self._ranks.agree)
-            spans = sorted({shape.sliced for shape in self.buckets.decode if not shape.gathered})
-            count = len(self.buckets.decode) // _DECODE_GRAPHS_PER_SAMPLER_SIZE
+            plain = [shape for shape in self.buckets.decode if not shape.shared]
+            spans = sorted({shape.sliced for shape in plain if not shape.gathered})
+            count = len(plain) // _DECODE_GRAPHS_PER_SAMPLER_SIZE
             sampler_sizes = _padded_sizes(limits.decode_tokens, 4)[-max(count, 1) :]
-        blocks = allocated_blocks or limits.num_blocks
-        self.caches = Caches(model.layers, options, blocks, limits.block_size, spans)
-        window = self.caches.widest_window
-        self._planner = Planner(options.profile, settings.contiguous, window, self.buckets)
+        allocated = replace(limits, num_blocks=allocated_blocks or limits.num_blocks)
+        self.caches = Caches(model.layers, options, allocated, tables, spans)
+        groups = self.caches.groups
+        costs = model.layers[groups[0].layers[0]].kernel.costs
+        self._planner = Planner(options.profile, settings.contiguous, self.buckets, costs)
+        # A window drops blocks as it moves, so its plan does not follow from the last one.
+        self._advances = (
+            self.buckets and len(self.caches.tables) == 1 and not any(x.window for x in groups)
+        )
         rows, width = sampling.max_requests, limits.max_model_len + limits.tokens_per_decode
         self.table = TokenTable(rows, width, device.torch_device)
-        self.passes = Forward(model, self.table, limits.max_num_batched_tokens)
+        self.passes = Forward(model, groups, self.table, limits.max_num_batched_tokens)
         self.head: LmHead | None = None
         if self._ranks.is_last_stage:
             sampler, hidden = Sampler(sampling, device.torch_device), self.passes.results
@@ -83,7 +95,7 @@ class Runner:
                 sampler_sizes,
             )
         admit = sampler.admit if self.head else lambda row, params, prompt_len: params
-        self._requests = Requests(rows, limits.block_size, admit)
+        self._requests = Requests(rows, limits.block_size, len(self.caches.tables), admit)
         self._drafts = NgramDrafts(ngram, rows, width, limits.max_model_len) if ngram else None
         self._transfer_sizes = (
             _padded_sizes(limits.max_num_batched_tokens, 2) if self.buckets else []
@@ -128,17 +140,17 @@ class Runner:
         """Run the model on the prepared step, which must have tokens."""
         assert self._scheduled is not None
         with self._timed():
-            plan, tokens = self._advance(self._scheduled) or self._plan(self._scheduled)
-            reusable = self.buckets and len(plan.decode) == 1 and not self.caches.widest_window
+            plan, tokens, batches = self._advance(self._scheduled) or self._plan(self._scheduled)
+            reusable = self._advances and len(plan.decode) == 1
             self._last_decode, count = (plan, tokens) if reusable else None, len(tokens.cells)
             self._counters.count_step(plan, count)
             if plan.decode:
                 self._reason = plan.reason
             size = next((size for size in self._transfer_sizes if size >= count), count)
             self._ranks.receive(self.passes.received, size)
+            slots = [batch.positions_and_slots()[1] for batch in batches[1:]]
             for parts in [[part] for part in plan.parts] if self.buckets else [plan.parts]:
-                graph = self.passes.graph([part.shape for part in parts])
-                self._graphs.run(graph, self.passes.inputs(parts, tokens))
+                self._run_pass(parts, batches, tokens, slots)
             self._ranks.send(self.passes.results, size)
 
     def sample(self, grammar: Grammar | None = None) -> Callable[[], StepOutput]:
@@ -170,29 +182,41 @@ class Runner:
         copies = self.caches.extend(fresh, self._graphs) if self._last_decode else None
         if copies is None:
             self._last_decode = None
-            copies = self.caches.arrange(self._requests.blocks_in_use(), fresh, self._graphs)
+            in_use = self._requests.blocks_in_use(self.caches.groups[0])
+            copies = self.caches.arrange(in_use, fresh, self._graphs)
         self._counters.add("block_copies", copies)
 
-    def _plan(self, scheduled: Scheduled) -> tuple[StepPlan, Tokens]:
+    def _run_pass(
+        self, parts: list[PartPlan], batches: list[Batch], tokens: Tokens, slots: list[Ints]
+    ) -> None:
+        padded = self.buckets is not None
+        further = [[following(x, batches[0], own, padded) for x in parts] for own in batches[1:]]
+        shapes = [[part.shape for part in own] for own in (parts, *further)]
+        inputs = self.passes.inputs([parts, *further], tokens, slots)
+        self._graphs.run(self.passes.graph(shapes[0], shapes[1:]), inputs)
+        self._counters.add("forward_passes", 1)
+
+    def _plan(self, scheduled: Scheduled) -> tuple[StepPlan, Tokens, list[Batch]]:
         step = scheduled.step
         physical = self.caches.physical if self._options.remaps_blocks else None
-        batch = self._requests.batch(scheduled, physical)
-        plan = self._planner.plan(batch, step.counts == 1 + scheduled.draft_counts)
-        positions, slots = batch.positions_and_slots()
+        batches = [self._requests.batch(scheduled, x, physical) for x in self.caches.groups]
+        decoding = step.counts == 1 + scheduled.draft_counts
+        plan = self._planner.plan(batches[0], decoding, batches[1:])
+        positions, slots = batches[0].positions_and_slots()
         cells = self.table.cells_at(scheduled.rows.repeat(step.counts), positions)
-        return plan, Tokens(cells, positions, slots, np.arange(len(cells)))
+        return plan, Tokens(cells, positions, slots, np.arange(len(cells))), batches
 
-    def _advance(self, scheduled: Scheduled) -> tuple[StepPlan, Tokens] | None:
+    def _advance(self, scheduled: Scheduled) -> tuple[StepPlan, Tokens, list[Batch]] | None:
         """A steady step's plan follows from the last one, without a look at any block table."""
         if not (scheduled.steady and self._last_decode):
             return None
         (last, tokens), (growing, ids) = self._last_decode, scheduled.steady
-        blocks, slots = self.caches.physical[ids], tokens.slots + 1
+        blocks, slots = self.caches.physical[ids[0]], tokens.slots + 1
         if not (decode := last.decode[0].one_token_later(growing, blocks)):
             return None
         slots[growing] = blocks * self._limits.block_size
         plan = StepPlan([decode], (), last.path, last.reason)
-        return plan, Tokens(tokens.cells + 1, scheduled.step.starts, slots, tokens.indices)
+        return plan, Tokens(tokens.cells + 1, scheduled.step.starts, slots, tokens.indices), []
 
     def _propose(self, drafts: NgramDrafts, scheduled: Scheduled, output: StepOutput) -> None:
         step, self.proposed_drafts = scheduled.step, {}

@@ -11,6 +11,9 @@ from hpu_attn.engine.sampling import SamplingParams
 from hpu_attn.planning.batch import Ints
 
 _Ids = Mapping[str, Sequence[int]]
+Blocks = (
+    Sequence[Sequence[int]] | Sequence[int]
+)  # equally many for each block table, or for the one
 
 
 class NewRequest(NamedTuple):
@@ -29,10 +32,11 @@ class Step:
     finished: Collection[str] = ()
     preempted: Collection[str] = ()
     # All the blocks and all the tokens of each request that starts or resumes.
-    block_tables: _Ids = field(default_factory=dict)
+    block_tables: Mapping[str, Blocks] = field(default_factory=dict)
     histories: _Ids = field(default_factory=dict)
-    added_blocks: _Ids = field(default_factory=dict)  # of running requests
-    loaded_blocks: _Ids = field(default_factory=dict)  # which the KV pool fills in this step
+    added_blocks: Mapping[str, Blocks] = field(default_factory=dict)  # of running requests
+    # Which the KV pool fills in this step; -1 where a table's window has passed.
+    loaded_blocks: Mapping[str, Blocks] = field(default_factory=dict)
     # Tokens from a request's start on, for the pipeline stages that did not sample them.
     relayed_tokens: _Ids = field(default_factory=dict)
     drafts: _Ids = field(default_factory=dict)  # the last of a request's tokens

@@ -1,6 +1,6 @@
 """Graphs of attention alone, for programs that use the library without vLLM."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from threading import Lock
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from hpu_attn.cache.storage import KVCache
 from hpu_attn.graphs.graph_set import Graph, GraphSet
 from hpu_attn.kernels.kernel import Kernel, Part
+from hpu_attn.kernels.softmax import Attended
 from hpu_attn.planning.step_time import Shape
 
 
@@ -17,55 +18,82 @@ class _Key(NamedTuple):
     shape: Shape
     cache: KVCache  # A graph holds its addresses.
     dtype: torch.dtype
+    with_lse: bool
 
     def __str__(self) -> str:
-        return f"{self.shape}, in {self.dtype} on the cache at {id(self.cache):#x}"
+        results = " with its log-sum-exp" * self.with_lse
+        return f"{self.shape}{results}, in {self.dtype} on the cache at {id(self.cache):#x}"
+
+
+class _Buffers(NamedTuple):
+    query: Tensor
+    output: Tensor
+    lse: Tensor
 
 
 class AttentionGraphs:
-    """Runs padded parts on a static query and output, which all graphs share."""
+    """Runs padded parts on a static query and output, which all graphs share.
 
-    def __init__(self, graphs: GraphSet, kernel: Kernel, most_tokens: int) -> None:
+    A graph gives the log-sum-exp too wherever that costs next to nothing, or `always_lse`.
+    """
+
+    def __init__(
+        self, graphs: GraphSet, kernel: Kernel, most_tokens: int, always_lse: bool
+    ) -> None:
         self.graphs, self._kernel, self._most_tokens = graphs, kernel, most_tokens
-        self._buffers: dict[torch.dtype, tuple[Tensor, Tensor]] = {}
-        self._last_inputs: tuple[Part, torch.dtype, Part] | None = None
+        self._always_lse = always_lse
+        self._buffers: dict[torch.dtype, _Buffers] = {}
+        self._last_inputs: tuple[Part, Hashable, Part] | None = None
         self._buffers_in_use = Lock()
 
     def graphs_for(
         self, shapes: Iterable[Shape], caches: list[KVCache], dtype: torch.dtype
     ) -> list[Graph]:
-        return [self._graph(shape, cache, dtype) for shape in shapes for cache in caches]
+        return [self._graph(self._key(x, cache, dtype, False)) for x in shapes for cache in caches]
 
-    def run(self, query: Tensor, cache: KVCache, part: Part) -> Tensor:
+    def run(
+        self, query: Tensor, cache: KVCache, part: Part, with_lse: bool, out: Tensor | None
+    ) -> Attended:
         """`query` may lack the padding at the part's end, and so does the result then."""
         with self._buffers_in_use:
-            graph = self._graph(part.shape, cache, query.dtype)
-            static_query, output = self._buffers[query.dtype]
-            static_query[: len(query)].copy_(query)
+            key = self._key(part.shape, cache, query.dtype, with_lse)
+            graph, buffers, tokens = self._graph(key), self._buffers[query.dtype], len(query)
+            buffers.query[:tokens].copy_(query)
             last = self._last_inputs
-            if not (last and last[0] is part and last[1] == query.dtype):
-                last = self._last_inputs = part, query.dtype, self._inputs(part, query.dtype)
+            if not (last and last[0] is part and last[1] == graph.inputs_key):
+                last = self._last_inputs = part, graph.inputs_key, self._inputs(part, key)
             self.graphs.run(graph, last[2])
-            return output[: len(query)].clone()
+            output = buffers.output[:tokens]
+            lse = buffers.lse[:tokens].clone() if with_lse else None
+            return Attended(output.clone() if out is None else out.copy_(output), lse)
 
-    def _inputs(self, part: Part, dtype: torch.dtype) -> Part:
+    def _key(self, shape: Shape, cache: KVCache, dtype: torch.dtype, with_lse: bool) -> _Key:
+        with_lse = with_lse or self._always_lse or self._kernel.has_cheap_lse(shape)
+        return _Key(shape, cache, dtype, with_lse)
+
+    def _inputs(self, part: Part, key: _Key) -> Part:
         """The part with this layer's masks alone."""
-        own = self._kernel.masks(part, dtype)
-        return part._replace(masks={kind: x for kind, x in part.masks.items() if x is own})
+        own = self._kernel.masks(part, key.dtype, key.with_lse)
+        # A copy, since another thread's layer may be adding its own.
+        return part._replace(masks={kind: x for kind, x in part.masks.copy().items() if x is own})
 
-    def _graph(self, shape: Shape, cache: KVCache, dtype: torch.dtype) -> Graph:
-        kernel = self._kernel
+    def _graph(self, key: _Key) -> Graph:
+        (shape, cache, dtype, with_lse), kernel = key, self._kernel
         if dtype not in self._buffers:
             sizes = self._most_tokens, kernel.heads, kernel.layout.head_size
             with torch.inference_mode(False):
                 query = torch.zeros(sizes, dtype=dtype, device=cache.key.device)
-                self._buffers[dtype] = query, torch.zeros_like(query)
-        query, output = self._buffers[dtype]
+                lse = query.new_zeros(sizes[:2], dtype=torch.float32)
+                self._buffers[dtype] = _Buffers(query, torch.zeros_like(query), lse)
+        query, output, lse = self._buffers[dtype]
 
         def program(part: Part) -> None:
-            output[: shape.tokens].copy_(kernel.run(query[: shape.tokens], cache, [part]))
+            attended = kernel.attend(query[: shape.tokens], cache, part, with_lse)
+            output[: shape.tokens].copy_(attended.output)
+            if attended.lse is not None:
+                lse[: shape.tokens].copy_(attended.lse)
 
         def idle_inputs() -> Part:
-            return self._inputs(Part.on(query.device, shape, shape.idle_index()), dtype)
+            return self._inputs(Part.on(query.device, shape, shape.idle_index()), key)
 
-        return Graph(_Key(shape, cache, dtype), program, idle_inputs, inputs_key=(shape, dtype))
+        return Graph(key, program, idle_inputs, inputs_key=(shape, dtype, with_lse))

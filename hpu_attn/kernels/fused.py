@@ -11,11 +11,24 @@ from torch import Tensor
 from hpu_attn.cache.storage import KVCache
 from hpu_attn.device import native
 from hpu_attn.kernels.scoring import Scoring
+from hpu_attn.kernels.softmax import Attended
 from hpu_attn.planning.decode import DecodeIndex, DecodeShape
 from hpu_attn.planning.prefill import PrefillIndex, PrefillShape
+from hpu_attn.planning.step_time import KernelCosts
+
+_PANEL = 24  # Shared blocks meet so many query heads at once, however few of them are real.
 
 
-def _define(name: str) -> Callable[..., Tensor]:
+def fused_costs(group: int) -> KernelCosts:
+    """It skips padding, and the queries that do not read a shared block."""
+    return KernelCosts(0.0, max(2.0, _PANEL / group / 2), 0.0)
+
+
+def _results(query: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
+
+
+def _define(name: str) -> Callable[..., tuple[Tensor, Tensor]]:
     def attend(
         query: Tensor,
         key: Tensor,
@@ -28,17 +41,17 @@ def _define(name: str) -> Callable[..., Tensor]:
         value_scale: float,
         index: list[Tensor],
         sizes: list[int],
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         query = query.contiguous()
-        out = torch.empty_like(query)
-        tensors = (out, query, key, value, slopes, sinks)
+        out, lse = _results(query)
+        tensors = (out, lse, query, key, value, slopes, sinks)
         geometry = (native.DTYPE_CODES[key.dtype], *query.shape, key.shape[1], window)
         rest = (scale, softcap, value_scale, torch.get_num_threads(), query.dtype == torch.bfloat16)
         if not native.call(name, *tensors, *geometry, *rest, *index, *sizes):
             raise MemoryError("The fused kernel could not allocate its workspace.")
-        return out
+        return out, lse
 
-    return native.define_operator(name, attend, fake=lambda query, *_: query.new_empty(query.shape))
+    return native.define_operator(name, attend, fake=_results)
 
 
 _DECODE, _PREFILL = _define("decode"), _define("prefill")
@@ -50,15 +63,17 @@ def fused(
     shape: DecodeShape | PrefillShape,
     index: DecodeIndex | PrefillIndex,
     scoring: Scoring,
-) -> Tensor:
-    """[shape.tokens, heads, head_size] in and out. The index's tensors are contiguous."""
-    if isinstance(shape, DecodeShape):
-        operator = _DECODE
-        sizes = [shape.sliced, shape.blocks, shape.queries, cache.layout.block_size]
+) -> Attended:
+    """The query is [shape.tokens, heads, head_size]. The index's tensors are contiguous."""
+    if isinstance(shape, PrefillShape):
+        operator, tensors, sizes = _PREFILL, [*index], [shape.queries, shape.context]
     else:
-        operator, sizes = _PREFILL, [shape.queries, shape.context]
+        assert isinstance(index, DecodeIndex)
+        # With no shared blocks their two tensors are not read, so any will do.
+        operator, tensors = _DECODE, [*index[:3], *(index.shared or index[:2])]
+        sizes = [shape.sliced, shape.entries, shape.queries, shape.shared, cache.layout.block_size]
     widened = query.dtype == torch.float16  # The C++ takes float32 and bfloat16 queries.
-    out = operator(
+    out, lse = operator(
         query.float() if widened else query,
         cache.key,
         cache.value,
@@ -68,7 +83,7 @@ def fused(
         scoring.scale * cache.key_scale,
         scoring.softcap or 0.0,
         cache.value_scale,
-        list(index),
+        tensors,
         sizes,
     )
-    return out.half() if widened else out
+    return Attended(out.half() if widened else out, lse)

@@ -15,14 +15,20 @@ from hpu_attn.device import native
 from hpu_attn.device.base import Device
 from hpu_attn.errors import InputError
 from hpu_attn.kernels.arithmetic import Arithmetic
-from hpu_attn.kernels.fused import fused
+from hpu_attn.kernels.fused import fused, fused_costs
 from hpu_attn.kernels.portable_decode import decode, decode_masks
 from hpu_attn.kernels.portable_prefill import prefill
-from hpu_attn.kernels.prefill_masks import prefill_masks
+from hpu_attn.kernels.prefill_masks import (
+    PrefillMasks,
+    is_one_causal_call,
+    prefill_masks,
+    uses_fused_sdpa,
+)
 from hpu_attn.kernels.scoring import Scoring
-from hpu_attn.kernels.softmax import joined
+from hpu_attn.kernels.shared_blocks import shared_pieces
+from hpu_attn.kernels.softmax import Attended, joined
 from hpu_attn.planning.decode import DecodeShape
-from hpu_attn.planning.step_time import Shape
+from hpu_attn.planning.step_time import FUSED_SDPA, PLAIN_OPERATORS, KernelCosts, Shape
 
 
 class Part(NamedTuple):
@@ -35,7 +41,13 @@ class Part(NamedTuple):
     @classmethod
     def on(cls, device: torch.device, shape: Shape, index: Any) -> "Part":
         """Upload an index of arrays."""
-        return cls(shape, type(index)(*(torch.from_numpy(x).to(device) for x in index)), {})
+        return cls(shape, _uploaded(index, device), {})
+
+
+def _uploaded(index: Any, device: torch.device) -> Any:
+    if isinstance(index, tuple):
+        return type(index)(*(_uploaded(x, device) for x in index))
+    return None if index is None else torch.from_numpy(index).to(device)
 
 
 @dataclass(frozen=True)
@@ -48,39 +60,56 @@ class Kernel:
     scoring: Scoring
     arithmetic: Arithmetic
 
-    def masks(self, part: Part, dtype: torch.dtype) -> Any:
+    @property
+    def costs(self) -> KernelCosts:
+        if self.name == "fused":
+            return fused_costs(self.heads // self.layout.num_kv_heads)
+        return FUSED_SDPA if uses_fused_sdpa(self.scoring, self.arithmetic) else PLAIN_OPERATORS
+
+    def has_cheap_lse(self, shape: Shape) -> bool:
+        """Whether the log-sum-exp comes with the usual program for this shape."""
+        if self.name == "fused" or isinstance(shape, DecodeShape):
+            return True
+        return not is_one_causal_call(shape, self.scoring, self.arithmetic)
+
+    def masks(self, part: Part, dtype: torch.dtype, with_lse: bool = False) -> Any:
         """What this layer needs beside the index, for queries of `dtype`. The part keeps it."""
         if self.name == "fused":
             return None
-        shape, layout, scoring, arithmetic = part.shape, self.layout, self.scoring, self.arithmetic
+        if not (with_lse or self.has_cheap_lse(part.shape)):
+            return PrefillMasks((), ())
+        layout, scoring, arithmetic = self.layout, self.scoring, self.arithmetic
         options = [x is None for x in (scoring.slopes, scoring.softcap, scoring.sinks)]
         sizes = self.heads, layout.num_kv_heads, layout.head_size
         kind = f"{scoring.window} {options} {sizes} {dtype} {int(arithmetic.precision(dtype))}"
         if kind not in part.masks:
-            part.masks[kind] = (
-                decode_masks(shape, part.index, layout.block_size, dtype, scoring, arithmetic)
-                if isinstance(shape, DecodeShape)
-                else prefill_masks(
-                    shape, part.index, layout, self.heads, dtype, scoring, arithmetic
-                )
-            )
+            part.masks[kind] = self._new_masks(part.shape, part.index, dtype)
         return part.masks[kind]
 
     def run(self, query: Tensor, cache: KVCache, parts: Sequence[Part]) -> Tensor:
         """[tokens, heads, head_size] in and out: the parts' tokens end to end, padding included."""
         if len(parts) == 1:
-            return self._run(query, cache, parts[0])
+            return self.attend(query, cache, parts[0]).output
         queries = query.split([part.shape.tokens for part in parts])
-        return joined([self._run(queries[i], cache, part) for i, part in enumerate(parts)])
+        return joined([self.attend(queries[i], cache, x).output for i, x in enumerate(parts)])
 
-    def _run(self, query: Tensor, cache: KVCache, part: Part) -> Tensor:
-        shape, index = part.shape, part.index
+    def attend(self, query: Tensor, cache: KVCache, part: Part, with_lse: bool = False) -> Attended:
+        shape, index, scoring, arithmetic = part.shape, part.index, self.scoring, self.arithmetic
         if self.name == "fused":
-            return fused(query, cache, shape, index, self.scoring)
-        masks = self.masks(part, query.dtype)
+            return fused(query, cache, shape, index, scoring)
+        masks = self.masks(part, query.dtype, with_lse)
         if isinstance(shape, DecodeShape):
-            return decode(query, cache, shape, index, masks, self.scoring, self.arithmetic)
-        return prefill(query, cache, shape, index, masks, self.scoring, self.arithmetic)
+            return decode(query, cache, shape, index, masks, scoring, arithmetic, with_lse)
+        return prefill(query, cache, shape, index, masks, scoring, arithmetic, with_lse)
+
+    def _new_masks(self, shape: Shape, index: Any, dtype: torch.dtype) -> Any:
+        layout, heads, scoring, arithmetic = self.layout, self.heads, self.scoring, self.arithmetic
+        if not isinstance(shape, DecodeShape):
+            return prefill_masks(shape, index, layout, heads, dtype, scoring, arithmetic)
+        shared: Any = ()
+        if index.shared is not None:
+            shared = shared_pieces(index.shared, layout, heads, dtype, scoring, arithmetic)
+        return decode_masks(shape, index, layout.block_size, dtype, scoring, arithmetic, shared)
 
 
 def choose_kernel(asked: str | None, device: Device) -> str:

@@ -13,7 +13,8 @@ from torch import Tensor
 from hpu_attn.cache.storage import KVCache
 from hpu_attn.kernels.arithmetic import Arithmetic
 from hpu_attn.kernels.scoring import Scoring
-from hpu_attn.kernels.softmax import HIDDEN, TINY, joined, max_by_row, sum_by_row
+from hpu_attn.kernels.shared_blocks import SharedPiece, attend_shared
+from hpu_attn.kernels.softmax import HIDDEN, TINY, Attended, Partial, joined, max_by_row, sum_by_row
 from hpu_attn.planning.decode import DecodeIndex, DecodeShape
 
 
@@ -23,6 +24,7 @@ class DecodeMasks(NamedTuple):
     hidden: Tensor  # [entries, 1, queries, 1, block_size]
     distances: Tensor | None  # the same shape, for ALiBi
     one_hot: Tensor | None  # [rows, entries]: which entries are each row's
+    shared: tuple[SharedPiece, ...]
 
 
 def decode_masks(
@@ -32,6 +34,7 @@ def decode_masks(
     dtype: torch.dtype,
     scoring: Scoring,
     arithmetic: Arithmetic,
+    shared: tuple[SharedPiece, ...],
 ) -> DecodeMasks:
     offsets = index.query_offsets[:, None, :, None, None]
     slots = torch.arange(block_size, device=offsets.device)
@@ -40,10 +43,10 @@ def decode_masks(
         rows = torch.arange(shape.rows, device=offsets.device)
         one_hot = (rows[:, None] == index.rows).to(arithmetic.merge_dtype(dtype))
     if scoring.window is None and scoring.slopes is None:
-        return DecodeMasks(slots > offsets, None, one_hot)
+        return DecodeMasks(slots > offsets, None, one_hot, shared)
     distances = offsets - slots
     for_alibi = None if scoring.slopes is None else distances.float()
-    return DecodeMasks(scoring.hidden(distances), for_alibi, one_hot)
+    return DecodeMasks(scoring.hidden(distances), for_alibi, one_hot, shared)
 
 
 def decode(
@@ -54,8 +57,49 @@ def decode(
     masks: DecodeMasks,
     scoring: Scoring,
     arithmetic: Arithmetic,
-) -> Tensor:
-    """[shape.tokens, heads, head_size] in and out."""
+    with_lse: bool,
+) -> Attended:
+    """The query is [shape.tokens, heads, head_size]."""
+    if index.shared is None:
+        row_max, row_sum, values = _entries(query, cache, shape, index, masks, scoring, arithmetic)
+    else:
+        shared = attend_shared(query, cache, shape, index.shared, masks.shared, scoring, arithmetic)
+        if shape.entries:
+            own = _entries(query, cache, shape, index, masks, scoring, arithmetic)
+            row_max, row_sum, values = _with_shared(*own, shared)
+        else:
+            row_max, row_sum, values = (
+                shared.row_max,
+                shared.row_sum,
+                shared.output * shared.row_sum,
+            )
+    lse = scoring.log_sum_exp(row_max, row_sum) if with_lse else None
+    if scoring.sinks is not None:
+        row_sum = row_sum + scoring.sink_weights(row_max)
+    if cache.value_scale != 1:
+        row_sum = row_sum / cache.value_scale
+    output = (values / row_sum).to(query.dtype).transpose(1, 2)
+    return Attended(output.reshape(shape.tokens, -1, cache.layout.head_size), lse)
+
+
+def _with_shared(
+    row_max: Tensor, row_sum: Tensor, values: Tensor, shared: Partial
+) -> tuple[Tensor, Tensor, Tensor]:
+    larger = torch.maximum(row_max.float(), shared.row_max)
+    of_own, of_shared = (row_max - larger).exp(), shared.row_sum * (shared.row_max - larger).exp()
+    return larger, row_sum * of_own + of_shared, values * of_own + shared.output * of_shared
+
+
+def _entries(
+    query: Tensor,
+    cache: KVCache,
+    shape: DecodeShape,
+    index: DecodeIndex,
+    masks: DecodeMasks,
+    scoring: Scoring,
+    arithmetic: Arithmetic,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's maximum, its sum, and its weighted values, not yet divided by that sum."""
     layout, dtype, rows = cache.layout, query.dtype, index.rows
     in_fp8 = arithmetic.multiplies_in_fp8(dtype, layout.dtype)
     scale = scoring.scale if in_fp8 else scoring.scale * cache.key_scale
@@ -98,14 +142,9 @@ def decode(
         values, sums = values.mul_(share), sums.mul_(share)
 
     row_sum = sum_by_row(sums, rows, shape.rows, TINY)
-    if scoring.sinks is not None:
-        row_sum = row_sum + scoring.sink_weights(row_max)
-    if cache.value_scale != 1:
-        row_sum = row_sum / cache.value_scale
     if masks.one_hot is None:
-        merged = sum_by_row(values, rows, shape.rows)
-    else:
-        # 0 * NaN would reach every row, so only finite numbers enter the product. A row that saw
-        # a NaN still has it in its sum.
-        merged = (masks.one_hot @ values.nan_to_num_().flatten(1)).view(-1, *values.shape[1:])
-    return (merged / row_sum).to(dtype).transpose(1, 2).reshape(shape.tokens, -1, layout.head_size)
+        return row_max, row_sum, sum_by_row(values, rows, shape.rows)
+    # 0 * NaN would reach every row, so only finite numbers enter the product. A row that saw a NaN
+    # still has it in its sum.
+    merged = masks.one_hot @ values.nan_to_num_().flatten(1)
+    return row_max, row_sum, merged.view(-1, *values.shape[1:])

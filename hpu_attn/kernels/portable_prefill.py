@@ -5,15 +5,14 @@ Tensors are [rows, kv_heads, queries, group, keys or head_size].
 
 from functools import reduce
 
-import torch
 from torch import Tensor
 
 from hpu_attn.cache.storage import KVCache
-from hpu_attn.kernels import fused_sdpa
+from hpu_attn.kernels import dense, fused_sdpa
 from hpu_attn.kernels.arithmetic import Arithmetic
-from hpu_attn.kernels.prefill_masks import Piece, PrefillMasks, Tile, distances_of, uses_fused_sdpa
+from hpu_attn.kernels.prefill_masks import Piece, PrefillMasks, Tile, distances_of
 from hpu_attn.kernels.scoring import Scoring
-from hpu_attn.kernels.softmax import HIDDEN, Partial, joined, merge
+from hpu_attn.kernels.softmax import Attended, Partial, joined, merge
 from hpu_attn.planning.prefill import PrefillIndex, PrefillShape
 
 
@@ -25,12 +24,11 @@ def prefill(
     masks: PrefillMasks,
     scoring: Scoring,
     arithmetic: Arithmetic,
-) -> Tensor:
-    """[shape.tokens, heads, head_size] in and out."""
-    layout, dtype, scale = cache.layout, query.dtype, scoring.scale * cache.key_scale
-    fused = uses_fused_sdpa(scoring, arithmetic)
-    if not fused:
-        query, scale = arithmetic.as_factor(query, scale)
+    with_lse: bool,
+) -> Attended:
+    """The query is [shape.tokens, heads, head_size]."""
+    layout, dtype = cache.layout, query.dtype
+    query, scale = dense.as_factor(query, scoring.scale * cache.key_scale, scoring, arithmetic)
     query = query.reshape(shape.rows, shape.queries, layout.num_kv_heads, -1, layout.head_size)
     query = query.transpose(1, 2)
 
@@ -43,36 +41,28 @@ def prefill(
     def attend(tile: Tile, piece: Piece) -> Partial:
         queries, (keys, values) = query[:, :, tile.start : tile.stop], fetch(*piece[:2])
         mask = None if piece.mask is None else masks.masks[piece.mask]
-        if fused:
-            return fused_sdpa.masked(queries, keys, values, mask, scale, arithmetic)
         distances = None
         if scoring.slopes is not None:
             distances = distances_of(shape.context, tile, piece, query.device).float()
-        by_query = (tile.stop - tile.start, -1)
-        products = arithmetic.products(queries.flatten(2, 3), keys.mT).unflatten(2, by_query)
-        logits = scoring.logits(products, scale, distances)
-        if mask is not None:  # Select, not add: a hidden key may give a NaN logit.
-            logits = logits.masked_fill_(mask, HIDDEN)
-        row_max = logits.amax(-1, keepdim=True)
-        weights = arithmetic.as_weights(arithmetic.exp_(logits.sub_(row_max)), dtype)
-        row_sum = weights.sum(-1, keepdim=True, dtype=torch.float32)
-        # V is not multiplied in FP8 here: a piece is too long for the range of FP8 weights.
-        output = arithmetic.weigh(weights.flatten(2, 3), values.to(weights.dtype))
-        return Partial(row_max.float(), row_sum, output.unflatten(2, by_query) / row_sum)
+        return dense.attend(queries, keys, values, mask, distances, scale, scoring, arithmetic)
 
-    def finish(tile: Tile) -> Tensor:
+    def finish(tile: Tile) -> tuple[Tensor, Tensor, Tensor]:
         row_max, row_sum, output = reduce(merge, (attend(tile, piece) for piece in tile.pieces))
         if scoring.sinks is not None:
             output = output * (row_sum / (row_sum + scoring.sink_weights(row_max)))
-        return as_output(output)
+        return row_max, row_sum, as_output(output)
 
     def as_output(output: Tensor) -> Tensor:
         scaled = output if cache.value_scale == 1 else output * cache.value_scale
         return scaled.to(dtype).transpose(1, 2)
 
+    lse = None
     if masks.tiles:
-        output = joined([finish(tile) for tile in masks.tiles], 1)
+        tiles = [finish(tile) for tile in masks.tiles]
+        output = joined([tile[2] for tile in tiles], 1)
+        if with_lse:
+            lse = scoring.log_sum_exp(*(joined([tile[i] for tile in tiles], 2) for i in (0, 1)))
     else:
         keys, values = fetch(0, shape.queries)
         output = as_output(fused_sdpa.causal(query, keys, values, scale, arithmetic))
-    return output.reshape(shape.tokens, -1, layout.head_size)
+    return Attended(output.reshape(shape.tokens, -1, layout.head_size), lse)

@@ -36,8 +36,7 @@ class Tile(NamedTuple):
 
 class PrefillMasks(NamedTuple):
     tiles: tuple[Tile, ...]  # none where FusedSDPA's causal mode does it all
-    # [rows or 1, 1, queries or 1, 1, keys]: true for a hidden key or, for FusedSDPA, added to it.
-    masks: tuple[Tensor, ...]
+    masks: tuple[Tensor, ...]  # [rows or 1, 1, queries or 1, 1, keys]
 
 
 def uses_fused_sdpa(scoring: Scoring, arithmetic: Arithmetic) -> bool:
@@ -47,6 +46,20 @@ def uses_fused_sdpa(scoring: Scoring, arithmetic: Arithmetic) -> bool:
 def sdpa_dtype(dtype: torch.dtype) -> torch.dtype:
     """float16 is widened, since it has no room for a hidden logit."""
     return dtype if dtype == torch.bfloat16 else torch.float32
+
+
+def as_mask(hidden: Tensor, dtype: torch.dtype, scoring: Scoring, arithmetic: Arithmetic) -> Tensor:
+    """True for a hidden key or, for FusedSDPA, what is added to its logit."""
+    return hidden.to(sdpa_dtype(dtype)) * HIDDEN if uses_fused_sdpa(scoring, arithmetic) else hidden
+
+
+def is_one_causal_call(shape: PrefillShape, scoring: Scoring, arithmetic: Arithmetic) -> bool:
+    """Whether FusedSDPA's causal mode can do it all, which gives no log-sum-exp.
+
+    Pieces computed in that mode are reported to merge wrongly, so it serves only whole prompts.
+    """
+    whole = not shape.context and (scoring.window or math.inf) >= shape.queries
+    return whole and scoring.sinks is None and uses_fused_sdpa(scoring, arithmetic)
 
 
 def distances_of(context: int, tile: Tile, piece: Piece, device: torch.device) -> Tensor:
@@ -64,12 +77,12 @@ def prefill_masks(
     scoring: Scoring,
     arithmetic: Arithmetic,
 ) -> PrefillMasks:
-    context, device = shape.context, index.slots.device
-    window, fused = scoring.window or math.inf, uses_fused_sdpa(scoring, arithmetic)
-    # Pieces computed in causal mode are reported to merge wrongly, so it serves only whole prompts.
-    if fused and not context and window >= shape.queries and scoring.sinks is None:
-        return PrefillMasks((), ())
-    tile_size, piece_size = _sizes(shape, layout, heads, arithmetic, fused)
+    context, device, window = shape.context, index.slots.device, scoring.window or math.inf
+    tile_size = shape.query_tile
+    if not uses_fused_sdpa(scoring, arithmetic):
+        square = math.isqrt(arithmetic.tile_elements // shape.rows // (2 * heads))
+        tile_size = min(tile_size, max(_SHORTEST_PIECE, square))
+    piece_size = keys_in_a_piece(shape.rows, tile_size, layout, heads, scoring, arithmetic)
     masks: list[Tensor] = []
     numbers: dict[tuple[int, ...], int] = {}
 
@@ -88,7 +101,7 @@ def prefill_masks(
                 hidden = padding if hidden is None else hidden | padding
             assert hidden is not None
             numbers[key] = len(masks)
-            masks.append(hidden.to(sdpa_dtype(dtype)) * HIDDEN if fused else hidden)
+            masks.append(as_mask(hidden, dtype, scoring, arithmetic))
         return Piece(start, stop, numbers[key])
 
     tiles = []
@@ -106,15 +119,15 @@ def prefill_masks(
     return PrefillMasks(tuple(tiles), tuple(masks))
 
 
-def _sizes(
-    shape: PrefillShape, layout: CacheLayout, heads: int, arithmetic: Arithmetic, fused: bool
-) -> tuple[int, int]:
-    """The queries in a tile, and the keys in a piece. FusedSDPA holds no logits."""
-    elements = arithmetic.tile_elements // shape.rows
-    tile, piece = shape.query_tile, elements // (2 * layout.num_kv_heads * layout.head_size)
-    if fused:  # It may expand a mask of one row for all the queries.
-        piece = min(piece, elements // (4 * tile))
-    else:
-        tile = min(tile, max(_SHORTEST_PIECE, math.isqrt(elements // (2 * heads))))
-        piece = min(piece, elements // (2 * heads * tile))
-    return tile, max(_SHORTEST_PIECE, min(piece, _LONGEST_PIECE))
+def keys_in_a_piece(
+    rows: int,
+    queries: int,
+    layout: CacheLayout,
+    heads: int,
+    scoring: Scoring,
+    arithmetic: Arithmetic,
+) -> int:
+    # FusedSDPA holds no logits, but it may expand a mask of one row for all the queries.
+    logits = queries * (4 if uses_fused_sdpa(scoring, arithmetic) else 2 * heads)
+    each = rows * max(logits, 2 * layout.num_kv_heads * layout.head_size)
+    return max(_SHORTEST_PIECE, min(arithmetic.tile_elements // each, _LONGEST_PIECE))

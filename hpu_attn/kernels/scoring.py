@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hpu_attn.cache.layout import as_number
 from hpu_attn.device.graphs import readable_on_host
 from hpu_attn.errors import InputError, finite_float, positive_float, positive_int
 
@@ -35,11 +36,12 @@ class Scoring:
     ) -> "Scoring":
         if sliding_window is not None:
             sliding_window = min(positive_int("sliding_window", sliding_window), _LONGEST_WINDOW)
+        cap = as_number(logit_softcap)
         return cls(
-            finite_float("scale", scale),
+            finite_float("scale", as_number(scale)),
             sliding_window,
             _per_head("alibi_slopes", alibi_slopes, heads, device),
-            None if logit_softcap is None else positive_float("logit_softcap", logit_softcap),
+            None if logit_softcap is None else positive_float("logit_softcap", cap),
             _per_head("sinks", sinks, heads, device, also=-math.inf),
         )
 
@@ -66,6 +68,14 @@ class Scoring:
         """What the sinks add to the sums. `row_max` is [n, kv_heads, queries, group, 1]."""
         assert self.sinks is not None
         return (self.sinks.view(row_max.shape[1], 1, -1, 1) - row_max).exp()
+
+    def log_sum_exp(self, row_max: Tensor, row_sum: Tensor) -> Tensor:
+        """From [n, kv_heads, queries, group, 1] to [n x queries, heads], with the sinks."""
+        lse = (row_max.float() + row_sum.log()).transpose(1, 2).flatten(2).flatten(0, 1)
+        if self.sinks is None:
+            return lse
+        larger = torch.maximum(lse, self.sinks)
+        return larger + ((lse - larger).exp() + (self.sinks - larger).exp()).log()
 
 
 def _per_head(

@@ -24,6 +24,11 @@ class Partial(NamedTuple):
     output: Tensor  # [..., head_size]
 
 
+class Attended(NamedTuple):
+    output: Tensor  # [tokens, heads, head_size]
+    lse: Tensor | None = None  # [tokens, heads], float32: the log-sum-exp, if it was asked for
+
+
 def merge(a: Partial, b: Partial) -> Partial:
     """Two pieces of the same queries' keys, each weighted by its share of the log-sum-exp."""
     row_max = torch.maximum(a.row_max, b.row_max)

@@ -1,15 +1,11 @@
-"""A step's sequences, checked and flattened to the blocks that they use."""
+"""A step's sequences, flattened to the blocks that they use."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-
-from hpu_attn.errors import InputError
 
 Ints = NDArray[np.int64]
 _Count = TypeVar("_Count", int, Ints)
@@ -24,6 +20,11 @@ def starts_of(counts: Ints) -> Ints:
     return counts.cumsum() - counts
 
 
+def first_visible(positions: Ints, window: int | None) -> Ints:
+    """The earliest position that a query at each of `positions` sees."""
+    return np.maximum(positions - (window - 1), 0) if window else np.zeros_like(positions)
+
+
 def ranges(starts: Ints, counts: Ints, step: int = 1) -> Ints:
     """The concatenation of `counts[i]` numbers from each `starts[i]`, `step` apart."""
     numbers = (starts - starts_of(counts) * step).repeat(counts)
@@ -33,11 +34,15 @@ def ranges(starts: Ints, counts: Ints, step: int = 1) -> Ints:
 
 @dataclass(frozen=True)
 class Batch:
-    blocks: Ints  # every sequence's blocks, end to end
-    table_starts: Ints  # where each sequence's blocks begin in `blocks`
+    """The sequences as the layers of one window see them."""
+
+    blocks: Ints  # those that each sequence's queries see, end to end
+    # Where each sequence's table would begin in `blocks`, had none of it left the window.
+    table_starts: Ints
     seq_lens: Ints
     query_lens: Ints
     block_size: int
+    window: int | None = None
 
     @classmethod
     def compact(cls, seq_lens: Ints, query_lens: Ints, block_size: int) -> "Batch":
@@ -84,7 +89,8 @@ class Batch:
         first = self.context_lens[sequences] // size
         counts = ceil_div(self.seq_lens[sequences], size) - first
         written = self.blocks[ranges(self.table_starts[sequences] + first, counts)]
-        readers = np.arange(len(self.seq_lens)).repeat(ceil_div(self.seq_lens, size))
+        everyone = np.arange(len(self.seq_lens))
+        readers = everyone.repeat(Chunks.of(self, everyone).block_counts(self))
         writer = np.full(self.blocks.max() + 1, len(self.seq_lens))
         np.minimum.at(writer, written, sequences.repeat(counts))
         writer = writer[self.blocks]
@@ -120,79 +126,18 @@ class Chunks(NamedTuple):
         stops = np.minimum(starts + most, self.stops.repeat(counts))
         return Chunks(self.sequences.repeat(counts), starts, stops)
 
-    def first_keys(self, window: int | None) -> Ints:
+    def first_keys(self, batch: Batch) -> Ints:
         """The earliest position that any query of each chunk sees."""
-        return np.maximum(self.starts - (window - 1), 0) if window else np.zeros_like(self.starts)
+        return first_visible(self.starts, batch.window)
 
-    def block_counts(self, window: int | None, block_size: int) -> Ints:
-        return ceil_div(self.stops, block_size) - self.first_keys(window) // block_size
+    def block_counts(self, batch: Batch) -> Ints:
+        size = batch.block_size
+        return ceil_div(self.stops, size) - self.first_keys(batch) // size
 
-
-def read_batch(
-    block_tables: Any, seq_lens: Any, query_lens: Any, num_blocks: int, block_size: int
-) -> Batch:
-    """Check a caller's tables and lengths. Entries past a sequence's length are never looked at."""
-    lengths = integers("seq_lens", seq_lens, 1)
-    queries = np.ones_like(lengths) if query_lens is None else integers("query_lens", query_lens, 1)
-    if len(queries) != len(lengths):
-        raise InputError(f"query_lens has {len(queries)} entries but seq_lens has {len(lengths)}.")
-    if (wrong := (queries < 1) | (queries > lengths)).any():
-        i = wrong.argmax()
-        raise InputError(
-            f"Sequence {i} has length {lengths[i]} and query length {queries[i]}. "
-            "It needs at least one query, and its length includes its queries."
-        )
-    counts = (lengths - 1) // block_size + 1
-    blocks = _used_blocks(block_tables, lengths, counts, block_size)
-    table_starts = starts_of(counts)
-    # As unsigned numbers the negative ids are huge, so one pass finds both faults.
-    if blocks.size and blocks.view(np.uint64).max() >= num_blocks:
-        at = ((blocks < 0) | (blocks >= num_blocks)).argmax()
-        sequence = np.searchsorted(table_starts, at, "right") - 1
-        raise InputError(
-            f"Sequence {sequence} uses block id {blocks[at]}, "
-            f"out of range for a cache of {num_blocks} blocks (0 to {num_blocks - 1})."
-        )
-    return Batch(blocks, table_starts, lengths, queries, block_size)
-
-
-def integers(name: str, values: Any, rank: int) -> Ints:
-    """A list, array or tensor as an int64 array of the given rank."""
-    try:
-        array = np.asarray(values.cpu() if hasattr(values, "cpu") else values)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"{name} cannot be read as an array of integers: {error}") from None
-    if array.ndim != rank:
-        raise InputError(f"{name} has shape {array.shape} but must have {rank} dimension(s).")
-    if array.size and array.dtype.kind not in "iu":
-        raise InputError(f"{name} must hold integers, not {array.dtype} such as {array.flat[0]}.")
-    return array.astype(np.int64, copy=False)
-
-
-def _used_blocks(tables: Any, lengths: Ints, counts: Ints, block_size: int) -> Ints:
-    try:
-        num_tables = len(tables)
-        ragged = isinstance(tables, Sequence) or num_tables == 0
-        held = np.array([len(row) for row in tables], np.int64) if ragged else None
-    except TypeError:
-        raise InputError(
-            f"block_tables must hold one list of block ids per sequence, not {tables!r:.60}."
-        ) from None
-    if num_tables != len(lengths):
-        raise InputError(f"block_tables has {num_tables} rows but seq_lens has {len(lengths)}.")
-    if held is None:
-        tables = integers("block_tables", tables, 2)
-        held = np.full_like(counts, tables.shape[1])
-    if (short := held < counts).any():
-        i = short.argmax()
-        raise InputError(
-            f"Sequence {i} has {lengths[i]} tokens but its block table holds "
-            f"{held[i]} blocks of {block_size}."
-        )
-    if ragged:
-        used = (row[:count] for row, count in zip(tables, counts.tolist(), strict=True))
-        rows = (row.tolist() if hasattr(row, "tolist") else row for row in used)
-        return integers("block_tables", list(chain.from_iterable(rows)), 1)
-    if counts.min() == tables.shape[1]:
-        return tables.ravel()
-    return tables.ravel()[ranges(np.arange(num_tables) * tables.shape[1], counts)]
+    def blocks(self, batch: Batch) -> Ints:
+        """Those that each chunk reads, end to end."""
+        starts = batch.table_starts[self.sequences] + self.first_keys(batch) // batch.block_size
+        counts = self.block_counts(batch)
+        if np.array_equal(starts, starts_of(counts)):  # They lie end to end already.
+            return batch.blocks[: counts.sum()]
+        return batch.blocks[ranges(starts, counts)]

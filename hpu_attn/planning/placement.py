@@ -47,6 +47,10 @@ class BlockRemapping:
         self._keep_freed, self._threshold, self._spans = keep_freed, threshold, spans
         self._allowance = 0.0  # in holes x steps
 
+    def keep(self, ids: Ints) -> None:
+        """These blocks may lie anywhere, as cached ones do. It needs `keep_freed`."""
+        self._has_content[ids] = True
+
     def arrange(self, in_use: Ints, fresh: Ints) -> Moves:
         """Update `physical` for a step, and return the copies to make before it runs.
 

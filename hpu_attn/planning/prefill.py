@@ -61,23 +61,22 @@ class PrefillPlan:
     shape: PrefillShape
     index: PrefillIndex
     token_indices: Ints  # [shape.tokens]: each query's index in the step; -1 for padding
+    rows: Chunks
 
     @classmethod
-    def of(
-        cls, batch: Batch, rows: Chunks, window: int | None, shape: PrefillShape
-    ) -> "PrefillPlan":
-        index, count, first = shape.idle_index(), len(rows.starts), rows.first_keys(window)
+    def of(cls, batch: Batch, rows: Chunks, shape: PrefillShape) -> "PrefillPlan":
+        index, count, first = shape.idle_index(), len(rows.starts), rows.first_keys(batch)
         positions = rows.starts[:, None] + np.arange(-shape.context, shape.queries)
         positions = positions.clip(first[:, None], rows.stops[:, None] - 1)
         index.slots[:count] = batch.slots(rows.sequences[:, None], positions)
         index.first_keys[:count] -= rows.starts - first
         index.query_lens[:count] = rows.lengths
-        return cls(shape, index, batch.token_indices(rows, shape.rows, shape.queries))
+        return cls(shape, index, batch.token_indices(rows, shape.rows, shape.queries), rows)
 
 
-def unpadded_plans(batch: Batch, chunks: Chunks, window: int | None) -> list[PrefillPlan]:
+def unpadded_plans(batch: Batch, chunks: Chunks) -> list[PrefillPlan]:
     """One plan for each query length, and for each range of contexts a quarter wide."""
-    contexts = chunks.starts - chunks.first_keys(window)
+    contexts = chunks.starts - chunks.first_keys(batch)
     magnitude = np.where(contexts > 0, np.log(contexts + chunks.lengths) // np.log(1.25), -1)
     groups: dict[tuple[int, float], list[int]] = {}
     for i, key in enumerate(zip(chunks.lengths.tolist(), magnitude.tolist(), strict=True)):
@@ -86,7 +85,6 @@ def unpadded_plans(batch: Batch, chunks: Chunks, window: int | None) -> list[Pre
         PrefillPlan.of(
             batch,
             chunks.select(members),
-            window,
             PrefillShape(len(members), queries, int(contexts[members].max())),
         )
         for (queries, _), members in groups.items()

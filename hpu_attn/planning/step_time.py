@@ -5,7 +5,7 @@ estimates for Llama 3 8B in bfloat16, with no overlap of reading and arithmetic.
 what is covered. Every function also takes arrays.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from hpu_attn.planning.batch import ceil_div
 from hpu_attn.planning.decode import DecodeShape
@@ -22,11 +22,30 @@ KEY = WEIGHTS * (32 * 2 * 8 * 128) / _PARAMETERS
 PAIR = 32 * 2 * 32 * 128 / _PARAMETERS
 # From the cost meter, per byte of K and V: a gather's copy, and the softmax of each query.
 _COPY, _SOFTMAX = 2.0, 0.28
+_SHARED = 5.5  # The same for a shared block: its copy, the cleaning of its keys, and the read.
+
+
+class KernelCosts(NamedTuple):
+    """What a kernel pays for more than one query to a block. They only choose between plans."""
+
+    query: float  # for each further query of an entry, in sliced blocks
+    shared_block: float  # for a shared block, in gathered blocks
+    shared_query: float  # for each query of the pass that a shared block meets, in sliced blocks
+
+
+# From the cost meter at 32/8 heads. Plain operators hold the shared blocks' logits in memory.
+FUSED_SDPA = KernelCosts(0.21, 1.7, PAIR / KEY / (1 + _SOFTMAX))
+PLAIN_OPERATORS = KernelCosts(0.21, 1.0, 0.12)
 
 
 def decode_time(tokens: Any, sliced_keys: Any, gathered_keys: Any, queries: Any = 1) -> Any:
     reads = (sliced_keys + gathered_keys) * (1 + _SOFTMAX * queries) + gathered_keys * _COPY
     return WEIGHTS + tokens + KEY * reads
+
+
+def shared_time(tokens: Any, keys: Any) -> Any:
+    """What shared blocks add to a decode."""
+    return keys * (KEY * _SHARED + PAIR * tokens)
 
 
 def prefill_time(tokens: Any, keys: Any, pairs: Any) -> Any:
@@ -48,7 +67,8 @@ def blocks_of(shape: Shape, block_size: int) -> int:
 def pairs_of(shape: Shape, block_size: int) -> float:
     """How often a query meets a key in this shape, padding included."""
     if isinstance(shape, DecodeShape):  # The merge's product costs as much as rows / 2 more keys.
-        return shape.blocks * shape.queries * (block_size + shape.rows / 2)
+        own = shape.entries * shape.queries * (block_size + shape.rows / 2)
+        return own + shape.tokens * shape.shared * block_size
     own_keys = (shape.queries + (shape.query_tile if shape.context else 0)) / 2
     return shape.tokens * (shape.context + own_keys)
 
@@ -56,6 +76,7 @@ def pairs_of(shape: Shape, block_size: int) -> float:
 def time_of(shape: Shape, block_size: int) -> float:
     if isinstance(shape, DecodeShape):
         sliced, gathered = shape.sliced * block_size, shape.gathered * block_size
-        return float(decode_time(shape.tokens, sliced, gathered, shape.queries))
+        shared = shared_time(shape.tokens, shape.shared * block_size)
+        return float(decode_time(shape.tokens, sliced, gathered, shape.queries) + shared)
     keys = shape.rows * (shape.context + shape.queries)
     return float(prefill_time(shape.tokens, keys, pairs_of(shape, block_size)))

@@ -90,7 +90,7 @@ def test_a_warmed_step_through_the_library_is_as_cheap(monkeypatch, flag):
 
 @cache
 def planner(limits=PRODUCTION):
-    return Planner(GAUDI3, None, None, design_buckets(limits, Settings(), GAUDI3))
+    return Planner(GAUDI3, None, design_buckets(limits, Settings(), GAUDI3))
 
 
 @pytest.mark.parametrize(

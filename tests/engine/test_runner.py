@@ -25,6 +25,7 @@ from hpu_attn.planning.prefill import PrefillShape
 from hpu_attn.profiles import load_profile
 from hpu_attn.settings import Settings
 from tests.engine.tiny import (
+    FULL_LAYERS,
     GREEDY,
     LIMITS,
     Request,
@@ -66,7 +67,9 @@ def test_tokens_are_right_under_chunking_preemption_and_aborts(way, seed, lag):
 
 @pytest.mark.parametrize("contiguous", ["true", "false"])
 def test_steady_steps_are_not_planned_anew_and_stay_right(contiguous):
-    runner, model = new_runner(WAYS["padded"] | {"VLLM_CONTIGUOUS_PA": contiguous})
+    runner, model = new_runner(
+        WAYS["padded"] | {"VLLM_CONTIGUOUS_PA": contiguous}, layers=FULL_LAYERS
+    )
     with patch.object(runner._planner, "plan", wraps=runner._planner.plan) as plan:
         for seed in range(3):
             requests = [Request(f"{seed}-{i}", [seed] * (i + 1), 20) for i in range(3)]
@@ -77,13 +80,10 @@ def test_steady_steps_are_not_planned_anew_and_stay_right(contiguous):
     assert counters["gather"] + counters["contiguous"] >= 3 * 19 > 3 * plan.call_count
 
 
-def test_each_kind_of_layer_has_a_group_with_its_own_spec():
-    groups = shared("exact")[0].caches.groups
-    assert [(g.spec.num_kv_heads, g.spec.head_size, g.spec.window) for g in groups] == [
-        (2, 4, None),
-        (1, 8, 5),
-    ]
-    assert [cache.key.shape[1:] for g in groups for cache in g.caches.values()] == [(2, 4), (1, 8)]
+def test_each_window_has_a_group_and_each_layer_a_cache_of_its_own_shape():
+    caches = shared("exact")[0].caches
+    assert [(x.window, x.layers) for x in caches.groups] == [(None, ("wide",)), (5, ("windowed",))]
+    assert [cache.key.shape[1:] for cache in caches.by_layer.values()] == [(2, 4), (1, 8)]
 
 
 def test_a_seeded_text_depends_on_no_batch_preemption_lag_or_draft():

@@ -22,31 +22,35 @@ LIMITS = Limits(4, 48, 12, 20, BLOCK)
 GREEDY = SamplingParams(temperature=0)
 # Heads, KV heads and window. The layers differ in all three, and so in their cache's spec.
 LAYERS = {"wide": (4, 2, None), "windowed": (2, 1, 5)}
+# Layers of one shape, which can have a block table each and share their caches.
+MIXED_LAYERS = {"a": (4, 2, 5), "b": (4, 2, None), "c": (4, 2, 5), "d": (4, 2, 9)}
+FULL_LAYERS = {"wide": (4, 2, None), "narrow": (2, 1, None)}
 
 
 class TinyModel:
     dtype = torch.float32
 
-    def __init__(self, device="cpu"):
+    def __init__(self, device="cpu", layers=LAYERS):
+        self._layers = layers
         generator, self._device = torch.Generator().manual_seed(0), device
 
         def weight(*shape):
             return torch.randn(shape, generator=generator).to(device)
 
         self._tokens, self._positions = weight(VOCABULARY, WIDTH), weight(64, WIDTH)
-        self._weights = {name: weight(3, WIDTH, WIDTH) / 3 for name in LAYERS}
+        self._weights = {name: weight(3, WIDTH, WIDTH) / 3 for name in layers}
         self._head = weight(WIDTH, VOCABULARY)
         self.layers = {
             name: AttentionLayer(heads, kv, WIDTH // heads, scale=0.5, sliding_window=window)
-            for name, (heads, kv, window) in LAYERS.items()
+            for name, (heads, kv, window) in layers.items()
         }
 
     def buffers(self, tokens):
         return {}, {"hidden_states": torch.zeros(tokens, WIDTH, device=self._device)}
 
-    def forward(self, ids, positions, received, metadata):
+    def forward(self, ids, positions, received):
         def attend(name, *qkv):
-            return self.layers[name].attend(*qkv, metadata)
+            return self.layers[name].attend(*qkv)
 
         return {"hidden_states": self._hidden(ids, positions, attend)}
 
@@ -57,24 +61,24 @@ class TinyModel:
         """[len(tokens), vocabulary], by dense attention in float64."""
 
         def attend(name, *qkv):
-            return dense_attention(*qkv, scale=0.5, sliding_window=LAYERS[name][2]).float()
+            return dense_attention(*qkv, scale=0.5, sliding_window=self._layers[name][2]).float()
 
         hidden = self._hidden(torch.tensor(tokens), torch.arange(len(tokens)), attend)
         return self.logits(hidden).log_softmax(-1)
 
     def _hidden(self, ids, positions, attend):
         x = self._tokens.index_select(0, ids) + self._positions.index_select(0, positions)
-        for name, (heads, kv_heads, _) in LAYERS.items():
+        for name, (heads, kv_heads, _) in self._layers.items():
             q, k, v = ((x @ w).unflatten(1, (heads, -1)) for w in self._weights[name].unbind())
             x = x + attend(name, q, k[:, :kv_heads], v[:, :kv_heads]).flatten(1)
         return x / 4
 
 
-def new_runner(flags=(), limits=LIMITS, device="cpu", max_logprobs=20, **options):
+def new_runner(flags=(), limits=LIMITS, device="cpu", max_logprobs=20, layers=LAYERS, **options):
     device = device_for(device)
     chosen = Options.of(device, Settings.from_env(dict(flags)), torch.float32)
     sampling = SamplerConfig(VOCABULARY, limits.max_num_seqs, max_logprobs=max_logprobs)
-    model = TinyModel(device.torch_device)
+    model = TinyModel(device.torch_device, layers)
     runner = Runner(model, chosen, limits, sampling, **options)
     runner.warm_up(2**40)
     return runner, model

@@ -79,7 +79,7 @@ def test_padded_rows_are_finite_in_float16(kernel, path, device, query_lens, mon
     attention, cache = scene.attention(kernel, device), scene.fill(KVCache(scene.layout(device)))
     attention.warm_up(cache, **LIMITS)
     scene.check(scene.run(attention, cache))
-    _, output = attention._warmed._buffers[torch.float16]
+    output = attention._warmed._buffers[torch.float16].output
     assert attention.plan(scene.tables, [4], query_lens).blocks_read > 1
     assert output.isfinite().all()
 

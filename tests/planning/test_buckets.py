@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._pytree import tree_map
 
-from hpu_attn.planning.batch import read_batch
 from hpu_attn.planning.buckets.design import design_buckets
 from hpu_attn.planning.buckets.limits import Limits
 from hpu_attn.planning.buckets.optimiser import choose
@@ -15,6 +15,7 @@ from hpu_attn.planning.buckets.peer import decode_sizes, prompt_sizes
 from hpu_attn.planning.decode import DecodeShape
 from hpu_attn.planning.planner import Planner
 from hpu_attn.planning.prefill import PrefillShape
+from hpu_attn.planning.tables import read_batch
 from hpu_attn.profiles import load_profile
 from hpu_attn.settings import Settings
 
@@ -53,11 +54,11 @@ def limits(draw):
         num_blocks=draw(st.integers(1, 300)),
         block_size=draw(st.sampled_from([1, 3, 16, 128, 512])),
         tokens_per_decode=1 + drafts,
-        shared_blocks=bool(drafts) or draw(st.booleans()),
+        shared_blocks=draw(st.booleans()),
     )
 
 
-def scheduled_step(limits, random):
+def scheduled_step(limits, random, window):
     """A step within the limits, often at them: (batch, which of its sequences decode)."""
 
     def upto(most):
@@ -77,7 +78,7 @@ def scheduled_step(limits, random):
         tables.append(shared + [free.pop() for _ in range(math.ceil(length / size) - len(shared))])
         lengths.append(length)
         budget -= queries[-1]
-    batch = read_batch(tables, lengths, queries, limits.num_blocks, size)
+    batch = read_batch(tables, lengths, queries, limits.num_blocks, size, window)
     return batch, batch.query_lens <= limits.tokens_per_decode
 
 
@@ -101,20 +102,20 @@ def test_every_step_of_the_scheduler_has_warmed_shapes(limits, path, flags, wind
     buckets = buckets_for(limits, VLLM_CONTIGUOUS_PA=path, **flags)
     for shape in (*buckets.decode, *buckets.prompt):
         if isinstance(shape, DecodeShape):
-            assert shape.blocks <= limits.num_blocks
+            assert max(shape.entries, shape.shared) <= limits.num_blocks
         else:
             assert shape.context <= limits.num_blocks * limits.block_size
     forced = {"true": True, "false": False}.get(path)
-    planner, other_rank = (Planner(GAUDI3, forced, window, buckets) for _ in range(2))
+    planner, other_rank = (Planner(GAUDI3, forced, buckets) for _ in range(2))
     random = np.random.default_rng(0)
     for _ in range(12):
-        batch, decoding = scheduled_step(limits, random)
+        batch, decoding = scheduled_step(limits, random, window)
         step = planner.plan(batch, decoding)
         assert {part.shape for part in step.parts} <= {*buckets.decode, *buckets.prompt}
         tokens = np.concatenate([part.token_indices for part in step.parts])
         assert sorted(tokens[tokens >= 0]) == list(range(batch.query_lens.sum()))
         for part in step.parts:
-            assert [x.shape for x in part.index] == [x.shape for x in part.shape.idle_index()]
+            assert tree_map(np.shape, part.index) == tree_map(np.shape, part.shape.idle_index())
         assert forced is None or {bool(part.shape.sliced) for part in step.decode} <= {forced}
         assert [p.shape for p in other_rank.plan(batch, decoding).parts] == [
             p.shape for p in step.parts
@@ -133,7 +134,7 @@ def test_no_forward_pass_reads_kv_that_a_later_one_computes(seed):
         lengths.append(16 * shared + own)
         queries.append(own)
     batch = read_batch(tables, lengths, queries, 300, 16)
-    step = Planner(GAUDI3, None, None, buckets_for(limits)).plan(batch, batch.query_lens == 1)
+    step = Planner(GAUDI3, None, buckets_for(limits)).plan(batch, batch.query_lens == 1)
     positions, slots = batch.positions_and_slots()
     owners, unwritten = np.arange(7).repeat(queries), set(slots)
     for part in step.parts:
@@ -145,7 +146,7 @@ def test_no_forward_pass_reads_kv_that_a_later_one_computes(seed):
 
 @pytest.mark.parametrize("contiguous", [True, False])
 def test_a_full_cache_takes_one_pass(contiguous):
-    planner = Planner(GAUDI3, contiguous, None, buckets_for())
+    planner = Planner(GAUDI3, contiguous, buckets_for())
     tables = np.random.default_rng(0).permutation(4096).reshape(128, 32)
     assert len(planner.plan(read_batch(tables, [4096] * 128, None, 4096, 128)).parts) == 1
 
@@ -153,22 +154,23 @@ def test_a_full_cache_takes_one_pass(contiguous):
 @pytest.mark.parametrize("limits", [REFERENCE, PRODUCTION])
 def test_the_default_budgets_are_kept(limits):
     buckets = buckets_for(limits)
-    assert len(buckets.decode) <= 80
-    assert len(buckets.prompt) <= 50
+    for shapes, budget in ((buckets.decode, 80), (buckets.prompt, 50)):
+        assert sum(not getattr(shape, "shared", 0) for shape in shapes) == budget
+        assert budget < len(shapes) <= 1.25 * budget
 
 
 def test_no_graph_goes_to_a_path_that_the_profile_never_picks():
     gaudi2 = load_profile("gaudi2")
     buckets = buckets_for(profile=gaudi2)
     assert {shape.path for shape in buckets.decode} == {"gather"}
-    assert len(buckets.decode) == 80
-    assert Planner(gaudi2, None, None, buckets).plan(compact([4096] * 8)).path == "gather"
+    assert len(buckets.decode) == 100
+    assert Planner(gaudi2, None, buckets).plan(compact([4096] * 8)).path == "gather"
 
 
 @pytest.mark.parametrize("flag", ["true", "false", "auto"])
 def test_a_lone_request_is_padded_little(flag):
     forced = {"true": True, "false": False}.get(flag)
-    planner = Planner(GAUDI3, forced, None, buckets_for(PRODUCTION, VLLM_CONTIGUOUS_PA=flag))
+    planner = Planner(GAUDI3, forced, buckets_for(PRODUCTION, VLLM_CONTIGUOUS_PA=flag))
     [part] = planner.plan(compact([200], first_block=1)).parts
     assert part.shape.tokens <= 4
     assert part.shape.blocks <= 32
@@ -178,7 +180,7 @@ def test_a_lone_request_is_padded_little(flag):
 @given(lengths=st.lists(st.integers(1, 4096), min_size=1, max_size=128))
 def test_a_compact_step_without_sharing_gathers_nothing(flag, lengths):
     buckets = buckets_for(VLLM_CONTIGUOUS_PA=flag)
-    [part] = Planner(GAUDI3, flag == "true" or None, None, buckets).plan(compact(lengths)).parts
+    [part] = Planner(GAUDI3, flag == "true" or None, buckets).plan(compact(lengths)).parts
     assert part.shape.gathered == 0
 
 
@@ -196,7 +198,8 @@ def test_the_peers_buckets_are_those_of_its_source():
 @pytest.mark.parametrize("limits", [Limits(32, 4096, 2048, 1024, 128), REFERENCE, PRODUCTION])
 @pytest.mark.parametrize("contiguous", [True, False])
 def test_padded_decode_steps_are_quicker_than_the_peers(limits, contiguous):
-    shapes = [s for s in buckets_for(limits).decode if not (s.gathered if contiguous else s.sliced)]
+    unshared = [shape for shape in buckets_for(limits).decode if not shape.shared]
+    shapes = [shape for shape in unshared if not (shape.gathered if contiguous else shape.sliced)]
     padding = decode_padding(limits, shapes, contiguous)
     assert 1 < padding.mean_slowdown < padding.peer_mean_slowdown
     assert padding.worst_slowdown < padding.peer_worst_slowdown

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from hpu_attn import CacheLayout, KVCache, PagedAttention
-from hpu_attn.cache.moves import copy_blocks, in_fixed_sizes
+from hpu_attn.cache.moves import in_fixed_sizes
 from hpu_attn.planning.placement import BlockRemapping
 
 BLOCKS = 120
@@ -15,7 +15,7 @@ NONE = np.zeros(0, int)
 
 def apply(moves, cache):
     for run in in_fixed_sizes(moves, cache.layout.num_blocks):
-        copy_blocks(cache, torch.from_numpy(run))
+        cache.move(torch.from_numpy(run))
 
 
 class NoBlockIsLost(RuleBasedStateMachine):

@@ -1,9 +1,10 @@
 """Decides the set of buckets, from the limits, the profile and the user's flags."""
 
+from dataclasses import replace
 from itertools import product
 
 from hpu_attn.errors import InputError
-from hpu_attn.planning.buckets import for_decode, for_prompts
+from hpu_attn.planning.buckets import for_decode, for_prompts, for_sharing
 from hpu_attn.planning.buckets.file import read_bucket_file
 from hpu_attn.planning.buckets.for_decode import GATHER, HEAVY_SHARING, LIGHT_SHARING, SLICE, Family
 from hpu_attn.planning.buckets.limits import Limits
@@ -16,12 +17,17 @@ from hpu_attn.settings import Settings
 
 _Listed = list[tuple[int, int, int]]  # vllm-gaudi's (batch, query, blocks)
 _LEAST_BUDGET_FOR_LIGHT_SHARING = 20
+_LEAST_BUDGET_TO_DIVIDE = 10
+_USUAL_QUERIES = 4  # a token and three drafts
 
 
 def design_buckets(limits: Limits, settings: Settings, profile: Profile) -> Buckets:
     listed = read_bucket_file(settings.bucket_file) if settings.bucket_file else []
     decode = _decode(limits, settings, profile, [size for size in listed if size[1] == 1])
     prompt = _prompt(limits, settings, profile, [size for size in listed if size[1] > 1])
+    by_hand = any(is_spaced_by_hand(settings, phase) for phase in ("DECODE", "PROMPT"))
+    if limits.undeclared_drafts and not (listed or by_hand or settings.decode_graphs):
+        decode |= _for_undeclared_drafts(limits, settings, profile)
 
     def cost(shape: Shape) -> tuple[float, str]:
         return time_of(shape, limits.block_size), str(shape)
@@ -44,32 +50,74 @@ def _decode(
     families = _families(limits, settings.contiguous, profile)
     sizes = [(batch, blocks) for batch, _, blocks in listed]
     if not sizes and is_spaced_by_hand(settings, "DECODE"):
-        sizes = _decode_grid(limits, settings)
+        sizes = _decode_grid(limits.in_rows(limits.tokens_per_decode), settings)
+    shapes: set[DecodeShape] = set()
     if sizes:
-        shapes = {x for family in families for x in for_decode.fitted(limits, family, sizes)}
+        for family in _of_width(families, limits.tokens_per_decode):
+            shapes.update(for_decode.fitted(limits, family, sizes))
     else:
-        budget = settings.decode_graphs or profile.decode_graphs
-        budgets: dict[Family, int] = {}
-        if SLICE in families and limits.shared_blocks and budget >= _LEAST_BUDGET_FOR_LIGHT_SHARING:
-            budgets[LIGHT_SHARING] = budget // 8
-            budget -= budget // 8
-        if len(families) > 1:  # A gathered step is slower, so its padding of tokens matters less.
-            budgets[families[1]] = max(1, budget * 2 // 5)
-            budget -= budgets[families[1]]
-        budgets[families[0]] = max(1, budget)
-        shapes = {x for share in budgets.items() for x in for_decode.cheapest(limits, *share)}
+        budget, further = _budgets(limits, settings.decode_graphs, profile.decode_graphs)
+        for queries, fifths in _widths(limits, budget).items():
+            own = _of_width(families, queries)
+            shapes.update(_unshared(limits, own, budget * fifths // 5))
+            own = [family for family in own if family.sliced_eighths in (0, 8)]
+            for family in own:
+                share = further * fifths // 5 // len(own)
+                shapes.update(for_sharing.for_decodes(limits, family, share) if share else ())
     _check_budget("DECODE", settings.decode_graphs, len(shapes), bool(sizes))
     return shapes
+
+
+def _budgets(limits: Limits, given: int | None, usual: int) -> tuple[int, int]:
+    """The graphs that cover every step, and the further ones that read shared blocks once."""
+    if not limits.shared_blocks or (given or usual) < _LEAST_BUDGET_TO_DIVIDE:
+        return given or usual, 0
+    return (given - given // 5, given // 5) if given else (usual, usual // 4)
+
+
+def _widths(limits: Limits, budget: int) -> dict[int, int]:
+    """The queries in a row, and the fifths of the budget for each. Not every step has drafts."""
+    if limits.tokens_per_decode == 1 or budget < _LEAST_BUDGET_TO_DIVIDE:
+        return {limits.tokens_per_decode: 5}
+    return {limits.tokens_per_decode: 3, 1: 2}
+
+
+def _of_width(families: list[Family], queries: int) -> list[Family]:
+    return [replace(family, queries=queries) for family in families]
+
+
+def _unshared(limits: Limits, families: list[Family], budget: int) -> set[DecodeShape]:
+    budgets: dict[Family, int] = {}
+    slices = families[0].sliced_eighths == 8
+    if slices and limits.shared_blocks and budget >= _LEAST_BUDGET_FOR_LIGHT_SHARING:
+        budgets[replace(LIGHT_SHARING, queries=families[0].queries)] = budget // 8
+        budget -= budget // 8
+    if len(families) > 1:  # A gathered step is slower, so its padding of tokens matters less.
+        budgets[families[1]] = max(1, budget * 2 // 5)
+        budget -= budgets[families[1]]
+    budgets[families[0]] = max(1, budget)
+    return {x for share in budgets.items() for x in for_decode.cheapest(limits, *share)}
 
 
 def _prompt(limits: Limits, settings: Settings, profile: Profile, sizes: _Listed) -> set[Shape]:
     if not sizes and is_spaced_by_hand(settings, "PROMPT"):
         sizes = _prompt_grid(limits, settings)
-    if not sizes:
-        return set(for_prompts.cheapest(limits, settings.prompt_graphs or profile.prompt_graphs))
-    shapes = set(for_prompts.fitted(limits, sizes))
-    _check_budget("PROMPT", settings.prompt_graphs, len(shapes), True)
-    return shapes
+    if sizes:
+        shapes = set(for_prompts.fitted(limits, sizes))
+        _check_budget("PROMPT", settings.prompt_graphs, len(shapes), True)
+        return shapes
+    budget, further = _budgets(limits, settings.prompt_graphs, profile.prompt_graphs)
+    sharing = for_sharing.for_prompts(limits, further - further // 2 * limits.undeclared_drafts)
+    return {*for_prompts.cheapest(limits, budget), *sharing}
+
+
+def _for_undeclared_drafts(
+    limits: Limits, settings: Settings, profile: Profile
+) -> set[DecodeShape]:
+    """They take half of the prompts' further graphs, which would otherwise serve such steps."""
+    _, further = _budgets(limits, settings.prompt_graphs, profile.prompt_graphs)
+    family = replace(_families(limits, settings.contiguous, profile)[0], queries=_USUAL_QUERIES)
+    return set(for_decode.doubling(limits, family, further // 2)) if further else set()
 
 
 def _check_budget(phase: str, budget: int | None, count: int, by_hand: bool) -> None:

@@ -5,7 +5,7 @@ path covers every step once it has a bucket for the longest single sequence.
 """
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from hpu_attn.planning.buckets.traffic import decode_steps
 from hpu_attn.planning.decode import DecodeShape
 from hpu_attn.planning.step_time import decode_time
 
-Sizes = list[tuple[int, int]]  # (tokens, blocks)
+Sizes = list[tuple[int, int]]  # (rows, blocks)
 _FEW_BLOCKS = 32
 # The smallest bucket, which any budget from the third number on keeps for a lone request.
 _LONE_TOKENS, _LONE_BLOCKS, _LEAST_BUDGET_FOR_LONE = 4, 16, 8
@@ -27,10 +27,16 @@ class Family:
     """Buckets that slice the same share of their blocks, and gather the rest."""
 
     sliced_eighths: int
+    queries: int = 1  # in each row
 
-    def shape(self, tokens: int, blocks: int) -> DecodeShape:
+    def shape(self, rows: int, blocks: int, shared: int = 0) -> DecodeShape:
         sliced = ceil_div(blocks * self.sliced_eighths, 8)
-        return DecodeShape(tokens, sliced, blocks - sliced)
+        return DecodeShape(rows, sliced, blocks - sliced, self.queries, shared)
+
+    def time(self, rows: Ints, blocks: Ints, block_size: int) -> np.ndarray:
+        sliced = self.sliced_eighths / 8 * block_size
+        keys = blocks * sliced, blocks * (block_size - sliced)
+        return np.asarray(decode_time(rows * self.queries, keys[0], keys[1], self.queries))
 
     def most_blocks(self, limits: Limits, tokens: int) -> int:
         """A slice may have to reach the end of the cache, however few blocks are in use."""
@@ -44,7 +50,7 @@ LIGHT_SHARING, HEAVY_SHARING = Family(7), Family(1)
 
 def fitted(limits: Limits, family: Family, sizes: Sizes) -> list[DecodeShape]:
     """Cut the sizes down to what can occur, and add one for the longest sequence if none is."""
-    kept = []
+    limits, kept = limits.in_rows(family.queries), []
     for tokens, blocks in sizes:
         tokens = min(tokens, limits.decode_tokens)
         kept.append((tokens, min(max(blocks, 1), family.most_blocks(limits, tokens))))
@@ -57,13 +63,9 @@ def fitted(limits: Limits, family: Family, sizes: Sizes) -> list[DecodeShape]:
 @lru_cache
 def cheapest(limits: Limits, family: Family, budget: int) -> list[DecodeShape]:
     """The `budget` buckets that slow steps down least, for traffic at every scale."""
-    sizes, smallest, likelihood = _grid(limits, family.most_blocks(limits, limits.decode_tokens))
-    sliced = family.sliced_eighths / 8 * limits.block_size
-
-    def time(tokens: Ints, blocks: Ints) -> np.ndarray:
-        keys = blocks * sliced, blocks * (limits.block_size - sliced)
-        return np.asarray(decode_time(tokens, *keys))
-
+    in_rows = limits.in_rows(family.queries)
+    sizes, smallest, likelihood = _grid(in_rows, family.most_blocks(in_rows, in_rows.decode_tokens))
+    time = partial(family.time, block_size=limits.block_size)
     (tokens, blocks), slowdown = sizes, time(*sizes) / time(*smallest)[:, None]
     # Attention's own padding counts a little too, since it is a larger share of some models.
     padding = (blocks + _FEW_BLOCKS) / (smallest[1][:, None] + _FEW_BLOCKS)
@@ -74,6 +76,13 @@ def cheapest(limits: Limits, family: Family, budget: int) -> list[DecodeShape]:
     required = {len(tokens) - 1, *([0] if budget >= _LEAST_BUDGET_FOR_LONE else [])}
     chosen = choose(losses, budget, sorted(required))
     return fitted(limits, family, [(int(tokens[i]), int(blocks[i])) for i in chosen])
+
+
+def doubling(limits: Limits, family: Family, budget: int) -> list[DecodeShape]:
+    """A coarse ladder down from the largest step, for sequences of several blocks each."""
+    in_rows = limits.in_rows(family.queries)
+    sizes = sizes_up_to(family.most_blocks(in_rows, in_rows.decode_tokens), 1)[-budget:].tolist()
+    return fitted(limits, family, [(max(_LONE_TOKENS, blocks // 8), blocks) for blocks in sizes])
 
 
 def _grid(limits: Limits, most_blocks: int) -> tuple[Ints, Ints, np.ndarray]:

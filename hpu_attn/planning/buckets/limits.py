@@ -1,6 +1,6 @@
 """What a scheduler can send, and so the largest shapes worth warming."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hpu_attn.errors import positive_int
 from hpu_attn.planning.batch import ceil_div
@@ -14,11 +14,12 @@ class Limits:
     num_blocks: int
     block_size: int
     tokens_per_decode: int = 1  # above 1 with speculative decoding
-    shared_blocks: bool = True  # whether two queries of a step can read one block
+    shared_blocks: bool = True  # whether two sequences of a step can read one block
+    undeclared_drafts: bool = False  # whether steps may bring a few more queries all the same
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if name != "shared_blocks":
+            if name not in ("shared_blocks", "undeclared_drafts"):
                 positive_int(name, value)
 
     @property
@@ -27,8 +28,13 @@ class Limits:
 
     @property
     def decode_tokens(self) -> int:
-        most = min(self.max_num_seqs * self.tokens_per_decode, self.max_num_batched_tokens)
-        return most if self.shared_blocks else min(most, self.num_blocks)
+        most = self.max_num_seqs if self.shared_blocks else min(self.max_num_seqs, self.num_blocks)
+        return min(most * self.tokens_per_decode, self.max_num_batched_tokens)
+
+    def in_rows(self, queries: int) -> "Limits":
+        """The limits in which a decode's row of so many queries counts as one token."""
+        rows = ceil_div(self.max_num_batched_tokens, queries)
+        return replace(self, tokens_per_decode=1, max_num_batched_tokens=rows)
 
     def decode_blocks(self, tokens: int) -> int:
         """Shared blocks can be read more often than the cache is long. Such a step is split."""

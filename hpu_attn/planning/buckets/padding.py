@@ -25,9 +25,13 @@ class Padding(NamedTuple):
 
 
 def decode_padding(limits: Limits, buckets: Sequence[DecodeShape], contiguous: bool) -> Padding:
-    """For one path's buckets, cheapest first, on a compact cache. Split steps are left out."""
-    steps = np.stack(decode_steps(limits), 1)
-    ours = [(shape.tokens, shape.blocks) for shape in buckets]
+    """For one path's buckets, cheapest first, on a compact cache that shares no block.
+
+    Split steps are left out. With speculation, every sequence has all its drafts.
+    """
+    queries = limits.tokens_per_decode
+    steps = np.stack(decode_steps(limits.in_rows(queries)), 1)
+    ours = [(x.rows, x.blocks) for x in buckets if x.queries == queries and not x.shared]
     steps = np.append(steps, [ours[0], (1, 1)], 0)  # So that some step fits.
 
     def padded(sizes: list[tuple[int, int]]) -> tuple[Ints, Ints, np.ndarray]:
@@ -37,10 +41,11 @@ def decode_padding(limits: Limits, buckets: Sequence[DecodeShape], contiguous: b
 
     def time(sizes: Ints) -> np.ndarray:
         keys = sizes[:, 1] * limits.block_size
-        return np.asarray(decode_time(sizes[:, 0], keys * contiguous, keys * (not contiguous)))
+        sliced, gathered = keys * contiguous, keys * (not contiguous)
+        return np.asarray(decode_time(sizes[:, 0] * queries, sliced, gathered, queries))
 
     real, bucket, slowdown = padded(ours)
-    _, _, peers = padded(peer.decode_sizes(limits, contiguous))
+    _, _, peers = padded(peer.decode_sizes(limits.in_rows(queries), contiguous))
     return _summary(bucket.sum(0) / real.sum(0) - 1, slowdown, peers)
 
 
@@ -51,7 +56,7 @@ def prompt_padding(limits: Limits, buckets: Sequence[Shape]) -> Padding:
     for queries, contexts in prompt_steps(limits):
         lengths = queries + contexts
         batch, count = Batch.compact(lengths, queries, size), len(queries)
-        plans = packer.plan(batch, Chunks.of(batch, np.arange(count)), np.zeros(count, bool), None)
+        plans = packer.plan(batch, Chunks.of(batch, np.arange(count)), np.zeros(count, bool))
         shapes = [plan.shape for plan in plans]
         exact = prefill_time(queries.sum(), lengths.sum(), needed_pairs(queries, contexts).sum())
         real += queries.sum(), len(batch.blocks)

@@ -27,6 +27,27 @@ def prompt_steps(limits: Limits, count: int = 120) -> list[tuple[Ints, Ints]]:
     return steps
 
 
+def sharing_steps(
+    limits: Limits, most_sequences: int, own_tokens: tuple[int, int], count: int = 800
+) -> tuple[Ints, Ints, Ints, Ints]:
+    """Sequences, the blocks of their prefix, those of all the prefixes, and each one's own tokens.
+
+    A prefix has 512 to 16,384 tokens, and most steps have one.
+    """
+    random = np.random.default_rng(2)
+
+    def by_scale(least: int, most: int, top: int) -> Ints:
+        most = max(1, min(most, top))
+        least = max(1, min(least, most // 4))
+        return (least * ((most + 1) / least) ** random.random(count)).astype(np.int64)
+
+    sequences = _drawn(random, np.full(count, min(4, most_sequences)), most_sequences)
+    size, longest = limits.block_size, limits.longest_sequence
+    prefix = by_scale(512 // size, 16384 // size, limits.blocks_per_sequence - 1)
+    prefixes = np.minimum(random.choice([1, 1, 1, 2, 4], count), (sequences + 1) // 2)
+    return sequences, prefix, prefix * prefixes, by_scale(*own_tokens, longest // 2)
+
+
 def _drawn(random: np.random.Generator, least: Ints, most: Ints | int) -> Ints:
     """Half are spread evenly over the sizes, and half over their logarithms."""
     share = random.random(len(least))

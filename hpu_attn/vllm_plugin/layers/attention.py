@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
 
-from hpu_attn.engine.model import AttentionLayer, Metadata
+from hpu_attn.engine.model import AttentionLayer
 from hpu_attn.errors import InputError
 
 
@@ -52,17 +51,17 @@ class LayerAttention(AttentionImpl):
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
-        attn_metadata: Metadata,
+        attn_metadata: None,
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
-        return output.copy_(self.layer.attend(query, key, value, attn_metadata))
+        return output.copy_(self.layer.attend(query, key, value))
 
     def forward_unnamed(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Stands in for vLLM's Attention.forward in a graph that layers share."""
         query, key, value = (x.reshape(len(x), -1, self.head_size) for x in (query, key, value))
-        return self.layer.attend(query, key, value, get_forward_context().attn_metadata).flatten(1)
+        return self.layer.attend(query, key, value).flatten(1)
 
 
 class Backend(AttentionBackend):

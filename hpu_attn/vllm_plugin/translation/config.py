@@ -43,7 +43,7 @@ def limits_of(config: "VllmConfig", num_blocks: int) -> Limits:
         num_blocks,
         config.cache_config.block_size,
         tokens_per_decode=1 + drafts,
-        shared_blocks=bool(config.cache_config.enable_prefix_caching or drafts),
+        shared_blocks=bool(config.cache_config.enable_prefix_caching),
     )
 
 

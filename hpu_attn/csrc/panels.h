@@ -1,0 +1,166 @@
+// Flash attention of many rows over the same keys, for prefill and for shared blocks. A row is one
+// head of one query, and rows lie along the vector lanes. So the softmax needs no reduction across
+// lanes, and Q.K and P.V are one loop.
+#pragma once
+
+#include "problem.h"
+
+namespace {
+
+constexpr int kVectors = 3, kPanel = kVectors * W;  // rows computed together
+constexpr int kPanels = 12;                         // panels that share each widened tile of K and V
+constexpr int kKeys = 64;                           // keys in a tile
+
+// c[j] = c[j] * kept + sum over i of a[i * along + j * across] * b[i], for four j. The rows of b and
+// c are panels. Twelve sums, three rows of b and one broadcast fill AVX2's sixteen registers.
+template <bool Accumulate>
+INLINE void multiply(const float* a, int64_t along, int64_t across, const float* b, int64_t count,
+                     float* c, const float* kept) {
+  Vec sums[4][kVectors] = {};
+  _Pragma("GCC unroll 2") for (int64_t i = 0; i < count; ++i, a += along, b += kPanel) {
+    Vec row[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) row[v] = load(b + v * W);
+    UNROLL for (int j = 0; j < 4; ++j)
+      UNROLL for (int v = 0; v < kVectors; ++v) sums[j][v] += row[v] * a[j * across];
+  }
+  UNROLL for (int j = 0; j < 4; ++j)
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      float* to = c + j * kPanel + v * W;
+      store(to, Accumulate ? load(to) * load(kept + v * W) + sums[j][v] : sums[j][v]);
+    }
+}
+
+// A query sees the keys from `oldest` to `own`, which is also where its own position would lie.
+struct Reader { int64_t token, oldest, own; };
+
+template <class T>
+class Panels {
+ public:
+  static constexpr int64_t kMostRows = kPanels * kPanel;
+
+  explicit Panels(const Problem& problem)
+      : p(problem), size(p.padded_size()), pitch(size + kChunk),
+        queries(kPanels * size * kPanel), outs(kPanels * size * kPanel),
+        keys(kKeys * pitch), values(kKeys * pitch), weights(kKeys * kPanel), spare(size) {}
+
+  // Rows [begin, end) of one KV head, at most kMostRows, over keys in `slots[:stop]`. Row r is head
+  // r % group of `reader(r / group)`. `take` gets each row's token, head, maximum and sum, and its
+  // weighted values, which lie kPanel apart.
+  template <class ReaderOf, class Take>
+  void run(int64_t kv_head, int64_t begin, int64_t end, const int64_t* slots, int64_t stop, ReaderOf reader,
+           Take take) {
+    const int64_t count = round_up(end - begin, kPanel) / kPanel;
+    int64_t first = stop, last = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      start_panel(i, kv_head, begin + i * kPanel, end, reader);
+      first = std::min(first, panels[i].first_oldest), last = std::max(last, panels[i].last_own);
+    }
+    stop = std::min(stop, last + 1);
+    for (int64_t at = first; at < stop; at += kKeys) {
+      const int64_t width = std::min<int64_t>(kKeys, stop - at);
+      widen_tile(kv_head, slots + at, width, std::min<int64_t>(kKeys, stop - at - width));
+      for (int64_t i = 0; i < count; ++i) attend_tile(i, at, width);
+    }
+    for (int64_t r = begin; r < end; ++r) {
+      const int64_t i = (r - begin) / kPanel, lane = (r - begin) % kPanel;
+      take(reader(r / p.group()).token, kv_head * p.group() + r % p.group(), panels[i].row_max[lane],
+           panels[i].row_sum[lane], outs + i * size * kPanel + lane);
+    }
+  }
+
+ private:
+  struct Panel {
+    float row_max[kPanel], row_sum[kPanel], slope[kPanel];
+    int32_t own[kPanel], oldest[kPanel];  // from first_oldest
+    int64_t first_oldest, last_oldest, first_own, last_own;
+  };
+
+  template <class ReaderOf>
+  void start_panel(int64_t i, int64_t kv_head, int64_t begin, int64_t end, ReaderOf reader_of) {
+    Panel& panel = panels[i];
+    Reader readers[kPanel];
+    panel.first_oldest = panel.first_own = INT64_MAX, panel.last_oldest = panel.last_own = 0;
+    for (int64_t lane = 0; lane < kPanel; ++lane) {
+      // Spare lanes repeat the last row.
+      const int64_t r = std::min(begin + lane, end - 1), head = kv_head * p.group() + r % p.group();
+      const auto [token, oldest, own] = readers[lane] = reader_of(r / p.group());
+      panel.first_oldest = std::min(panel.first_oldest, oldest), panel.last_oldest = std::max(panel.last_oldest, oldest);
+      panel.first_own = std::min(panel.first_own, own), panel.last_own = std::max(panel.last_own, own);
+      panel.row_max[lane] = kLowest, panel.row_sum[lane] = 0, panel.slope[lane] = p.slopes ? p.slopes[head] : 0;
+      const float* query = p.query_row(token, head, spare);
+      float* to = queries + i * size * kPanel + lane;
+      for (int64_t d = 0; d < p.size; ++d) to[lane_of<T>(d) * kPanel] = query[d];
+    }
+    for (int64_t lane = 0; lane < kPanel; ++lane) {
+      panel.own[lane] = readers[lane].own - panel.first_oldest;
+      panel.oldest[lane] = readers[lane].oldest - panel.first_oldest;
+    }
+    std::fill_n(outs + i * size * kPanel, size * kPanel, 0.f);
+  }
+
+  // One head's keys lie far apart, so the `next` ones are requested for the next tile.
+  void widen_tile(int64_t kv_head, const int64_t* slots, int64_t count, int64_t next) {
+    const T *key = static_cast<const T*>(p.key) + kv_head * p.size, *value = static_cast<const T*>(p.value) + kv_head * p.size;
+    for (int64_t k = 0; k < count; ++k) {
+      widen_row(key + slots[k] * p.slot_size(), keys + k * pitch);
+      widen_row(value + slots[k] * p.slot_size(), values + k * pitch);
+      for (int64_t d = 0; k < next && d < p.size; d += 64 / sizeof(T))
+        for (const T* stored : {key, value}) __builtin_prefetch(stored + slots[count + k] * p.slot_size() + d, 0, 2);
+    }
+  }
+
+  INLINE void widen_row(const T* from, float* to) const {
+    for (int64_t d = 0; d < p.size; d += kChunk) {
+      const Chunk chunk = d + kChunk <= p.size ? widen(from + d) : widen_tail(from + d, p.size - d);
+      store(to + d, chunk.low), store(to + d + W, chunk.high);
+    }
+  }
+
+  void attend_tile(int64_t i, int64_t at, int64_t width) {
+    Panel& panel = panels[i];
+    const int64_t count = std::min(width, panel.last_own + 1 - at);
+    if (count <= 0 || at + count <= panel.first_oldest) return;
+    for (int64_t k = 0; k < count; k += 4)
+      multiply<false>(keys + k * pitch, 1, pitch, queries + i * size * kPanel, size, weights + k * kPanel, nullptr);
+    float kept[kPanel];
+    const bool all_visible = at >= panel.last_oldest && at + count - 1 <= panel.first_own;
+    if (all_visible && !p.slopes) update_softmax<false>(panel, at, count, kept);
+    else update_softmax<true>(panel, at, count, kept);
+    for (int64_t d = 0; d < size; d += 4)
+      multiply<true>(values + d, pitch, 1, weights, count, outs + (i * size + d) * kPanel, kept);
+  }
+
+  template <bool ByPosition>
+  void update_softmax(Panel& panel, int64_t at, int64_t count, float* kept) {
+    const Problem p = this->p;
+    for (int lane = 0; lane < kPanel; lane += W) {
+      float* column = weights + lane;
+      const Vec before = load(panel.row_max + lane), slope = load(panel.slope + lane);
+      const Ints own = load<Ints>(panel.own + lane), oldest = load<Ints>(panel.oldest + lane);
+      Ints position = Ints{} + int32_t(at - panel.first_oldest);
+      Vec row_max = before, row_sum = {};
+      for (int64_t k = 0; k < count; ++k, position += 1) {
+        const Vec bias = ByPosition ? slope * __builtin_convertvector(position - own, Vec) : Vec{};
+        Vec logit = p.logit(load(column + k * kPanel), bias);
+        if (ByPosition) logit = (position >= oldest) & (position <= own) ? logit : splat(-INFINITY);
+        store(column + k * kPanel, logit);
+        row_max = larger(row_max, logit);
+      }
+      for (int64_t k = 0; k < count; ++k) {
+        const Vec weight = exp_negative(load(column + k * kPanel) - row_max);
+        store(column + k * kPanel, weight);
+        row_sum += weight;
+      }
+      const Vec share = exp_negative(before - row_max);
+      store(kept + lane, share), store(panel.row_max + lane, row_max);
+      store(panel.row_sum + lane, load(panel.row_sum + lane) * share + row_sum);
+    }
+  }
+
+  const Problem& p;
+  const int64_t size, pitch;  // the pitch is no power of two, so that rows spread over cache sets
+  Floats queries, outs, keys, values, weights, spare;
+  Panel panels[kPanels];
+};
+
+}  // namespace

@@ -1,0 +1,85 @@
+"""A decode's shared blocks: each is read once, in one product with all the queries of the pass."""
+
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hpu_attn.cache.layout import CacheLayout
+from hpu_attn.cache.storage import KVCache
+from hpu_attn.kernels import dense
+from hpu_attn.kernels.arithmetic import Arithmetic
+from hpu_attn.kernels.prefill_masks import as_mask, keys_in_a_piece
+from hpu_attn.kernels.scoring import Scoring
+from hpu_attn.kernels.softmax import NO_MAXIMUM, Partial, merge
+from hpu_attn.planning.decode import DecodeShape, SharedIndex
+
+
+class SharedPiece(NamedTuple):
+    """A run of the shared blocks, and what all layers of a step derive from its index alike."""
+
+    start: int
+    stop: int
+    mask: Tensor  # [1, 1, tokens, 1, keys]
+    distances: Tensor | None  # the same shape, for ALiBi
+
+
+def shared_pieces(
+    index: SharedIndex,
+    layout: CacheLayout,
+    heads: int,
+    dtype: torch.dtype,
+    scoring: Scoring,
+    arithmetic: Arithmetic,
+) -> tuple[SharedPiece, ...]:
+    (tokens, blocks), size = index.query_offsets.shape, layout.block_size
+    step = max(1, keys_in_a_piece(1, tokens, layout, heads, scoring, arithmetic) // size)
+    slots, pieces = torch.arange(size, device=index.blocks.device), []
+    for start in range(0, blocks, step):
+        offsets = index.query_offsets[:, start : start + step, None]
+        distances = (offsets - slots).view(1, 1, tokens, 1, -1)
+        mask = as_mask(scoring.hidden(distances), dtype, scoring, arithmetic)
+        for_alibi = None if scoring.slopes is None else distances.float()
+        pieces.append(SharedPiece(start, start + step, mask, for_alibi))
+    return tuple(pieces)
+
+
+def attend_shared(
+    query: Tensor,
+    cache: KVCache,
+    shape: DecodeShape,
+    index: SharedIndex,
+    pieces: tuple[SharedPiece, ...],
+    scoring: Scoring,
+    arithmetic: Arithmetic,
+) -> Partial:
+    """From [tokens, heads, head_size] to [rows, kv_heads, queries, group, 1 or head_size]."""
+    layout = cache.layout
+    query, scale = dense.as_factor(query, scoring.scale * cache.key_scale, scoring, arithmetic)
+    query = query.reshape(1, shape.tokens, layout.num_kv_heads, -1, layout.head_size)
+
+    def attend(piece: SharedPiece) -> Partial:
+        ids = index.blocks[piece.start : piece.stop]
+        keys, values = (
+            x.unflatten(0, (-1, layout.block_size)).index_select(0, ids).flatten(0, 1)
+            for x in (cache.key, cache.value)
+        )
+        keys, values = keys[None].transpose(1, 2), values[None].transpose(1, 2)
+        row_max, row_sum, output = dense.attend(
+            query.transpose(1, 2),
+            keys,
+            values,
+            piece.mask,
+            piece.distances,
+            scale,
+            scoring,
+            arithmetic,
+        )
+        # A query that sees none of these keys has averaged others' values, which may overflow.
+        blind = row_max < NO_MAXIMUM
+        return Partial(row_max, row_sum.masked_fill(blind, 1), output.masked_fill(blind, 0))
+
+    merged = reduce(merge, [attend(piece) for piece in pieces])
+    by_row = [x[0].unflatten(1, (shape.rows, shape.queries)).transpose(0, 1) for x in merged]
+    return Partial(by_row[0], by_row[1], by_row[2])
