@@ -10,20 +10,21 @@ namespace {
 constexpr int kVectors = 3, kPanel = kVectors * W;  // rows computed together
 constexpr int kPanels = 12;                         // panels that share each widened tile of K and V
 constexpr int kKeys = 64;                           // keys in a tile
+constexpr int kAcross = W == 16 ? 8 : 4;            // AVX-512 has twice the registers
 
-// c[j] = c[j] * kept + sum over i of a[i * along + j * across] * b[i], for four j. The rows of b and
+// c[j] = c[j] * kept + sum over i of a[i * along + j * across] * b[i], for kAcross j. The rows of b and
 // c are panels. Twelve sums, three rows of b and one broadcast fill AVX2's sixteen registers.
 template <bool Accumulate>
 INLINE void multiply(const float* a, int64_t along, int64_t across, const float* b, int64_t count,
                      float* c, const float* kept) {
-  Vec sums[4][kVectors] = {};
+  Vec sums[kAcross][kVectors] = {};
   _Pragma("GCC unroll 2") for (int64_t i = 0; i < count; ++i, a += along, b += kPanel) {
     Vec row[kVectors];
     UNROLL for (int v = 0; v < kVectors; ++v) row[v] = load(b + v * W);
-    UNROLL for (int j = 0; j < 4; ++j)
+    UNROLL for (int j = 0; j < kAcross; ++j)
       UNROLL for (int v = 0; v < kVectors; ++v) sums[j][v] += row[v] * a[j * across];
   }
-  UNROLL for (int j = 0; j < 4; ++j)
+  UNROLL for (int j = 0; j < kAcross; ++j)
     UNROLL for (int v = 0; v < kVectors; ++v) {
       float* to = c + j * kPanel + v * W;
       store(to, Accumulate ? load(to) * load(kept + v * W) + sums[j][v] : sums[j][v]);
@@ -120,13 +121,13 @@ class Panels {
     Panel& panel = panels[i];
     const int64_t count = std::min(width, panel.last_own + 1 - at);
     if (count <= 0 || at + count <= panel.first_oldest) return;
-    for (int64_t k = 0; k < count; k += 4)
+    for (int64_t k = 0; k < count; k += kAcross)
       multiply<false>(keys + k * pitch, 1, pitch, queries + i * size * kPanel, size, weights + k * kPanel, nullptr);
     float kept[kPanel];
     const bool all_visible = at >= panel.last_oldest && at + count - 1 <= panel.first_own;
     if (all_visible && !p.slopes) update_softmax<false>(panel, at, count, kept);
     else update_softmax<true>(panel, at, count, kept);
-    for (int64_t d = 0; d < size; d += 4)
+    for (int64_t d = 0; d < size; d += kAcross)
       multiply<true>(values + d, pitch, 1, weights, count, outs + (i * size + d) * kPanel, kept);
   }
 

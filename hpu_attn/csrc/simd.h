@@ -1,5 +1,5 @@
 // Vectors of floats, and loads that widen the cache's types. Written with the vector extensions of
-// GCC and Clang, so the same code is AVX2, SSE2 or NEON according to the compiler's flags.
+// GCC and Clang, so the same code is AVX-512, AVX2, SSE2 or NEON by the compiler's flags.
 #pragma once
 
 #include <cmath>
@@ -15,7 +15,9 @@
 
 namespace {
 
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+constexpr int W = 16;
+#elif defined(__AVX2__)
 constexpr int W = 8;
 #else
 constexpr int W = 4;
@@ -45,7 +47,7 @@ INLINE void store(float* to, Vec v) {
 // Stops the compiler from loading `v` again for each use.
 INLINE Vec in_register(Vec v) {
 #ifdef __AVX2__
-  asm("" : "+x"(v));
+  asm("" : "+v"(v));
 #endif
   return v;
 }
@@ -74,7 +76,16 @@ INLINE Vec tanh(Vec x) {
 
 // The lane sums of eight vectors.
 INLINE void sum_lanes(const Vec (&v)[8], float* sums) {
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+  auto pairs = [](Vec a, Vec b) -> Vec {
+    return _mm512_mask_blend_ps(0xAAAA, a, b) + _mm512_permute_ps(_mm512_mask_blend_ps(0xAAAA, b, a), 0xB1);
+  };
+  auto quads = [](Vec a, Vec b) -> Vec { return _mm512_mask_blend_ps(0xCCCC, a, b) + _mm512_shuffle_ps(a, b, 0x4E); };
+  Vec a = quads(pairs(v[0], v[1]), pairs(v[2], v[3])), b = quads(pairs(v[4], v[5]), pairs(v[6], v[7]));
+  Vec both = _mm512_shuffle_f32x4(a, b, 0x44) + _mm512_shuffle_f32x4(a, b, 0xEE);
+  Vec total = _mm512_shuffle_f32x4(both, both, 0x08) + _mm512_shuffle_f32x4(both, both, 0x0D);
+  _mm256_storeu_ps(sums, _mm512_castps512_ps256(total));
+#elif defined(__AVX2__)
   auto pairs = [](Vec a, Vec b) -> Vec {
     return _mm256_blend_ps(a, b, 0xAA) + _mm256_permute_ps(_mm256_blend_ps(b, a, 0xAA), 0xB1);
   };
@@ -129,7 +140,9 @@ INLINE Chunk widen(const Bf16* from) {
 }
 
 INLINE Vec widen_halves(const void* from) {
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(load<__m256i>(from));
+#elif defined(__AVX2__)
   return _mm256_cvtph_ps(load<__m128i>(from));
 #else
   typedef uint16_t Halves __attribute__((vector_size(2 * W)));
@@ -144,7 +157,9 @@ INLINE Chunk widen(const F16* from) { return {widen_halves(from), widen_halves(f
 
 INLINE Chunk widen(const Fp8* from) {
   typedef int16_t Shorts __attribute__((vector_size(2 * kChunk)));
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+  Shorts bytes = (Shorts)_mm512_cvtepi8_epi16(load<__m256i>(from));
+#elif defined(__AVX2__)
   Shorts bytes = (Shorts)_mm256_cvtepi8_epi16(load<__m128i>(from));
 #else
   typedef int8_t Bytes __attribute__((vector_size(kChunk)));
