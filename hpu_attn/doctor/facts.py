@@ -10,18 +10,19 @@ from hpu_attn.device import habana
 from hpu_attn.settings import Settings
 
 _PACKAGES = ("hpu-attn", "torch", "vllm", "habana-torch-plugin", "vllm-gaudi", "vllm-hpu-extension")
-_RUNTIME_PREFIXES = ("PT_HPU_", "PT_RECIPE_", "HABANA_VISIBLE_", "HLS_MODULE_ID")
+_RUNTIME_PREFIXES = ("PT_HPU_", "PT_ENABLE_", "PT_RECIPE_", "HABANA_VISIBLE_", "HLS_MODULE_ID")
+
+
+def version_of(package: str) -> str | None:
+    """None for a package that is not installed."""
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
 
 
 def versions() -> dict[str, str | None]:
-    """None for a package that is not installed."""
-    found: dict[str, str | None] = {"python": platform.python_version()}
-    for package in _PACKAGES:
-        try:
-            found[package] = version(package)
-        except PackageNotFoundError:
-            found[package] = None
-    return found
+    return {"python": platform.python_version(), **{name: version_of(name) for name in _PACKAGES}}
 
 
 def describe_settings(

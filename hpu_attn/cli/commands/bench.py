@@ -7,7 +7,7 @@ from pathlib import Path
 from hpu_attn.bench.results import Results
 from hpu_attn.bench.table import heading, table
 from hpu_attn.cli import arguments, measuring
-from hpu_attn.errors import InputError
+from hpu_attn.errors import InputError, advice_on_name
 from hpu_attn.profiles import SHIPPED, load_profile
 from hpu_attn.settings import Settings
 
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     instead.add_argument(
         "--estimate",
         action="store_true",
-        help="measure nothing: predict the sweep for --generation",
+        help="measure nothing: predict the sweep from HPU_ATTN_PROFILE, or else for --generation",
     )
     instead.add_argument(
         "--load", type=Path, metavar="FILE", help="measure nothing: show saved results"
@@ -64,11 +64,9 @@ def _check(args: argparse.Namespace) -> None:
     known = (*_DEFAULT_SUITES, *_OTHER_SUITES, *_VLLM_SUITES)
     for suite in args.suites:
         if suite not in known:
-            raise InputError(f"Suite {suite!r} is not known. Use any of {', '.join(known)}.")
+            raise InputError(f"Suite {suite!r} is not known. {advice_on_name(suite, known)}")
     if args.suites and (args.load or args.estimate):
         raise InputError(f"Suite {args.suites[0]!r} cannot run with --load or --estimate.")
-    if args.estimate and not args.generation:
-        raise InputError("--estimate needs --generation, for example gaudi3.")
     if args.plots:
         from hpu_attn.bench.plots import check_matplotlib
 
@@ -83,12 +81,18 @@ def _check(args: argparse.Namespace) -> None:
         measuring.prepare_output(args.output)
 
 
-def _estimated(generation: str) -> Results:
+def _estimated(generation: str | None) -> Results:
+    own = Settings.from_env().profile
+    if not (source := own or generation):
+        raise InputError("--estimate needs --generation, for example gaudi3, or HPU_ATTN_PROFILE.")
+    profile = load_profile(source)
+
     from hpu_attn.bench.estimate import estimate
 
-    label = f"ESTIMATE for {generation} from its profile's cost model; nothing was measured"
-    results = Results.start(label, estimated=True, profile=generation)
-    results.suites["sweep"] = list(estimate(load_profile(generation)))
+    model = f"the cost model of HPU_ATTN_PROFILE={own}" if own else "its profile's cost model"
+    label = f"ESTIMATE for {profile.name} from {model}; nothing was measured"
+    results = Results.start(label, estimated=True, profile=profile.name)
+    results.suites["sweep"] = list(estimate(profile))
     return results
 
 

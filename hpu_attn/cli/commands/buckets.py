@@ -75,7 +75,7 @@ def run(args: argparse.Namespace) -> None:
     }
     if settings.bucketing is False:
         print("VLLM_ENABLE_BUCKETING is false, so an engine would not use these.", file=sys.stderr)
-    for notice in settings.notices():
+    for notice in (*limit_arguments.notices(limits), *settings.notices()):
         print(notice, file=sys.stderr)
     print(json.dumps(result, indent=2) if args.json else _as_text(result))
 
