@@ -1,22 +1,22 @@
 """Device profiles: versioned YAML in which every figure names its source."""
 
-import re
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, field, fields
-from difflib import get_close_matches
 from functools import cache
 from importlib.resources import files
 from os import PathLike, fspath
-from pathlib import Path
 from typing import Any
 
 import yaml
 
-from hpu_attn.errors import InputError, finite_float, positive_float, positive_int
+from hpu_attn import strict_yaml
+from hpu_attn.errors import InputError, advice_on_name, finite_float, positive_float, positive_int
+from hpu_attn.files import read_at_most
 
 FORMAT_VERSION = 1
 SHIPPED = ("cpu", "gaudi1", "gaudi2", "gaudi3")
 BASES = ("published", "measured", "estimated")
+_MOST_KIB = 64
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,12 @@ def _share(name: str, value: object) -> float:
     if not 0 <= (share := finite_float(name, value)) < 1:
         raise InputError(f"{name}={value!r} must be at least 0 and below 1.")
     return share
+
+
+def _count(name: str, value: object) -> int:
+    if (count := positive_int(name, value)) >= 2**31:
+        raise InputError(f"{name} must be below {2**31}.")
+    return count
 
 
 def _positive_or_null(name: str, value: object) -> float | None:
@@ -46,9 +52,9 @@ class Profile:
     memory_gb: float | None = _figure(_positive_or_null)
     bandwidth_gb_s: float = _figure(positive_float)
     fp8_max: float | None = _figure(_positive_or_null)  # None: the device has no FP8
-    block_size: int = _figure(positive_int)
-    decode_graphs: int = _figure(positive_int)
-    prompt_graphs: int = _figure(positive_int)
+    block_size: int = _figure(_count)
+    decode_graphs: int = _figure(_count)
+    prompt_graphs: int = _figure(_count)
     seconds_per_graph: float = _figure(positive_float)
     gathered_block_cost: float = _figure(positive_float)
     sliced_block_cost: float = _figure(positive_float)
@@ -78,52 +84,25 @@ def load_profile(name_or_path: str | PathLike[str]) -> Profile:
     if text.strip().lower() in SHIPPED:
         return _shipped(text.strip().lower())
     try:
-        content = Path(text).expanduser().read_bytes()
+        return _build(strict_yaml.load(read_at_most(text, _MOST_KIB)))
     except OSError as error:
         raise InputError(
             f"Profile {text!r} is not one of {', '.join(SHIPPED)}, "
             f"and cannot be read as a file: {error.strerror}."
         ) from None
-    return _parse(content, text)
+    except InputError as error:
+        raise InputError(f"Profile {text}: {error}") from None
 
 
 @cache
 def _shipped(name: str) -> Profile:
-    return _parse(files("hpu_attn.configs").joinpath(f"{name}.yaml").read_bytes(), f"{name}.yaml")
-
-
-class _Loader(yaml.SafeLoader):
-    """PyYAML, but a repeated key is an error instead of a silent override."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise InputError(f"{key.value!r} is given again on line {key.start_mark.line + 1}.")
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-# PyYAML follows YAML 1.1, where 1e3 is text.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
-)
-
-
-def _parse(content: bytes, file: str) -> Profile:
-    try:
-        return _build(yaml.load(content, _Loader))  # Given bytes, PyYAML reads the BOM.
-    except yaml.YAMLError as error:
-        cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
-        raise InputError(f"Profile {file} is not valid YAML: {cause}") from None
-    except ValueError as error:
-        raise InputError(f"Profile {file}: {error}") from None
+    return _build(strict_yaml.load(files("hpu_attn.configs").joinpath(f"{name}.yaml").read_bytes()))
 
 
 def _build(document: Any) -> Profile:
     # The version comes first: a later format's new keys are no typos.
     if isinstance(document, dict) and "format_version" in document:
-        version = positive_int("format_version", document["format_version"])
+        version = _number(_count, "format_version", document["format_version"])
         if version > FORMAT_VERSION:
             raise InputError(
                 f"format_version={version} is newer than this release reads ({FORMAT_VERSION}). "
@@ -134,7 +113,7 @@ def _build(document: Any) -> Profile:
     for key, check in _FIGURES.items():
         figure = document[key]
         _check_keys(figure, ("value", "basis", "source"), key)
-        values[key] = check(f"{key}.value", figure["value"])
+        values[key] = _number(check, f"{key}.value", figure["value"])
         basis = _text(f"{key}.basis", figure["basis"]).lower()
         if basis not in BASES:
             raise InputError(f"{key}.basis={figure['basis']!r} must be one of {', '.join(BASES)}.")
@@ -147,15 +126,23 @@ def _check_keys(mapping: object, keys: Collection[str], owner: str) -> None:
         raise InputError(f"{owner} must be a mapping of {', '.join(keys)}, not {mapping!r:.60}.")
     for key in mapping:
         if key not in keys:
-            close = get_close_matches(str(key).lower(), keys, n=1)
-            advice = f"Did you mean {close[0]!r}?" if close else f"Use {', '.join(keys)}."
+            advice = advice_on_name(str(key), keys)
             raise InputError(f"{owner} has the unknown key {key!r}. {advice}")
     for key in keys:
         if key not in mapping:
             raise InputError(f"{owner} lacks the key {key!r}.")
 
 
+def _number(check: Callable[[str, object], Any], name: str, value: object) -> Any:
+    if isinstance(value, str):
+        raise InputError(
+            f"{name}={value!r:.60} is text. Write a number such as 3700 or 1.5, "
+            "without quotes, commas, spaces or a unit."
+        )
+    return check(name, value)
+
+
 def _text(name: str, value: object) -> str:
     if not isinstance(value, str) or not value.strip():
-        raise InputError(f"{name}={value!r} must be text.")
+        raise InputError(f"{name}={value!r:.60} must be text. Put it in quotes.")
     return value.strip()

@@ -7,36 +7,24 @@ from enum import IntEnum
 from typing import Any
 
 from hpu_attn.errors import InputError
+from hpu_attn.idle_flags import (
+    IDLE_FLAGS,
+    IDLE_SWITCHES,
+    OF_FLAT_PA,
+    idle_notices,
+    spelling_notices,
+)
 
 TRUE_WORDS = ("true", "t", "1", "yes", "y", "on")
 FALSE_WORDS = ("false", "f", "0", "no", "n", "off")
 BUCKET_AXES = ("PROMPT_BS", "PROMPT_QUERY", "PROMPT_CTX", "DECODE_BS", "DECODE_BLOCK")
 RANGE_PARTS = ("MIN", "STEP", "MAX", "PAD_MAX", "PAD_PERCENT")
 
-# vllm-gaudi's flags that change nothing here, each with the reason.
-IDLE_FLAGS = {
-    "VLLM_GRAPH_PROMPT_RATIO": "prompt and decode graphs share one memory budget",
-    "VLLM_GRAPH_PROMPT_STRATEGY": "graphs are always warmed largest first",
-    "VLLM_GRAPH_DECODE_STRATEGY": "graphs are always warmed largest first",
-    "VLLM_MERGED_PREFILL": "prompts share a forward pass wherever that is cheaper",
-    "VLLM_PROMPT_USE_FUSEDSDPA": "FusedSDPA is used wherever its features suffice",
-    "VLLM_DEFRAG_WITH_GRAPHS": "block moves always run in graphs when the model does",
-    "VLLM_FUSED_BLOCK_SOFTMAX": "the softmax is our own",
-    "VLLM_FUSED_BLOCK_SOFTMAX_ADJUSTMENT": "the softmax is our own",
-    "VLLM_ALIBI_USE_FLOAT32_BIASES": "ALiBi is always in float32",
-    "VLLM_PROMPT_USE_FLEX_ATTENTION": "prompts use FusedSDPA or the portable kernel",
-    "VLLM_T_COMPILE_DYNAMIC_SHAPES": "compiled shapes are always static",
-    "VLLM_T_COMPILE_FULLGRAPH": "a graph break is always an error",
-    "VLLM_PROFILER_ENABLED": "there is no built-in profiler",
-    "VLLM_UNIFIED_ATTN": "there is one attention backend",
-    "VLLM_DELAYED_SAMPLING": "tokens are sampled in the step that computes them",
-    **{
-        f"VLLM_PROMPT_SEQ_BUCKET_{part}": f"its name is now VLLM_PROMPT_QUERY_BUCKET_{part}"
-        for part in ("MIN", "STEP", "MAX")
-    },
-}
-
-
+_INT64_FLAG = "PT_ENABLE_INT64_SUPPORT"
+_INT64_NOTICE = (
+    f"{_INT64_FLAG} is off, so a Gaudi holds int64 tensors as int32. hpu_attn uses int64 only "
+    "for slots and other indices, which fit as long as a cache has fewer than 2**31 slots."
+)
 # As in vllm-gaudi: the logits of these models are too large for bfloat16.
 _FP32_SOFTMAX_MODELS = ("qwen2", "qwen2_5_vl")
 
@@ -95,6 +83,16 @@ _RANGE_FLAGS = {
 }
 
 
+def _is_off(text: str) -> bool:
+    return text.strip().lower() in FALSE_WORDS
+
+
+def _misspelt(environ: Mapping[str, str]) -> list[str]:
+    """One line for each variable that is set, and whose name is close to one of our flags."""
+    names = (name for name, text in environ.items() if text.strip())
+    return spelling_notices(names, {*Settings.flags(), *_RANGE_FLAGS})
+
+
 def _flag(name: str, syntax: Syntax, default: Any = None) -> Any:
     return field(default=default, metadata={"flag": name, "syntax": syntax})
 
@@ -135,6 +133,7 @@ class Settings:
             name: syntax.read(name, environ[name])
             for name, syntax in syntaxes.items()
             if environ.get(name, "").strip()
+            and not (name in IDLE_SWITCHES and _is_off(environ[name]))
         }
         return cls(
             **{attr: values[name] for name, attr in cls.flags().items() if name in values},
@@ -166,10 +165,17 @@ class Settings:
         )
         return Precision.FLOAT32 if wide else Precision.DEFAULT
 
-    def notices(self) -> list[str]:
-        """One line for each flag that is set and has no meaning here."""
-        return [
-            f"{name} has no effect in hpu_attn: {reason}."
-            for name, reason in IDLE_FLAGS.items()
-            if name in self.given
-        ]
+    def notices(self, environ: Mapping[str, str] = os.environ) -> list[str]:
+        """One line for each variable that is set and does not do what its user may expect.
+
+        Variables that are no flags are looked up in `environ`. They are kept out of `given`,
+        whose values travel in vLLM's configuration, since they may hold anything.
+        """
+        narrow = [_INT64_NOTICE] if _is_off(environ.get(_INT64_FLAG, "")) else []
+        return [*idle_notices(self.given), *_misspelt(environ), *narrow]
+
+
+def drop_in_notices(environ: Mapping[str, str] = os.environ) -> list[str]:
+    """As `Settings.notices`, but under a host, which heeds all its flags outside `flat_pa`."""
+    idle = [name for name in OF_FLAT_PA if environ.get(name, "").strip()]
+    return [*idle_notices(idle), *_misspelt(environ)]

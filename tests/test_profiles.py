@@ -1,7 +1,10 @@
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from hpu_attn.errors import InputError
 from hpu_attn.profiles import SHIPPED, load_profile
 
 FORMAT_1 = Path(__file__).parent / "fixtures/profile_format_1.yaml"
@@ -60,6 +63,14 @@ def test_other_editors_habits_change_nothing(tmp_path, text, encoding):
         ("value: 1.3", "value: -1.3", "gathered_block_cost.value=-1.3 must be above 0"),
         ("value: 1.3", "value: .nan", "gathered_block_cost.value=nan"),
         ("basis: published", "basis: rumour", "memory_gb.basis='rumour'"),
+        ("value: 80", 'value: "96"', "decode_graphs.value='96' is text.* without quotes"),
+        ("value: 80", "value: 1:20", "decode_graphs.value='1:20' is text"),
+        ("value: 1.3", "value: 1:30.5", "gathered_block_cost.value='1:30.5' is text"),
+        ("value: 80", f"value: {2**31}", "decode_graphs.value must be below"),
+        ("value: 1.3", "value: " + "9" * 400, "on line 32 is no valid int"),
+        ("format_version: 1", "format_version: '1'", "format_version='1' is text"),
+        ("name: gaudi3", "name: 2025-13-01", "'2025-13-01' on line 2 is no valid timestamp"),
+        ("name: gaudi3", "name: &self [*self]", "nests more than 16 levels"),
         ("name: gaudi3\n", "", "lacks the key 'name'"),
         ("name: gaudi3\n", "name: a\nname: b\n", "'name' is given again on line 3"),
         ("format_version: 1", "format_version: 2\nnew: 1", "format_version=2 is newer"),
@@ -73,3 +84,38 @@ def test_a_fault_names_the_file_and_the_key(tmp_path, old, new, message):
     with pytest.raises(ValueError, match=f"mine.yaml.*{message}") as error:
         load_text(tmp_path, TEXT.replace(old, new))
     assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "number"), [("050", 50), ("080", 80), ("+050", 50), ("1_000", 1000), ("0x20", 32)]
+)
+def test_a_number_is_read_as_a_person_reads_it(tmp_path, text, number):
+    changed = TEXT.replace("value: 50", f"value: {text}").replace("3700", text)
+    profile = load_text(tmp_path, changed)
+    assert (profile.prompt_graphs, profile.bandwidth_gb_s) == (number, number)
+
+
+def test_another_encoding_is_named_as_the_cause(tmp_path):
+    with pytest.raises(InputError, match=r"mine\.yaml: its encoding is not UTF-8"):
+        load_text(tmp_path, TEXT.replace("Intel's", "Intel\u2019s"), "cp1252")
+
+
+def test_aliases_and_merges_work(tmp_path):
+    text = TEXT.replace("memory_gb:", "memory_gb: &spec").replace(
+        "3700\n  basis: published", "3700\n  <<: *spec"
+    )
+    assert load_text(tmp_path, text).provenance == load_profile(FORMAT_1).provenance
+
+
+PIECES = [*"0179.:_-+eEx,'[]{}&* ", "!!int ", "!!float ", "!!bool ", "!!map ", "!!timestamp "]
+
+
+@given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=5).map("".join))
+def test_any_value_is_refused_in_one_line_or_read_in_decimal(tmp_path, text):
+    try:
+        number, message = load_text(tmp_path, TEXT.replace("3700", text)).bandwidth_gb_s, ""
+    except InputError as error:
+        number, message = None, str(error)
+    assert "\n" not in message
+    if number and not set(text) & set("!&x"):
+        assert number == float(text.replace("_", ""))

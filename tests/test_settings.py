@@ -1,4 +1,6 @@
 import re
+from fnmatch import fnmatch
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -38,9 +40,54 @@ def test_a_bad_value_is_named(name, text):
         Settings.from_env({name: text})
 
 
-def test_a_peers_flag_without_meaning_gets_one_line():
-    [notice] = Settings.from_env({"VLLM_GRAPH_PROMPT_RATIO": "0.3", "VLLM_DEFRAG": "1"}).notices()
-    assert notice.startswith("VLLM_GRAPH_PROMPT_RATIO has no effect")
+def notices(**environ):
+    return Settings.from_env(environ).notices(environ)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "advice"),
+    [
+        ("VLLM_GRAPH_PROMPT_RATIO", "0.3", "has no effect"),
+        ("QUANT_CONFIG", "q.json", "use --kv-cache-dtype fp8"),
+        ("VLLM_PROMPT_SEQ_BUCKET_PAD_MAX", "64", "now VLLM_PROMPT_QUERY_BUCKET_PAD_MAX"),
+        ("VLLM_DECODE_BS_BUCKET_LIMIT", "4", "use HPU_ATTN_DECODE_GRAPHS"),
+        ("VLLM_BATCH_INVARIANT", "1", "has no effect"),
+        ("VLLM_COMPUTE_NANS_IN_LOGITS", "1", "has no effect"),
+        ("PT_ENABLE_INT64_SUPPORT", "0", "holds int64 tensors as int32"),
+        ("VLLM_CONTIGOUS_PA", "false", "Did you mean VLLM_CONTIGUOUS_PA?"),
+        ("vllm_skip_warmup", "1", "Did you mean VLLM_SKIP_WARMUP?"),
+        ("HPU_ATTN_DROPIN", "1", "Did you mean HPU_ATTN_DROP_IN?"),
+        ("VLLM_DECODE_GRAPHS", "9", "Did you mean HPU_ATTN_DECODE_GRAPHS?"),
+        ("VLLM_DECODE_BLOCKS_BUCKET_MAX", "9", "Did you mean VLLM_DECODE_BLOCK_BUCKET_MAX?"),
+    ],
+)
+def test_a_variable_that_does_not_do_what_it_says_gets_one_line(name, text, advice):
+    [notice] = notices(**{name: text}, VLLM_DEFRAG="1")
+    assert notice.startswith(f"{name} ")
+    assert advice in notice
+
+
+def test_a_variable_that_asks_for_nothing_gets_none():
+    assert not notices(VLLM_BATCH_INVARIANT="0", PT_ENABLE_INT64_SUPPORT="1", QUANT_CONFIG="")
+    assert not notices(HPU_ATTN_KV_POOL_URL_0="x", HPU_ATTN_PATH_SET_BY="x", DEVICE="x")
+
+
+def test_any_slip_of_one_letter_in_a_flag_is_noticed():
+    for flag in Settings.flags():
+        for at in range(len(flag) - 5, len(flag)):
+            [notice] = notices(**{flag[:at] + flag[at + 1 :]: "1"})
+            assert notice.endswith(f"Did you mean {flag}?")
+
+
+def test_none_of_vllms_own_variables_is_taken_for_a_typo():
+    source = Path(find_spec("vllm").origin).with_name("envs.py").read_text()
+    names = set(re.findall(r'"(VLLM_\w+)":', source))
+    assert len(names) > 100
+    assert not notices(**dict.fromkeys(names, "0"))
+
+
+def test_the_value_of_a_misspelt_flag_stays_out_of_vllms_configuration():
+    assert not Settings.from_env({"HPU_ATTN_PROFIL": "x"}).given
 
 
 def test_graphs_without_buckets_are_refused():
@@ -52,5 +99,6 @@ def test_graphs_without_buckets_are_refused():
 
 def test_the_manual_lists_every_flag():
     page = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
-    listed = set(re.findall(r"`(\w+)`", page))
-    assert {*Settings.flags(), *(f for f in IDLE_FLAGS if "_BUCKET_" not in f)} <= listed
+    listed = re.findall(r"`([A-Z][\w*]+)`", page)
+    assert set(Settings.flags()) <= set(listed)
+    assert [name for name in IDLE_FLAGS if not any(fnmatch(name, x) for x in listed)] == []

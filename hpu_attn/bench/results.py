@@ -8,11 +8,16 @@ from dataclasses import asdict, dataclass, field
 from datetime import datetime, timezone
 from importlib.metadata import distributions
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from hpu_attn.errors import InputError, finite_float, positive_int
+import msgspec
+
+from hpu_attn import strict_json
+from hpu_attn.errors import InputError
+from hpu_attn.files import read_at_most
 
 FORMAT_VERSION = 1
+_MOST_KIB, _MOST_CELLS = 8192, 500_000
 _PACKAGES = ("hpu-attn", "torch", "numpy", "vllm", "transformers", "habana-torch-plugin")
 
 
@@ -76,34 +81,57 @@ class Results:
     @classmethod
     def load(cls, path: Path) -> "Results":
         try:
-            document = json.loads(path.read_bytes())  # Given bytes, json reads the BOM.
-            version = positive_int("format_version", document["format_version"])
-            if version > FORMAT_VERSION:
-                raise InputError(f"format_version={version} is newer than this release reads")
-            suites = {
-                name: [
-                    Row(dict(row["case"]), _timings(row["ms"]), _numbers(row["figures"]))
-                    for row in rows
-                ]
-                for name, rows in document["suites"].items()
-            }
-            label, estimated, created = (document[key] for key in ("label", "estimated", "created"))
-            if not isinstance(label, str):
-                raise InputError(f"label={label!r} must be text")
-            facts = dict(document["versions"]), dict(document["hardware"])
-            return cls(label, estimated, created, *facts, suites)
-        except KeyError as error:
-            raise InputError(f"Results file {path} lacks the key {error}.") from None
-        except (ValueError, TypeError, AttributeError) as error:
+            return _from_json(read_at_most(path, _MOST_KIB))
+        except OSError as error:
+            raise InputError(f"Results file {path} cannot be read: {error.strerror}.") from None
+        except InputError as error:
             raise InputError(f"Results file {path} cannot be read: {error}") from None
 
 
-def _numbers(mapping: dict[str, Any]) -> dict[str, float]:
-    return {name: finite_float(name, value) for name, value in mapping.items()}
+class _StoredTiming(msgspec.Struct, forbid_unknown_fields=True):
+    median: Annotated[float, msgspec.Meta(gt=0)]
+    low: float
+    high: float
 
 
-def _timings(mapping: dict[str, Any]) -> dict[str, Timing]:
-    return {name: Timing(**_numbers(timing)) for name, timing in mapping.items()}
+class _StoredRow(msgspec.Struct):
+    """The names of cases, rivals and figures are open: each suite has its own."""
+
+    case: dict[str, Any]
+    ms: dict[str, _StoredTiming]
+    figures: dict[str, float]
+
+    def as_row(self) -> Row:
+        ms = {rival: Timing(t.median, t.low, t.high) for rival, t in self.ms.items()}
+        return Row(self.case, ms, self.figures)
+
+
+class _Versioned(msgspec.Struct):
+    format_version: Annotated[int, msgspec.Meta(ge=1)]
+
+
+class _StoredResults(msgspec.Struct):
+    label: str
+    estimated: bool
+    created: str
+    versions: dict[str, str]
+    hardware: dict[str, Any]
+    suites: dict[str, Any]  # checked one by one, so that a message can name the suite
+
+
+def _from_json(content: bytes) -> Results:
+    document = strict_json.load(content)
+    # The version comes first: a later format's differences are no faults.
+    if (version := strict_json.convert(document, _Versioned).format_version) > FORMAT_VERSION:
+        raise InputError(f"format_version={version} is newer than this release reads.")
+    stored, suites, cells = strict_json.convert(document, _StoredResults), {}, 0
+    for name, rows in stored.suites.items():
+        rows = strict_json.convert(rows, list[_StoredRow], f"suites.{name}")
+        suites[name] = [row.as_row() for row in rows]
+        cells += len(rows) * len({key for r in rows for key in (*r.case, *r.ms, *r.figures)})
+    if cells > _MOST_CELLS:
+        raise InputError(f"its tables have more than {_MOST_CELLS} cells.")
+    return Results(**msgspec.structs.asdict(stored) | {"suites": suites})
 
 
 def processor_name() -> str:

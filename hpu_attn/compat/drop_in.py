@@ -7,7 +7,7 @@ from hpu_attn.compat import default_path, hosts, level
 from hpu_attn.compat.default_path import FLAG, MARK, logger
 from hpu_attn.compat.kernel import flat_pa
 from hpu_attn.errors import InputError
-from hpu_attn.settings import Settings
+from hpu_attn.settings import Settings, drop_in_notices
 
 SWITCH = "HPU_ATTN_DROP_IN"
 PLUGIN = "hpu_attn_drop_in"
@@ -44,6 +44,8 @@ def install() -> None:
                 default_path.guard_contiguous(host.name, choice)
             copies = "" if level.adopt(home) else _UNKNOWN_WRITE
             logger.info("hpu_attn replaced flat_pa in %s, with %s%s", host.name, choice, copies)
+            for notice in drop_in_notices():
+                logger.warning(notice)
 
 
 def status() -> dict[str, Any]:

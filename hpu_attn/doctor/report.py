@@ -9,7 +9,7 @@ from hpu_attn.device import habana
 from hpu_attn.doctor import facts
 from hpu_attn.doctor.shared_memory import check_shared_memory
 from hpu_attn.errors import InputError
-from hpu_attn.settings import Settings
+from hpu_attn.settings import Settings, drop_in_notices
 
 
 @dataclass
@@ -43,7 +43,7 @@ def examine(choose_device: Callable[[], str], by_argument: bool) -> Report:
     report, settings = Report(), Settings()
     with report.recording_failure("set-up"):
         settings = Settings.from_env()
-        report.notes += settings.notices()
+        report.notes += drop_in_notices() if settings.drop_in else settings.notices()
         report.settings = facts.describe_settings(settings, {})
         _examine_device(report, settings, choose_device(), by_argument)
     with report.recording_failure("drop-in"):

@@ -18,6 +18,7 @@ _MAGIC, _VERSION = b"HPUATTKV", 1
 _PREFIX = struct.Struct("<8sIII")  # magic, version, checksum, length of the header
 _CHECKED_FROM = 16
 _ALIGNMENT = 64
+_LONGEST_HEADER = 65536  # bytes
 
 
 class EntryError(Exception):
@@ -44,6 +45,8 @@ def decode(key: str, entry: Data, block: Tensor) -> None:
         raise EntryError(f"has format {version}, and this release reads only {_VERSION}")
     if zlib.crc32(memoryview(entry)[_CHECKED_FROM:]) != checksum:
         raise EntryError("fails its checksum")
+    if length > _LONGEST_HEADER:
+        raise EntryError(f"has a malformed header, of more than {_LONGEST_HEADER} bytes")
     start = _PREFIX.size + length
     try:
         header = json.loads(entry[_PREFIX.size : start])

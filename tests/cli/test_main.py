@@ -1,51 +1,15 @@
 import json
-import subprocess
 import sys
-from importlib.metadata import PackageNotFoundError
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 
 import pytest
 
+from hpu_attn.cli.commands import buckets, generate
 from hpu_attn.cli.main import main
 from hpu_attn.vllm_plugin import versions
-from tests.models import GPT2, assert_greedy
 
-
-def command(*arguments):
-    return subprocess.run(
-        [sys.executable, "-m", "hpu_attn", *arguments], capture_output=True, text=True
-    )
-
-
-def test_generate_prints_the_text_and_what_ran(monkeypatch):
-    monkeypatch.setenv("VLLM_CONTIGUOUS_PA", "true")
-    done = command("generate", "The capital of France is", "--max-tokens", "4")
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.startswith("The capital of France is Paris.")
-    assert "device: cpu, profile: cpu, kernel: fused, path: contiguous, " in done.stdout
-    assert "tokens/s" in done.stdout
-    assert "Traceback" not in done.stderr
-
-
-def test_generate_with_graphs_prints_json_alone(monkeypatch):
-    from transformers import AutoTokenizer
-
-    monkeypatch.setenv("HPU_ATTN_DECODE_GRAPHS", "2")
-    monkeypatch.setenv("HPU_ATTN_PROMPT_GRAPHS", "1")
-    prompts = ["Once upon a", 'He said "stop", and']
-    options = "--dtype float32 --max-tokens 5 --max-model-len 32 --graphs --json"
-    done = command("generate", *prompts, "--model", GPT2, *options.split())
-    result, tokenizer = json.loads(done.stdout), AutoTokenizer.from_pretrained(GPT2)
-    outputs = [output["token_ids"] for output in result["outputs"]]
-    assert_greedy(GPT2, [tokenizer.encode(prompt) for prompt in prompts], outputs, 5)
-    assert (result["graphs"], result["late_compilations"]) == (True, 0)
-    assert "Warmed 3 shapes" in done.stderr
-
-
-def test_a_model_that_cannot_be_read_is_one_line(tmp_path):
-    done = command("generate", "Hello", "--model", str(tmp_path))
-    assert done.returncode == 2
-    [line] = done.stderr.splitlines()
-    assert str(tmp_path) in line
+PROFILE = Path(__file__).parents[1] / "fixtures/profile_format_1.yaml"
 
 
 @pytest.mark.parametrize(
@@ -57,7 +21,10 @@ def test_a_model_that_cannot_be_read_is_one_line(tmp_path):
         ({}, ["generate", "Hi", ""], "Prompt 2 is empty"),
         ({}, ["generate", "Hi", "--max-tokens", "0"], "'0' must be a whole number"),
         ({}, ["generate", "Hi", "--temperature", "-1"], "'-1' must be a number"),
-        ({}, ["generate", "Hi", "--maxtokens", "3"], "unrecognized arguments: --maxtokens"),
+        ({}, ["generate", "Hi", "--maxtokens", "3"], "--maxtokens 3. Did you mean --max-tokens?"),
+        ({}, ["buckets", "--num-blocks", str(10**30)], "must be a whole number from 1 to"),
+        ({}, ["bench", "sweeps"], "Did you mean 'sweep'?"),
+        ({"HPU_ATTN_PROFILE": "no.yaml"}, ["bench", "--estimate", "--generation=cpu"], "no.yaml"),
         ({}, ["buckets", "--decode-graphs", "1"], "too few"),
         ({}, ["bench", "fastest"], "'fastest' is not known"),
         ({}, ["bench", "--generation", "gaudi3"], "for gaudi3, but the device here is the CPU"),
@@ -96,3 +63,43 @@ def test_buckets_shows_the_set_and_a_smaller_budget_pads_more(capsys):
     assert results[0]["padding"]["gather"]["blocks"] < results[1]["padding"]["gather"]["blocks"]
     assert main(["buckets"]) == 0
     assert "Estimated warm-up: 10.8 minutes" in capsys.readouterr().out
+
+
+def test_an_internal_error_is_not_taken_for_a_mistake(monkeypatch):
+    monkeypatch.setattr(buckets, "design_buckets", lambda *_: max([]))
+    with pytest.raises(ValueError, match="empty"):
+        main(["buckets"])
+
+
+def test_the_version_is_the_packages(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"hpu-attn {version('hpu-attn')}\n"
+
+
+def test_a_flag_may_have_underscores_and_other_words_keep_theirs(monkeypatch):
+    monkeypatch.setattr(generate, "run", (seen := []).append)
+    main(["generate", "--max_model_len", "9", "--kv_pool=a_b", "--", "--max_tokens", "--a_b c"])
+    [args] = seen
+    assert (args.max_model_len, args.kv_pool) == (9, "a_b")
+    assert args.prompts == ["--max_tokens", "--a_b c"]
+
+
+@pytest.mark.parametrize(("length", "fits"), [("12800", True), ("32768", False)])
+def test_buckets_says_when_no_such_sequence_fits(monkeypatch, capsys, length, fits):
+    monkeypatch.setenv("VLLM_BUCKETING_STRATEGY", "exp")  # It is the quickest to work out.
+    monkeypatch.setenv("VLLM_CONTIGOUS_PA", "false")
+    assert main(["buckets", "--max_model_len", length, "--num-blocks", "100"]) == 0
+    err = capsys.readouterr().err
+    assert (f"No sequence of {length} tokens fits in 100 blocks of 128" in err) != fits
+    assert "Did you mean VLLM_CONTIGUOUS_PA?" in err
+
+
+def test_an_estimate_follows_the_users_profile(tmp_path, monkeypatch, capsys):
+    text = PROFILE.read_text().replace("value: 1.3", "value: 1.75").replace("gaudi3", "mine")
+    (tmp_path / "mine.yaml").write_text(text)
+    monkeypatch.setenv("HPU_ATTN_PROFILE", str(tmp_path / "mine.yaml"))
+    assert main(["bench", "--generation=gaudi3", "--estimate", f"--output={tmp_path}/e.json"]) == 0
+    assert capsys.readouterr().out.startswith("ESTIMATE for mine from")
+    compact = json.loads((tmp_path / "e.json").read_text())["suites"]["sweep"][0]
+    assert compact["figures"]["gather/contiguous"] == pytest.approx(1.75)

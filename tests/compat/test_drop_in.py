@@ -313,6 +313,7 @@ RISKS = [
     ({"model_config.runner_type": "pooling"}, "pooling"),
     ({"model_config.uses_alibi": True}, "ALiBi"),
     ({"model_config.hf_text_config.sliding_window": 4096}, "a sliding window"),
+    ({"model_config.hf_text_config.attention_chunk_size": 8192}, "chunked attention"),
 ]
 
 
@@ -354,14 +355,41 @@ def test_our_default_gives_way_in_a_worker_too(add_host, name, generation, chang
     assert host("runtime").reading() == "false"
 
 
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"QUANT_CONFIG": "q.json"}, "true"),
+        ({"QUANT_CONFIG": "q.json", "VLLM_DYNAMIC_KV_QUANT": "0"}, "false"),  # Any value is on.
+        ({"VLLM_HPU_MULTI_MODEL_CONFIG": "models.yaml"}, "false"),
+    ],
+)
+def test_our_default_gives_way_to_the_hosts_flags(gaudi3_host, variables, expected):
+    os.environ.update(variables)
+    install()
+    start(gaudi3_host, engine())
+    assert gaudi3_host("runtime").reading() == expected
+
+
+def test_only_the_flags_that_our_kernel_makes_idle_get_a_notice(add_host, log):
+    add_host()
+    names = ("VLLM_FUSED_BLOCK_SOFTMAX", "VLLM_CONTIGOUS_PA", "VLLM_MERGED_PREFILL", "QUANT_CONFIG")
+    os.environ.update(dict.fromkeys(names, "1"))
+    install()
+    assert [warning.split()[0] for warning in warnings_in(log)] == list(names[:2])
+
+
+@pytest.mark.parametrize("name", HOMES)
 @pytest.mark.parametrize(("chunked", "expected"), [(True, "false"), (False, "true")])
 def test_a_host_that_slices_a_prefills_context_gathers_if_prefill_is_chunked(
-    gaudi3_host, tmp_path, chunked, expected
+    add_host, tmp_path, name, chunked, expected
 ):
-    (tmp_path / "vllm_gaudi/extension/utils.py").write_text("class VLLMKVCache: ...")
+    host = add_host(name, SIGNATURES["extension"])
+    tmp_path.joinpath(*HOMES[name].split("."), "utils.py").write_text("class VLLMKVCache: ...")
+    os.environ["HPU_ATTN_PROFILE"] = "gaudi3"
     install()
-    start(gaudi3_host, engine(changes={"scheduler_config.enable_chunked_prefill": chunked}))
-    assert gaudi3_host("runtime").reading() == expected
+    config = engine(changes={"scheduler_config.enable_chunked_prefill": chunked})
+    host("environment").set_vllm_config(config)
+    assert host("runtime").reading() == expected
 
 
 @pytest.mark.parametrize(("changes", "name"), RISKS)

@@ -1,3 +1,4 @@
+import json
 import struct
 import zlib
 from pathlib import Path
@@ -66,7 +67,8 @@ def test_every_truncation_and_every_flipped_bit_is_caught():
         (FORMAT_1, {"like": BLOCK.half()}, "another key, type"),
         (FORMAT_1, {"like": BLOCK.view(2, 2, 4, 2, 1)}, "or shape"),
         (with_header(FORMAT_1[20:-64], b"short"), {}, "or shape"),
-        *((with_header(h), {}, "malformed") for h in (b"", b"[]", b"{}", b"\xff", b"[" * 10**5)),
+        *((with_header(h), {}, "malformed") for h in (b"", b"[]", b"{}", b"\xff", b"[" * 10**4)),
+        (with_header(FORMAT_1[20:-64].ljust(65537)), {}, "of more than 65536 bytes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -83,3 +85,25 @@ def test_values_must_be_finite(dtype, value):
     block[1, 1, 2] = value
     with pytest.raises(EntryError, match="not finite"):
         decoded(encode(KEY, block.to(dtype)), like=block.to(dtype))
+
+
+HEADER = json.loads(FORMAT_1[20:-64])
+VALUES = st.recursive(st.none() | st.integers() | st.floats() | st.text(max_size=3), st.lists)
+HEADERS = st.one_of(
+    st.binary(max_size=30),
+    VALUES.map(lambda value: json.dumps(value).encode()),
+    st.dictionaries(st.sampled_from([*HEADER, "later"]), VALUES, max_size=1).map(
+        lambda changes: json.dumps(HEADER | changes).encode()
+    ),
+)
+
+
+@given(HEADERS, st.sampled_from([0, 0, 0, -1, 1, 64, 2**31]))
+def test_any_header_under_a_right_checksum_is_refused_or_gives_the_block(header, slip):
+    body = struct.pack("<I", max(len(header) + slip, 0)) + header + FORMAT_1[-64:]
+    entry = b"HPUATTKV" + struct.pack("<II", 1, zlib.crc32(body)) + body
+    if slip == 0 and header.startswith(json.dumps(HEADER).encode()[:-1]):
+        assert torch.equal(decoded(entry), BLOCK)
+    else:
+        with pytest.raises(EntryError):
+            decoded(entry)

@@ -7,6 +7,7 @@ from hpu_attn.planning.batch import ceil_div
 from hpu_attn.settings import RANGE_PARTS, Settings
 
 MOST_BUCKETS = 4096
+_MOST_DEFAULT_STEPS = 32  # on a linear axis. The axes multiply, and each bucket is a graph.
 
 
 def is_spaced_by_hand(settings: Settings, phase: str) -> bool:
@@ -31,9 +32,11 @@ def ladder(
         raise InputError(f"{names['MIN']}={given['MIN']} is above {names['MAX']}={given['MAX']}.")
     floor = min(low, 1)  # Only a context can be empty.
     high = min(max(given.get("MAX", max(high, given.get("MIN", 0))), floor), top)
-    step = given.get("STEP", step)
     padded = "PAD_MAX" in given or "PAD_PERCENT" in given
     strategy = _strategy(settings) or ("pad" if padded else "lin" if "STEP" in given else "exp")
+    if strategy == "lin":
+        step *= max(1, ceil_div(high, step * _MOST_DEFAULT_STEPS))
+    step = given.get("STEP", step)
     percent = given.get("PAD_PERCENT", 25 if strategy == "pad" else None)
 
     def next_size(size: int) -> int:
