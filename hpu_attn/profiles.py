@@ -143,6 +143,8 @@ def _number(check: Callable[[str, object], Any], name: str, value: object) -> An
 
 
 def _text(name: str, value: object) -> str:
-    if not isinstance(value, str) or not value.strip():
+    if value is None or not str(value).strip():
+        raise InputError(f"{name} is empty.")
+    if not isinstance(value, str):
         raise InputError(f"{name}={value!r:.60} must be text. Put it in quotes.")
     return value.strip()

@@ -82,4 +82,8 @@ def load(content: bytes) -> Any:
         ) from None
     except yaml.YAMLError as error:
         cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
-        raise InputError(f"it is not valid YAML: {cause}") from None
+        # PyYAML often blames the line after it, and it looks like any space.
+        before, no_break, _ = content.partition("\xa0".encode())
+        line = before.count(b"\n") + 1
+        hint = f"Line {line} has a no-break space; use plain ones. " if no_break else ""
+        raise InputError(f"it is not valid YAML. {hint}PyYAML says: {cause}") from None

@@ -74,6 +74,8 @@ def test_other_editors_habits_change_nothing(tmp_path, text, encoding):
         ("name: gaudi3\n", "", "lacks the key 'name'"),
         ("name: gaudi3\n", "name: a\nname: b\n", "'name' is given again on line 3"),
         ("format_version: 1", "format_version: 2\nnew: 1", "format_version=2 is newer"),
+        ("name: gaudi3", "name:", "name is empty"),
+        ("value: 80", "value:\xa080", "Line 20 has a no-break space"),
         ("name: gaudi3", "name: [", "not valid YAML"),
         ("name: gaudi3", "name: !!python/name:os.getcwd", "not valid YAML"),
         (TEXT, "", "must be a mapping"),

@@ -35,6 +35,8 @@ def main(argv: list[str] | None = None) -> int:
         return args.run(args) or 0
     except Exception as error:
         if not mistakes.is_users(error):
+            if causes := mistakes.wrapped_in(error):
+                raise error from causes[0]
             raise
         print(f"hpu-attn: error: {mistakes.one_line(error)}", file=sys.stderr)
         return 2

@@ -28,10 +28,15 @@ def is_users(error: BaseException) -> bool:
     """Whether the user can mend the cause: an argument, a flag, a file or the machine's state."""
     if isinstance(error, InputError | CompilationError | OSError):
         return True
-    wrapped = [found for detail in _details(error) if (found := detail.get("ctx", {}).get("error"))]
-    if causes := [cause for cause in wrapped if isinstance(cause, BaseException)]:
+    if causes := wrapped_in(error):
         return all(map(is_users, causes))
     return isinstance(error, ValueError) and _origin(error).startswith(_CHECKING_MODULES)
+
+
+def wrapped_in(error: BaseException) -> list[BaseException]:
+    """The errors that one of pydantic's holds. It does not show their tracebacks."""
+    found = (detail.get("ctx", {}).get("error") for detail in _details(error))
+    return [cause for cause in found if isinstance(cause, BaseException)]
 
 
 def one_line(error: BaseException) -> str:
