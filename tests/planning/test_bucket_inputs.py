@@ -91,6 +91,6 @@ def test_only_a_default_step_widens():
         settings = Settings.from_env(LINEAR | flags)
         return ladder(settings, "PROMPT_QUERY", low=128, step=128, high=high, top=high)
 
-    assert sizes(4096) == list(range(128, 4097, 128))
-    assert sizes(8192) == [128, *range(256, 8193, 256)]
+    assert sizes(2048) == list(range(128, 2049, 128))
+    assert sizes(8192) == [128, 256, *range(512, 8193, 512)]
     assert sizes(8192, VLLM_PROMPT_QUERY_BUCKET_STEP="128") == list(range(128, 8193, 128))

@@ -7,7 +7,7 @@ from hpu_attn.planning.batch import ceil_div
 from hpu_attn.settings import RANGE_PARTS, Settings
 
 MOST_BUCKETS = 4096
-_MOST_DEFAULT_STEPS = 32  # on a linear axis. The axes multiply, and each bucket is a graph.
+_MOST_DEFAULT_STEPS = 16  # on a linear axis. The axes multiply, and each bucket is a graph.
 
 
 def is_spaced_by_hand(settings: Settings, phase: str) -> bool:
