@@ -22,6 +22,8 @@ def kernel_library(name: str, *flags: str) -> Extension:
 libraries = [kernel_library("baseline")]
 if platform.machine().lower() in ("x86_64", "amd64"):
     libraries.append(kernel_library("avx2", "-mavx2", "-mfma", "-mf16c"))
+    avx512 = (f"-mavx512{extension}" for extension in ("f", "bw", "dq", "vl"))
+    libraries.append(kernel_library("avx512", *avx512, "-mfma", "-mf16c"))
 
 setup(
     packages=[*find_packages(include=["hpu_attn*"]), "hpu_attn.configs"],
@@ -32,4 +34,5 @@ setup(
         "hpu_attn.csrc": ["*.h", "*.cpp"],
     },
     ext_modules=libraries,
+    options={"build_ext": {"parallel": len(libraries)}},
 )

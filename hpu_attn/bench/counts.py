@@ -87,7 +87,7 @@ def decode() -> Iterator[Row]:
         figures: dict[str, float] = {}
         for shape in shapes:
             for model in _MODELS:
-                in_use = _kv_bytes(model, _BLOCKS) / (2 if "FP8" in name else 1)
+                in_use = kv_bytes(model, _BLOCKS) / (2 if "FP8" in name else 1)
                 heads = "{}/{}".format(*MODELS[model])
                 figures[f"{shape.path} {heads}"] = cost_of(shape, model).bytes_moved / in_use
             figures[f"{shape.path} operators"] = cost_of(shape, _MODELS[0]).operators
@@ -147,7 +147,7 @@ def _ours(shape: DecodeShape, model: str, **options: object) -> Cost:
     return layer_cost(shape, model, **options)[0]
 
 
-def _kv_bytes(model: str, blocks: int) -> int:
+def kv_bytes(model: str, blocks: int) -> int:
     _, kv_heads, size = MODELS[model]
     return 2 * blocks * BLOCK_SIZE * kv_heads * size * 2
 
@@ -164,4 +164,4 @@ def _mean_bytes(
     moved = sum(
         n * cost_of(buckets[i], model).bytes_moved for i, n in zip(taken, counts, strict=True)
     )
-    return moved / _kv_bytes(model, steps[holds.any(1), 1].sum())
+    return moved / kv_bytes(model, steps[holds.any(1), 1].sum())

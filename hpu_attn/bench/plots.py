@@ -1,9 +1,10 @@
-"""Pictures of a sweep."""
+"""Pictures of the sweep, and of shared prefixes."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hpu_attn.bench.crossover import crossover
 from hpu_attn.bench.results import Results, Row
@@ -25,10 +26,51 @@ def check_matplotlib() -> None:
 
 
 def draw(results: Results, folder: Path) -> list[Path]:
+    held = [name for name in _DRAWN if results.suites.get(name)]
+    if not held:
+        raise InputError(
+            "Plots are drawn from the sweep suite or the prefixes suite, which these results lack."
+        )
+    for name in held:
+        _check_rows(name, results.suites[name])
+    return [file for name in held for file in _DRAWN[name].draw(results, folder)]
+
+
+def _check_rows(suite: str, rows: list[Row]) -> None:
+    """Loaded results may have been edited."""
+    needs = _DRAWN[suite]
+    for i, row in enumerate(rows):
+        lacking = [key for key in needs.names if not isinstance(row.case.get(key), str)]
+        lacking += [key for key in needs.numbers if not isinstance(row.case.get(key), int | float)]
+        lacking += [key for key in (*needs.rivals, *rows[0].ms) if key not in row.ms]
+        if lacking:
+            raise InputError(
+                f"Row {i} of the {suite} suite has no {lacking[0]!r} that can be drawn."
+            )
+
+
+def _draw_prefixes(results: Results, folder: Path) -> list[Path]:
     from matplotlib.figure import Figure
 
-    if not results.suites.get("sweep"):
-        raise InputError("Plots are drawn from the sweep suite, which these results do not hold.")
+    figure, lines = Figure(figsize=(7, 4), layout="constrained"), defaultdict(list)
+    for row in results.suites["prefixes"]:
+        lines[row.case["dtype"]].append(row)
+    axes = figure.subplots()
+    for colour, (dtype, rows) in enumerate(lines.items()):
+        for rival, style in (("per reader", ".--"), ("once", ".-")):
+            points = [row.case["shared"] for row in rows], [row.ms[rival].median for row in rows]
+            axes.plot(*points, style, color=f"C{colour}", label=f"{dtype}, read {rival}")
+    axes.set(xlabel="shared fraction of each context", ylabel="ms", ylim=(0, None))
+    for text in axes.legend().get_texts():
+        text.set_parse_math(False)
+    figure.suptitle(results.label, parse_math=False)
+    figure.savefig(folder / "prefixes.png", dpi=90)
+    return [folder / "prefixes.png"]
+
+
+def _draw_sweep(results: Results, folder: Path) -> list[Path]:
+    from matplotlib.figure import Figure
+
     panels = defaultdict(list)
     for row in results.suites["sweep"]:
         panels[row.case["dtype"], row.case["model"]].append(row)
@@ -94,3 +136,21 @@ def _bandwidth(axes: Any, rows: list[Row], estimated: str) -> None:
         range(len(rows)), [f"{r.case['batch']}\n{r.case['context']}" for r in rows], fontsize=8
     )
     axes.set(xlabel="batch and context", ylabel=f"{estimated}% of the read limit", ylim=(0, 105))
+
+
+class _Drawn(NamedTuple):
+    draw: Callable[[Results, Path], list[Path]]
+    names: tuple[str, ...]  # what each row's case must have as text
+    numbers: tuple[str, ...]
+    rivals: tuple[str, ...]
+
+
+_DRAWN = {
+    "sweep": _Drawn(
+        _draw_sweep,
+        ("dtype", "model"),
+        ("batch", "context", "shared", "fragmentation"),
+        ("gather", "contiguous", "read"),
+    ),
+    "prefixes": _Drawn(_draw_prefixes, ("dtype",), ("shared",), ("once", "per reader")),
+}

@@ -9,6 +9,7 @@ from hpu_attn.bench.planning import plan
 from hpu_attn.bench.prefill import memory, prefill, scaling
 from hpu_attn.bench.results import Row
 from hpu_attn.bench.serving import perplexity, serving
+from hpu_attn.bench.sharing import drafts, prefixes, windows
 from hpu_attn.bench.writes import writes
 
 SUITES: dict[str, Callable[[Harness], Iterator[Row]]] = {
@@ -21,6 +22,9 @@ SUITES: dict[str, Callable[[Harness], Iterator[Row]]] = {
         prefill,
         scaling,
         writes,
+        prefixes,
+        drafts,
+        windows,
         placement,
         serving,
         perplexity,

@@ -16,6 +16,8 @@ from hpu_attn.bench.harness import WrongResultError, flags
 from hpu_attn.cache.layout import CacheLayout
 from hpu_attn.cache.storage import KVCache
 from hpu_attn.planning.batch import Ints
+from hpu_attn.planning.planner import Planner
+from hpu_attn.planning.step_time import KernelCosts
 from hpu_attn.reference import dense_attention
 
 # Heads, KV heads and head size on one device.
@@ -40,7 +42,7 @@ class Case:
 
     @property
     def shared_blocks(self) -> int:
-        return int(self.context // BLOCK_SIZE * self.shared)
+        return round(self.context // BLOCK_SIZE * self.shared)
 
     @property
     def kv_bytes(self) -> int:
@@ -73,18 +75,25 @@ class Workload:
         query = torch.randn(case.batch * case.queries, self.heads, size, generator=generator)
         self.query = query.to(device, dtype)
         for i, table in enumerate(self.tables):
-            slots = table[:, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)
-            key, value = self._kv(i).to(device)
+            first = case.shared_blocks if i else 0
+            slots = table[first:, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)
+            key, value = self._kv(i)[:, first * BLOCK_SIZE :].to(device)
             self.cache.write(key, value, slots.ravel())
 
     def paged(
-        self, kernel: str, path: str = "auto", profile: str | PathLike[str] | None = None
+        self,
+        kernel: str,
+        path: str = "auto",
+        profile: str | PathLike[str] | None = None,
+        sharing: bool = True,
     ) -> tuple[Callable[[], Tensor], str]:
-        """Our attention, and the path that it takes."""
+        """Our attention, and the path that it takes. Without `sharing`, each reader reads anew."""
         with flags(VLLM_CONTIGUOUS_PA=PATH_FLAGS[path]):
             attention = PagedAttention(
                 self.cache.layout, self.heads, kernel=kernel, profile=profile
             )
+        if not sharing:
+            attention._planner = Planner(attention._profile, False, None, KernelCosts(0, 1e9, 0))
         batch = self.case.batch
         plan = attention.plan(self.tables, [self.case.context] * batch, [self.case.queries] * batch)
         return lambda: attention.run(self.query, self.cache, plan), plan.path
@@ -109,12 +118,14 @@ class Workload:
         """One pass over as many bytes. A CPU's sum keeps up with memory only in float32."""
         return (self.dense.view(torch.float32) if self.dense.is_cpu else self.dense).sum()
 
-    def check(self, rival: str, output: Tensor, slack: float = 1) -> None:
+    def check(
+        self, rival: str, output: Tensor, slack: float = 1, window: int | None = None
+    ) -> None:
         """Hold the last queries of the first and last sequence against the oracle."""
         for i in {0, self.case.batch - 1}:
             stop = (i + 1) * self.case.queries
             rows = slice(stop - min(self.case.queries, 2), stop)
-            expected = dense_attention(self.query[rows], *self._kv(i))
+            expected = dense_attention(self.query[rows], *self._kv(i), sliding_window=window)
             error = float((output[rows].cpu() - expected).norm() / expected.norm())
             if not error <= slack * max(2 * torch.finfo(self.query.dtype).eps, 1e-4):
                 raise WrongResultError(

@@ -48,6 +48,14 @@ int supports_avx2() {
 #endif
 }
 
+int supports_avx512() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#else
+  return 0;
+#endif
+}
+
 int decode(PARAMETERS, const int64_t* gathered_blocks, const int64_t* rows, const int64_t* query_offsets,
            const int64_t* shared_blocks, const int64_t* shared_offsets, int64_t sliced, int64_t entries,
            int64_t queries, int64_t shared, int64_t block_size) {

@@ -7,10 +7,11 @@
 
 namespace {
 
-constexpr int kVectors = 3, kPanel = kVectors * W;  // rows computed together
-constexpr int kPanels = 12;                         // panels that share each widened tile of K and V
-constexpr int kKeys = 64;                           // keys in a tile
-constexpr int kAcross = W == 16 ? 8 : 4;            // AVX-512 has twice the registers
+// AVX-512 has twice the registers, and a panel of three of its vectors would not stay in the L1 cache.
+constexpr int kVectors = W == 16 ? 2 : 3, kAcross = W == 16 ? 8 : 4;
+constexpr int kPanel = kVectors * W;      // rows computed together
+constexpr int kPanels = W == 16 ? 9 : 12;  // panels that share each widened tile of K and V
+constexpr int kKeys = 64;                 // keys in a tile
 
 // c[j] = c[j] * kept + sum over i of a[i * along + j * across] * b[i], for kAcross j. The rows of b and
 // c are panels. Twelve sums, three rows of b and one broadcast fill AVX2's sixteen registers.

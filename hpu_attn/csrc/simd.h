@@ -7,7 +7,13 @@
 #include <cstring>
 #include <vector>
 #ifdef __AVX2__
+#pragma GCC diagnostic push  // GCC 12 warns of its own AVX-512 header.
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #endif
 
 #define INLINE inline __attribute__((always_inline))

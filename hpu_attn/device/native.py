@@ -32,13 +32,18 @@ def load_variant(name: str) -> ctypes.CDLL | None:
     return loaded
 
 
+def runnable_variants() -> list[str]:
+    """Those that were built and that this CPU runs, the fastest first."""
+    if (baseline := load_variant("baseline")) is None:
+        return []
+    supported = [name for name in ("avx512", "avx2") if getattr(baseline, f"supports_{name}")()]
+    return [*filter(load_variant, supported), "baseline"]
+
+
 @cache
 def library() -> ctypes.CDLL | None:
     """None where the package was installed without a compiler."""
-    baseline = load_variant("baseline")
-    if baseline is not None and baseline.supports_avx2():
-        return load_variant("avx2") or baseline
-    return baseline
+    return next(map(load_variant, runnable_variants()), None)
 
 
 def call(function: str, *arguments: object) -> bool:

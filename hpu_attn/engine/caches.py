@@ -17,11 +17,10 @@ from hpu_attn.planning.placement import BlockRemapping, Moves
 
 
 def specs_of(
-    layers: Mapping[str, AttentionLayer], options: Options, block_size: int, max_model_len: int
+    layers: Mapping[str, AttentionLayer], options: Options, limits: Limits
 ) -> dict[str, CacheSpec]:
-    return {
-        name: x.spec(block_size, options.cache_dtype, max_model_len) for name, x in layers.items()
-    }
+    size, dtype, longest = limits.block_size, options.cache_dtype, limits.max_model_len
+    return {name: layer.spec(size, dtype, longest) for name, layer in layers.items()}
 
 
 class Caches:
@@ -32,15 +31,15 @@ class Caches:
         layers: Mapping[str, AttentionLayer],
         options: Options,
         limits: Limits,
-        tables: Sequence[Sequence[str]] = (),
+        tables: Sequence[Sequence[str]],
         spans: Sequence[int] = (),
     ) -> None:
-        """`tables` lists the layers of each block table; by default, one table serves them all.
+        """`tables` lists the layers of each block table.
 
         `spans` are the sizes of the contiguous buckets, in order.
         """
-        self.tables, blocks = tables or [[*layers]], limits.num_blocks
-        specs = specs_of(layers, options, limits.block_size, limits.max_model_len)
+        self.tables, blocks = tables, limits.num_blocks
+        specs = specs_of(layers, options, limits)
         where = options.device.torch_device
         self.by_layer = allocate_caches(specs, self.tables, blocks, where, options.profile)
         self._distinct = [*dict.fromkeys(self.by_layer.values())]

@@ -12,9 +12,9 @@ from hpu_attn.engine.token_table import TokenTable
 from hpu_attn.graphs.graph_set import Graph
 from hpu_attn.kernels.kernel import Part
 from hpu_attn.planning.batch import Ints
+from hpu_attn.planning.narrowing import narrowed
 from hpu_attn.planning.planner import PartPlan
 from hpu_attn.planning.step_time import Shape
-from hpu_attn.planning.windows import narrowed
 
 
 class Tokens(NamedTuple):
@@ -42,7 +42,7 @@ class Forward:
         self, model: Model, groups: Sequence[CacheGroup], table: TokenTable, max_tokens: int
     ) -> None:
         """The model's layers must have their caches."""
-        self._model, self._table, self._windows = model, table, [x.window for x in groups[1:]]
+        self._model, self._table, self._groups = model, table, groups
         self._layers = [[model.layers[name] for name in group.layers] for group in groups]
         self._layout = self._layers[0][0].cache.layout
         scratch_slot = self._layout.num_slots
@@ -54,18 +54,24 @@ class Forward:
 
         The `further` groups' shapes are by default those that follow from buckets.
         """
-        size = self._layout.block_size
-        further = further or [[narrowed(x, w, size) for x in shapes] for w in self._windows]
+        further = further or self.further_shapes(shapes)
 
         def idle_inputs() -> Inputs:
             padding = Tokens(*self._padding.repeat(sum(shape.tokens for shape in shapes), 1))
             indices = tuple(
                 tuple(shape.idle_index() for shape in own) for own in (shapes, *further)
             )
-            return Inputs(padding, (padding.slots,) * len(self._windows), indices)
+            return Inputs(padding, (padding.slots,) * len(further), indices)
 
         key = shapes[0] if len(shapes) == 1 else tuple(shapes)
         return Graph(key, partial(self._run, [shapes, *further]), idle_inputs)
+
+    def further_shapes(self, shapes: Sequence[Shape]) -> list[list[Shape]]:
+        """For each cache group after the first."""
+        (first, *others), size = self._groups, self._layout.block_size
+        return [
+            [narrowed(x, y.window, size, y.table == first.table) for x in shapes] for y in others
+        ]
 
     def inputs(
         self, plans: Sequence[Sequence[PartPlan]], tokens: Tokens, further_slots: Sequence[Ints]

@@ -29,7 +29,7 @@ def divide_memory(
 ) -> tuple[int, int]:
     """The bytes for the cache, and those for the graphs. `limits.num_blocks` is not read."""
     memory, size = options.device.memory, limits.block_size
-    specs = specs_of(model.layers, options, size, limits.max_model_len).values()
+    specs = specs_of(model.layers, options, limits).values()
     block_bytes, by_window = sum(spec.block_bytes for spec in specs), Counter[int | None]()
     for spec in specs:
         by_window[spec.window] += spec.block_bytes

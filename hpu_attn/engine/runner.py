@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from hpu_attn.engine.caches import Caches
+from hpu_attn.cache.groups import groups_of
+from hpu_attn.engine.caches import Caches, specs_of
 from hpu_attn.engine.counters import Counters
 from hpu_attn.engine.drafts import NgramConfig, NgramDrafts
 from hpu_attn.engine.forward import Forward, Tokens
@@ -58,6 +59,10 @@ class Runner:
         device, settings = options.device, options.settings
         self._options, self._limits, self._ranks = options, limits, ranks or Ranks()
         self._counters = counters or Counters()
+        specs, tables = specs_of(model.layers, options, limits), tables or [[*model.layers]]
+        groups = groups_of(specs, tables)
+        further = tuple((group.window, len(group.layers) / len(specs)) for group in groups[1:])
+        limits = replace(limits, further_groups=further)
         self.buckets = (
             design_buckets(limits, settings, options.profile) if options.bucketing else None
         )
@@ -71,13 +76,10 @@ class Runner:
             sampler_sizes = _padded_sizes(limits.decode_tokens, 4)[-max(count, 1) :]
         allocated = replace(limits, num_blocks=allocated_blocks or limits.num_blocks)
         self.caches = Caches(model.layers, options, allocated, tables, spans)
-        groups = self.caches.groups
         costs = model.layers[groups[0].layers[0]].kernel.costs
         self._planner = Planner(options.profile, settings.contiguous, self.buckets, costs)
         # A window drops blocks as it moves, so its plan does not follow from the last one.
-        self._advances = (
-            self.buckets and len(self.caches.tables) == 1 and not any(x.window for x in groups)
-        )
+        self._advances = self.buckets and len(tables) == 1 and not any(x.window for x in groups)
         rows, width = sampling.max_requests, limits.max_model_len + limits.tokens_per_decode
         self.table = TokenTable(rows, width, device.torch_device)
         self.passes = Forward(model, groups, self.table, limits.max_num_batched_tokens)
@@ -95,7 +97,7 @@ class Runner:
                 sampler_sizes,
             )
         admit = sampler.admit if self.head else lambda row, params, prompt_len: params
-        self._requests = Requests(rows, limits.block_size, len(self.caches.tables), admit)
+        self._requests = Requests(rows, limits.block_size, len(tables), admit)
         self._drafts = NgramDrafts(ngram, rows, width, limits.max_model_len) if ngram else None
         self._transfer_sizes = (
             _padded_sizes(limits.max_num_batched_tokens, 2) if self.buckets else []
@@ -190,7 +192,11 @@ class Runner:
         self, parts: list[PartPlan], batches: list[Batch], tokens: Tokens, slots: list[Ints]
     ) -> None:
         padded = self.buckets is not None
-        further = [[following(x, batches[0], own, padded) for x in parts] for own in batches[1:]]
+        narrowed = self.passes.further_shapes([part.shape for part in parts])
+        further = [
+            [following(x, batches[0], batch, own[i], padded) for i, x in enumerate(parts)]
+            for batch, own in zip(batches[1:], narrowed, strict=True)
+        ]
         shapes = [[part.shape for part in own] for own in (parts, *further)]
         inputs = self.passes.inputs([parts, *further], tokens, slots)
         self._graphs.run(self.passes.graph(shapes[0], shapes[1:]), inputs)

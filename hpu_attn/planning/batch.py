@@ -25,6 +25,11 @@ def first_visible(positions: Ints, window: int | None) -> Ints:
     return np.maximum(positions - (window - 1), 0) if window else np.zeros_like(positions)
 
 
+def blocks_in_window(window: int, queries: int, block_size: int) -> int:
+    """The most blocks that so many consecutive queries see."""
+    return ceil_div(window + queries - 2, block_size) + 1
+
+
 def ranges(starts: Ints, counts: Ints, step: int = 1) -> Ints:
     """The concatenation of `counts[i]` numbers from each `starts[i]`, `step` apart."""
     numbers = (starts - starts_of(counts) * step).repeat(counts)

@@ -86,9 +86,12 @@ class PromptBuckets:
             contexts = queue.starts - queue.first_keys(batch)
             whole, extra = self._capacity(batch, queue, contexts)
             # A bucket that cuts a chunk is charged for the rest of that chunk too.
-            cut = np.minimum(whole, len(contexts) - 1)
-            rest_context = np.minimum(contexts[cut] + extra, (batch.window or 2**62) - 1)
-            rest = self.passes(np.ones_like(cut), queue.lengths[cut] - extra, rest_context) * costs
+            # Many buckets cut alike, so each cut is priced once.
+            cuts = np.minimum(whole, len(contexts) - 1) + len(contexts) * extra
+            cuts, which = np.unique(cuts, return_inverse=True)
+            done, cut = np.divmod(cuts, len(contexts))
+            rest_context = np.minimum(contexts[cut] + done, (batch.window or 2**62) - 1)
+            rest = self.passes(np.ones_like(cut), queue.lengths[cut] - done, rest_context) * costs
             worth = queue.lengths + (PAIR + surcharge) * needed_pairs(queue.lengths, contexts)
             served = np.append(0, worth.cumsum())[whole + (extra > 0)]
             if not served.any():
@@ -96,7 +99,7 @@ class PromptBuckets:
                     f"Sequence {queue.sequences[0]} has {queue.stops[0]} tokens, more than any "
                     "bucket holds. Warm up with a larger max_model_len."
                 )
-            price = costs + np.where(extra > 0, rest.min(1).clip(max=1e30), 0)
+            price = costs + np.where(extra > 0, rest.min(1)[which].clip(max=1e30), 0)
             best = int(np.where(served > 0, price / np.maximum(served, 1), np.inf).argmin())
             taken, queue = _split(queue, whole[best], extra[best])
             yield best, taken

@@ -3,12 +3,13 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from hpu_attn.errors import InputError
 from hpu_attn.planning.batch import Batch, Chunks
 from hpu_attn.planning.decode import DecodePlan, DecodeShape
 from hpu_attn.planning.entries import Entries
+from hpu_attn.planning.narrowing import FurtherGroups, by_group
 from hpu_attn.planning.step_time import KEY, WEIGHTS, KernelCosts
 from hpu_attn.profiles import Profile
 
@@ -34,7 +35,9 @@ class Paths:
         contiguous: bool | None,
         costs: KernelCosts,
         buckets: Sequence[DecodeShape],
+        further_groups: FurtherGroups,
     ) -> None:
+        self._further_groups = further_groups
         self._profile, self._forced, self._costs, self._buckets = (
             profile,
             contiguous,
@@ -103,7 +106,11 @@ class Paths:
         padding = token * (in_model and bool(self._buckets) and max(map(len, found.values())) > 1)
 
         def priced(passes: _Passes) -> _Option:
-            own = sum(self.cost(shape) + padding * shape.tokens for _, shape in passes)
+            own = sum(
+                share * (self.cost(cast(DecodeShape, x)) + padding * x.tokens)
+                for _, shape in passes
+                for x, share in by_group(shape, self._further_groups, batch.block_size)
+            )
             return _Option(own + (len(passes) - 1) * WEIGHTS * token, passes)
 
         return {

@@ -9,6 +9,7 @@ import numpy as np
 from hpu_attn.planning.batch import Batch, Chunks
 from hpu_attn.planning.decode import DecodePlan, DecodeShape
 from hpu_attn.planning.entries import Entries
+from hpu_attn.planning.narrowing import FurtherGroups
 from hpu_attn.planning.packing import PromptBuckets
 from hpu_attn.planning.paths import Paths
 from hpu_attn.planning.prefill import PrefillPlan, unpadded_plans
@@ -29,6 +30,7 @@ class Buckets(NamedTuple):
     decode: Sequence[DecodeShape]
     prompt: Sequence[Shape]
     block_size: int
+    further_groups: FurtherGroups = ()
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,8 @@ class Planner:
         costs: KernelCosts = FUSED_SDPA,
     ) -> None:
         self._idle_path = "contiguous" if contiguous else "gather"
-        self._paths = Paths(profile, contiguous, costs, buckets.decode if buckets else ())
+        decode, further = (buckets.decode, buckets.further_groups) if buckets else ((), ())
+        self._paths = Paths(profile, contiguous, costs, decode, further)
         self._prompts = PromptBuckets(buckets.prompt, buckets.block_size) if buckets else None
         self.cost = self._paths.cost
 

@@ -19,6 +19,7 @@ from tests.peers import model
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/results_format_1.json"
 LIBRARY_SUITES = ["reference", "plan", "memory", "sweep", "prefill", "scaling", "writes"]
+LIBRARY_SUITES += ["prefixes", "drafts", "windows"]
 
 
 def test_a_generations_script_on_the_cpu_is_labelled_saved_and_drawn(tmp_path, capsys):
@@ -32,10 +33,16 @@ def test_a_generations_script_on_the_cpu_is_labelled_saved_and_drawn(tmp_path, c
     row = results.suites["sweep"][0]
     assert set(row.ms) == {"fused", "gather", "contiguous", "auto", "sdpa", "read"}
     assert row.figures["sdpa/fused"] == row.ms["sdpa"].median / row.ms["fused"].median
-    for name in ("fragmentation.png", "bandwidth.png"):
+    for name in ("fragmentation.png", "bandwidth.png", "prefixes.png"):
         assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
     assert main(["bench", "--load", str(tmp_path / "r.json")]) == 0
     assert capsys.readouterr().out == printed
+
+
+def test_edited_results_that_cannot_be_drawn_are_named(tmp_path, capsys):
+    (tmp_path / "r.json").write_text(FORMAT_1.read_text().replace('"fragmentation"', '"span"'))
+    assert main(["bench", "--load", str(tmp_path / "r.json"), "--plots", str(tmp_path)]) == 2
+    assert "Row 0 of the sweep suite has no 'fragmentation'" in capsys.readouterr().err
 
 
 def test_results_of_format_1_open_whole(tmp_path):

@@ -12,7 +12,7 @@ from hpu_attn.device import native
 from hpu_attn.kernels.arithmetic import CpuArithmetic
 from hpu_attn.profiles import SHIPPED
 from hpu_attn.reference import dense_attention
-from tests.scenes import FLOATS, Scene, scenes
+from tests.scenes import FLOATS, Scene, forking_scenes, scenes
 
 POISONS = st.sampled_from([math.nan, math.inf, -math.inf])
 
@@ -40,9 +40,10 @@ def test_the_tile_size_does_not_matter(path, monkeypatch, scene, elements):
     scene.check(scene.output("portable"))
 
 
-@given(scene=scenes())
-def test_the_build_for_older_cpus_matches_the_oracle(monkeypatch, scene):
-    monkeypatch.setattr(native, "library", lambda: native.load_variant("baseline"))
+@pytest.mark.parametrize("build", native.runnable_variants()[1:])
+@given(scene=scenes() | forking_scenes())
+def test_the_builds_for_older_cpus_match_the_oracle(monkeypatch, build, scene):
+    monkeypatch.setattr(native, "library", lambda: native.load_variant(build))
     scene.check(scene.output("fused"))
 
 
@@ -107,6 +108,6 @@ def test_nan_shows_in_exactly_the_queries_that_see_it(kernel, path, device, dtyp
     assert spoilt.nonzero().flatten().tolist() == [2, 3, 4, 8]
 
 
-def test_the_vector_build_is_loaded_wherever_the_cpu_has_avx2():
-    vector = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    assert Path(native.library()._name).name.startswith("avx2" if vector else "baseline")
+def test_the_widest_build_that_the_cpu_runs_is_loaded():
+    widest = {"AVX2": "avx2", "AVX512": "avx512"}.get(torch.backends.cpu.get_cpu_capability())
+    assert Path(native.library()._name).name.startswith(widest or "baseline")

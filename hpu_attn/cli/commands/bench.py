@@ -12,7 +12,7 @@ from hpu_attn.profiles import SHIPPED, load_profile
 from hpu_attn.settings import Settings
 
 _DEFAULT_SUITES = ("reference", "plan", "memory", "sweep")
-_OTHER_SUITES = ("prefill", "scaling", "writes")
+_OTHER_SUITES = ("prefill", "scaling", "writes", "prefixes", "drafts", "windows")
 _VLLM_SUITES = ("placement", "serving", "perplexity")
 
 
@@ -32,7 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model", default=arguments.DEFAULT_MODEL, help="for serving and perplexity"
     )
     parser.add_argument("--output", type=Path, metavar="FILE", help="save the results as JSON")
-    parser.add_argument("--plots", type=Path, metavar="FOLDER", help="draw the sweep there")
+    parser.add_argument(
+        "--plots", type=Path, metavar="FOLDER", help="draw the sweep and the prefixes there"
+    )
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument(
         "--estimate",
@@ -71,8 +73,8 @@ def _check(args: argparse.Namespace) -> None:
         from hpu_attn.bench.plots import check_matplotlib
 
         check_matplotlib()
-        if args.suites and "sweep" not in args.suites:
-            raise InputError("--plots draws the sweep suite. Add it to the suites.")
+        if args.suites and not {"sweep", "prefixes"} & set(args.suites):
+            raise InputError("--plots draws the sweep suite and the prefixes suite. Add one.")
     if set(args.suites) & set(_VLLM_SUITES):
         from hpu_attn.vllm_plugin.versions import check_version
 

@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
         *limit_arguments.sizes(args),
         args.block_size or profile.block_size,
         tokens_per_decode=1 + args.num_speculative_tokens,
-        shared_blocks=not args.no_prefix_caching or args.num_speculative_tokens > 0,
+        shared_blocks=not args.no_prefix_caching,
     )
     buckets = design_buckets(limits, settings, profile)
     kinds: dict[str, Sequence[Shape]] = {}
@@ -92,18 +92,19 @@ def _as_text(result: dict[str, Any]) -> str:
         lines.append(f"{kind}: {len(buckets)} graphs; {_padding_as_text(result['padding'][kind])}")
         by_tokens = defaultdict(list)
         for bucket in buckets:
-            tokens = (
-                f"{bucket['rows']} x {bucket['queries']}" if kind == "prompt" else bucket["rows"]
-            )
+            wide = kind == "prompt" or bucket["queries"] > 1
+            tokens = f"{bucket['rows']} x {bucket['queries']}" if wide else bucket["rows"]
             if "context" in bucket:
                 by_tokens[f"{tokens:>9} tokens after"].append(str(bucket["context"]))
             else:
-                lanes = (str(bucket[lane]) for lane in ("sliced", "gathered") if bucket[lane])
+                marks = {"sliced": "", "gathered": "", "shared": "s"}
+                lanes = (f"{bucket[lane]}{mark}" for lane, mark in marks.items() if bucket[lane])
                 by_tokens[f"{tokens:>9} tokens over blocks"].append("+".join(lanes))
         lines += [f"{tokens} {', '.join(sizes)}" for tokens, sizes in by_tokens.items()]
     lines.append(
         f"\n{result['decode_graphs']} decode and {result['prompt_graphs']} prompt graphs. a+b is a "
-        "sliced and b gathered blocks. Times are modelled, for a model like Llama 3 8B.\n"
+        "sliced and b gathered blocks; s marks shared ones, which are read once for all rows.\n"
+        "Times are modelled, for a model like Llama 3 8B.\n"
         f"Estimated warm-up: {result['estimated_warm_up_seconds'] / 60:.1f} minutes, from the "
         f"{result['profile']} profile's seconds_per_graph."
     )

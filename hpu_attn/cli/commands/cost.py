@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from dataclasses import asdict
 
 from hpu_attn.bench.results import Results
@@ -9,26 +10,32 @@ from hpu_attn.bench.table import table
 from hpu_attn.cli import limits
 from hpu_attn.planning.buckets.limits import Limits
 from hpu_attn.profiles import load_profile
+from hpu_attn.settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     limits.add_arguments(parser, Limits(256, 131072, 8192, 5600, 128))
-    parser.add_argument("--profile", default="gaudi3", help="default: %(default)s")
+    parser.add_argument("--profile", help="default: HPU_ATTN_PROFILE, or else gaudi3")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: argparse.Namespace) -> None:
-    profile = load_profile(args.profile)
+    profile = load_profile(args.profile or Settings.from_env().profile or "gaudi3")
 
-    from hpu_attn.bench import counts
+    from hpu_attn.bench import counts, sharing_counts
 
     engine = Limits(*limits.sizes(args), block_size=counts.BLOCK_SIZE)
+    for notice in limits.notices(engine):
+        print(notice, file=sys.stderr)
     results = Results.start(counts.LABEL, estimated=True, profile=profile.name, **asdict(engine))
     tables = [
         ("decode", counts.decode.__doc__, counts.decode()),
         ("warmed decode", counts.warmed_decode.__doc__, counts.warmed_decode(engine, profile)),
         ("prefill", counts.prefill.__doc__, counts.prefill(engine, profile)),
     ]
+    for name in ("sharing", "drafts", "windows", "mixed steps"):
+        count = getattr(sharing_counts, name.replace(" ", "_"))
+        tables.append((name, count.__doc__, count(engine, profile)))
     text = [results.label]
     for name, meaning, rows in tables:
         results.suites[name] = list(rows)

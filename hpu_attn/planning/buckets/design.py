@@ -10,6 +10,7 @@ from hpu_attn.planning.buckets.for_decode import GATHER, HEAVY_SHARING, LIGHT_SH
 from hpu_attn.planning.buckets.limits import Limits
 from hpu_attn.planning.buckets.ranges import check_count, is_spaced_by_hand, ladder
 from hpu_attn.planning.decode import DecodeShape
+from hpu_attn.planning.narrowing import by_group
 from hpu_attn.planning.planner import Buckets
 from hpu_attn.planning.step_time import Shape, time_of
 from hpu_attn.profiles import Profile
@@ -30,9 +31,11 @@ def design_buckets(limits: Limits, settings: Settings, profile: Profile) -> Buck
         decode |= _for_undeclared_drafts(limits, settings, profile)
 
     def cost(shape: Shape) -> tuple[float, str]:
-        return time_of(shape, limits.block_size), str(shape)
+        groups = by_group(shape, further, size)
+        return sum(share * time_of(own, size) for own, share in groups), str(shape)
 
-    return Buckets(sorted(decode, key=cost), sorted(prompt, key=cost), limits.block_size)
+    size, further = limits.block_size, limits.further_groups
+    return Buckets(sorted(decode, key=cost), sorted(prompt, key=cost), size, further)
 
 
 def _families(limits: Limits, contiguous: bool | None, profile: Profile) -> list[Family]:
@@ -79,7 +82,7 @@ def _widths(limits: Limits, budget: int) -> dict[int, int]:
     """The queries in a row, and the fifths of the budget for each. Not every step has drafts."""
     if limits.tokens_per_decode == 1 or budget < _LEAST_BUDGET_TO_DIVIDE:
         return {limits.tokens_per_decode: 5}
-    return {limits.tokens_per_decode: 3, 1: 2}
+    return {limits.tokens_per_decode: 4, 1: 1}
 
 
 def _of_width(families: list[Family], queries: int) -> list[Family]:
@@ -88,12 +91,11 @@ def _of_width(families: list[Family], queries: int) -> list[Family]:
 
 def _unshared(limits: Limits, families: list[Family], budget: int) -> set[DecodeShape]:
     budgets: dict[Family, int] = {}
-    slices = families[0].sliced_eighths == 8
-    if slices and limits.shared_blocks and budget >= _LEAST_BUDGET_FOR_LIGHT_SHARING:
-        budgets[replace(LIGHT_SHARING, queries=families[0].queries)] = budget // 8
+    if families[0] == SLICE and limits.shared_blocks and budget >= _LEAST_BUDGET_FOR_LIGHT_SHARING:
+        budgets[LIGHT_SHARING] = budget // 8
         budget -= budget // 8
     if len(families) > 1:  # A gathered step is slower, so its padding of tokens matters less.
-        budgets[families[1]] = max(1, budget * 2 // 5)
+        budgets[families[1]] = max(1, budget * 2 // (5 if families[0].queries == 1 else 8))
         budget -= budgets[families[1]]
     budgets[families[0]] = max(1, budget)
     return {x for share in budgets.items() for x in for_decode.cheapest(limits, *share)}

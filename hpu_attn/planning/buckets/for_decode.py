@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from hpu_attn.planning.batch import Ints, ceil_div
+from hpu_attn.planning.batch import Ints, blocks_in_window, ceil_div
 from hpu_attn.planning.buckets.limits import Limits
 from hpu_attn.planning.buckets.optimiser import UNSERVED, choose, sizes_up_to
 from hpu_attn.planning.buckets.traffic import decode_steps
@@ -33,10 +33,16 @@ class Family:
         sliced = ceil_div(blocks * self.sliced_eighths, 8)
         return DecodeShape(rows, sliced, blocks - sliced, self.queries, shared)
 
-    def time(self, rows: Ints, blocks: Ints, block_size: int) -> np.ndarray:
-        sliced = self.sliced_eighths / 8 * block_size
-        keys = blocks * sliced, blocks * (block_size - sliced)
-        return np.asarray(decode_time(rows * self.queries, keys[0], keys[1], self.queries))
+    def time(self, limits: Limits, rows: Ints, blocks: Ints) -> np.ndarray:
+        """The further cache groups gather each row's window, so there a row of padding costs."""
+        size, first = limits.block_size, 1 - sum(share for _, share in limits.further_groups)
+        sliced = first * blocks * self.sliced_eighths / 8
+        gathered = first * blocks - sliced
+        for window, share in limits.further_groups:
+            seen = rows * blocks_in_window(window, self.queries, size) if window else blocks
+            gathered = gathered + share * np.minimum(seen, blocks)
+        tokens = rows * self.queries
+        return np.asarray(decode_time(tokens, sliced * size, gathered * size, self.queries))
 
     def most_blocks(self, limits: Limits, tokens: int) -> int:
         """A slice may have to reach the end of the cache, however few blocks are in use."""
@@ -65,11 +71,14 @@ def cheapest(limits: Limits, family: Family, budget: int) -> list[DecodeShape]:
     """The `budget` buckets that slow steps down least, for traffic at every scale."""
     in_rows = limits.in_rows(family.queries)
     sizes, smallest, likelihood = _grid(in_rows, family.most_blocks(in_rows, in_rows.decode_tokens))
-    time = partial(family.time, block_size=limits.block_size)
+    time = partial(family.time, limits)
     (tokens, blocks), slowdown = sizes, time(*sizes) / time(*smallest)[:, None]
     # Attention's own padding counts a little too, since it is a larger share of some models.
+    # It counts more with drafts, each of which adds to the bytes of a block of padding.
     padding = (blocks + _FEW_BLOCKS) / (smallest[1][:, None] + _FEW_BLOCKS)
-    mean = (likelihood[:, None] + 0.1 / len(tokens)) * (slowdown + 0.1 * padding)
+    mean = (likelihood[:, None] + 0.1 / len(tokens)) * (
+        slowdown + 0.1 * family.queries**2 * padding
+    )
     worst = np.minimum(slowdown / 1.3, 2) ** 16 * (0.3 / len(tokens))  # however rare the step
     holds = (tokens >= tokens[:, None]) & (blocks >= blocks[:, None])
     losses = np.where(holds, mean + worst, UNSERVED)

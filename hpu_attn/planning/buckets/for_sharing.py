@@ -28,9 +28,9 @@ def for_decodes(limits: Limits, family: Family, budget: int) -> list[DecodeShape
     steps[0] = rows
 
     def time(rows: Ints, blocks: Ints, shared: Ints) -> np.ndarray:
-        return family.time(rows, blocks, size) + shared_time(rows * family.queries, shared * size)
+        return family.time(limits, rows, blocks) + shared_time(rows * family.queries, shared * size)
 
-    unshared = Family(0, family.queries).time(rows, own + rows * prefix, size)
+    unshared = Family(0, family.queries).time(limits, rows, own + rows * prefix)
     sizes = _grid(steps, (1, 2, 2), family.queries * size)
     # Attention counts more than its share of this model's time, since that is all there is to gain.
     rest = 0.9 * (WEIGHTS + rows * family.queries)

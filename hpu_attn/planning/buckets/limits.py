@@ -1,9 +1,10 @@
 """What a scheduler can send, and so the largest shapes worth warming."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 from hpu_attn.errors import positive_int
 from hpu_attn.planning.batch import ceil_div
+from hpu_attn.planning.narrowing import FurtherGroups
 
 
 @dataclass(frozen=True)
@@ -16,11 +17,12 @@ class Limits:
     tokens_per_decode: int = 1  # above 1 with speculative decoding
     shared_blocks: bool = True  # whether two sequences of a step can read one block
     undeclared_drafts: bool = False  # whether steps may bring a few more queries all the same
+    further_groups: FurtherGroups = ()
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if name not in ("shared_blocks", "undeclared_drafts"):
-                positive_int(name, value)
+        for field in fields(self):
+            if field.type is int:
+                positive_int(field.name, getattr(self, field.name))
 
     @property
     def blocks_per_sequence(self) -> int:

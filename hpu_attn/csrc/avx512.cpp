@@ -1,0 +1,2 @@
+// The same library, under a name of its own so that it is compiled apart, with AVX-512.
+#include "baseline.cpp"
