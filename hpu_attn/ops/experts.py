@@ -1,0 +1,121 @@
+"""Runs the experts that each token chose: by Habana's operator on a Gaudi, or one by one."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, silu
+
+from hpu_attn.device.registry import device_for
+
+# Takes x [tokens, hidden], and the experts' ids and weights [tokens, top_k]. Gives the weighted sum
+# of the results of those experts that this rank holds. Each format of weights has its own.
+Products = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+_ALPHA, _LIMIT = 1.702, 7.0  # of gpt-oss's activation, and the defaults of Habana's operator
+
+
+def mix(
+    products: Products, x: Tensor, ids: Tensor, weights: Tensor, weigh_input: bool = False
+) -> Tensor:
+    """Calls `products` with finite numbers only, and gives NaN to each token that had others.
+
+    Habana does not say how its kernel combines rows, and 0 * NaN is NaN. With `weigh_input` the
+    weights multiply what the experts take, as in Llama 4, and not what they give.
+    """
+    weights = weights.to(x.dtype)
+    poison = (x * 0).sum(-1, keepdim=True) + (weights * 0).sum(-1, keepdim=True)
+    x, weights = x.masked_fill(poison != 0, 0), weights.masked_fill(poison != 0, 0)
+    if not weigh_input:
+        return products(x, ids, weights) + poison
+    # Each choice has an input of its own, so it becomes a token with one expert.
+    inputs = (x[:, None] * weights[..., None]).flatten(0, 1)
+    results = products(inputs, ids.reshape(-1, 1), torch.ones_like(weights).reshape(-1, 1))
+    return results.view(*ids.shape, -1).sum(1) + poison
+
+
+def unquantized_products(
+    gate_up: Tensor, down: Tensor, first: int, biases: tuple[Tensor, Tensor] | None = None
+) -> Products:
+    """For the experts from id `first` on: [experts, 2 * inner, hidden], [experts, hidden, inner].
+
+    Without biases, an expert's gate rows precede its up rows, and the activation is SwiGLU. With
+    them the rows alternate, and it is gpt-oss's clamped SwiGLU. Habana's operator has these two.
+    """
+    on_gaudi = device_for(gate_up.device).ops.hpu is not None
+    return (_OnGaudi if on_gaudi else _Portable)(gate_up, down, first, biases)
+
+
+def sum_of_chosen(
+    expert: Callable[[int, Tensor], Tensor], count: int, x: Tensor, ids: Tensor, weights: Tensor
+) -> Tensor:
+    """Calls `expert(id, rows)` once for each id below `count` and from 0 up that a token chose.
+
+    It reads the ids on the host, so a graph can hold it only within a custom operator.
+    """
+    in_order, choices = ids.flatten().sort(stable=True)
+    chosen, sizes = (part.tolist() for part in in_order.unique_consecutive(return_counts=True))
+    tokens, factors = choices // ids.shape[1], weights.reshape(-1, 1)[choices].float()
+    total = x.new_zeros(x.shape, dtype=torch.float32)
+    for number, rows, factor in zip(chosen, tokens.split(sizes), factors.split(sizes), strict=True):
+        if 0 <= number < count:
+            total.index_add_(0, rows, expert(number, x.index_select(0, rows)) * factor)
+    return total.to(x.dtype)
+
+
+class _OnGaudi:
+    def __init__(
+        self, gate_up: Tensor, down: Tensor, first: int, biases: tuple[Tensor, Tensor] | None
+    ) -> None:
+        # The operator takes a tensor for each expert. Within a graph, these views could be copies.
+        self._weights = {"w12": gate_up.unbind(), "w3": down.unbind()}
+        if biases:
+            self._weights |= {"w12_bias": biases[0].unbind(), "w3_bias": biases[1].unbind()}
+        self._fixed = {
+            "permuted_weights": True,
+            "experts_min": first,
+            "experts_max": first + len(down) - 1,
+        }
+
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        operator, arguments = torch.ops.hpu.mixture_of_experts, {**self._weights, **self._fixed}
+        if "w12_bias" in arguments:
+            return operator.bias_fused_weights(x, ids, weights, **arguments)
+        return operator.fused_weights(x, ids, weights, activation="silu", **arguments)
+
+
+class _Portable:
+    def __init__(
+        self, gate_up: Tensor, down: Tensor, first: int, biases: tuple[Tensor, Tensor] | None
+    ) -> None:
+        self._weights, self._first = (gate_up, down, *(biases or (None, None))), first
+
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return torch.ops.hpu_attn.experts(x, ids - self._first, weights, *self._weights)
+
+
+def _one_by_one(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+) -> Tensor:
+    def expert(number: int, rows: Tensor) -> Tensor:
+        if gate_up_bias is None or down_bias is None:
+            gate, up = linear(rows, gate_up[number]).chunk(2, -1)
+            return linear(silu(gate) * up, down[number])
+        both = linear(rows, gate_up[number], gate_up_bias[number]).clamp(max=_LIMIT)
+        gate, up = both[:, 0::2], both[:, 1::2].clamp(min=-_LIMIT)
+        return linear(gate * (gate * _ALPHA).sigmoid() * (up + 1), down[number], down_bias[number])
+
+    return sum_of_chosen(expert, len(down), x, ids, weights)
+
+
+# To a graph it is one operator of static shapes, so each replay still runs only the chosen experts.
+_LIBRARY = torch.library.Library("hpu_attn", "FRAGMENT")
+_LIBRARY.define("experts" + torch.library.infer_schema(_one_by_one, mutates_args=()))
+_LIBRARY.impl("experts", _one_by_one, "CompositeExplicitAutograd")
+_LIBRARY.impl("experts", lambda x, *others: x.new_empty(x.shape), "Meta")

@@ -1,0 +1,18 @@
+"""The options of vLLM's mixture of experts that this plugin refuses."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+def missing_features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
+    """Each feature that we lack, and whether the configuration asks for it."""
+    parallel, backend = config.parallel_config, config.kernel_config.moe_backend
+    yield "load balancing of experts (--enable-eplb)", parallel.enable_eplb
+    yield "--enable-return-routed-experts", config.model_config.enable_return_routed_experts
+    if config.model_config.is_moe:  # Other models have nothing that these two could choose.
+        placement = parallel.expert_placement_strategy
+        yield f"--expert-placement-strategy {placement}", placement != "linear"
+        yield f"--moe-backend {backend}", backend != "auto"
