@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
+from hpu_attn.device.native import define_operator
 from hpu_attn.device.registry import device_for
 
 # Takes x [tokens, hidden], and the experts' ids and weights [tokens, top_k]. Gives the weighted sum
 # of the results of those experts that this rank holds. Each format of weights has its own.
 Products = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-_ALPHA, _LIMIT = 1.702, 7.0  # of gpt-oss's activation, and the defaults of Habana's operator
+ALPHA, LIMIT = 1.702, 7.0  # of gpt-oss's activation, and the defaults of Habana's operator
 
 
 def mix(
@@ -49,7 +50,7 @@ def unquantized_products(
 def sum_of_chosen(
     expert: Callable[[int, Tensor], Tensor], count: int, x: Tensor, ids: Tensor, weights: Tensor
 ) -> Tensor:
-    """Calls `expert(id, rows)` once for each id below `count` and from 0 up that a token chose.
+    """Calls `expert(id, rows)` once for each id in range(count) that a token chose.
 
     It reads the ids on the host, so a graph can hold it only within a custom operator.
     """
@@ -91,7 +92,7 @@ class _Portable:
         self._weights, self._first = (gate_up, down, *(biases or (None, None))), first
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        return torch.ops.hpu_attn.experts(x, ids - self._first, weights, *self._weights)
+        return _EXPERTS(x, ids - self._first, weights, *self._weights)
 
 
 def _one_by_one(
@@ -107,15 +108,12 @@ def _one_by_one(
         if gate_up_bias is None or down_bias is None:
             gate, up = linear(rows, gate_up[number]).chunk(2, -1)
             return linear(silu(gate) * up, down[number])
-        both = linear(rows, gate_up[number], gate_up_bias[number]).clamp(max=_LIMIT)
-        gate, up = both[:, 0::2], both[:, 1::2].clamp(min=-_LIMIT)
-        return linear(gate * (gate * _ALPHA).sigmoid() * (up + 1), down[number], down_bias[number])
+        both = linear(rows, gate_up[number], gate_up_bias[number]).clamp(max=LIMIT)
+        gate, up = both[:, 0::2], both[:, 1::2].clamp(min=-LIMIT)
+        return linear(gate * (gate * ALPHA).sigmoid() * (up + 1), down[number], down_bias[number])
 
     return sum_of_chosen(expert, len(down), x, ids, weights)
 
 
 # To a graph it is one operator of static shapes, so each replay still runs only the chosen experts.
-_LIBRARY = torch.library.Library("hpu_attn", "FRAGMENT")
-_LIBRARY.define("experts" + torch.library.infer_schema(_one_by_one, mutates_args=()))
-_LIBRARY.impl("experts", _one_by_one, "CompositeExplicitAutograd")
-_LIBRARY.impl("experts", lambda x, *others: x.new_empty(x.shape), "Meta")
+_EXPERTS = define_operator("experts", _one_by_one, fake=lambda x, *others: x.new_empty(x.shape))

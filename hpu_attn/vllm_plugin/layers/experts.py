@@ -18,7 +18,7 @@ from hpu_attn.errors import InputError
 from hpu_attn.ops.experts import mix, unquantized_products
 from hpu_attn.ops.routing import Routing
 
-# By name, as vLLM exports neither. These routers differ only in which options they have.
+# These routers differ only in which options they have.
 _TOP_K_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
 _LLAMA_4_ROUTING = "Llama4MoE.custom_routing_function"
 
@@ -115,7 +115,7 @@ def _unsupported(layer: Any) -> Iterator[tuple[str, object]]:
     fused = layer.shared_expert_gate or getattr(router, "num_fused_shared_experts", 0)
     yield "shared experts among the routed ones", fused
     yield (
-        "--enable-expert-parallel over more ranks than experts",
+        "fewer experts than expert-parallel ranks",
         config.ep_size > config.num_experts,
     )
     device = device_for(next(layer.routed_experts.parameters()).device)

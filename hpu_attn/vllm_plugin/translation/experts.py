@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from hpu_attn.ops.experts import ALPHA, LIMIT
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
@@ -16,3 +18,8 @@ def missing_features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
         placement = parallel.expert_placement_strategy
         yield f"--expert-placement-strategy {placement}", placement != "linear"
         yield f"--moe-backend {backend}", backend != "auto"
+    if (text := config.model_config.hf_text_config).model_type == "gpt_oss":
+        # vLLM does not hand these to the layer, which has the published models' values.
+        for name, fixed in (("swiglu_alpha", ALPHA), ("swiglu_limit", LIMIT)):
+            given = getattr(text, name, fixed)
+            yield f"gpt-oss with {name}={given} (only {fixed})", given != fixed

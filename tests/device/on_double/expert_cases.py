@@ -1,0 +1,72 @@
+"""Mixtures of experts on the runtime's operator."""
+
+import pytest
+import torch
+from habana_frameworks import machine
+
+from hpu_attn.errors import InputError
+from hpu_attn.ops.experts import mix
+from tests.device.on_double.checks import check_operators, run_on_fake_hpu
+from tests.device.on_double.engines import engine_on_double, greedy_sampler_only
+from tests.engines import check_greedy, counters
+from tests.mixtures import save_mixture
+from tests.models import random_prompts
+from tests.ops import test_experts as on_cpu
+
+FLAGS = {
+    "HPU_ATTN_DECODE_GRAPHS": "1",
+    "HPU_ATTN_PROMPT_GRAPHS": "1",
+    "VLLM_CONTIGUOUS_PA": "false",
+    "VLLM_FULL_WARMUP": "true",
+}
+OPTIONS = {"dtype": "float32", "kv_cache_memory_bytes": 2**18}
+
+test_products = on_cpu.test_the_ranks_results_add_up_to_those_of_float64
+test_isolation = on_cpu.test_a_token_that_is_not_finite_gets_nan_and_changes_no_other
+
+
+@pytest.mark.parametrize("check", [check_operators, run_on_fake_hpu])
+@pytest.mark.parametrize("special", [False, True])
+def test_routing_and_products_stay_on_the_card(check, special):
+    def build(device):
+        layer = on_cpu.Layer(special, torch.bfloat16, device.torch_device)
+        correction = layer.logits[0].float() if special else None
+        routing, products = on_cpu.Routing(2, special, True, 2, 4, 2, correction), layer.products()
+        return lambda: mix(products, layer.x, *routing.choose(layer.logits), special)
+
+    check(build)
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "Llama 4"] if machine.lazy else ["Qwen3-MoE"])
+def test_graphs_give_the_tokens_of_transformers_and_nothing_compiles_late(tmp_path, family):
+    model = save_mixture(tmp_path, family, num_hidden_layers=2 if machine.lazy else 1)
+    with greedy_sampler_only(), engine_on_double(model, FLAGS, **OPTIONS) as (engine, _):
+        warm = machine.calls.copy()
+        check_greedy(engine, model, random_prompts([1, 9, 30], shared=17))
+        served = machine.calls - warm
+        assert served["capture"] == served["compile"] == counters(engine)["late_compilations"] == 0
+    assert served["mixture_of_experts"] > 0
+    assert not machine.eager_nodes
+
+
+if machine.lazy:
+
+    def test_the_first_gaudi_is_refused(tmp_path, monkeypatch):
+        monkeypatch.setattr(machine, "generation", 1)
+        with (
+            pytest.raises(InputError, match=r"^MixtralForCausalLM .*a first Gaudi"),
+            engine_on_double(save_mixture(tmp_path, "Mixtral"), **OPTIONS),
+        ):
+            pass
+
+else:
+
+    def test_layers_of_experts_share_one_graph(tmp_path):
+        model = save_mixture(tmp_path, "GLM-4.5", num_hidden_layers=4)
+        with engine_on_double(model, {"VLLM_SKIP_WARMUP": "true"}, **OPTIONS) as (engine, _):
+            before = machine.calls.copy()
+            check_greedy(engine, model, random_prompts([9]), count=1)
+            served = machine.calls - before
+        # The embedding, the dense first layer, the other three, the norm; and three for sampling.
+        assert (served["compile"], served["mixture_of_experts"]) == (4 + 3, 3)
+        assert not machine.eager_nodes
