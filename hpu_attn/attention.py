@@ -140,7 +140,7 @@ class PagedAttention:
     ) -> Any:
         """[tokens, heads, head_size] in and out, with the sequences' queries end to end.
 
-        The result goes into `out`, if it is given. With `return_lse` the result is a pair, whose
+        Over a latent cache the result has `kv_lora_rank` for `head_size`. It goes into `out`, if it is given. With `return_lse` the result is a pair, whose
         second is each query's log-sum-exp: [tokens, heads], float32.
         """
         self._check(query, cache, plan, out)
@@ -236,7 +236,7 @@ class PagedAttention:
     def _of_no_keys(self, query: Tensor, tokens: int) -> Attended:
         sinks = self._scoring.sinks
         lse = query.new_full((tokens, self.num_heads), -math.inf, dtype=torch.float32)
-        output = query.new_zeros(tokens, *query.shape[1:])
+        output = query.new_zeros(tokens, self.num_heads, self.layout.value_size)
         return Attended(output, lse if sinks is None else torch.maximum(lse, sinks))
 
     def _run_part(
@@ -276,4 +276,4 @@ class PagedAttention:
         if len(query) != plan._tokens:
             raise InputError(f"query has {len(query)} tokens but the plan has {plan._tokens}.")
         if out is not None:
-            check_alike("out", out, "query", query)
+            check_alike("out", out, "the result", query[..., : self.layout.value_size])

@@ -19,6 +19,7 @@ def dense_attention(
     alibi_slopes: Tensor | None = None,
     logit_softcap: float | None = None,
     sinks: Tensor | None = None,
+    chunk_size: int | None = None,
 ) -> Tensor:
     """Causal attention of one sequence's last queries, on the host.
 
@@ -36,6 +37,9 @@ def dense_attention(
     logits = logits.masked_fill(
         (distance < 0) | (distance >= (sliding_window or length)), -math.inf
     )
+    if chunk_size is not None:
+        chunks = torch.arange(length) // chunk_size
+        logits = logits.masked_fill(chunks[length - queries :, None] != chunks, -math.inf)
     if sinks is not None:
         logits = torch.cat([logits, sinks.cpu().double()[:, None, None].expand(-1, queries, 1)], -1)
     return torch.einsum("hqk,khd->qhd", logits.softmax(-1)[..., :length], value)

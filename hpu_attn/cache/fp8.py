@@ -14,6 +14,11 @@ def fp8_max(profile: Profile) -> float:
     return min(profile.fp8_max, torch.finfo(FP8).max)
 
 
+def is_one(scale: float | Tensor) -> bool:
+    """A tensor never counts as 1, since a graph cannot look at it."""
+    return not isinstance(scale, Tensor) and scale == 1
+
+
 def quantise(values: Tensor, scale: float | Tensor, maximum: float) -> Tensor:
     """Clamp first: a cast turns what is too large into NaN or Inf, depending on the device."""
     return (values.float() / scale).clamp(-maximum, maximum).to(FP8)

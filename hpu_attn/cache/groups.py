@@ -20,11 +20,13 @@ class CacheSpec:
     head_size: int
     dtype: torch.dtype
     window: int | None = None
+    kv_lora_rank: int | None = None
 
     @property
     def block_bytes(self) -> int:
         """Of K and V in one block of one layer."""
-        return 2 * self.block_size * self.num_kv_heads * self.head_size * self.dtype.itemsize
+        numbers = self.num_kv_heads * self.head_size * (1 if self.kv_lora_rank else 2)
+        return self.block_size * numbers * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -63,5 +65,7 @@ def allocate_caches(
     caches = {}
     for place, spec in {places[name]: spec for name, spec in specs.items()}.items():
         sizes = num_blocks, spec.block_size, spec.num_kv_heads, spec.head_size
-        caches[place] = KVCache(CacheLayout(*sizes, spec.dtype, device), profile=profile)
+        caches[place] = KVCache(
+            CacheLayout(*sizes, spec.dtype, device, spec.kv_lora_rank), profile=profile
+        )
     return {name: caches[places[name]] for name in specs}

@@ -15,7 +15,10 @@ FP8 = torch.float8_e4m3fn
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """One layer's cache. Slot = block id * block_size + offset."""
+    """One layer's cache. Slot = block id * block_size + offset.
+
+    With `kv_lora_rank` it is a latent cache, as for MLA: a value is its key's first so many numbers.
+    """
 
     num_blocks: int
     block_size: int
@@ -23,10 +26,20 @@ class CacheLayout:
     head_size: int
     dtype: torch.dtype = torch.bfloat16
     device: torch.device | str = "cpu"
+    kv_lora_rank: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("num_blocks", "block_size", "num_kv_heads", "head_size"):
             object.__setattr__(self, name, positive_int(name, getattr(self, name)))
+        if self.kv_lora_rank is not None:
+            object.__setattr__(
+                self, "kv_lora_rank", positive_int("kv_lora_rank", self.kv_lora_rank)
+            )
+            if self.value_size >= self.head_size:
+                raise InputError(
+                    f"kv_lora_rank={self.kv_lora_rank} must be below head_size={self.head_size}, "
+                    "which counts the key's rotary part too."
+                )
         if self.dtype not in (*FLOATS, FP8):
             choices = ", ".join(map(str, (*FLOATS, FP8)))
             raise InputError(f"dtype={self.dtype!r} is not supported. Use one of {choices}.")
@@ -37,8 +50,12 @@ class CacheLayout:
         return self.num_blocks * self.block_size
 
     @property
+    def value_size(self) -> int:
+        return self.kv_lora_rank or self.head_size
+
+    @property
     def block_elements(self) -> int:
-        """Of one block of K, or of V."""
+        """Of one block of K."""
         return self.block_size * self.num_kv_heads * self.head_size
 
 
@@ -64,7 +81,7 @@ def check_tokens(name: str, tensor: object, heads: int, layout: CacheLayout) -> 
 
 
 def check_alike(name: str, tensor: object, model_name: str, model: torch.Tensor) -> None:
-    """Refuse anything but a tensor of the model's shape, dtype and device."""
+    """Refuse anything but a tensor of `model`'s shape, dtype and device."""
     if not isinstance(tensor, torch.Tensor):
         raise InputError(f"{name} must be a tensor, not {type(tensor).__name__}.")
     for fact in ("shape", "dtype", "device"):

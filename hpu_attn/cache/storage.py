@@ -1,5 +1,6 @@
 """One layer's keys and values."""
 
+from copy import copy
 from os import PathLike
 from typing import Any
 
@@ -20,13 +21,16 @@ from hpu_attn.settings import Settings
 # Grouped writes measure faster only on the CPU, for narrow types, from this many elements on.
 _GROUPED_FROM = 2**19
 
+Scale = float | Tensor
+
 
 class KVCache:
     """K and V as [slots, kv_heads, head_size], with one private block at the end for padding.
 
     Stored values are always finite, so a masked slot adds an exact zero and no kernel has to copy V
     to clean it. A value that is not finite is stored as zeros under a key of NaN: the queries that
-    see it still get NaN, and no others do.
+    see it still get NaN, and no others do. In a latent cache V is a view of K, and that NaN goes
+    into the rest of the key, which no kernel reads as a value.
 
     An FP8 cache stores `key / key_scale` and `value / value_scale`, saturated at the maximum that
     `profile` gives (by default, the device's).
@@ -36,13 +40,17 @@ class KVCache:
         self,
         layout: CacheLayout,
         *,
-        key_scale: float | Tensor = 1.0,
-        value_scale: float | Tensor = 1.0,
+        key_scale: Scale = 1.0,
+        value_scale: Scale = 1.0,
         profile: Profile | str | PathLike[str] | None = None,
     ) -> None:
         self.layout = layout
-        self.key_scale = positive_float("key_scale", as_number(key_scale))
-        self.value_scale = positive_float("value_scale", as_number(value_scale))
+        self.key_scale: Scale = positive_float("key_scale", as_number(key_scale))
+        self.value_scale: Scale = positive_float("value_scale", as_number(value_scale))
+        if layout.kv_lora_rank:
+            if self.value_scale not in (1, self.key_scale):
+                raise InputError(f"value_scale={value_scale}, but a latent cache has one scale.")
+            self.value_scale = self.key_scale
         self.device = device_for(layout.device)
         self._fp8_max = None
         if layout.dtype == FP8:
@@ -57,16 +65,36 @@ class KVCache:
         # A cache made in inference mode could not be written outside it.
         with torch.inference_mode(False):
             self.key = torch.zeros(shape, dtype=layout.dtype, device=layout.device)
-            self.value = torch.zeros_like(self.key)
+            self._value = None if layout.kv_lora_rank else torch.zeros_like(self.key)
 
-    def write(self, key: Tensor, value: Tensor, slot_mapping: Any) -> None:
+    @property
+    def value(self) -> Tensor:
+        return self.key[..., : self.layout.kv_lora_rank] if self._value is None else self._value
+
+    @property
+    def stored(self) -> tuple[Tensor, ...]:
+        """K and V, or a latent cache's K alone."""
+        return (self.key,) if self._value is None else (self.key, self._value)
+
+    def scaled(self, key_scale: Scale, value_scale: Scale) -> "KVCache":
+        """The same memory for a layer with scales of its own, which may be tensors on the device."""
+        other = copy(self)
+        other.key_scale = key_scale
+        other.value_scale = key_scale if self._value is None else value_scale
+        return other
+
+    def write(self, key: Tensor, value: Tensor | None, slot_mapping: Any) -> None:
         """Store [tokens, kv_heads, head_size] at `slot_mapping` [tokens]. Slot -1 is skipped.
 
-        Slots on the host are checked. Checking those on an accelerator would stall it, so there a
+        A latent cache takes None for `value`. Slots on the host are checked. Checking those on an accelerator would stall it, so there a
         slot out of range is skipped too.
         """
         check_tokens("key", key, self.layout.num_kv_heads, self.layout)
+        if self._value is None and value is not None:
+            raise InputError("value must be None for a latent cache, whose key holds it.")
+        value = key if self._value is None else value
         check_tokens("value", value, self.layout.num_kv_heads, self.layout)
+        assert value is not None
         slots = self._checked_slots(slot_mapping)
         if not len(key) == len(value) == len(slots):
             raise InputError(
@@ -90,7 +118,7 @@ class KVCache:
         size = self.layout.block_size
         slots = run.view(2, -1, 1) * size + torch.arange(size, device=run.device)
         sources, targets = slots[0].flatten(), slots[1].flatten()
-        for stored in (self.key, self.value):
+        for stored in self.stored:
             self.device.ops.move_rows(stored, targets, sources)
 
     def store(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
@@ -99,11 +127,15 @@ class KVCache:
         The slots are int64 and on the device. Padding goes to the scratch slot, `layout.num_slots`.
         """
         # Zero times a finite number is zero, and times anything else is NaN.
+        if rank := self.layout.kv_lora_rank:
+            key, value = key[..., rank:], key[..., :rank]
         poison = (value * 0).sum(-1, keepdim=True)
         key, value = key + poison, value.masked_fill(poison != 0, 0)
         if self._fp8_max is not None:
             key = quantise(key, self.key_scale, self._fp8_max)
             value = quantise(value, self.value_scale, self._fp8_max)
+        if rank:
+            key = torch.cat([value, key], -1)
         if key.numel() >= _GROUPED_FROM and key.itemsize < 4 and is_compiled(self.key):
             self.store_grouped(key, value, slots)
         else:
@@ -114,13 +146,13 @@ class KVCache:
         size = self.layout.block_size
         length, token, slot = (slots.new_empty(len(slots), dtype=torch.int32) for _ in range(3))
         store_kv_block_metadata(slots, length, token, slot, size)
-        for tokens, stored in ((key, self.key), (value, self.value)):
+        for tokens, stored in zip((key, value), self.stored, strict=False):
             store_kv_block(tokens, stored.unflatten(0, (-1, size)), length, token, slot, size)
 
     def store_plain(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
         """Copy tokens that `store` has prepared, one by one."""
-        self.device.ops.copy_rows(self.key, slots, key)
-        self.device.ops.copy_rows(self.value, slots, value)
+        for tokens, stored in zip((key, value), self.stored, strict=False):
+            self.device.ops.copy_rows(stored, slots, tokens)
 
     def _checked_slots(self, slots: Any) -> Tensor:
         layout = self.layout

@@ -31,12 +31,12 @@ int attend(int64_t dtype, Problem problem, Kernel kernel) try {
 // What decode and prefill both take. A window or softcap of 0 is none.
 #define PARAMETERS                                                                                  \
   void *out, float *lse, const void *query, const void *key, const void *value,                     \
-      const float *slopes, const float *sinks, int64_t dtype, int64_t tokens, int64_t heads,        \
-      int64_t size, int64_t kv_heads, int64_t window, float scale, float softcap,                   \
-      float value_scale, int64_t threads, int64_t narrow
+      const float *slopes, const float *sinks, const int64_t *windows, int64_t dtype,               \
+      int64_t tokens, int64_t heads, int64_t size, int64_t kv_heads, int64_t value_size,            \
+      int64_t window, float scale, float softcap, float value_scale, int64_t threads, int64_t narrow
 #define PROBLEM                                                                                     \
-  Problem{out, lse, query, key, value, slopes, sinks, tokens, heads, size, kv_heads, window, scale, \
-          softcap, value_scale, threads, narrow != 0}
+  Problem{out, lse, query, key, value, slopes, sinks, windows, tokens, heads, size, kv_heads,       \
+          value_size, window, scale, softcap, value_scale, threads, narrow != 0}
 
 extern "C" {
 

@@ -33,6 +33,8 @@ struct Prefetcher {
 // A row's heads are in this order: by KV head, by query, and within the group.
 struct Row {
   int64_t token, queries;  // its first token, and how many of its tokens are real
+  // Less than so far behind the first query, any of its queries sees a key, and all of them do.
+  int64_t reach = 0, common_reach = INT64_MAX;
 
   template <class Visit>
   void for_heads(const Problem& p, Visit visit) const {
@@ -49,14 +51,14 @@ class Decoder {
 
   Decoder(const Problem& problem, int64_t queries)
       : p(problem), size(p.padded_size()), stride(p.slot_size()), width(round_up(p.heads * queries, W)),
-        query(width * size), spare(size), slopes(width), later(width), weights((kMostSlots + 8) * width) {}
+        query(width * size), spare(size), slopes(width), later(width), windows(width), weights((kMostSlots + 8) * width) {}
 
   void run(const Row& row, const Tile* tile, const Tile* end, Partials& state) {
     queries = row.queries, width = round_up(p.heads * queries, W);
     for (slowdown = 0; (2 << slowdown) <= (p.group() * queries + 3) / 4 && slowdown < 3;) ++slowdown;
     row.for_heads(p, [&](int64_t i, int64_t q, int64_t head) {
       to_lanes<T>(p.query_row(row.token + q, head, spare), p.size, query + i * size);
-      slopes[i] = p.slopes ? p.slopes[head] : 0, later[i] = q;
+      slopes[i] = p.slopes ? p.slopes[head] : 0, later[i] = q, windows[i] = p.window_of(row.token + q);
     });
     state.clear(p.heads * queries);
     const T *key = static_cast<const T*>(p.key), *value = static_cast<const T*>(p.value);
@@ -67,7 +69,7 @@ class Decoder {
       for_head_groups([&](auto heads, int64_t head, int64_t offset) {
         score<heads()>(keys + offset, tile->count, head);
       });
-      const bool all_visible = tile->distance + 1 >= tile->count && tile->distance + queries <= p.window;
+      const bool all_visible = tile->distance + 1 >= tile->count && tile->distance < row.common_reach;
       if (all_visible) update_softmax<false>(*tile, state);
       else update_softmax<true>(*tile, state);
       ahead = lines_of(key, next);
@@ -148,7 +150,7 @@ class Decoder {
       Vec row_max = before, row_sum = {}, back = splat(-tile.distance) - load(later + h);
       for (int64_t s = 0; s < count; ++s, back += 1.f) {
         Vec logit = p.logit(load(column + s * width), slope * back);
-        if (Masked) logit = (back <= 0.f) & (back > -float(p.window)) ? logit : splat(-INFINITY);
+        if (Masked) logit = (back <= 0.f) & (back > -load(windows + h)) ? logit : splat(-INFINITY);
         store(column + s * width, logit);
         row_max = larger(row_max, logit);
       }
@@ -173,13 +175,13 @@ class Decoder {
     constexpr int Chunks = Heads == 3 ? 1 : 4 / Heads;
     auto whole = [](const T* from) { return widen(from); };
     int64_t d = 0;
-    for (; d + Chunks * kChunk <= p.size; d += Chunks * kChunk)
+    for (; d + Chunks * kChunk <= p.value_size; d += Chunks * kChunk)
       weigh_chunks<Heads, Chunks>(values + d, count, head, out + d, whole);
-    for (; d + kChunk <= p.size; d += kChunk)
+    for (; d + kChunk <= p.value_size; d += kChunk)
       weigh_chunks<Heads, 1>(values + d, count, head, out + d, whole);
-    if (d < p.size)
+    if (d < p.value_size)
       weigh_chunks<Heads, 1>(values + d, count, head, out + d,
-                             [&](const T* from) { return widen_tail(from, p.size - d); });
+                             [&](const T* from) { return widen_tail(from, p.value_size - d); });
   }
 
   template <int Heads, int Chunks, class Read>
@@ -214,7 +216,7 @@ class Decoder {
   const Problem& p;
   const int64_t size, stride;
   int64_t width, queries = 1;
-  Floats query, spare, slopes, later, weights;  // `later`: by how much a head's query follows the first
+  Floats query, spare, slopes, later, windows, weights;  // `later`: by how much a head's query follows the first
   Prefetcher ahead{};
   int slowdown = 0;
 };
@@ -241,12 +243,17 @@ void list_tiles(const Problem& p, const DecodeIndex& index, int64_t most, std::v
         row.queries = std::max(row.queries, token - row.token + 1);
         break;
       }
+  for (Row& row : rows)
+    for (int64_t q = 0; q < row.queries; ++q) {
+      row.reach = std::max(row.reach, p.window_of(row.token + q) - q);
+      row.common_reach = std::min(row.common_reach, p.window_of(row.token + q) - q);
+    }
   auto earlier = [](const Read& a, const Read& b) { return a.row != b.row ? a.row < b.row : a.offset > b.offset; };
   if (!std::is_sorted(reads.begin(), reads.end(), earlier)) std::sort(reads.begin(), reads.end(), earlier);
   starts.assign(rows.size() + 1, 0);
   for (const auto& [row, offset, block] : reads) {
     const int64_t stop = std::min(index.block_size, offset + rows[row].queries);
-    for (int64_t s = std::max<int64_t>(0, offset + 1 - p.window); s < stop; s += most) {
+    for (int64_t s = std::max<int64_t>(0, offset + 1 - rows[row].reach); s < stop; s += most) {
       tiles.push_back({block * index.block_size + s, std::min(most, stop - s), offset - s});
       ++starts[row + 1];
     }
@@ -259,10 +266,10 @@ template <class T>
 void finish_row(const Problem& p, const Row& row, Partials* states, int64_t count, Partials* shared, float* spare) {
   row.for_heads(p, [&](int64_t i, int64_t q, int64_t head) {
     const Partial total = states->at(i);
-    auto add = [&](Partial x) { total.add(*x.row_max, *x.row_sum, x.values, 1, p.padded_size()); };
+    auto add = [&](Partial x) { total.add(*x.row_max, *x.row_sum, x.values, 1, p.padded_value_size()); };
     for (int64_t other = 1; other < count; ++other) add(states[other].at(i));
     if (shared) add(shared->at((row.token + q) * p.heads + head));
-    from_lanes<T>(total.values, p.size, p.finish(row.token + q, head, *total.row_max, *total.row_sum), spare);
+    from_lanes<T>(total.values, p.value_size, p.finish(row.token + q, head, *total.row_max, *total.row_sum), spare);
     p.write_row(row.token + q, head, spare);
   });
 }

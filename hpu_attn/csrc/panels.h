@@ -104,16 +104,16 @@ class Panels {
   void widen_tile(int64_t kv_head, const int64_t* slots, int64_t count, int64_t next) {
     const T *key = static_cast<const T*>(p.key) + kv_head * p.size, *value = static_cast<const T*>(p.value) + kv_head * p.size;
     for (int64_t k = 0; k < count; ++k) {
-      widen_row(key + slots[k] * p.slot_size(), keys + k * pitch);
-      widen_row(value + slots[k] * p.slot_size(), values + k * pitch);
+      widen_row(key + slots[k] * p.slot_size(), p.size, keys + k * pitch);
+      widen_row(value + slots[k] * p.slot_size(), p.value_size, values + k * pitch);
       for (int64_t d = 0; k < next && d < p.size; d += 64 / sizeof(T))
         for (const T* stored : {key, value}) __builtin_prefetch(stored + slots[count + k] * p.slot_size() + d, 0, 2);
     }
   }
 
-  INLINE void widen_row(const T* from, float* to) const {
-    for (int64_t d = 0; d < p.size; d += kChunk) {
-      const Chunk chunk = d + kChunk <= p.size ? widen(from + d) : widen_tail(from + d, p.size - d);
+  INLINE void widen_row(const T* from, int64_t count, float* to) const {
+    for (int64_t d = 0; d < count; d += kChunk) {
+      const Chunk chunk = d + kChunk <= count ? widen(from + d) : widen_tail(from + d, count - d);
       store(to + d, chunk.low), store(to + d + W, chunk.high);
     }
   }
@@ -128,7 +128,7 @@ class Panels {
     const bool all_visible = at >= panel.last_oldest && at + count - 1 <= panel.first_own;
     if (all_visible && !p.slopes) update_softmax<false>(panel, at, count, kept);
     else update_softmax<true>(panel, at, count, kept);
-    for (int64_t d = 0; d < size; d += kAcross)
+    for (int64_t d = 0; d < p.padded_value_size(); d += kAcross)
       multiply<true>(values + d, pitch, 1, weights, count, outs + (i * size + d) * kPanel, kept);
   }
 

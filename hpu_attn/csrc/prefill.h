@@ -34,12 +34,12 @@ void run_prefill(const Problem& p, const PrefillIndex& index) {
   };
   auto reader = [&](int64_t token) {
     const int64_t own = index.own_key(token);
-    return Reader{token, std::max(index.first_key(token), own - p.window + 1), own};
+    return Reader{token, std::max(index.first_key(token), own - p.window_of(token) + 1), own};
   };
   run_tasks<Worker>(p, tasks.size(), [&](Worker& worker, int64_t i) {
     auto write = [&](int64_t token, int64_t head, float row_max, float row_sum, const float* values) {
       const float factor = p.finish(token, head, row_max, row_sum);
-      for (int64_t d = 0; d < p.size; ++d) worker.row[d] = values[lane_of<T>(d) * kPanel] * factor;
+      for (int64_t d = 0; d < p.value_size; ++d) worker.row[d] = values[lane_of<T>(d) * kPanel] * factor;
       p.write_row(token, head, worker.row);
     };
     // Backwards: later rows see more keys, and the threads should finish on short tasks.

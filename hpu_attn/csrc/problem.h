@@ -11,12 +11,13 @@ namespace {
 constexpr float kLowest = -3e38f;  // finite, so that row_max - row_max is 0
 
 struct Problem {
-  void* out;               // [tokens, heads, size]
+  void* out;               // [tokens, heads, value_size]
   float* lse;              // [tokens, heads]
-  const void* query;       // as the output
-  const void *key, *value; // [slots, kv_heads, size]
+  const void* query;       // [tokens, heads, size]
+  const void *key, *value; // [slots, kv_heads, size]; a value is the first value_size of those
   const float *slopes, *sinks;  // [heads] or null
-  int64_t tokens, heads, size, kv_heads, window;
+  const int64_t* windows;       // [tokens], none above `window`, or null
+  int64_t tokens, heads, size, kv_heads, value_size, window;
   float scale, softcap, value_scale;
   int64_t threads;
   bool narrow;  // whether the query and output are bfloat16 rather than float32
@@ -24,6 +25,8 @@ struct Problem {
   int64_t group() const { return heads / kv_heads; }
   int64_t slot_size() const { return kv_heads * size; }
   int64_t padded_size() const { return round_up(size, kChunk); }
+  int64_t padded_value_size() const { return round_up(value_size, kChunk); }
+  int64_t window_of(int64_t token) const { return windows ? windows[token] : window; }
 
   // One head of one query as floats, which may be put in `spare`.
   const float* query_row(int64_t token, int64_t head, float* spare) const {
@@ -34,13 +37,13 @@ struct Problem {
   }
 
   void write_row(int64_t token, int64_t head, const float* row) const {
-    const int64_t at = (token * heads + head) * size;
-    if (narrow) to_bfloat16(row, size, static_cast<uint16_t*>(out) + at);
-    else std::copy_n(row, size, static_cast<float*>(out) + at);
+    const int64_t at = (token * heads + head) * value_size;
+    if (narrow) to_bfloat16(row, value_size, static_cast<uint16_t*>(out) + at);
+    else std::copy_n(row, value_size, static_cast<float*>(out) + at);
   }
 
   void write_zeros(int64_t token) const {
-    const int64_t bytes = heads * size * (narrow ? 2 : 4);
+    const int64_t bytes = heads * value_size * (narrow ? 2 : 4);
     std::memset(static_cast<char*>(out) + token * bytes, 0, bytes);
     std::fill_n(lse + token * heads, heads, 0.f);
   }

@@ -31,7 +31,7 @@ std::vector<Prefix> list_prefixes(const Problem& p, const SharedIndex& index) {
       prefixes.emplace_back();
       for (int64_t token = 0; token < p.tokens; ++token)
         if (const int64_t own = index.offset(token, block); own >= 0)
-          prefixes.back().readers.push_back({token, std::max<int64_t>(0, own - p.window + 1), own});
+          prefixes.back().readers.push_back({token, std::max<int64_t>(0, own - p.window_of(token) + 1), own});
     }
     for (int64_t s = 0; s < index.block_size; ++s)
       prefixes.back().slots.push_back(index.blocks[block] * index.block_size + s);
@@ -46,7 +46,7 @@ void read_shared(const Problem& p, const SharedIndex& index, Partials& partials)
   const int64_t shares = p.kv_heads % p.threads ? p.threads : 1, group = p.group();
   run_tasks<Panels<T>>(p, p.kv_heads * shares, [&](Panels<T>& panels, int64_t task) {
     auto add = [&](int64_t token, int64_t head, float row_max, float row_sum, const float* values) {
-      partials.at(token * p.heads + head).add(row_max, row_sum, values, kPanel, p.padded_size());
+      partials.at(token * p.heads + head).add(row_max, row_sum, values, kPanel, p.padded_value_size());
     };
     for (const Prefix& prefix : prefixes) {
       auto first_row = [&](int64_t share) {

@@ -11,7 +11,7 @@ import torch  # First, so that the library shares torch's OpenMP threads.
 # The codes of `Dtype` in csrc/simd.h.
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 3}
 _POINTER, _INT, _FLOAT = [ctypes.c_void_p], [ctypes.c_int64], [ctypes.c_float]
-_ATTENTION = [*_POINTER * 7, *_INT * 6, *_FLOAT * 3, *_INT * 2]  # PARAMETERS in csrc/baseline.cpp
+_ATTENTION = [*_POINTER * 8, *_INT * 7, *_FLOAT * 3, *_INT * 2]  # PARAMETERS in csrc/baseline.cpp
 _SIGNATURES = {
     "decode": [*_ATTENTION, *_POINTER * 5, *_INT * 5],
     "prefill": [*_ATTENTION, *_POINTER * 3, *_INT * 2],

@@ -44,6 +44,7 @@ class Forward:
         """The model's layers must have their caches."""
         self._model, self._table, self._groups = model, table, groups
         self._layers = [[model.layers[name] for name in group.layers] for group in groups]
+        self._has_chunks = any(x.kernel.scoring.chunked for x in model.layers.values())
         self._layout = self._layers[0][0].cache.layout
         scratch_slot = self._layout.num_slots
         self._padding = np.array(Tokens(table.scratch_cell, 0, scratch_slot, max_tokens))[:, None]
@@ -84,9 +85,14 @@ class Forward:
 
     def _run(self, shapes: Sequence[Sequence[Shape]], inputs: Inputs) -> None:
         tokens = inputs.tokens
+        positions: Sequence[Any] = [None] * len(shapes[0])
+        if self._has_chunks:
+            positions = tokens.positions.split([shape.tokens for shape in shapes[0]])
         for group, slots in enumerate([tokens.slots, *inputs.further_slots]):
             layers, indices = self._layers[group], inputs.indices[group]
-            parts = tuple([Part(shape, indices[i], {}) for i, shape in enumerate(shapes[group])])
+            parts = tuple(
+                [Part(x, indices[i], {}, positions[i]) for i, x in enumerate(shapes[group])]
+            )
             for part in parts:  # Here, so that the layers' graphs only read the masks.
                 for layer in layers:
                     layer.kernel.masks(part, self._model.dtype)

@@ -6,9 +6,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from hpu_attn.cache.fp8 import fp8_max
 from hpu_attn.cache.groups import CacheSpec
+from hpu_attn.cache.layout import FP8
 from hpu_attn.cache.storage import KVCache
 from hpu_attn.engine.options import Options
+from hpu_attn.errors import positive_float
 from hpu_attn.kernels.kernel import Kernel, Part
 from hpu_attn.kernels.scoring import Scoring
 
@@ -33,23 +36,45 @@ class AttentionLayer:
     kernel: Kernel
     inputs: GroupInputs
 
-    def __init__(self, heads: int, kv_heads: int, head_size: int, **scoring: Any) -> None:
+    def __init__(
+        self,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        kv_lora_rank: int | None = None,
+        **scoring: Any,
+    ) -> None:
         self._heads, self._kv_heads, self._head_size = heads, kv_heads, head_size
-        self._scoring = scoring
+        self.kv_lora_rank, self._scoring = kv_lora_rank, scoring
+        self._scales: tuple[float, float] | None = None
+
+    def set_scales(self, key_scale: float, value_scale: float) -> None:
+        """A checkpoint's scales, for a range of 448. Only an FP8 cache uses them."""
+        self._scales = positive_float("k_scale", key_scale), positive_float("v_scale", value_scale)
+
+    def set_chunk_size(self, size: int) -> None:
+        """A query then sees only the chunk of so many positions in which it lies."""
+        self._scoring |= {"sliding_window": size, "chunked": True}
 
     def spec(self, block_size: int, dtype: torch.dtype, max_model_len: int) -> CacheSpec:
         window = self._scoring.get("sliding_window")
         window = window if window and window < max_model_len else None
-        return CacheSpec(block_size, self._kv_heads, self._head_size, dtype, window)
+        sizes = block_size, self._kv_heads, self._head_size
+        return CacheSpec(*sizes, dtype, window, self.kv_lora_rank)
 
     def attach(self, cache: KVCache, inputs: GroupInputs, options: Options) -> None:
         """Call it once the weights are loaded, since the sinks are among them."""
         scoring = Scoring.checked(self._heads, cache.key.device, **self._scoring)
+        if self._scales and cache.layout.dtype == FP8:
+            scales: list[Any] = [x * 448 / fp8_max(options.profile) for x in self._scales]
+            if options.kernel == "portable":  # As tensors, or each layer would need its own graph.
+                scales = [torch.tensor(x).to(cache.key.device) for x in scales]
+            cache = cache.scaled(*scales)
         self.cache, self.inputs = cache, inputs
         self.kernel = Kernel(options.kernel, cache.layout, self._heads, scoring, options.arithmetic)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """All are [tokens, heads or kv_heads, head_size]."""
+        """All are [tokens, heads or kv_heads, size]. A latent cache does not read `value`."""
         self.cache.store(key, value, self.inputs.slots)
         return self.kernel.run(query, self.cache, self.inputs.parts)
 

@@ -84,7 +84,8 @@ class AttentionGraphs:
             with torch.inference_mode(False):
                 query = torch.zeros(sizes, dtype=dtype, device=cache.key.device)
                 lse = query.new_zeros(sizes[:2], dtype=torch.float32)
-                self._buffers[dtype] = _Buffers(query, torch.zeros_like(query), lse)
+                output = query.new_zeros(*sizes[:2], kernel.layout.value_size)
+                self._buffers[dtype] = _Buffers(query, output, lse)
         query, output, lse = self._buffers[dtype]
 
         def program(part: Part) -> None:

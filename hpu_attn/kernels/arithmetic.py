@@ -48,11 +48,12 @@ class Arithmetic:
     def to_fp8(self, numbers: Tensor, scale: float = 1.0) -> Tensor:
         return self.hpu_ops.cast_to_fp8_v2(numbers, scale, False, False, FP8)[0]
 
-    def products(self, query: Tensor, keys: Tensor, key_scale: float = 1.0) -> Tensor:
+    def products(self, query: Tensor, keys: Tensor, key_scale: float | Tensor = 1.0) -> Tensor:
         """q.k, in bfloat16 at the default level and else in float32. FP8 takes `key_scale`."""
         if query.dtype == FP8:
             dtype = torch.bfloat16 if self._precision == Precision.DEFAULT else torch.float32
-            return self.hpu_ops.fp8_gemm_v2(query, False, keys, False, None, dtype, 1.0, key_scale)
+            scales = None if isinstance(key_scale, Tensor) else 1.0, key_scale
+            return self.hpu_ops.fp8_gemm_v2(query, False, keys, False, None, dtype, *scales)
         precision = self.precision(query.dtype)
         if precision == Precision.EXACT:
             return query.float() @ keys.float()
@@ -91,7 +92,7 @@ class CpuArithmetic(Arithmetic):
     tile_elements = 2**20  # A gathered or widened tile is read again while it is still in cache.
     reads_slices_whole = merges_by_product = False
 
-    def products(self, query: Tensor, keys: Tensor, key_scale: float = 1.0) -> Tensor:
+    def products(self, query: Tensor, keys: Tensor, key_scale: float | Tensor = 1.0) -> Tensor:
         # One matmul over blocks and heads would first copy K or V into head-major order. One per
         # head reads them where they lie.
         pairs = zip(query.float().unbind(1), keys.float().unbind(1), strict=True)

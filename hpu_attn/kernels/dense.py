@@ -7,6 +7,8 @@ Queries and results are [rows, kv_heads, queries, group, head_size], and K and V
 import torch
 from torch import Tensor
 
+from hpu_attn.cache.layout import CacheLayout
+from hpu_attn.cache.storage import KVCache
 from hpu_attn.kernels import fused_sdpa
 from hpu_attn.kernels.arithmetic import Arithmetic
 from hpu_attn.kernels.prefill_masks import uses_fused_sdpa
@@ -14,10 +16,24 @@ from hpu_attn.kernels.scoring import Scoring
 from hpu_attn.kernels.softmax import HIDDEN, Partial
 
 
+def factors(copies: list[Tensor], rows: int, layout: CacheLayout) -> tuple[Tensor, Tensor]:
+    """K and V, from a copy of the rows' slots or blocks out of each of a cache's `stored`."""
+    keys, *others = (x.view(rows, -1, *x.shape[-2:]).transpose(1, 2) for x in copies)
+    return keys, others[0] if others else keys[..., : layout.value_size]
+
+
+def with_key_scale(query: Tensor, cache: KVCache, scoring: Scoring) -> tuple[Tensor, float]:
+    """The query and the scale of its products with the stored keys."""
+    if isinstance(cache.key_scale, Tensor):
+        return query * cache.key_scale, scoring.scale
+    return query, scoring.scale * cache.key_scale
+
+
 def as_factor(
-    query: Tensor, scale: float, scoring: Scoring, arithmetic: Arithmetic
+    query: Tensor, cache: KVCache, scoring: Scoring, arithmetic: Arithmetic
 ) -> tuple[Tensor, float]:
     """The query and the scale for `attend`."""
+    query, scale = with_key_scale(query, cache, scoring)
     fused = uses_fused_sdpa(scoring, arithmetic)
     return (query, scale) if fused else arithmetic.as_factor(query, scale)
 

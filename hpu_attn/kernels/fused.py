@@ -24,8 +24,9 @@ def fused_costs(group: int) -> KernelCosts:
     return KernelCosts(0.0, max(2.0, _PANEL / group / 2), 0.0)
 
 
-def _results(query: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
+def _results(query: Tensor, key: Tensor, value: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    heads = query.shape[:2]
+    return query.new_empty(*heads, value.shape[2]), query.new_empty(heads, dtype=torch.float32)
 
 
 def _define(name: str) -> Callable[..., tuple[Tensor, Tensor]]:
@@ -35,6 +36,7 @@ def _define(name: str) -> Callable[..., tuple[Tensor, Tensor]]:
         value: Tensor,
         slopes: Tensor | None,
         sinks: Tensor | None,
+        windows: Tensor | None,
         window: int,
         scale: float,
         softcap: float,
@@ -43,9 +45,9 @@ def _define(name: str) -> Callable[..., tuple[Tensor, Tensor]]:
         sizes: list[int],
     ) -> tuple[Tensor, Tensor]:
         query = query.contiguous()
-        out, lse = _results(query)
-        tensors = (out, lse, query, key, value, slopes, sinks)
-        geometry = (native.DTYPE_CODES[key.dtype], *query.shape, key.shape[1], window)
+        out, lse = _results(query, key, value)
+        tensors = (out, lse, query, key, value, slopes, sinks, windows)
+        geometry = (native.DTYPE_CODES[key.dtype], *query.shape, *value.shape[1:], window)
         rest = (scale, softcap, value_scale, torch.get_num_threads(), query.dtype == torch.bfloat16)
         if not native.call(name, *tensors, *geometry, *rest, *index, *sizes):
             raise MemoryError("The fused kernel could not allocate its workspace.")
@@ -63,6 +65,7 @@ def fused(
     shape: DecodeShape | PrefillShape,
     index: DecodeIndex | PrefillIndex,
     scoring: Scoring,
+    windows: Tensor | None,
 ) -> Attended:
     """The query is [shape.tokens, heads, head_size]. The index's tensors are contiguous."""
     if isinstance(shape, PrefillShape):
@@ -79,10 +82,11 @@ def fused(
         cache.value,
         scoring.slopes,
         scoring.sinks,
+        windows,
         scoring.window or 0,
-        scoring.scale * cache.key_scale,
+        scoring.scale * float(cache.key_scale),
         scoring.softcap or 0.0,
-        cache.value_scale,
+        float(cache.value_scale),
         tensors,
         sizes,
     )

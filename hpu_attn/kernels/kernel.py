@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -37,6 +37,7 @@ class Part(NamedTuple):
     shape: Shape
     index: Any  # a DecodeIndex or PrefillIndex of tensors
     masks: dict[str, Any]  # by the kind of layer, so that a step builds each kind's once
+    positions: Tensor | None = None  # of its tokens, which only chunked layers need
 
     @classmethod
     def on(cls, device: torch.device, shape: Shape, index: Any) -> "Part":
@@ -60,6 +61,10 @@ class Kernel:
     scoring: Scoring
     arithmetic: Arithmetic
 
+    def __post_init__(self) -> None:
+        latent = self.layout.kv_lora_rank is not None
+        object.__setattr__(self, "scoring", replace(self.scoring, latent=latent))
+
     @property
     def costs(self) -> KernelCosts:
         if self.name == "fused":
@@ -80,10 +85,10 @@ class Kernel:
             return PrefillMasks((), ())
         layout, scoring, arithmetic = self.layout, self.scoring, self.arithmetic
         options = [x is None for x in (scoring.slopes, scoring.softcap, scoring.sinks)]
-        sizes = self.heads, layout.num_kv_heads, layout.head_size
+        sizes = self.heads, layout.num_kv_heads, layout.head_size, scoring.chunked, scoring.latent
         kind = f"{scoring.window} {options} {sizes} {dtype} {int(arithmetic.precision(dtype))}"
         if kind not in part.masks:
-            part.masks[kind] = self._new_masks(part.shape, part.index, dtype)
+            part.masks[kind] = self._new_masks(part, dtype)
         return part.masks[kind]
 
     def run(self, query: Tensor, cache: KVCache, parts: Sequence[Part]) -> Tensor:
@@ -96,20 +101,23 @@ class Kernel:
     def attend(self, query: Tensor, cache: KVCache, part: Part, with_lse: bool = False) -> Attended:
         shape, index, scoring, arithmetic = part.shape, part.index, self.scoring, self.arithmetic
         if self.name == "fused":
-            return fused(query, cache, shape, index, scoring)
+            return fused(query, cache, shape, index, scoring, scoring.windows(part.positions))
         masks = self.masks(part, query.dtype, with_lse)
         if isinstance(shape, DecodeShape):
             return decode(query, cache, shape, index, masks, scoring, arithmetic, with_lse)
         return prefill(query, cache, shape, index, masks, scoring, arithmetic, with_lse)
 
-    def _new_masks(self, shape: Shape, index: Any, dtype: torch.dtype) -> Any:
+    def _new_masks(self, part: Part, dtype: torch.dtype) -> Any:
+        shape, index, windows = part.shape, part.index, self.scoring.windows(part.positions)
         layout, heads, scoring, arithmetic = self.layout, self.heads, self.scoring, self.arithmetic
         if not isinstance(shape, DecodeShape):
-            return prefill_masks(shape, index, layout, heads, dtype, scoring, arithmetic)
+            return prefill_masks(shape, index, windows, layout, heads, dtype, scoring, arithmetic)
         shared: Any = ()
         if index.shared is not None:
-            shared = shared_pieces(index.shared, layout, heads, dtype, scoring, arithmetic)
-        return decode_masks(shape, index, layout.block_size, dtype, scoring, arithmetic, shared)
+            shared = shared_pieces(index.shared, windows, layout, heads, dtype, scoring, arithmetic)
+        return decode_masks(
+            shape, index, windows, layout.block_size, dtype, scoring, arithmetic, shared
+        )
 
 
 def choose_kernel(asked: str | None, device: Device) -> str:

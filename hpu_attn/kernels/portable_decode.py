@@ -4,14 +4,16 @@ Decode is bound by memory, so what counts is each pass over the logits or over t
 Tensors are [entries or rows, kv_heads, queries, group, keys or head_size].
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from hpu_attn.cache.fp8 import is_one
 from hpu_attn.cache.storage import KVCache
 from hpu_attn.kernels.arithmetic import Arithmetic
+from hpu_attn.kernels.dense import with_key_scale
 from hpu_attn.kernels.scoring import Scoring
 from hpu_attn.kernels.shared_blocks import SharedPiece, attend_shared
 from hpu_attn.kernels.softmax import HIDDEN, TINY, Attended, Partial, joined, max_by_row, sum_by_row
@@ -30,6 +32,7 @@ class DecodeMasks(NamedTuple):
 def decode_masks(
     shape: DecodeShape,
     index: DecodeIndex,
+    windows: Tensor | None,
     block_size: int,
     dtype: torch.dtype,
     scoring: Scoring,
@@ -46,7 +49,9 @@ def decode_masks(
         return DecodeMasks(slots > offsets, None, one_hot, shared)
     distances = offsets - slots
     for_alibi = None if scoring.slopes is None else distances.float()
-    return DecodeMasks(scoring.hidden(distances), for_alibi, one_hot, shared)
+    if windows is not None:
+        windows = windows.view(shape.rows, 1, -1, 1, 1).index_select(0, index.rows)
+    return DecodeMasks(scoring.hidden(distances, windows), for_alibi, one_hot, shared)
 
 
 def decode(
@@ -76,10 +81,10 @@ def decode(
     lse = scoring.log_sum_exp(row_max, row_sum) if with_lse else None
     if scoring.sinks is not None:
         row_sum = row_sum + scoring.sink_weights(row_max)
-    if cache.value_scale != 1:
+    if not is_one(cache.value_scale):
         row_sum = row_sum / cache.value_scale
     output = (values / row_sum).to(query.dtype).transpose(1, 2)
-    return Attended(output.reshape(shape.tokens, -1, cache.layout.head_size), lse)
+    return Attended(output.reshape(shape.tokens, -1, cache.layout.value_size), lse)
 
 
 def _with_shared(
@@ -102,7 +107,7 @@ def _entries(
     """Each row's maximum, its sum, and its weighted values, not yet divided by that sum."""
     layout, dtype, rows = cache.layout, query.dtype, index.rows
     in_fp8 = arithmetic.multiplies_in_fp8(dtype, layout.dtype)
-    scale = scoring.scale if in_fp8 else scoring.scale * cache.key_scale
+    query, scale = (query, scoring.scale) if in_fp8 else with_key_scale(query, cache, scoring)
     query, scale = arithmetic.as_factor(query, scale)
     if in_fp8:
         query = arithmetic.to_fp8(query)
@@ -122,9 +127,10 @@ def _entries(
             entries = slice(shape.sliced + start, shape.sliced + start + step)
             yield entries, blocks.index_select(0, ids).transpose(1, 2)
 
-    products = joined(
-        [arithmetic.products(by_entry[e], k.mT, cache.key_scale) for e, k in fetch(cache.key)]
-    )
+    keys: Iterable[tuple[slice, Tensor]] = fetch(cache.key)
+    if rank := layout.kv_lora_rank:  # One gather serves both products.
+        keys = list(keys)
+    products = joined([arithmetic.products(by_entry[e], k.mT, cache.key_scale) for e, k in keys])
     logits = scoring.logits(products.unflatten(2, (shape.queries, -1)), scale, masks.distances)
     # Select, not add: a stale key may give a NaN logit, and NaN - inf is NaN.
     block_max = logits.masked_fill_(masks.hidden, HIDDEN).amax(-1, keepdim=True)
@@ -135,7 +141,8 @@ def _entries(
     weights = arithmetic.exp_(logits.sub_(block_max if in_fp8 else shift))
     weights = arithmetic.as_weights(weights, dtype)
     sums = weights.sum(-1, keepdim=True, dtype=torch.float32)
-    values = joined([arithmetic.weigh(weights[e].flatten(2, 3), v) for e, v in fetch(cache.value)])
+    stored = [(e, k[..., :rank]) for e, k in keys] if rank else fetch(cache.value)
+    values = joined([arithmetic.weigh(weights[e].flatten(2, 3), v) for e, v in stored])
     values = values.unflatten(2, (shape.queries, -1))
     if in_fp8:
         share = (block_max - shift).exp_().to(values.dtype)

@@ -7,6 +7,7 @@ from functools import reduce
 
 from torch import Tensor
 
+from hpu_attn.cache.fp8 import is_one
 from hpu_attn.cache.storage import KVCache
 from hpu_attn.kernels import dense, fused_sdpa
 from hpu_attn.kernels.arithmetic import Arithmetic
@@ -28,15 +29,14 @@ def prefill(
 ) -> Attended:
     """The query is [shape.tokens, heads, head_size]."""
     layout, dtype = cache.layout, query.dtype
-    query, scale = dense.as_factor(query, scoring.scale * cache.key_scale, scoring, arithmetic)
+    query, scale = dense.as_factor(query, cache, scoring, arithmetic)
     query = query.reshape(shape.rows, shape.queries, layout.num_kv_heads, -1, layout.head_size)
     query = query.transpose(1, 2)
 
-    def fetch(start: int, stop: int) -> list[Tensor]:
+    def fetch(start: int, stop: int) -> tuple[Tensor, Tensor]:
         """K and V as [rows, kv_heads, keys, head_size]."""
         slots = index.slots[:, start:stop].flatten()
-        copies = [stored.index_select(0, slots) for stored in (cache.key, cache.value)]
-        return [copy.unflatten(0, (shape.rows, -1)).transpose(1, 2) for copy in copies]
+        return dense.factors([x.index_select(0, slots) for x in cache.stored], shape.rows, layout)
 
     def attend(tile: Tile, piece: Piece) -> Partial:
         queries, (keys, values) = query[:, :, tile.start : tile.stop], fetch(*piece[:2])
@@ -53,7 +53,7 @@ def prefill(
         return row_max, row_sum, as_output(output)
 
     def as_output(output: Tensor) -> Tensor:
-        scaled = output if cache.value_scale == 1 else output * cache.value_scale
+        scaled = output if is_one(cache.value_scale) else output * cache.value_scale
         return scaled.to(dtype).transpose(1, 2)
 
     lse = None
@@ -65,4 +65,4 @@ def prefill(
     else:
         keys, values = fetch(0, shape.queries)
         output = as_output(fused_sdpa.causal(query, keys, values, scale, arithmetic))
-    return Attended(output.reshape(shape.tokens, -1, layout.head_size), lse)
+    return Attended(output.reshape(shape.tokens, -1, layout.value_size), lse)

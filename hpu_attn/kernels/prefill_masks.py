@@ -40,7 +40,8 @@ class PrefillMasks(NamedTuple):
 
 
 def uses_fused_sdpa(scoring: Scoring, arithmetic: Arithmetic) -> bool:
-    return arithmetic.hpu_ops is not None and scoring.slopes is None and scoring.softcap is None
+    expressible = scoring.slopes is None and scoring.softcap is None and not scoring.latent
+    return expressible and arithmetic.hpu_ops is not None
 
 
 def sdpa_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -71,6 +72,7 @@ def distances_of(context: int, tile: Tile, piece: Piece, device: torch.device) -
 def prefill_masks(
     shape: PrefillShape,
     index: PrefillIndex,
+    windows: Tensor | None,
     layout: CacheLayout,
     heads: int,
     dtype: torch.dtype,
@@ -89,12 +91,17 @@ def prefill_masks(
     def piece_of(tile: Tile, start: int, stop: int) -> Piece:
         piece, first, last = Piece(start, stop, None), context + tile.start, context + tile.stop - 1
         banded, padded = stop - 1 > first or last - start >= window, start < context
+        own = None
+        if windows is not None:
+            banded, own = True, windows.view(shape.rows, 1, -1, 1, 1)[:, :, tile.start : tile.stop]
         if not (banded or padded):
             return piece
         band = (first - start, last - first) if banded else (0, -1)
-        key = (start if padded else -1, stop - start, *band)
+        key = (start if padded or own is not None else -1, stop - start, *band)
         if key not in numbers:
-            hidden = scoring.hidden(distances_of(context, tile, piece, device)) if banded else None
+            hidden = (
+                scoring.hidden(distances_of(context, tile, piece, device), own) if banded else None
+            )
             if padded:
                 columns = torch.arange(start, stop, device=device)
                 padding = columns < index.first_keys.view(-1, 1, 1, 1, 1)

@@ -21,6 +21,9 @@ class Scoring:
     slopes: Tensor | None = None  # [heads], float32
     softcap: float | None = None
     sinks: Tensor | None = None  # [heads], float32
+    # A query sees only its own chunk, of `window` positions. It is planned as a sliding window.
+    chunked: bool = False
+    latent: bool = False  # The values are narrower than the keys, which FusedSDPA does not take.
 
     @classmethod
     def checked(
@@ -33,6 +36,7 @@ class Scoring:
         alibi_slopes: Any = None,
         logit_softcap: Any = None,
         sinks: Any = None,
+        chunked: bool = False,
     ) -> "Scoring":
         if sliding_window is not None:
             sliding_window = min(positive_int("sliding_window", sliding_window), _LONGEST_WINDOW)
@@ -43,13 +47,21 @@ class Scoring:
             _per_head("alibi_slopes", alibi_slopes, heads, device),
             None if logit_softcap is None else positive_float("logit_softcap", cap),
             _per_head("sinks", sinks, heads, device, also=-math.inf),
+            chunked,
         )
 
-    def hidden(self, distances: Tensor) -> Tensor:
+    def windows(self, positions: Tensor | None) -> Tensor | None:
+        """Under chunks, the window of the query at each of `positions`."""
+        if not self.chunked:
+            return None
+        assert positions is not None and self.window
+        return positions.remainder(self.window) + 1
+
+    def hidden(self, distances: Tensor, windows: Tensor | None) -> Tensor:
         """Which keys do not count, by the query's position less the key's."""
         if self.window is None:
             return distances < 0
-        return (distances < 0) | (distances >= self.window)
+        return (distances < 0) | (distances >= (self.window if windows is None else windows))
 
     def logits(self, products: Tensor, scale: float, distances: Tensor | None) -> Tensor:
         """From q.k of shape [n, kv_heads, queries, group, keys], which it may overwrite.

@@ -27,6 +27,7 @@ class SharedPiece(NamedTuple):
 
 def shared_pieces(
     index: SharedIndex,
+    windows: Tensor | None,
     layout: CacheLayout,
     heads: int,
     dtype: torch.dtype,
@@ -36,10 +37,11 @@ def shared_pieces(
     (tokens, blocks), size = index.query_offsets.shape, layout.block_size
     step = max(1, keys_in_a_piece(1, tokens, layout, heads, scoring, arithmetic) // size)
     slots, pieces = torch.arange(size, device=index.blocks.device), []
+    windows = None if windows is None else windows.view(1, 1, -1, 1, 1)
     for start in range(0, blocks, step):
         offsets = index.query_offsets[:, start : start + step, None]
         distances = (offsets - slots).view(1, 1, tokens, 1, -1)
-        mask = as_mask(scoring.hidden(distances), dtype, scoring, arithmetic)
+        mask = as_mask(scoring.hidden(distances, windows), dtype, scoring, arithmetic)
         for_alibi = None if scoring.slopes is None else distances.float()
         pieces.append(SharedPiece(start, start + step, mask, for_alibi))
     return tuple(pieces)
@@ -54,18 +56,15 @@ def attend_shared(
     scoring: Scoring,
     arithmetic: Arithmetic,
 ) -> Partial:
-    """From [tokens, heads, head_size] to [rows, kv_heads, queries, group, 1 or head_size]."""
+    """From [tokens, heads, head_size] to [rows, kv_heads, queries, group, 1 or value_size]."""
     layout = cache.layout
-    query, scale = dense.as_factor(query, scoring.scale * cache.key_scale, scoring, arithmetic)
+    query, scale = dense.as_factor(query, cache, scoring, arithmetic)
     query = query.reshape(1, shape.tokens, layout.num_kv_heads, -1, layout.head_size)
 
     def attend(piece: SharedPiece) -> Partial:
         ids = index.blocks[piece.start : piece.stop]
-        keys, values = (
-            x.unflatten(0, (-1, layout.block_size)).index_select(0, ids).flatten(0, 1)
-            for x in (cache.key, cache.value)
-        )
-        keys, values = keys[None].transpose(1, 2), values[None].transpose(1, 2)
+        by_block = (x.unflatten(0, (-1, layout.block_size)) for x in cache.stored)
+        keys, values = dense.factors([x.index_select(0, ids) for x in by_block], 1, layout)
         row_max, row_sum, output = dense.attend(
             query.transpose(1, 2),
             keys,

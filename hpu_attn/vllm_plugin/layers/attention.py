@@ -24,6 +24,7 @@ class LayerAttention(AttentionImpl):
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
         sinks: Tensor | None = None,
+        kv_lora_rank: int | None = None,
         **others: Any,
     ) -> None:
         if attn_type != AttentionType.DECODER:
@@ -37,6 +38,7 @@ class LayerAttention(AttentionImpl):
             num_heads,
             num_kv_heads,
             head_size,
+            kv_lora_rank,
             scale=scale,
             sliding_window=sliding_window,
             alibi_slopes=alibi_slopes,
@@ -60,7 +62,8 @@ class LayerAttention(AttentionImpl):
 
     def forward_unnamed(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Stands in for vLLM's Attention.forward in a graph that layers share."""
-        query, key, value = (x.reshape(len(x), -1, self.head_size) for x in (query, key, value))
+        query, key = (x.reshape(len(x), -1, self.head_size) for x in (query, key))
+        value = value.reshape(len(value), self.num_kv_heads, -1)
         return self.layer.attend(query, key, value).flatten(1)
 
 

@@ -11,6 +11,11 @@ SCHEMAS = {
     "Tensor? valid_seq_len, str seq_padding_type) -> (Tensor, Tensor, Tensor, Tensor)",
     "cast_to_fp8_v2.scalar": "(Tensor input, float scale, bool stochastic_rounding=False, "
     "bool is_amax=False, ScalarType dtype=None, int[]? scale_shape=None) -> (Tensor, Tensor)",
+    "cast_to_fp8_v2": "(Tensor input, Tensor? scale=None, bool stochastic_rounding=False, "
+    "bool is_amax=False, ScalarType dtype=None, int[]? scale_shape=None) -> (Tensor, Tensor)",
+    "fp8_gemm_v2": "(Tensor A, bool trans_A, Tensor B, bool trans_B, Tensor? D, "
+    "ScalarType out_dtype, Tensor? A_scale_inv=None, Tensor? B_scale_inv=None, Tensor? bias=None, "
+    "bool accumulate=False, int[]? B_scale_shape=None) -> Tensor",
     "fp8_gemm_v2.scalar": "(Tensor A, bool trans_A, Tensor B, bool trans_B, Tensor? D, "
     "ScalarType out_dtype, float A_scale_inv, float B_scale_inv, Tensor? bias=None, "
     "bool accumulate=False, int[]? B_scale_shape=None) -> Tensor",
@@ -65,7 +70,8 @@ def _to_fp8(numbers, scale, stochastic_rounding=False, is_amax=False, dtype=None
     return (numbers.float() * scale).clamp(-most, most).to(FP8), numbers.new_empty(0).float()
 
 
-def _fp8_product(a, trans_a, b, trans_b, d, dtype, a_scale, b_scale, *others):
+def _fp8_product(a, trans_a, b, trans_b, d, dtype, a_scale=None, b_scale=None, *others):
+    a_scale, b_scale = (1 if x is None else x for x in (a_scale, b_scale))
     assert a.dtype == b.dtype == FP8, "Both factors must be FP8."
     assert dtype in (torch.float32, torch.bfloat16)
     assert d is None
@@ -75,7 +81,8 @@ def _fp8_product(a, trans_a, b, trans_b, d, dtype, a_scale, b_scale, *others):
 
 
 _library = torch.library.Library("hpu", "FRAGMENT")
-for (_name, _schema), _kernel in zip(SCHEMAS.items(), (_sdpa, _to_fp8, _fp8_product), strict=True):
+for _name, _schema in SCHEMAS.items():
+    _kernel = {"sdpa": _sdpa, "cast": _to_fp8, "fp8": _fp8_product}[_name.partition("_")[0]]
     _library.define(_name + _schema)
     _library.impl(_name, _kernel, "CPU")
     _library.impl(_name, _check_sdpa if _kernel is _sdpa else _kernel, "Meta")
