@@ -140,8 +140,9 @@ class PagedAttention:
     ) -> Any:
         """[tokens, heads, head_size] in and out, with the sequences' queries end to end.
 
-        Over a latent cache the result has `kv_lora_rank` for `head_size`. It goes into `out`, if it is given. With `return_lse` the result is a pair, whose
-        second is each query's log-sum-exp: [tokens, heads], float32.
+        Over a latent cache the result has `kv_lora_rank` for `head_size`. It goes into `out`, if
+        that is given. With `return_lse` the result is a pair, whose second is
+        each query's log-sum-exp: [tokens, heads], float32.
         """
         self._check(query, cache, plan, out)
         query = query.detach() if query.requires_grad else query

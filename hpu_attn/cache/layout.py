@@ -17,7 +17,7 @@ FP8 = torch.float8_e4m3fn
 class CacheLayout:
     """One layer's cache. Slot = block id * block_size + offset.
 
-    With `kv_lora_rank` it is a latent cache, as for MLA: a value is its key's first so many numbers.
+    With `kv_lora_rank` it is a latent cache, as for MLA: each value is the start of its key.
     """
 
     num_blocks: int

@@ -77,7 +77,7 @@ class KVCache:
         return (self.key,) if self._value is None else (self.key, self._value)
 
     def scaled(self, key_scale: Scale, value_scale: Scale) -> "KVCache":
-        """The same memory for a layer with scales of its own, which may be tensors on the device."""
+        """The same memory for a layer with scales of its own, perhaps tensors on the device."""
         other = copy(self)
         other.key_scale = key_scale
         other.value_scale = key_scale if self._value is None else value_scale
@@ -86,8 +86,8 @@ class KVCache:
     def write(self, key: Tensor, value: Tensor | None, slot_mapping: Any) -> None:
         """Store [tokens, kv_heads, head_size] at `slot_mapping` [tokens]. Slot -1 is skipped.
 
-        A latent cache takes None for `value`. Slots on the host are checked. Checking those on an accelerator would stall it, so there a
-        slot out of range is skipped too.
+        A latent cache takes None for `value`. Slots on the host are checked. Checking those on an
+        accelerator would stall it, so there a slot out of range is skipped too.
         """
         check_tokens("key", key, self.layout.num_kv_heads, self.layout)
         if self._value is None and value is not None:

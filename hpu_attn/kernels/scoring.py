@@ -52,9 +52,9 @@ class Scoring:
 
     def windows(self, positions: Tensor | None) -> Tensor | None:
         """Under chunks, the window of the query at each of `positions`."""
-        if not self.chunked:
+        if not (self.chunked and self.window):
             return None
-        assert positions is not None and self.window
+        assert positions is not None
         return positions.remainder(self.window) + 1
 
     def hidden(self, distances: Tensor, windows: Tensor | None) -> Tensor:

@@ -61,7 +61,7 @@ class LatentAttention(nn.Module):
         self.register_buffer("from_latent", values.mT.contiguous(), persistent=False)
 
     def forward(self, query: Tensor, latent: Tensor, rotated_key: Tensor, **others: Any) -> Tensor:
-        """[tokens, heads, qk_head_dim], [tokens, kv_lora_rank] and [tokens, 1, qk_rope_head_dim]."""
+        """They are [tokens, heads, qk_head_dim], [tokens, kv_lora_rank] and [tokens, 1, rest]."""
         plain, rotated = query[..., : self._unrotated], query[..., self._unrotated :]
         absorbed = torch.bmm(plain.transpose(0, 1), self.to_latent).transpose(0, 1)
         query = torch.cat([absorbed, rotated], -1).flatten(1)
