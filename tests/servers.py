@@ -1,5 +1,6 @@
 """A real server process on the loopback address."""
 
+import multiprocessing
 import os
 import signal
 import socket
@@ -11,6 +12,7 @@ import urllib.request
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -24,16 +26,60 @@ STAY_LOCAL = {
     "VLLM_LOOPBACK_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
+# Each process that vLLM spawns would import it anew, which is most of a tiny server's start.
+FORKING = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+_IMPORTED_ONCE = [
+    *(f"vllm.entrypoints.cli.{x}" for x in ("serve", "benchmark.main", "launch", "run_batch")),
+    "vllm.model_executor.models.llama",
+    "hpu_attn.vllm_plugin.worker",
+]
+
+
+class Forked:
+    """Calls a function in a fork of a process that has only imported vLLM. It acts as a Popen."""
+
+    def __init__(self, function, *arguments):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(_IMPORTED_ONCE)
+        self._process = context.Process(target=function, args=arguments)
+        with patch.dict(os.environ, STAY_LOCAL, HPU_ATTN_DEVICE="cpu"):
+            self._process.start()
+        self.pid, self.terminate = self._process.pid, self._process.terminate
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, seconds=None):
+        self._process.join(seconds)
+        if self.poll() is None:
+            raise subprocess.TimeoutExpired(self._process.name, seconds)
+        return self.poll()
+
+
+def _serve(arguments, flags, log):
+    from hpu_attn.cli.main import main
+
+    os.setsid()
+    os.environ.update(FORKING | flags)
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    sys.exit(main(["serve", *arguments]))
 
 
 @dataclass
 class Server:
     url: str
-    process: subprocess.Popen
+    process: subprocess.Popen | Forked
     log: Path
 
     def client(self, kind=openai.OpenAI):
         return kind(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120)
+
+    def is_up(self):
+        assert self.process.poll() is None, self.log.read_text()[-8000:]
+        with suppress(OSError), urllib.request.urlopen(f"{self.url}/health", timeout=5):
+            return True
+        return False
 
     def metric(self, name, **labels):
         with urllib.request.urlopen(f"{self.url}/metrics", timeout=30) as response:
@@ -56,28 +102,26 @@ def wait_until(condition, seconds=60):
 
 
 @contextmanager
-def serving(model, *arguments, flags=(), command=OURS):
+def serving(*arguments, flags=(), command=OURS, until=Server.is_up):
+    """With no `command`, ours runs in a `Forked` process."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
+    arguments = [*arguments, "--host", "127.0.0.1", "--port", str(port)]
     with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(
-            [*command, model, "--host", "127.0.0.1", "--port", str(port), *arguments],
-            env=os.environ | STAY_LOCAL | dict(flags),
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
+        if command:
+            process = subprocess.Popen(
+                [*command, *arguments],
+                env=os.environ | STAY_LOCAL | dict(flags),
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        else:
+            process = Forked(_serve, arguments, dict(flags), log.name)
         server = Server(f"http://127.0.0.1:{port}", process, Path(log.name))
-
-        def is_up():
-            assert process.poll() is None, server.log.read_text()[-8000:]
-            with suppress(OSError), urllib.request.urlopen(f"{server.url}/health", timeout=5):
-                return True
-            return False
-
         try:
-            wait_until(is_up, 400)
+            wait_until(lambda: until(server), 400)
             yield server
         finally:
             process.terminate()

@@ -18,6 +18,7 @@ class HpuRuntime(Runtime):
     """Making one and asking for its profile take no card."""
 
     dist_backend = "hccl"  # Loading the runtime registers it.
+    profiler_activities = ("CPU", "HPU")
 
     def __init__(self) -> None:
         self._runtime = habana.load()

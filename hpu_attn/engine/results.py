@@ -1,6 +1,5 @@
 """Starts a step's sampling on the device, and later reads its results on the host."""
 
-import logging
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -9,12 +8,10 @@ import numpy as np
 
 from hpu_attn.engine.lm_head import LmHead
 from hpu_attn.engine.requests import Request, Scheduled
-from hpu_attn.engine.sampling import NO_TOKEN_LEFT, Logprobs
+from hpu_attn.engine.sampling import FAILURES, Logprobs
 from hpu_attn.engine.step import Grammar, StepOutput, TokenLogprobs
 from hpu_attn.engine.token_table import TokenTable
 from hpu_attn.planning.batch import Ints, ranges, starts_of
-
-logger = logging.getLogger(__name__)
 
 
 def start_sampling(
@@ -38,9 +35,6 @@ def start_sampling(
     def wait() -> StepOutput:
         sampled, logprobs = fetch()
         sampled = sampled[: counts.sum()]
-        if np.count_nonzero(sampled < 0):
-            _warn_of_failures(scheduled, sampled)
-            sampled = sampled.clip(min=0)
         if scheduled.steady:
             output = StepOutput(step.ids, sampled[:, None].tolist())
         else:
@@ -48,6 +42,8 @@ def start_sampling(
             output = StepOutput(step.ids, [flat[start:stop] for start, stop in bounds])
         for i in scheduled.draft_counts.nonzero()[0]:
             _drop_after_a_rejection(output.tokens[i], step.drafts[step.ids[i]])
+        if np.count_nonzero(sampled < 0):
+            _take_out_failures(output)
         for i, request in enumerate(scheduled.requests if logprobs else ()):
             if logprobs and request.params.wants_logprobs:
                 output.logprobs[request.id] = [
@@ -118,11 +114,10 @@ def _drop_after_a_rejection(tokens: list[int], drafts: Any) -> None:
     del tokens[1 + next((i for i, (token, draft) in pairs if token != draft), len(drafts)) :]
 
 
-def _warn_of_failures(scheduled: Scheduled, sampled: np.ndarray) -> None:
-    """Only each request's first row is certain to count: the others follow drafts."""
-    counts = scheduled.sample_counts
-    for i in counts.nonzero()[0]:
-        if (flag := sampled[counts[:i].sum()]) < 0:
-            left_none = flag == NO_TOKEN_LEFT
-            cause = "its constraints leave no token" if left_none else "its logits are not finite"
-            logger.warning("Request %s gets token 0, because %s.", scheduled.step.ids[i], cause)
+def _take_out_failures(output: StepOutput) -> None:
+    """A failure after an accepted draft is left to the next step: the request may stop first."""
+    for id, tokens in zip(output.ids, output.tokens, strict=True):
+        if tokens and tokens[-1] < 0:  # It agrees with no draft, so it is the last.
+            flag = tokens.pop()
+            if not tokens:
+                output.failures[id] = FAILURES[flag]

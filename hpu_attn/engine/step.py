@@ -60,3 +60,5 @@ class StepOutput:
     tokens: list[list[int]]  # for each request; none while its prompt is unfinished
     logprobs: dict[str, list[TokenLogprobs]] = field(default_factory=dict)  # one for each token
     prompt_logprobs: dict[str, TokenLogprobs] = field(default_factory=dict)
+    # The requests that have no next token, and why. The scheduler has to end them.
+    failures: dict[str, str] = field(default_factory=dict)

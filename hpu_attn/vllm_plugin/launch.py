@@ -1,5 +1,6 @@
 """Starts vLLM with this plugin, for our own commands. vLLM is imported only once it is needed."""
 
+import multiprocessing
 import os
 import sys
 from collections.abc import Iterator
@@ -36,6 +37,9 @@ class Engine:
             results = self.llm.generate(prompts, SamplingParams(**sampling), use_tqdm=False)
         except VLLMValidationError as error:
             raise InputError(str(error)) from error
+        for output in (result.outputs[0] for result in results):
+            if output.finish_reason == "error":
+                raise InputError(output.stop_reason)
         return [Completion(r.outputs[0].text, list(r.outputs[0].token_ids)) for r in results]
 
     def reports(self) -> list[dict[str, Any]]:
@@ -64,14 +68,22 @@ def offline_engine(model: str, device: str, **arguments: Any) -> Iterator[Engine
         engine.llm.llm_engine.engine_core.shutdown()
 
 
-def serve(model: str, device: str, flags: list[str]) -> None:
-    """Run `vllm serve` in this process, until it is stopped."""
+def serve(device: str, flags: list[str]) -> int:
+    """Run `vllm serve` in this process until it stops. The status is 1 if its engine died."""
     _opt_in(device)
-    flags = concealed_flags(flags)
+    sys.argv = ["vllm", "serve", *concealed_flags(flags)]
     from vllm.entrypoints.cli.main import main
+    from vllm.utils.system_utils import kill_process_tree
 
-    sys.argv = ["vllm", "serve", model, *flags]
-    main()
+    try:
+        main()
+    except KeyboardInterrupt:  # During start-up. Workers would first finish their warm-up.
+        for child in multiprocessing.active_children():
+            kill_process_tree(child.pid)
+        raise
+    from hpu_attn.vllm_plugin.versions.engine_patches import ENGINE_DIED
+
+    return int(ENGINE_DIED.is_set())
 
 
 def _opt_in(device: str) -> None:

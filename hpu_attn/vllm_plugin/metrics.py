@@ -4,11 +4,12 @@ The runner and the HTTP server are different processes, and vLLM's statistics ha
 plugin's. So the first rank counts in a small memory-mapped file, which the server reads.
 """
 
+import atexit
 import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from prometheus_client import REGISTRY
@@ -17,44 +18,62 @@ from prometheus_client.registry import Collector
 
 from hpu_attn.engine.counters import MEANINGS, NAMES, PATHS, Counters
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
 _FILE_KEY = "hpu_attn_counters"
+_LABELS = ("model_name", "engine")  # as on vLLM's own metrics
 
 
-def _file(name: str) -> Path:
-    return Path(tempfile.gettempdir(), f"hpu_attn-{name}.counters")
+def name_file(config: "VllmConfig") -> None:
+    config.additional_config.setdefault(_FILE_KEY, uuid.uuid4().hex)
 
 
-def shared_counters(additional_config: dict[str, Any]) -> tuple[Counters, Path]:
+def _file(config: "VllmConfig") -> Path:
+    return Path(tempfile.gettempdir(), f"hpu_attn-{config.additional_config[_FILE_KEY]}.counters")
+
+
+def shared_counters(config: "VllmConfig") -> tuple[Counters, Path]:
     """For the first rank: counters that the server can read, and the file to remove at the end."""
-    file = _file(additional_config[_FILE_KEY])
+    file = _file(config)
     file.touch(0o600, exist_ok=False)
     return Counters(np.asarray(np.memmap(file, np.int64, "r+", shape=len(NAMES)))), file
 
 
 class _Exporter(Collector):
     file: Path | None = None
+    labels: tuple[str, ...] = ()  # the values of _LABELS
 
     def collect(self) -> Iterator[Metric]:
         numbers = np.fromfile(self.file, np.int64) if self.file and self.file.exists() else ()
         if len(numbers) != len(NAMES):  # The worker has not started, or has stopped.
             return
         values = dict(zip(NAMES, map(float, numbers), strict=True))
-        steps = CounterMetricFamily("hpu_attn:steps", "Decode steps, by path.", labels=["path"])
+        steps = CounterMetricFamily(
+            "hpu_attn:steps", "Decode steps, by path.", labels=[*_LABELS, "path"]
+        )
         for path in PATHS:
-            steps.add_metric([path], values[path])
+            steps.add_metric([*self.labels, path], values[path])
         yield steps
         for name, meaning in MEANINGS.items():
-            yield CounterMetricFamily(f"hpu_attn:{name}", meaning, values[name])
+            yield self._family(CounterMetricFamily, name, meaning, values[name])
         ratio = values["last_blocks_read"] / max(1, values["last_blocks_in_use"])
-        yield GaugeMetricFamily(
-            "hpu_attn:blocks_read_per_block_in_use", "In the last decode step.", ratio
+        yield self._family(
+            GaugeMetricFamily, "blocks_read_per_block_in_use", "In the last decode step.", ratio
         )
+
+    def _family(self, kind: Any, name: str, meaning: str, value: float) -> Metric:
+        family = kind(f"hpu_attn:{name}", meaning, labels=_LABELS)
+        family.add_metric(self.labels, value)
+        return family
 
 
 _EXPORTER = _Exporter()
 REGISTRY.register(_EXPORTER)
 
 
-def export(additional_config: dict[str, Any]) -> None:
-    """Name the engine's file, and serve it from this process."""
-    _EXPORTER.file = _file(additional_config.setdefault(_FILE_KEY, uuid.uuid4().hex))
+def export(config: "VllmConfig") -> None:
+    """Serve the engine's counters from this process."""
+    _EXPORTER.file = file = _file(config)
+    _EXPORTER.labels = config.model_config.served_model_name, "0"  # There is one engine.
+    atexit.register(file.unlink, missing_ok=True)  # A worker that is killed leaves it.

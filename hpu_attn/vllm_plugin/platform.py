@@ -78,6 +78,8 @@ class HpuAttnPlatform(Platform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         if vllm_config.model_config is None:
             return
+        from hpu_attn.vllm_plugin.versions import engine_patches
+
         check_config(vllm_config)
         if _ON_GAUDI and vllm_config.model_config.dtype == torch.float16:
             raise InputError("hpu_attn does not run float16 models on a Gaudi. Use bfloat16.")
@@ -90,8 +92,8 @@ class HpuAttnPlatform(Platform):
             vllm_config.cache_config.block_size = options.profile.block_size
         choose_scheduling(vllm_config)
         vllm_config.model_config.disable_cascade_attn = True
-        patches.check_each_request(validation.check_request)
-        metrics.export(vllm_config.additional_config)
+        metrics.name_file(vllm_config)
+        engine_patches.install(vllm_config)
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
@@ -99,8 +101,7 @@ class HpuAttnPlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        if getattr(params, "thinking_token_budget", None) is not None:
-            raise validation.RequestError("hpu_attn does not support thinking_token_budget.")
+        validation.check_params(params)
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, *args: Any, **kwargs: Any) -> str:

@@ -30,8 +30,10 @@ from hpu_attn.vllm_plugin.layers.model import VllmModel
 from hpu_attn.vllm_plugin.parallel import VllmRanks, open_collectives
 from hpu_attn.vllm_plugin.platform import DEVICE
 from hpu_attn.vllm_plugin.translation import config as translated
+from hpu_attn.vllm_plugin.translation.params import sampling_notices
 from hpu_attn.vllm_plugin.translation.scheduling import overlap_notices
 from hpu_attn.vllm_plugin.versions import steps
+from hpu_attn.vllm_plugin.versions.profiler import torch_profiler
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +42,7 @@ class Worker(WorkerBase):
     runner: Runner
     _graph_bytes = 0
     _counters_file: Path | None = None
+    _profiler: Any = None  # from `start_profile` to `stop_profile`
     _awaits_sampling = False
     _transfers: KVConnectorOutput | None = None
 
@@ -63,7 +66,7 @@ class Worker(WorkerBase):
         open_collectives(self.device)
         set_random_seed(self.model_config.seed)
         if self.rank == 0:
-            for notice in self.options.settings.notices():
+            for notice in (*self.options.settings.notices(), *sampling_notices(self.vllm_config)):
                 logger.warning(notice)
             for notice in overlap_notices(self.vllm_config):
                 logger.info(notice)
@@ -107,7 +110,7 @@ class Worker(WorkerBase):
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
         config, counters = self.vllm_config, None
         if self.rank == 0:
-            counters, self._counters_file = metrics.shared_counters(config.additional_config)
+            counters, self._counters_file = metrics.shared_counters(config)
         self.runner = Runner(
             self.model,
             self.options,
@@ -141,6 +144,8 @@ class Worker(WorkerBase):
     @torch.inference_mode()
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         """None means that `sample_tokens` is to be called."""
+        if self._profiler:
+            self._profiler.step()
         step = steps.step_of(scheduler_output)
         self.runner.prepare(step)
         with steps.pool_transfers(scheduler_output) as self._transfers:
@@ -165,6 +170,17 @@ class Worker(WorkerBase):
         proposed, self.runner.proposed_drafts = self.runner.proposed_drafts, {}
         return DraftTokenIds(list(proposed), list(proposed.values())) if proposed else None
 
+    def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
+        if is_start and not self._profiler:
+            name = "_".join(filter(None, [profile_prefix, f"rank{self.rank}"]))
+            config, runtime = self.vllm_config.profiler_config, DEVICE.runtime
+            self._profiler = torch_profiler(config, name, self.rank, runtime.profiler_activities)
+            self._profiler.start()
+        elif not is_start and self._profiler:
+            DEVICE.runtime.synchronize()  # The work that is still queued belongs in the trace.
+            self._profiler.stop()
+            self._profiler = None
+
     def report(self) -> dict[str, Any]:
         """What this rank runs on and has done so far, for `collective_rpc("report")`."""
         return self.runner.report() | {"fused_all_reduces": self.model.fused_all_reduces}
@@ -182,6 +198,7 @@ class Worker(WorkerBase):
         """There is no encoder."""
 
     def shutdown(self) -> None:
+        self.profile(is_start=False)
         ensure_kv_transfer_shutdown()
         if self._counters_file:
             self._counters_file.unlink(missing_ok=True)

@@ -1,6 +1,5 @@
 """Whatever the priorities, every request finishes, and with the tokens that transformers gives."""
 
-import logging
 import random
 from contextlib import contextmanager
 from itertools import count
@@ -86,7 +85,10 @@ def test_a_chunk_that_is_preempted_in_its_own_step_is_not_cached(
 def test_a_loaded_request_does_not_deadlock_with_a_more_urgent_one(engine, tiny_model, tmp_path):
     model, (pooled, new) = tiny_model(), random_prompts([112, 112])
     with engine(model, **PRIORITY, **pool(tmp_path)) as running:
-        put_in_pool_only(running, model, [pooled])
+        try:
+            raise LookupError
+        except LookupError:  # An error that the caller handles is no reason to drop a save.
+            put_in_pool_only(running, model, [pooled])
         traffic = Traffic(running, model)
         traffic.add(pooled, priority=1)
         traffic.step()
@@ -160,6 +162,7 @@ def test_a_load_that_overtakes_a_grammar_does_not_deadlock(engine, tiny_model, t
     ("flags", "arguments"),
     [
         (MOVING, {}),
+        ({}, {"async_scheduling": False}),
         ({}, {"scheduler_reserve_full_isl": False, "enable_prefix_caching": False}),
     ],
 )
@@ -197,26 +200,44 @@ def test_priorities_preemption_aborts_and_the_pool_change_no_token(
         assert running.pool_counters()["entry_errors"] > 0
 
 
-def test_a_users_scheduler_is_kept_with_a_warning_unless_it_derives_from_ours(
-    tiny_model, caplog, monkeypatch
-):
+def test_a_users_scheduler_gets_our_corrections_or_is_refused(tiny_model):
     from vllm import EngineArgs
     from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
-    from hpu_attn.vllm_plugin.translation import scheduling
-    from hpu_attn.vllm_plugin.versions.scheduler import Scheduler
+    from hpu_attn.vllm_plugin.versions import scheduler
 
-    class Both(Scheduler, AsyncScheduler):
+    class Own(AsyncScheduler):
         pass
 
-    monkeypatch.setattr(scheduling.logger, "handlers", [caplog.handler])
-    monkeypatch.setattr(scheduling.logger, "propagate", False)
-    caplog.set_level(logging.WARNING, scheduling.logger.name)
-    for own in (Both, AsyncScheduler):
-        arguments = EngineArgs(
-            tiny_model(), skip_tokenizer_init=True, scheduler_cls=own, **PRIORITY
-        )
-        assert arguments.create_engine_config().scheduler_config.scheduler_cls is own
-    [warning] = [r.message for r in caplog.records if r.name == scheduling.logger.name]
-    assert "AsyncScheduler" in warning
-    assert "Derive that class from hpu_attn.vllm_plugin.versions.scheduler.Scheduler" in warning
+    def chosen(own):
+        arguments = EngineArgs(tiny_model(), skip_tokenizer_init=True, scheduler_cls=own)
+        return arguments.create_engine_config().scheduler_config.get_scheduler_cls()
+
+    assert {scheduler.Scheduler, Own} <= set(chosen(Own).__mro__)
+    assert chosen(scheduler.AsyncScheduler) is scheduler.AsyncScheduler
+    with pytest.raises(ValueError, match=r"--scheduler-cls Traffic.*Derive it from"):
+        chosen(Traffic)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"max_num_scheduled_tokens": 200}, "=200 must be at most max_num_batched_tokens=96"),
+        ({"max_num_scheduled_tokens": 0}, "=0 must be .* at least 1 "),
+        ({"max_num_scheduled_tokens": 32, "enable_chunked_prefill": False}, "at least 64 "),
+        (
+            {
+                "long_prefill_token_threshold": 3,
+                "speculative_config": {"method": "ngram", "num_speculative_tokens": 3},
+            },
+            "room for a token and its 3 drafts",
+        ),
+    ],
+)
+def test_a_step_size_that_cannot_be_served_is_refused(tiny_model, arguments, message):
+    from vllm import EngineArgs
+
+    limits = {"max_model_len": 64, "max_num_batched_tokens": 96, "max_num_seqs": 8}
+    arguments = EngineArgs(tiny_model(), skip_tokenizer_init=True, **limits, **arguments)
+    with pytest.raises(ValueError, match=message):
+        arguments.create_engine_config()

@@ -1,14 +1,17 @@
 """The OpenAI server, through the real client."""
 
 import json
+import re
 from functools import partial
 
+import httpx
 import openai
 import psutil
 import pytest
 
+from tests.faulty_model import POISON, save_faulty_model
 from tests.models import SMOLLM2, VOCABULARY, reference_logprobs
-from tests.servers import PLAIN_VLLM, serving, wait_until
+from tests.servers import FORKING, PLAIN_VLLM, serving, wait_until
 
 PROMPT = "The capital of France is"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -16,9 +19,9 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 @pytest.fixture(scope="module")
 def server():
-    with serving(
-        SMOLLM2, "--dtype", "float32", "--max-model-len", "2048", "--served-model-name", "smol"
-    ) as up:
+    arguments = f"--max-model-len 2048 --model {SMOLLM2} --dtype float32 --served-model-name smol"
+    # The flag adds the routes for sleep and for the workers' methods.
+    with serving(*arguments.split(), flags={"VLLM_SERVER_DEV_MODE": "1"}) as up:
         yield up
 
 
@@ -128,8 +131,64 @@ def assert_refuses(complete, id):
         {"extra_body": {"allowed_token_ids": [id]}},
         {"logit_bias": {str(id): 1}},
     ):
-        with pytest.raises(openai.BadRequestError, match=str(id)):
-            complete(**options)
+        for stream in (False, True):
+            with pytest.raises(openai.BadRequestError, match=str(id)):
+                complete(**options, stream=stream)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"top_k": 2**70}, f"top_k={2**70}"),
+        ({"max_tokens": 4, "vllm_xargs": {"size": -(2**70)}}, f"{-(2**70)}"),
+        ({"priority": 2**70}, "priority"),
+        ({"stop": ["\ud800"]}, "stop"),
+        ({"repetition_penalty": 1e-300}, "repetition_penalty=1e-300"),
+        ({"bad_words": [" "]}, "only white space"),
+        ({"structured_outputs": {"regex": "(a"}}, "(?i)regex|grammar"),
+        ({"allowed_token_ids": [81], "bad_words": ["a"]}, "No token is left"),
+    ],
+)
+def test_a_bad_value_is_a_400_that_names_it(server, fields, message):
+    for route, given in (
+        ("completions", {"prompt": PROMPT}),
+        ("chat/completions", {"messages": QUESTION, "stream": True}),
+    ):
+        body, headers = json.dumps(given | fields), {"Content-Type": "application/json"}
+        reply = httpx.post(f"{server.url}/v1/{route}", content=body, headers=headers, timeout=120)
+        assert reply.status_code == 400, reply.text
+        assert re.search(message, reply.json()["error"]["message"])
+
+
+def test_constraints_that_leave_no_token_end_the_request_with_the_cause(server, complete):
+    choice = {"structured_outputs": {"choice": ["yes", "no"]}}
+    with pytest.raises(openai.BadRequestError, match=r"No token is left.*min_tokens"):
+        complete(extra_body=choice | {"min_tokens": 6}, n=2, temperature=1)
+    with pytest.raises(openai.APIError, match="No token is left"):
+        list(complete(extra_body=choice | {"allowed_token_ids": [5]}, stream=True))
+    with pytest.raises(openai.BadRequestError, match="Leave out ignore_eos"):
+        complete(extra_body=choice | {"ignore_eos": True})
+    streamed = complete(extra_body=choice, stream=True)
+    assert "".join(chunk.choices[0].text for chunk in streamed) in ("yes", "no")
+    wait_until(lambda: server.metric("vllm:num_requests_running") == 0)
+
+
+def test_sleep_and_new_weights_are_refused_by_name_and_a_pause_works(server, complete):
+    with httpx.Client(base_url=server.url, timeout=120) as client:
+        for route, body, name in (
+            ("sleep", {}, "sleep at level 1"),
+            ("sleep?level=2", {}, "sleep at level 2"),
+            ("collective_rpc", {"method": "reload_weights"}, "reload_weights"),
+            ("update_weights", {"update_info": {}}, "update_weights"),
+        ):
+            reply = client.post(route, json=body)
+            assert reply.status_code == 400
+            assert f"does not support {name}" in reply.json()["error"]["message"]
+        assert client.get("is_sleeping").json() == {"is_sleeping": False}
+        for route, sleeping in (("sleep?level=0", True), ("wake_up", False)):
+            client.post(route).raise_for_status()
+            assert client.get("is_sleeping").json() == {"is_sleeping": sleeping}
+    assert complete().choices[0].text.startswith(" Paris")
 
 
 def test_a_client_that_disconnects_frees_its_request(server, complete):
@@ -154,19 +213,26 @@ def test_our_counters_are_on_the_metrics_page(server, complete):
         before[1] + 4,
     )
     assert server.metric("hpu_attn:blocks_read_per_block_in_use") == 1
+    labels = {"model_name": "smol", "engine": "0"}
+    for name in ("vllm:prompt_tokens_total", "hpu_attn:steps_total", "hpu_attn:tokens_total"):
+        assert server.metric(name, **labels) > 0
     for unused in ("padding_tokens", "block_copies"):
-        assert server.metric(f"hpu_attn:{unused}_total") == 0
+        assert server.metric(f"hpu_attn:{unused}_total", **labels) == 0
 
 
-def test_plain_vllm_serve_with_two_ranks_survives_a_bad_id_but_not_a_killed_worker(tiny_model):
-    model = tiny_model(max_position_embeddings=8192)
+def test_plain_vllm_serve_with_two_ranks_survives_bad_requests_but_not_a_killed_worker(tmp_path):
+    model = save_faulty_model(tmp_path, max_position_embeddings=8192)
+    flags = FORKING | {"HPU_ATTN_DEVICE": "cpu"}
     arguments = ("--skip-tokenizer-init", "--tensor-parallel-size", "2", "--dtype", "float32")
-    with serving(model, *arguments, flags={"HPU_ATTN_DEVICE": "cpu"}, command=PLAIN_VLLM) as server:
-        options = {"model": model, "prompt": [5, 6], "extra_body": {"ignore_eos": True}}
+    with serving(model, *arguments, flags=flags, command=PLAIN_VLLM) as server:
+        options = {"model": model, "prompt": [5, 6], "temperature": 0}
         complete = partial(server.client().completions.create, **options)
         assert_refuses(complete, VOCABULARY)
-        stream = iter(complete(max_tokens=8000, stream=True))
+        stream = iter(complete(max_tokens=8000, stream=True, extra_body={"ignore_eos": True}))
         next(stream)
+        with pytest.raises(openai.InternalServerError, match="logits are not finite"):
+            complete(prompt=[5, POISON, 6])
+        assert complete(max_tokens=3).usage.completion_tokens == 3
         family = psutil.Process(server.process.pid).children(recursive=True)
         workers = [child for child in family if "Worker" in " ".join(child.cmdline())]
         assert len(workers) == 2

@@ -1,4 +1,4 @@
-"""Token ids that the model does not have are refused before they reach the engine."""
+"""What the engine could not serve is refused before it gets there."""
 
 from functools import cache
 
@@ -20,10 +20,10 @@ def submit(tiny_model):
         arguments = {"tokenizer": SMOLLM2} if tokenizer else {"skip_tokenizer_init": True}
         return InputProcessor(EngineArgs(tiny_model(**changes), **arguments).create_engine_config())
 
-    def run(tokenizer, prompt=(5, 6), model=(), **params):
+    def run(tokenizer, prompt=(5, 6), model=(), request=(), **params):
         inputs = {"type": "token", "prompt_token_ids": list(prompt)}
         process = processor(tokenizer, **dict(model)).process_inputs
-        return process("id", inputs, SamplingParams(**params), ("generate",))
+        return process("id", inputs, SamplingParams(**params), ("generate",), **dict(request))
 
     return run
 
@@ -97,3 +97,23 @@ def test_a_thinking_budget_is_the_clients_error():
 
     with refused("does not support thinking_token_budget"):
         current_platform.validate_request({}, SamplingParams(thinking_token_budget=5))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"seed": 2**64}, f"seed={2**64}"),
+        ({"seed": 1.5}, "wrong type.*seed"),
+        ({"max_tokens": 2.5}, "wrong type.*max_tokens"),
+        ({"max_tokens": 2**70}, f"max_tokens={2**70}"),
+        ({"prompt": [5.5]}, "wrong type.*float"),
+        ({"request": {"priority": -(2**70)}}, f"priority={-(2**70)}"),
+        ({"min_tokens": 255, "max_tokens": 300}, "min_tokens=255.*max_model_len=256"),
+        ({"min_tokens": 255, "max_tokens": None}, "min_tokens=255.*max_model_len=256"),
+        ({"prompt_logprobs": 1, "request": {"resumable": True}}, "streaming input"),
+    ],
+)
+def test_a_number_that_would_stop_the_engine_or_the_request_is_refused(submit, options, message):
+    submit(False, seed=2**64 - 1, min_tokens=254, max_tokens=None)
+    with refused(message):
+        submit(False, **options)

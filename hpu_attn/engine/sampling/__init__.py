@@ -5,10 +5,11 @@ from hpu_attn.engine.sampling.inputs import SamplingInputs
 from hpu_attn.engine.sampling.logprobs import Logprobs
 from hpu_attn.engine.sampling.params import SamplingParams
 from hpu_attn.engine.sampling.sampler import Sampler, SamplerOutput
-from hpu_attn.engine.sampling.selection import LOGITS_NOT_FINITE, NO_TOKEN_LEFT
+from hpu_attn.engine.sampling.selection import FAILURES, LOGITS_NOT_FINITE, NO_TOKEN_LEFT
 from hpu_attn.engine.sampling.variants import Variant
 
 __all__ = [
+    "FAILURES",
     "LOGITS_NOT_FINITE",
     "NO_TOKEN_LEFT",
     "Logprobs",

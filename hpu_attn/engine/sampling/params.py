@@ -21,7 +21,8 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "min_p": (lambda x: 0 <= x <= 1, "between 0 and 1"),
     "presence_penalty": (lambda x: -2 <= x <= 2, "between -2 and 2"),
     "frequency_penalty": (lambda x: -2 <= x <= 2, "between -2 and 2"),
-    "repetition_penalty": (lambda x: 0 < x <= FLOAT32_MAX, "finite and above 0"),
+    # Logits are divided by it, and have to stay finite.
+    "repetition_penalty": (lambda x: 1e-30 <= x <= FLOAT32_MAX, "finite and at least 1e-30"),
     "min_tokens": (lambda x: 0 <= x < 2**30, "at least 0 and below 2**30"),
 }
 

@@ -11,6 +11,12 @@ from hpu_attn.engine.sampling import rng
 
 # These stand in for the token of a row that has none. vLLM uses -1 for a draft not yet known.
 NO_TOKEN_LEFT, LOGITS_NOT_FINITE = -2, -3
+FAILURES = {
+    NO_TOKEN_LEFT: "No token is left: the request's constraints together ban every one. Relax its "
+    "structured output, allowed_token_ids, bad_words, logit_bias or min_tokens.",
+    LOGITS_NOT_FINITE: "The request's logits are not finite. Check the model's weights, and "
+    "whether its numbers overflow with this --dtype, --kv-cache-dtype or logit_bias.",
+}
 
 _GROUP_SIZE = 128
 

@@ -6,6 +6,7 @@ from hpu_attn.engine.sampling import SamplingParams
 
 if TYPE_CHECKING:
     import vllm
+    from vllm.config import VllmConfig
 
 
 def sampling_params(params: "vllm.SamplingParams") -> SamplingParams:
@@ -27,3 +28,16 @@ def sampling_params(params: "vllm.SamplingParams") -> SamplingParams:
         logprob_token_ids=params.logprob_token_ids or (),
         prompt_logprobs=params.prompt_logprobs,
     )
+
+
+def sampling_notices(config: "VllmConfig") -> list[str]:
+    """For the log of an engine that starts: vLLM's options that our sampler does not have."""
+    notices, speculation = [], config.speculative_config
+    if config.model_config.use_fp64_gumbel:
+        notices.append("--use-fp64-gumbel has no effect: the sampler's noise is float32.")
+    if speculation and speculation.rejection_sample_method != "standard":
+        notices.append(
+            f"rejection_sample_method={speculation.rejection_sample_method!r} has no effect: a "
+            "draft is accepted exactly when it is the token that was sampled."
+        )
+    return notices

@@ -3,19 +3,16 @@
 import logging
 from typing import TYPE_CHECKING
 
-from vllm.utils.import_utils import resolve_obj_by_qualname
+from hpu_attn.errors import InputError
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-
-_HOME = "hpu_attn.vllm_plugin.versions.scheduler"
-_SYNCHRONOUS, _ASYNCHRONOUS = f"{_HOME}.Scheduler", f"{_HOME}.AsyncScheduler"
 
 logger = logging.getLogger(__name__)
 
 
 def choose_scheduling(config: "VllmConfig") -> None:
-    """Use our scheduler where vLLM's has faults. Elsewhere it would only earn vLLM's warning."""
+    _check_step_size(config)
     scheduling = config.scheduler_config
     if scheduling.async_scheduling and config.parallel_config.pipeline_parallel_size > 1:
         scheduling.async_scheduling = False
@@ -23,16 +20,22 @@ def choose_scheduling(config: "VllmConfig") -> None:
             "Asynchronous scheduling is turned off: with pipeline parallelism, tokens return to "
             "the first stage by way of the scheduler. The stages still overlap."
         )
-    if scheduling.policy != "priority" and not config.kv_transfer_config:
-        return
-    if scheduling.scheduler_cls in (None, _SYNCHRONOUS, _ASYNCHRONOUS):
-        scheduling.scheduler_cls = _ASYNCHRONOUS if scheduling.async_scheduling else _SYNCHRONOUS
-    elif not issubclass(scheduling.get_scheduler_cls(), resolve_obj_by_qualname(_SYNCHRONOUS)):
-        logger.warning(
-            "With --scheduler-cls %s, priority scheduling can give wrong tokens and the KV pool "
-            "can deadlock. Derive that class from %s.",
-            scheduling.scheduler_cls,
-            _SYNCHRONOUS,
+
+
+def _check_step_size(config: "VllmConfig") -> None:
+    """Refuse the limits under which a step outgrows the buffers, or a request is never served."""
+    scheduling, drafts = config.scheduler_config, config.num_speculative_tokens
+    scheduled, most = scheduling.max_num_scheduled_tokens, scheduling.max_num_batched_tokens
+    least = 1 if scheduling.enable_chunked_prefill else config.model_config.max_model_len
+    if scheduled is not None and not least <= scheduled <= most:
+        raise InputError(
+            f"max_num_scheduled_tokens={scheduled} must be at most max_num_batched_tokens={most}, "
+            f"and at least {least} (1, or max_model_len without chunked prefill)."
+        )
+    if 0 < scheduling.long_prefill_token_threshold <= drafts:
+        raise InputError(
+            f"long_prefill_token_threshold={scheduling.long_prefill_token_threshold} must leave "
+            f"room for a token and its {drafts} drafts."
         )
 
 

@@ -1,8 +1,11 @@
-"""Refuses a bad request in the front end, since an error within a step ends the whole engine."""
+"""Refuses a bad request before a step, since an error within one ends the whole engine."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Set
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+import numpy as np
 from vllm.exceptions import VLLMValidationError
 
 from hpu_attn.errors import InputError
@@ -11,6 +14,7 @@ from hpu_attn.vllm_plugin.translation.params import sampling_params
 
 if TYPE_CHECKING:
     from vllm import SamplingParams
+    from vllm.config import VllmConfig
     from vllm.v1.engine import EngineCoreRequest
 
 _INT64_END = 2**63
@@ -20,30 +24,82 @@ class RequestError(VLLMValidationError, InputError):
     """A request cannot be served. vLLM 0.27 answers a plain ValueError with a 500, not a 400."""
 
 
-def check_request(processor: Any, request: "EngineCoreRequest") -> None:
-    """`processor` is vLLM's input processor, which has just built the request."""
-    config, params = sampler_config_of(processor.vllm_config), request.sampling_params
-    _check_token_ids(request, config.vocab_size, _eos_ids(processor))
+def check_params(params: Any) -> None:
+    """Check what vLLM would ignore or trip over as it builds the request."""
+    if getattr(params, "thinking_token_budget", None) is not None:
+        raise RequestError("hpu_attn does not support thinking_token_budget.")
+    for word in getattr(params, "bad_words", None) or ():
+        if word.isspace():
+            raise RequestError(f"The bad word {word!r} is only white space. Use logit_bias for it.")
+
+
+def check_request(request: Any, config: "VllmConfig", eos_ids: Set[int] = frozenset()) -> None:
+    """`request` is vLLM's, in the front end or in the scheduler."""
+    sampler, params = sampler_config_of(config), request.sampling_params
+    _check_token_ids(request, sampler.vocab_size, eos_ids)
+    length, most = len(request.prompt_token_ids), config.model_config.max_model_len
+    # vLLM stops no request before its min_tokens, so this one would stand still at the limit.
+    if not 0 < length <= most - max(1, params.min_tokens):
+        raise RequestError(
+            f"A prompt of {length} tokens with min_tokens={params.min_tokens} cannot be served. "
+            f"It needs at least one token, and room for its output within max_model_len={most}."
+        )
+    if params.prompt_logprobs is not None and request.resumable:
+        raise RequestError("prompt_logprobs does not work with streaming input. Leave it out.")
     if params.prompt_logprobs is not None and not params.skip_reading_prefix_cache:
         raise RequestError(
             "prompt_logprobs needs every token of the prompt computed. Leave out "
             "skip_reading_prefix_cache=False."
         )
     try:
-        sampling_params(params).check(config)
+        sampling_params(params).check(sampler)
     except InputError as error:
         raise RequestError(str(error)) from None
 
 
-def _eos_ids(processor: Any) -> set[int]:
-    """The ids that vLLM adds to every request's stop ids, from the tokenizer and the model."""
+def check_message(request: "EngineCoreRequest") -> None:
+    """Check that the engine can read the request. One that it cannot ends the thread that reads."""
+    try:
+        _decoder().decode(_encode(request))
+    except msgspec.ValidationError as error:
+        raise RequestError(f"The request has a value of the wrong type. {error}.") from None
+    except (OverflowError, UnicodeError):
+        for part in (request.sampling_params, request):
+            for name, value in msgspec.structs.asdict(part).items():
+                try:
+                    _encode(value)
+                except (OverflowError, UnicodeError):
+                    raise RequestError(
+                        f"{name}={value!a} holds a number of over 64 bits, or text that is not "
+                        "valid Unicode."
+                    ) from None
+        raise
+
+
+def eos_ids_of(processor: Any) -> set[int]:
+    """The ids that vLLM's input processor adds to the stop ids: the tokenizer's and model's."""
     configured = processor.generation_config_fields.get("eos_token_id")
     ids = configured if isinstance(configured, list) else [configured]
     of_tokenizer = getattr(processor.tokenizer, "eos_token_id", None)
     return {id for id in (*ids, of_tokenizer) if id is not None}
 
 
-def _check_token_ids(request: "EngineCoreRequest", vocab_size: int, eos_ids: set[int]) -> None:
+def _encode(value: Any) -> bytes:
+    """An engine in the caller's process takes NumPy's numbers, and any object in `extra_args`."""
+    return msgspec.msgpack.encode(
+        value, enc_hook=lambda x: x.item() if isinstance(x, np.generic) else repr(x)
+    )
+
+
+@cache
+def _decoder() -> Any:
+    from vllm.v1.engine import EngineCoreRequest
+    from vllm.v1.serial_utils import MsgpackDecoder
+
+    return MsgpackDecoder(EngineCoreRequest)
+
+
+def _check_token_ids(request: Any, vocab_size: int, eos_ids: Set[int]) -> None:
     """Check the ids that vLLM checks against the tokenizer, which may be larger, or not at all.
 
     vLLM itself holds `logit_bias` and `logprob_token_ids` to the model's vocabulary.

@@ -1,9 +1,9 @@
-"""Every place where we change vLLM, or torch for it, because it offers no seam."""
+"""Where we change vLLM, or torch for it, because it offers no seam. See also `engine_patches`."""
 
 import logging
 import os
 from collections.abc import Callable, Iterable
-from functools import cache, partial, wraps
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,26 +39,6 @@ def skip_emptying_of_caches() -> None:
     """vLLM empties the accelerator's caches at shutdown, which raises on both of our devices."""
     for name in ("empty_cache", "empty_host_cache"):
         setattr(torch.accelerator, name, lambda: None)
-
-
-@cache
-def check_each_request(check: Callable[[Any, Any], None]) -> None:
-    """Make vLLM's input processor call `check` with itself and each request that it builds.
-
-    The platform's `validate_request` is not told the model, and it runs before vLLM adds the EOS
-    ids and tokenizes the bad words.
-    """
-    from vllm.v1.engine.input_processor import InputProcessor
-
-    process_inputs = InputProcessor.process_inputs
-
-    @wraps(process_inputs)
-    def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
-        request = process_inputs(self, *args, **kwargs)
-        check(self, request)
-        return request
-
-    InputProcessor.process_inputs = checked
 
 
 def make_parameters_plain(model: torch.nn.Module) -> None:

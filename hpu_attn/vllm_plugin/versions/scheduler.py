@@ -7,8 +7,11 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.request_queue import FCFSRequestQueue, RequestQueue, create_request_queue
 from vllm.v1.request import Request, RequestStatus
 
+from hpu_attn.errors import InputError
+from hpu_attn.vllm_plugin.versions.sessions import SessionScheduler
 
-class Scheduler(scheduler.Scheduler):
+
+class Scheduler(SessionScheduler):
     """No block is cached that will not be computed, and the waiting queue always moves."""
 
     skipped_waiting: RequestQueue
@@ -56,13 +59,27 @@ class Scheduler(scheduler.Scheduler):
         in that same step, so the forward pass never fills the block.
         """
         cache = self.kv_cache_manager
-        (block_ids,) = cache.get_block_ids(request.request_id)  # Our layers form one cache group.
-        cache.evict_blocks(set(block_ids[request.num_computed_tokens // self.block_size :]))
+        tables = cache.get_block_ids(request.request_id)
+        for group, table in zip(self.kv_cache_config.kv_cache_groups, tables, strict=True):
+            computed = request.num_computed_tokens // group.kv_cache_spec.block_size
+            cache.evict_blocks(set(table[computed:]))
         super()._preempt_request(request, *args, **kwargs)
 
 
 class AsyncScheduler(Scheduler, async_scheduler.AsyncScheduler):
     """The same corrections, with two steps in flight."""
+
+
+def corrected(chosen: type) -> type:
+    """The class that vLLM or a user has chosen, with our corrections."""
+    if issubclass(chosen, Scheduler):
+        return chosen
+    if not issubclass(chosen, scheduler.Scheduler):
+        raise InputError(
+            f"--scheduler-cls {chosen.__name__} could not end a request that fails. Derive it from "
+            "vllm.v1.core.sched.scheduler.Scheduler."
+        )
+    return type(chosen.__name__, (Scheduler, chosen), {})
 
 
 def _holds_a_load(request: Request) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import compress
 
 import numpy as np
@@ -86,8 +87,13 @@ class PendingOutput(AsyncModelRunnerOutput):
         return runner_output(self._wait(), self._transfers)
 
 
+@dataclass
+class _RunnerOutput(ModelRunnerOutput):
+    failures: dict[str, str] = field(default_factory=dict)  # for `failures.py`
+
+
 def runner_output(output: StepOutput, transfers: KVConnectorOutput | None) -> ModelRunnerOutput:
-    return ModelRunnerOutput(
+    return _RunnerOutput(
         req_ids=output.ids,
         req_id_to_index=dict(zip(output.ids, range(len(output.ids)), strict=True)),
         sampled_token_ids=output.tokens,
@@ -97,6 +103,7 @@ def runner_output(output: StepOutput, transfers: KVConnectorOutput | None) -> Mo
             for id, arrays in output.prompt_logprobs.items()
         },
         kv_connector_output=transfers,
+        failures=output.failures,
     )
 
 

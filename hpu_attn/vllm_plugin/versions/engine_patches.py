@@ -1,0 +1,131 @@
+"""Our changes to vLLM's front end and engine core, which cannot be imported with the platform."""
+
+import threading
+from collections.abc import Callable
+from functools import cache, wraps
+from http import HTTPStatus
+from typing import Any
+
+from vllm.config import SchedulerConfig, VllmConfig
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM, InputStreamError
+from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.engine.llm_engine import LLMEngine
+from vllm.v1.engine.output_processor import RequestOutputCollector
+
+from hpu_attn.engine.sampling import FAILURES, LOGITS_NOT_FINITE
+from hpu_attn.vllm_plugin import metrics
+from hpu_attn.vllm_plugin.translation import controls, validation
+from hpu_attn.vllm_plugin.translation.validation import RequestError
+from hpu_attn.vllm_plugin.versions.scheduler import corrected
+
+ENGINE_DIED = threading.Event()  # vLLM's server returns in the same way as after a signal.
+
+
+def install(config: VllmConfig) -> None:
+    """Patch this process, and every one that unpickles the configuration.
+
+    vLLM calls none of the platform's hooks there before it takes requests.
+    """
+    config.additional_config["hpu_attn_patches"] = _patch_process()
+
+
+class _Patched(str):
+    """A string, since vLLM hashes the configuration as JSON."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _patch_process, ()
+
+
+@cache
+def _patch_process() -> _Patched:
+    _wrap(SchedulerConfig, "get_scheduler_cls", lambda choose, self: corrected(choose(self)))
+    _wrap(InputProcessor, "process_inputs", _process_inputs)
+    _wrap(RequestOutputCollector, "put", _put)
+    _wrap(AsyncLLM, "shutdown", _shutdown)
+    _precede(AsyncLLM, "generate", _check_stream)
+    _precede(InputProcessor, "__init__", _export_metrics)
+    for engine in (AsyncLLM, LLMEngine):
+        _precede(engine, "sleep", controls.check_sleep)
+        _precede(engine, "collective_rpc", controls.check_rpc)
+        _precede(engine, "start_profile", controls.check_profiler)
+        _precede(engine, "stop_profile", controls.check_profiler)
+    return _Patched("installed")
+
+
+def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` gets the method, and then its arguments."""
+    method = getattr(owner, name)
+    setattr(owner, name, wraps(method)(lambda *args, **kwargs: wrapper(method, *args, **kwargs)))
+
+
+def _precede(owner: type, name: str, first: Callable[..., None]) -> None:
+    def both(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        first(*args, **kwargs)
+        return method(*args, **kwargs)
+
+    _wrap(owner, name, both)
+
+
+def _export_metrics(processor: Any, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+    metrics.export(vllm_config)
+
+
+def _process_inputs(process: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    """The platform's `validate_request` sees no model, EOS ids or tokenized bad words."""
+    try:
+        request = process(self, *args, **kwargs)
+    except ValueError as error:  # As for a bad grammar, which vLLM 0.27 answers with a bare 500.
+        if isinstance(error, VLLMValidationError):
+            raise
+        raise RequestError(str(error)) from error
+    validation.check_request(request, self.vllm_config, validation.eos_ids_of(self))
+    validation.check_message(request)
+    return request
+
+
+def _check_stream(
+    engine: AsyncLLM, prompt: Any, sampling_params: Any, request_id: str, **options: Any
+) -> None:
+    """Refuse a bad request now. Its generator first runs after the server has sent a 200."""
+    is_rendered = isinstance(prompt, dict) and "type" in prompt
+    if is_rendered and sampling_params.output_kind == RequestOutputKind.DELTA:
+        checked = {x: options[x] for x in ("priority", "data_parallel_rank") if x in options}
+        process = engine.input_processor.process_inputs
+        process(request_id, prompt, sampling_params, ("generate",), **checked)
+
+
+def _put(put: Callable[..., None], self: Any, output: Any) -> None:
+    """Raise a failed request's cause, which the server would drop.
+
+    For an InputStreamError, `generate` aborts the request's other choices and raises its cause.
+    """
+    for choice in getattr(output, "outputs", ()):
+        if choice.finish_reason == "error" and isinstance(cause := choice.stop_reason, str):
+            is_the_servers = cause == FAILURES[LOGITS_NOT_FINITE]
+            error = _server_error(cause) if is_the_servers else RequestError(cause)
+            return put(self, InputStreamError(error))
+    return put(self, output)
+
+
+def _shutdown(shutdown: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    """Fail the requests that are still open. They would wait for ever, and the server for them."""
+    handler = getattr(self, "output_handler", None)
+    is_first = handler is not None and not getattr(self, "_is_shut_down", False)
+    self._is_shut_down = True
+    if is_first and self.errored:
+        ENGINE_DIED.set()
+    shutdown(self, *args, **kwargs)
+    if handler is not None and is_first and not handler.get_loop().is_closed():
+        error = _server_error("The server is shutting down.", HTTPStatus.SERVICE_UNAVAILABLE)
+        fail_all = self.output_processor.propagate_error
+        handler.get_loop().call_soon_threadsafe(fail_all, InputStreamError(error))
+
+
+def _server_error(message: str, status: HTTPStatus = HTTPStatus.INTERNAL_SERVER_ERROR) -> Exception:
+    from vllm.entrypoints.openai.engine.protocol import GenerationError
+
+    error = GenerationError(message)
+    error.status_code = status
+    return error

@@ -1,0 +1,84 @@
+"""The part of our scheduler for sessions: requests whose input arrives in pieces, as a stream."""
+
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.request import Request, RequestStatus, StreamingUpdate
+
+from hpu_attn.vllm_plugin.versions.failures import FailureScheduler
+
+_IDLE = RequestStatus.WAITING_FOR_STREAMING_REQ
+_READY = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
+
+
+class SessionScheduler(FailureScheduler):
+    """vLLM lets a session keep its blocks and its seat for as long as its client is silent."""
+
+    num_waiting_for_streaming_input: int
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._sessions: set[Request] = set()
+        self._stopped_while_preempted: list[Request] = []
+
+    def add_request(self, request: Request) -> None:
+        super().add_request(request)
+        if request.resumable:
+            self._sessions.add(self.requests[request.request_id])
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        if not self._sessions:
+            return super().schedule(*args, **kwargs)
+        self._end_failed_requests()
+        self._sessions = {session for session in self._sessions if not session.is_finished()}
+        for session in self._sessions:
+            if session.num_output_placeholders:  # A step past a stop token would join its input.
+                session.next_decode_eligible_step = self.current_step + 2
+        seatless = sum(x.status == _IDLE and not x.num_computed_tokens for x in self._sessions)
+        self.num_waiting_for_streaming_input -= seatless
+        output = super().schedule(*args, **kwargs)
+        self.num_waiting_for_streaming_input += seatless
+        has_tokens_left = output.total_num_scheduled_tokens < self.max_num_scheduled_tokens
+        if has_tokens_left and len(self.running) < self.max_num_running_reqs:
+            self._make_room()
+        return output
+
+    def update_from_output(self, *args: Any, **kwargs: Any) -> Any:
+        outputs = super().update_from_output(*args, **kwargs)
+        while self._stopped_while_preempted:  # vLLM may have taken it out of both queues.
+            session = self._stopped_while_preempted.pop()
+            self.waiting.remove_requests([session])
+            self.skipped_waiting.remove_requests([session])
+            self._enqueue_waiting_request(session)
+        return outputs
+
+    def _handle_stopped_request(self, request: Request) -> bool:
+        finished = super()._handle_stopped_request(request)
+        if not finished and not request.num_computed_tokens:
+            self._stopped_while_preempted.append(request)
+        return finished
+
+    def _update_request_as_session(self, session: Request, update: StreamingUpdate) -> None:
+        """The new input replaces the last sampled token, whatever is left in the cache."""
+        has_blocks = session.num_computed_tokens > 0
+        kept = session.num_computed_tokens = session.num_tokens - 1
+        del session.block_hashes[kept // self.hash_block_size :]
+        super()._update_request_as_session(session, update)
+        session.num_computed_tokens = kept if has_blocks else 0
+        session.num_preemptions = 0  # The workers have to get it as a new request.
+        self._check(session)
+
+    def _make_room(self) -> None:
+        """If a request is kept waiting, preempt the session whose last input is the oldest."""
+        if not any(x.status in _READY for x in chain(self.waiting, self.skipped_waiting)):
+            return
+        # One that has its next input will run in its turn, unless nothing else can.
+        states = (_IDLE,) if self.running else (_IDLE, *_READY)
+        if holders := [x for x in self._sessions if x.status in states and x.num_computed_tokens]:
+            session = min(holders, key=attrgetter("arrival_time"))
+            self._free_request_blocks(session)
+            self._inflight_prefills.discard(session)
+            self.reset_preempted_req_ids.add(session.request_id)
+            session.num_computed_tokens = 0

@@ -1,0 +1,112 @@
+"""How `hpu-attn serve` starts and ends, and what reaches another process."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from importlib.metadata import version
+
+import openai
+import psutil
+import pytest
+
+from hpu_attn.cli.main import main
+from tests.servers import Forked, serving, wait_until
+
+LONGEST = 100_000  # No request of so many tokens finishes during a test.
+
+
+@pytest.fixture
+def start(tiny_model):
+    model = tiny_model(max_position_embeddings=LONGEST + 8)
+    arguments = f"{model} --skip-tokenizer-init --dtype float32 --served-model-name tiny"
+    return partial(serving, *arguments.split(), command=None)
+
+
+def complete(server, count, **options):
+    options |= {"model": "tiny", "prompt": [5, 6], "extra_body": {"ignore_eos": True}}
+    return server.client().completions.create(max_tokens=count, **options)
+
+
+def descendants(server, title):
+    family = psutil.Process(server.process.pid).children(recursive=True)
+    return [child for child in family if title in " ".join(child.cmdline())]
+
+
+def wait_for_end(processes):
+    wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in processes), 20)
+
+
+def test_the_version_is_ours_and_vllms(capsys):
+    assert main(["serve", "--version"]) == 0
+    assert capsys.readouterr().out == f"hpu-attn {version('hpu-attn')}\nvllm {version('vllm')}\n"
+
+
+def test_a_model_is_needed(capsys):
+    assert main(["serve", "--device", "cpu"]) == 2
+    assert "serve needs a model" in capsys.readouterr().err
+
+
+def test_sigterm_fails_the_open_requests_and_ends_the_server(start):
+    with ThreadPoolExecutor() as threads, start() as server:
+        [engine] = descendants(server, "EngineCore")
+        whole = threads.submit(complete, server, LONGEST)
+        streamed = threads.submit(list, complete(server, LONGEST, stream=True))
+        wait_until(lambda: server.metric("vllm:num_requests_running") == 2)
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+        for request in (whole, streamed):
+            with pytest.raises(openai.APIError, match="The server is shutting down"):
+                request.result()
+        assert whole.exception().status_code == 503
+        wait_for_end([engine])
+
+
+def test_sigterm_drains_the_open_requests_under_a_shutdown_timeout(start):
+    with start("--shutdown-timeout", "100") as server:
+        stream = complete(server, 300, stream=True, stream_options={"include_usage": True})
+        next(stream)
+        server.process.terminate()
+        *_, last, usage = stream
+        assert (last.choices[0].finish_reason, usage.usage.completion_tokens) == ("length", 300)
+        assert server.process.wait(60) == 0
+
+
+def test_sigterm_in_warm_up_ends_every_rank(start):
+    def warms_up(server):
+        return server.is_up() or "Warming up" in server.log.read_text()
+
+    arguments = ["--graphs", "--tensor-parallel-size", "2", "--max-model-len", "256"]
+    with start(*arguments, until=warms_up) as server:
+        workers = descendants(server, "Worker")
+        assert len(workers) == 2
+        server.process.terminate()
+        assert server.process.wait(60) == 130
+        wait_for_end(workers)
+        assert "Warmed" not in server.log.read_text()
+
+
+def test_the_status_is_1_when_the_engine_dies(start):
+    with start() as server:
+        stream = complete(server, LONGEST, stream=True)
+        next(stream)
+        [engine] = descendants(server, "EngineCore")
+        engine.kill()
+        with pytest.raises(openai.APIError, match="EngineCore"):
+            list(stream)
+        assert server.process.wait(60) == 1
+        assert "Application shutdown complete" in server.log.read_text()
+
+
+def refuse_an_id(config):
+    from vllm import SamplingParams
+    from vllm.v1.engine.input_processor import InputProcessor
+
+    inputs = {"type": "token", "prompt_token_ids": [5, 256]}
+    with pytest.raises(ValueError, match="Token id 256 in prompt"):
+        InputProcessor(config).process_inputs("id", inputs, SamplingParams(), ("generate",))
+
+
+def test_the_check_of_requests_follows_a_configuration_into_another_process(tiny_model):
+    from vllm import EngineArgs
+
+    config = EngineArgs(tiny_model(), skip_tokenizer_init=True).create_engine_config()
+    assert Forked(refuse_an_id, config).wait(300) == 0
