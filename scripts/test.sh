@@ -4,6 +4,7 @@
 # With "--device hpu" it runs only the kernel and graph tests, on the card.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+unset PYTHONDONTWRITEBYTECODE # Or each process that a test starts would compile the same modules.
 scripts/setup.sh dev
 export PATH="$PWD/.venv/bin:$PATH"
 
@@ -32,10 +33,17 @@ fi
 
 ruff check .
 ruff format --check .
-mypy
 lint-imports
 if [[ ${1:-} == quick ]]; then
     set -- -m "not slow" "${@:2}"
 fi
+# mypy uses one core, so it runs beside the tests, and its verdict comes after theirs.
+types=$(mktemp)
+trap 'rm -f "$types"' EXIT
+mypy >"$types" 2>&1 &
+status=0
 # The tests of a file share their engines, so a file stays in one process.
-OMP_NUM_THREADS=1 pytest -n 2 --dist loadfile --no-loadscope-reorder "$@"
+OMP_NUM_THREADS=1 pytest -n 2 --dist loadfile --no-loadscope-reorder "$@" || status=$?
+wait $! || status=$?
+cat "$types"
+exit $status

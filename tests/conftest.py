@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from hpu_attn.settings import IDLE_FLAGS, Settings
+from tests.garbage import FrozenImports
 
 settings.register_profile(
     "seeded",
@@ -53,6 +54,10 @@ def pytest_collection_modifyitems(items):
         if rank(item) < len(SLOW):
             item.add_marker("slow")
     items.sort(key=rank)
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(FrozenImports())
 
 
 def pytest_addoption(parser):

@@ -39,7 +39,11 @@ def build_wheel(folder, **environment):
 
 
 def test_the_wheel_finds_its_profiles_and_kernel_and_generates(tmp_path):
-    wheel, scripts = build_wheel(tmp_path), tmp_path / "venv/bin"
+    # Optimising would take most of this test's time. Every other test runs the optimised kernel.
+    compiler = tmp_path / "c++"
+    compiler.write_text('#!/bin/sh\nexec c++ "$@" -O0\n')
+    compiler.chmod(0o755)
+    wheel, scripts = build_wheel(tmp_path, CXX=str(compiler)), tmp_path / "venv/bin"
     assert "hpu_attn/py.typed" in zipfile.ZipFile(wheel).namelist()
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     run(sys.executable, "-m", "pip", "--python", scripts / "python", "install", "--no-deps", wheel)

@@ -1,7 +1,8 @@
 from scripts import soak
 
 
-def test_a_short_soak_loses_nothing(capsys):
+def test_a_short_soak_loses_nothing(capsys, monkeypatch):
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")  # It saves a second import of vLLM.
     assert soak.main(["--requests", "160"]) == 0
     assert " 0 lost or wrong" in capsys.readouterr().out
 

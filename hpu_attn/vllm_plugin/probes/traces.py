@@ -82,7 +82,8 @@ class TraceReplay:
     def _grow(self) -> list[int]:
         fresh = []
         for request in list(self._running):
-            while request in self._running:
+            # The block manager has work only at a block's first token and at its last.
+            while request.num_tokens % _BLOCK_SIZE < 2 and request in self._running:
                 if (new := self._manager.allocate_slots(request, 1)) is not None:
                     fresh += new.get_block_ids()[0]
                     self._running[request] += new.get_block_ids()[0]
