@@ -12,12 +12,18 @@ _MOST_BLOCKS = 16
 
 
 class Staging:
-    """On the host, blocks are [blocks, layers, 2, block_size, kv_heads, head_size]."""
+    """On the host, blocks are [blocks, layers, 2, block_size, kv_heads, head_size].
+
+    Where layers differ, those are the sizes of the widest. A narrower layer's K or V fills the
+    start of its room, and zeros the rest.
+    """
 
     def __init__(self, caches: Sequence[KVCache]) -> None:
-        layout = self._layout = caches[0].layout
+        layout = self._layout = max((x.layout for x in caches), key=lambda x: x.block_elements)
         self._device = caches[0].device
         self._stored = [tensor for cache in caches for tensor in (cache.key, cache.value)]
+        self._widths = [x.layout.block_elements for x in caches for _ in range(2)]
+        self._is_uniform = len(set(self._widths)) == 1
         self._shape = len(caches), 2, layout.block_size, layout.num_kv_heads, layout.head_size
         block_bytes = len(self._stored) * layout.block_elements * layout.dtype.itemsize
         self._wide = min(max(_RUN_BYTES // block_bytes, 1), _MOST_BLOCKS)
@@ -35,15 +41,16 @@ class Staging:
         for run in self._runs(len(physical)):
             slots, count = self._slots(physical[run]), len(physical[run])
             rows = [stored.index_select(0, slots).view(count, -1) for stored in self._stored]
-            blocks += torch.stack(rows, 1).cpu().view(count, *self._shape).unbind()
+            blocks += self._padded(torch.cat(rows, 1).cpu()).view(count, *self._shape).unbind()
         return blocks
 
     @torch.inference_mode()
     def write(self, physical: Sequence[int], blocks: Tensor) -> None:
         for run in self._runs(len(physical)):
-            slots, staged = self._slots(physical[run]), blocks[run].to(self._layout.device)
-            for stored, rows in zip(self._stored, staged.flatten(1, 2).unbind(1), strict=True):
-                self._device.ops.copy_rows(stored, slots, rows.flatten(0, 1))
+            slots = self._slots(physical[run])
+            staged = self._unpadded(blocks[run]).to(self._layout.device)
+            for stored, rows in zip(self._stored, staged.split(self._widths, 1), strict=True):
+                self._device.ops.copy_rows(stored, slots, rows.reshape(-1, *stored.shape[1:]))
             self._device.runtime.launch()
 
     def warm_up(self) -> None:
@@ -52,6 +59,21 @@ class Staging:
             physical = [self._layout.num_blocks] * count
             self.write(physical, torch.stack(self.read(physical)))
         self._device.runtime.synchronize()
+
+    def _padded(self, packed: Tensor) -> Tensor:
+        """`packed` has a row for each block, with every K and V end to end."""
+        if self._is_uniform:
+            return packed
+        padded = packed.new_zeros(len(packed), len(self._widths), max(self._widths))
+        for room, part in zip(padded.unbind(1), packed.split(self._widths, 1), strict=True):
+            room[:, : part.shape[1]] = part
+        return padded
+
+    def _unpadded(self, blocks: Tensor) -> Tensor:
+        if self._is_uniform:
+            return blocks.flatten(1)
+        rooms = blocks.flatten(3).flatten(1, 2).unbind(1)
+        return torch.cat([room[:, :n] for room, n in zip(rooms, self._widths, strict=True)], 1)
 
     def _runs(self, count: int) -> list[slice]:
         wide = count - count % self._wide
