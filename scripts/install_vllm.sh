@@ -17,4 +17,6 @@ install "setuptools>=77.0.3,<81" setuptools-scm setuptools-rust wheel packaging 
 PATH="$(dirname "$python"):/usr/bin:/bin" VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$version \
     "$python" -m pip wheel --quiet --no-build-isolation --no-deps --no-binary vllm \
     --wheel-dir "$work" "vllm==$version"
-install "$work"/vllm-*.whl
+# vLLM sets no upper bound itself. From 5.15, transformers describes Gemma 4's layers in a way that
+# vLLM 0.26 and 0.27 cannot read.
+install "$work"/vllm-*.whl "transformers<5.15"

@@ -1,6 +1,8 @@
 """Small conveniences over a running engine."""
 
-from tests.models import assert_greedy
+import torch
+
+from tests.models import assert_greedy, reference_logprobs
 
 # Few and small, since tracing takes a while.
 GRAPHS = {
@@ -22,6 +24,17 @@ def greedy(engine, prompts, count):
 
 def check_greedy(engine, model, prompts, count=12):
     assert_greedy(model, prompts, greedy(engine, prompts, count), count)
+
+
+def check_prompt_logprobs(engine, model, prompt):
+    from vllm import SamplingParams
+
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    [result] = engine.llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)
+    rows = zip(prompt[1:], result.prompt_logprobs[1:], strict=True)
+    ours = [row[token].logprob for token, row in rows]
+    expected = reference_logprobs(model, prompt)[range(len(ours)), prompt[1:]]
+    torch.testing.assert_close(torch.tensor(ours), expected, atol=2e-3, rtol=0)
 
 
 def counters(engine):

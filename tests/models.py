@@ -1,6 +1,7 @@
 """Models for the engine tests, and what transformers makes of them."""
 
 import random
+from copy import deepcopy
 from functools import cache
 
 import torch
@@ -34,15 +35,23 @@ TINY = {
 }
 
 
-def save_tiny_model(folder, kind="llama", seed=0, **changes):
-    """Random weights, large enough that attention is far from uniform and its faults show."""
+def save_tiny_model(folder, kind="llama", seed=0, uneven=False, **changes):
+    """Random weights, large enough that attention is far from uniform and its faults show.
+
+    transformers starts norms at one and biases at zero, where one that is left out would not show.
+    With `uneven` they are random too.
+    """
     from transformers import AutoConfig, AutoModelForCausalLM
 
     common = {"vocab_size": VOCABULARY, "initializer_range": 0.25}
     common |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(kind, **(common | TINY[kind] | changes))
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    config = AutoConfig.for_model(kind, **deepcopy(common | TINY.get(kind, _LLAMA) | changes))
+    model = AutoModelForCausalLM.from_config(config)
+    for weight in model.parameters():
+        if uneven and weight.dim() == 1:
+            weight.data += torch.randn_like(weight) / 4
+    model.save_pretrained(folder)
     return str(folder)
 
 
@@ -55,9 +64,11 @@ def random_prompts(lengths, shared=0, seed=0):
 
 @cache
 def reference_model(model):
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    options = {"dtype": torch.float32, "attn_implementation": "eager"}  # SDPA has no softcap.
+    # SDPA has no softcap, and Falcon's eager attention adds its ALiBi twice.
+    attention = "sdpa" if AutoConfig.from_pretrained(model).model_type == "falcon" else "eager"
+    options = {"dtype": torch.float32, "attn_implementation": attention}
     return AutoModelForCausalLM.from_pretrained(model, **options).eval()
 
 
@@ -74,5 +85,9 @@ def assert_greedy(model, prompts, outputs, count):
     """
     for prompt, output in zip(prompts, outputs, strict=True):
         assert len(output) == count
-        best = reference_logprobs(model, prompt + output[:-1]).argmax(-1)
-        assert output == best[len(prompt) - 1 :].tolist()
+        assert output == _likeliest(model, (*prompt, *output[:-1]))[len(prompt) - 1 :]
+
+
+@cache
+def _likeliest(model, tokens):
+    return reference_logprobs(model, list(tokens)).argmax(-1).tolist()

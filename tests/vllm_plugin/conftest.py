@@ -1,6 +1,5 @@
 import os
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from unittest.mock import patch
 
 import pytest
@@ -33,12 +32,22 @@ def _platform():
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """Gives the folder of a random model; see `save_tiny_model`."""
+    folders = {}
 
-    @cache
     def folder(kind="llama", **changes):
-        return save_tiny_model(tmp_path_factory.mktemp(kind), kind, **changes)
+        if (key := repr((kind, changes))) not in folders:
+            folders[key] = save_tiny_model(tmp_path_factory.mktemp(kind), kind, **changes)
+        return folders[key]
 
     return folder
+
+
+def _leave_no_process_group(failure, *_):
+    """An engine that fails to start keeps its groups, and later workers would inherit them."""
+    if failure and torch.distributed.is_initialized():
+        from vllm.distributed import cleanup_dist_env_and_memory
+
+        cleanup_dist_env_and_memory()
 
 
 @pytest.fixture(scope="session")
@@ -57,6 +66,7 @@ def engine():
         if ranks > 1:  # OpenMP's threads do not survive a fork, so workers must not ask for them.
             restore.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
+        restore.push(_leave_no_process_group)
         with (
             restore,
             patch.dict(os.environ, flags),

@@ -1,16 +1,16 @@
 """Each kind of attention, through vLLM, against transformers."""
 
 import pytest
-import torch
 
-from tests.engines import GRAPHS_ON_DEMAND, check_greedy, counters, vllm_metric
-from tests.models import (
-    GPT2,
-    SMOLLM2,
-    TINY,
-    random_prompts,
-    reference_logprobs,
+from tests.engines import (
+    GRAPHS_ON_DEMAND,
+    check_greedy,
+    check_prompt_logprobs,
+    counters,
+    vllm_metric,
 )
+from tests.families import FAMILIES
+from tests.models import GPT2, SMOLLM2, TINY, random_prompts
 
 STORY = (
     "The lighthouse keeper climbed the stairs every evening at dusk, trimmed the wick, wound the "
@@ -57,16 +57,31 @@ def test_real_models_match_transformers_under_caching_chunking_and_preemption(
 )
 @pytest.mark.parametrize("kind", TINY)
 def test_architectures_match_transformers(engine, tiny_model, kind, flags):
-    from vllm import SamplingParams
+    check_model(engine, tiny_model(kind), flags)
 
-    model, prompts = tiny_model(kind), random_prompts([1, 9, 50, 23], shared=17)
-    with engine(model, flags) as running:
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_dense_families_match_transformers(engine, tiny_model, family):
+    kind, changes = FAMILIES[family]
+    check_model(engine, tiny_model(kind, uneven=True, **changes))
+
+
+# Granite and Gemma 3 have scales of their own, which vLLM sets only in the forward pass.
+@pytest.mark.parametrize(
+    ("kind", "changes", "flags"),
+    [
+        ("llama", {}, {}),
+        (*FAMILIES["Gemma 3"], {}),
+        ("granite", FAMILIES["Granite"][1] | {"logits_scaling": 1.0}, GRAPHS_ON_DEMAND),
+    ],
+    ids=["llama", "gemma3", "granite-graphs"],
+)
+def test_models_run_by_transformers_code_match_it(engine, tiny_model, kind, changes, flags):
+    check_model(engine, tiny_model(kind, **changes), flags, model_impl="transformers")
+
+
+def check_model(engine, model, flags=(), **arguments):
+    prompts = random_prompts([1, 9, 50, 23], shared=17)
+    with engine(model, flags, **arguments) as running:
         check_greedy(running, model, prompts, 16)
-        params = SamplingParams(max_tokens=1, prompt_logprobs=0)
-        [result] = running.llm.generate({"prompt_token_ids": prompts[2]}, params, use_tqdm=False)
-    ours = [
-        row[token].logprob
-        for token, row in zip(prompts[2][1:], result.prompt_logprobs[1:], strict=True)
-    ]
-    expected = reference_logprobs(model, prompts[2])[range(len(ours)), prompts[2][1:]]
-    torch.testing.assert_close(torch.tensor(ours), expected, atol=2e-3, rtol=0)
+        check_prompt_logprobs(running, model, prompts[2])

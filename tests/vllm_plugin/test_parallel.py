@@ -33,3 +33,21 @@ def test_ranks_agree_and_give_one_processs_tokens(
     # Equal counts of steps by path, blocks read, padding and copies.
     assert all(report["counters"] == reports[0]["counters"] for report in reports)
     assert (reports[0]["counters"]["block_copies"] > 0) == bool(flags)
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "fused"),
+    [
+        # MiMo is Qwen2 with the last norm moved to the LM head, so no all-reduce may move there.
+        ("qwen2", {"hf_overrides": {"architectures": ["MiMoForCausalLM"]}}, [2, 2]),
+        ("llama", {"model_impl": "transformers", "pipeline_parallel_size": 2}, [0] * 4),
+    ],
+    ids=["mimo", "transformers"],
+)
+def test_a_model_that_only_resembles_a_known_one_keeps_its_all_reduces(
+    engine, tiny_model, kind, arguments, fused
+):
+    model = tiny_model(kind)
+    with engine(model, tensor_parallel_size=2, **arguments) as running:
+        check_greedy(running, model, PROMPTS[:3], 6)
+        assert [report["fused_all_reduces"] for report in running.reports()] == fused

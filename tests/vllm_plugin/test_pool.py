@@ -8,6 +8,7 @@ import pytest
 from hpu_attn.errors import InputError
 from hpu_attn.pool.keys import block_hashes, first_parent
 from tests.engines import GRAPHS, counters, greedy, vllm_metric
+from tests.families import FAMILIES
 from tests.models import assert_greedy, random_prompts, reference_logprobs
 from tests.pool.pooled import computed, entry_files, flip_last_byte, pool
 from tests.redis_server import RedisServer
@@ -42,6 +43,15 @@ def test_a_second_engine_skips_the_prefill(engine, tiny_model, url):
             "store_errors": 0,
             "entry_errors": 0,
         }
+
+
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_layers_with_different_kv_heads_are_loaded(engine, tiny_model, tmp_path, layerwise):
+    kind, changes = FAMILIES["Gemma 4"]
+    model, arguments = tiny_model(kind, **changes), pool(f"file://{tmp_path}?layerwise={layerwise}")
+    for expected in (43, 3):
+        with engine(model, **arguments) as running:
+            assert computed(running, model, [LONG], 5) == expected
 
 
 @pytest.mark.parametrize(("tp", "pp", "layerwise"), [(2, 1, False), (1, 2, True), (2, 2, False)])

@@ -48,23 +48,6 @@ def test_a_missing_feature_is_refused_at_start_up(
         EngineArgs(tiny_model(), skip_tokenizer_init=True, **arguments).create_engine_config()
 
 
-@pytest.mark.parametrize(
-    ("kind", "architecture", "message"),
-    [
-        ("deepseek_v2", "DeepseekV2ForCausalLM", "MLA"),
-        ("whisper", "WhisperForConditionalGeneration", "multimodal"),
-        ("bert", "BertModel", "encoder"),
-    ],
-)
-def test_a_missing_kind_of_model_is_refused_at_start_up(tmp_path, kind, architecture, message):
-    from transformers import AutoConfig
-    from vllm import EngineArgs
-
-    AutoConfig.for_model(kind, architectures=[architecture]).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=f"hpu_attn does not support.*{message}"):
-        EngineArgs(str(tmp_path), skip_tokenizer_init=True).create_engine_config()
-
-
 def test_another_attention_backend_is_refused():
     from vllm.platforms import current_platform
     from vllm.v1.attention.backends.registry import AttentionBackendEnum

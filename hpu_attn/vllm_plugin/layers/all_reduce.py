@@ -42,12 +42,13 @@ def fuse_all_reduces(model: nn.Module, across_layers: bool) -> int:
     """
     if get_tp_group().world_size == 1:
         return 0
-    body, known = getattr(model, "model", None), _pre_norm_layers()
+    body, known = getattr(model, "model", None), _pre_norm_stacks()
     # Not a subclass, which may do more between the two.
-    if not (layers := [x for x in getattr(body, "layers", ()) if type(x) in known]):
+    if not (layers := [x for x in getattr(body, "layers", ()) if type(x) in known.values()]):
         return 0
     sites = [(layer.self_attn.o_proj, layer, "post_attention_layernorm") for layer in layers]
-    if across_layers:
+    # Another body may read a layer's output itself, as MiMo's does instead of calling its norm.
+    if across_layers and type(body) in known:
         sites += [(one.mlp.down_proj, after, "input_layernorm") for one, after in pairwise(layers)]
         if get_pp_group().is_last_rank:
             sites.append((layers[-1].mlp.down_proj, body, "norm"))
@@ -68,13 +69,13 @@ def copy_summed_embeddings(model: nn.Module) -> None:
             module.register_forward_hook(lambda module, inputs, output: output.clone())
 
 
-def _pre_norm_layers() -> tuple[type, ...]:
-    """Those that are known to pass each projection straight to the next norm, with the residual."""
+def _pre_norm_stacks() -> dict[type, type]:
+    """The bodies, with their layers, that pass each projection straight to the next norm."""
     from vllm.model_executor.models import llama, mistral, qwen2, qwen3
 
-    return (
-        llama.LlamaDecoderLayer,
-        mistral.MistralDecoderLayer,
-        qwen2.Qwen2DecoderLayer,
-        qwen3.Qwen3DecoderLayer,
-    )
+    return {
+        llama.LlamaModel: llama.LlamaDecoderLayer,
+        mistral.MistralModel: mistral.MistralDecoderLayer,
+        qwen2.Qwen2Model: qwen2.Qwen2DecoderLayer,
+        qwen3.Qwen3Model: qwen3.Qwen3DecoderLayer,
+    }

@@ -17,71 +17,127 @@ from hpu_attn.device.hpu_layers import has_fused_layers
 from hpu_attn.engine.model import Activations, AttentionLayer, Metadata
 from hpu_attn.engine.options import Options
 from hpu_attn.errors import InputError
+from hpu_attn.vllm_plugin.layers import transformers_code
 from hpu_attn.vllm_plugin.layers.all_reduce import copy_summed_embeddings, fuse_all_reduces
 from hpu_attn.vllm_plugin.layers.fused import register_fused_layers
 from hpu_attn.vllm_plugin.layers.linears import pack_linears
+from hpu_attn.vllm_plugin.layers.trial import (
+    TRIAL_TOKENS,
+    attention_without_caches,
+    refusing_by_name,
+)
 from hpu_attn.vllm_plugin.versions import patches
+from hpu_attn.vllm_plugin.versions.models import leave_transformers_classes_alone
 
 
 class VllmModel:
     def __init__(self, config: VllmConfig, options: Options) -> None:
-        """Load this rank's weights, and adapt the layers to the device."""
+        """Load this rank's weights, adapt the layers to the device, and try the result."""
         device, self._config = options.device, config
         self.dtype, self._where = config.model_config.dtype, device.torch_device
         if has_fused_layers(self._where):
             register_fused_layers()
-        with set_current_vllm_config(config):
-            self.module: Any = get_model(vllm_config=config)
-        self.layers: Mapping[str, AttentionLayer] = _attention_layers(config)
-        patches.make_parameters_plain(self.module)
         compile_regions = device.graphs.compile_regions if options.graphs else None
-        self.fused_all_reduces = fuse_all_reduces(self.module, across_layers=not compile_regions)
-        if not options.graphs:  # A packed weight cannot be traced.
-            pack_linears(self.module, device)
-        if compile_regions and options.settings.compile_by_layer:
-            for attention in _attentions(self.module):
+        with refusing_by_name(config.model_config.architectures[0]):
+            self.module: Any = _load(config, options.graphs)
+            attentions = _checked_attentions(config)
+            patches.make_parameters_plain(self.module)
+            self.fused_all_reduces = fuse_all_reduces(self.module, not compile_regions)
+            if not options.graphs:  # A packed weight cannot be traced.
+                pack_linears(self.module, device)
+            with attention_without_caches(attentions):
+                self._tried = self._trial()
+        _check_ranks_for_the_pool(config, self.module)
+        transformers_code.take_scales(attentions.values())
+        self.layers: Mapping[str, AttentionLayer] = {
+            name: attention.impl.layer for name, attention in attentions.items()
+        }
+        regions = _regions(self.module) if options.settings.compile_by_layer else []
+        if compile_regions and regions:
+            for attention in attentions.values():
                 patches.bypass_lookup_by_name(attention)
-            compile_regions(_regions(self.module))
+            compile_regions(regions)
         elif compile_regions:
             copy_summed_embeddings(self.module)
         device.runtime.synchronize()
 
     def buffers(self, tokens: int) -> tuple[Activations, Activations]:
-        def between_stages() -> Activations:
-            return self.module.make_empty_intermediate_tensors(
-                tokens, self.dtype, self._where
-            ).tensors
-
-        received = {} if get_pp_group().is_first_rank else between_stages()
         if not get_pp_group().is_last_rank:
-            return received, between_stages()
-        # Some models project their last hidden states to the size of the embedding.
-        head = getattr(self.module, "lm_head", None)
-        width = getattr(head, "embedding_dim", self._config.model_config.get_hidden_size())
-        hidden_states = torch.zeros(tokens, width, dtype=self.dtype, device=self._where)
-        return received, {"hidden_states": hidden_states}
+            return self._received(tokens), self._between_stages(tokens)
+        # As in the trial: some models project their last hidden states to another size.
+        tried = self._tried["hidden_states"]
+        hidden_states = torch.zeros(tokens, *tried.shape[1:], dtype=tried.dtype, device=self._where)
+        return self._received(tokens), {"hidden_states": hidden_states}
 
     def forward(
-        self, ids: Tensor, positions: Tensor, received: Activations, metadata: Metadata
+        self, ids: Tensor, positions: Tensor, received: Activations, metadata: Metadata | None
     ) -> Activations:
         with set_forward_context(metadata, self._config):
             output = self.module(
                 input_ids=None if received else ids,
                 positions=positions,
                 intermediate_tensors=IntermediateTensors(received) if received else None,
+                inputs_embeds=None,
             )
         return {"hidden_states": output} if isinstance(output, Tensor) else output.tensors
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         return self.module.compute_logits(hidden_states)
 
+    def _received(self, tokens: int) -> Activations:
+        return {} if get_pp_group().is_first_rank else self._between_stages(tokens)
 
-def _attention_layers(config: VllmConfig) -> dict[str, AttentionLayer]:
+    def _between_stages(self, tokens: int) -> Activations:
+        return self.module.make_empty_intermediate_tensors(tokens, self.dtype, self._where).tensors
+
+    @torch.inference_mode()
+    def _trial(self) -> Activations:
+        """Run a few tokens through this stage, and check that its results fit what follows."""
+        numbers = torch.arange(TRIAL_TOKENS).to(self._where)
+        results = self.forward(numbers, numbers, self._received(TRIAL_TOKENS), None)
+        if get_pp_group().is_last_rank:
+            given = {"logits": self.logits(results["hidden_states"])}
+            needed = {"logits": [TRIAL_TOKENS, self._config.model_config.get_vocab_size()]}
+        else:
+            given = results
+            needed = {name: [*x.shape] for name, x in self._between_stages(TRIAL_TOKENS).items()}
+        for name, shape in needed.items():
+            if (found := [*given[name].shape]) != shape:
+                raise InputError(f"It gives {name} of shape {found}, where {shape} is needed.")
+        return results
+
+
+def _load(config: VllmConfig, graphs: bool) -> nn.Module:
+    with set_current_vllm_config(config):
+        if not config.model_config.using_transformers_backend():
+            return get_model(vllm_config=config)
+        leave_transformers_classes_alone()
+        model = get_model(vllm_config=config)
+    transformers_code.complete_lm_head(model)
+    if graphs:
+        transformers_code.check_rope_for_graphs(model)
+    return model
+
+
+def _checked_attentions(config: VllmConfig) -> dict[str, Any]:
     layers = get_layers_from_vllm_config(config, AttentionLayerBase)
     for name, layer in layers.items():
         if type(layer) is not Attention or layer.head_size_v != layer.head_size:
             raise InputError(f"hpu_attn does not support the {type(layer).__name__} in {name}.")
-    return {name: layer.impl.layer for name, layer in layers.items()}
+    return layers
+
+
+def _check_ranks_for_the_pool(config: VllmConfig, model: nn.Module) -> None:
+    """The pool takes tensor ranks beyond the configuration's KV heads for copies of the others."""
+    named = config.model_config.get_total_num_kv_heads()
+    if config.kv_transfer_config and config.parallel_config.tensor_parallel_size > named:
+        most = max(getattr(module, "total_num_kv_heads", 0) for module in model.modules())
+        if most > named:
+            raise InputError(
+                f"{config.model_config.architectures[0]} has up to {most} KV heads in a layer, but "
+                f"its configuration names {named}, so the KV pool would mix up the ranks. Use "
+                f"--tensor-parallel-size {named}, or no pool."
+            )
 
 
 def _attentions(module: nn.Module) -> list[Any]:
@@ -92,6 +148,7 @@ def _regions(model: nn.Module) -> list[nn.Module]:
     """Each layer of the stack, and the modules beside it, such as the embedding and the last norm.
 
     Layers share their graphs, so a bucket traces one or two of them and not the whole stack.
+    A model of transformers' has none, since vLLM keeps its Attention layers outside the stack.
     """
 
     def is_stack(module: nn.Module) -> bool:

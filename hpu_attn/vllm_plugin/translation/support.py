@@ -8,12 +8,38 @@ from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.translation import pool
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
 
 FP8_CACHE_DTYPES = ("fp8", "fp8_e4m3")
 
 
+def check_model(model: "ModelConfig") -> None:
+    name = model.architectures[0]
+    if kinds := [kind for kind, found in _kinds_of_model(model) if found]:
+        raise InputError(
+            f"hpu_attn does not support {'; '.join(kinds)}, so it cannot serve {name}. "
+            "Serve a dense, decoder-only text model; docs/models.md lists those that are tested."
+        )
+    if model.quantization:
+        raise InputError(
+            f"hpu_attn does not support weight quantization ({model.quantization}): FP8 and other "
+            f"quantized weights are not served yet. Serve an unquantized checkpoint of {name} "
+            "without --quantization. For an FP8 cache, use --kv-cache-dtype fp8."
+        )
+
+
+def _kinds_of_model(model: "ModelConfig") -> Iterator[tuple[str, object]]:
+    """Each kind that we cannot serve, and whether the model is of it."""
+    yield "MLA (multi-head latent attention)", model.is_deepseek_mla
+    yield "multimodal models", model.is_multimodal_model
+    yield "encoder-decoder models", model.is_encoder_decoder
+    yield f"encoder or {model.runner_type} models", model.runner_type != "generate"
+    yield "state-space or hybrid models", model.is_hybrid or model.is_attention_free
+    yield "mixture-of-experts models", model.is_moe
+
+
 def check_config(config: "VllmConfig") -> None:
+    check_model(config.model_config)
     if missing := [name for name, asked in _features(config) if asked]:
         raise InputError(f"hpu_attn does not support {'; '.join(missing)}.")
 
@@ -22,13 +48,6 @@ def _features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
     """Each feature that we lack, and whether the configuration asks for it."""
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     yield "LoRA (--enable-lora)", config.lora_config
-    yield "MLA (multi-head latent attention)", model.is_deepseek_mla
-    yield "multimodal models", model.is_multimodal_model
-    yield "encoder-decoder models", model.is_encoder_decoder
-    yield f"encoder or {model.runner_type} models", model.runner_type != "generate"
-    yield "state-space or hybrid models", model.is_hybrid or model.is_attention_free
-    yield "mixture-of-experts models", model.is_moe
-    yield f"weight quantization ({model.quantization})", model.quantization
     yield "prompt embeddings (--enable-prompt-embeds)", model.enable_prompt_embeds
     yield "sleep mode (--enable-sleep-mode)", model.enable_sleep_mode
     custom = model.logits_processors or entry_points(group="vllm.logits_processors")

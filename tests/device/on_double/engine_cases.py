@@ -123,6 +123,19 @@ if not machine.lazy:
             assert machine.calls["compile"] - before == 4 + 3
 
 
+def test_a_model_run_by_transformers_code_is_held_in_graphs(tmp_path):
+    model = save_tiny_model(tmp_path, "starcoder2", num_hidden_layers=1)
+    options = {"dtype": "float32", "kv_cache_memory_bytes": 2**18, "model_impl": "transformers"}
+    with engine_on_double(model, {"VLLM_SKIP_WARMUP": "true"}, **options) as (engine, _):
+        check_greedy(engine, model, random_prompts([9]), count=1)
+        before = machine.calls.copy()
+        check_greedy(engine, model, random_prompts([9], seed=1), count=1)
+        served = machine.calls - before
+    # The prompt's write, the whole model, the sampler and its token's write.
+    assert served["replay" if machine.lazy else "compiled_run"] == 4
+    assert served["capture"] == served["compile"] == 0
+
+
 def test_the_cache_takes_what_the_profiling_run_leaves(model, monkeypatch):
     peaks, measure = [], DEVICE.memory.peak
     monkeypatch.setattr(DEVICE.memory, "peak", lambda run: peaks.append(measure(run)) or peaks[0])

@@ -1,7 +1,5 @@
 """vLLM's norms and rotary embeddings on the runtime's fused operators."""
 
-from unittest.mock import patch
-
 import pytest
 import torch
 from habana_frameworks import machine
@@ -21,36 +19,18 @@ MODELS = {
     "llama3": ("llama", _LLAMA | {"rope_parameters": _SCALED | _LLAMA3}, 5, 4),
     "yarn": ("llama", _LLAMA | {"rope_parameters": _SCALED | {"rope_type": "yarn"}}, 5, 4),
     "longrope": ("llama", _LLAMA | {"rope_parameters": _SCALED | _LONGROPE}, 5, 0),
-    "partial GPT-J": ("gptj", models.TINY["gpt2"] | {"rotary_dim": 8}, 0, 4),
+    "partial GPT-J": ("gptj", {"rotary_dim": 8}, 0, 4),
     "partial NeoX": ("gpt_neox", _LLAMA | {"rotary_pct": 0.5}, 0, 4),
     "a norm for each head": ("qwen3", _LLAMA | {"head_dim": 16}, 9, 4),
     "Gemma's norm": ("gemma2", models.TINY["gemma2"], 9, 4),
 }
 
 
-def save_with_uneven_norms(folder, kind, config):
-    """transformers starts every norm at one, where a weight that is left out would not show."""
-    with patch.dict(models.TINY, {kind: config}):
-        model = models.reference_model(models.save_tiny_model(folder / "even", kind))
-    for name, weight in model.named_parameters():
-        if name.endswith("norm.weight"):
-            weight.data += torch.randn_like(weight) / 4
-    model.save_pretrained(folder / "uneven")
-    return str(folder / "uneven")
-
-
-@pytest.fixture
-def _quick_start(monkeypatch):
-    """vLLM would start a process to inspect each kind of model."""
-    monkeypatch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda f: f())
-
-
 # Compiling takes seconds, so it is done for the kinds of layer that no other case compiles.
 @pytest.mark.parametrize("name", MODELS if machine.lazy else ["partial GPT-J", "Gemma's norm"])
-@pytest.mark.usefixtures("_quick_start")
 def test_fused_layers_give_the_tokens_of_transformers(tmp_path, name):
     kind, config, norms, rotations = MODELS[name]
-    model = save_with_uneven_norms(tmp_path, kind, config)
+    model = models.save_tiny_model(tmp_path, kind, uneven=True, **config)
     flags, prompts = {"VLLM_SKIP_WARMUP": "true"}, models.random_prompts([29])
     options = {"dtype": "float32", "kv_cache_memory_bytes": 2**18}
     count = 12 if machine.lazy else 1

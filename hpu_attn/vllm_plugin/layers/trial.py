@@ -1,0 +1,53 @@
+"""One short forward pass at start-up, so that no model fails at its first request instead."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from hpu_attn.errors import InputError
+
+TRIAL_TOKENS = 2
+
+
+@contextmanager
+def refusing_by_name(architecture: str) -> Iterator[None]:
+    """Turn whatever stops a model from loading or running into a refusal of that model."""
+    try:
+        yield
+    except (OSError, MemoryError):  # These are about the machine.
+        raise
+    except InputError as error:
+        raise InputError(
+            f"{architecture} cannot be served. {error} See docs/models.md for what is served."
+        ) from error
+    except Exception as error:
+        raise InputError(
+            f"{architecture} cannot be served: vLLM's code for it raised {error!r}. "
+            "Try the other --model-impl, vllm or transformers."
+        ) from error
+
+
+@contextmanager
+def attention_without_caches(attentions: Mapping[str, Any]) -> Iterator[None]:
+    """Within it each of vLLM's Attention layers checks its inputs and gives zeros."""
+    calls: Counter[str] = Counter()
+
+    def attend(name: str, layer: Any, *tensors: Tensor, output: Tensor, **others: Any) -> Tensor:
+        calls[name] += 1
+        if calls[name] > 1:  # The second call would overwrite the first one's keys and values.
+            raise InputError(f"It calls {name} twice in one forward pass.")
+        if any(x is None or len(x) != TRIAL_TOKENS for x in tensors[:3]):
+            raise InputError(f"It does not give {name} one query, key and value for each token.")
+        return output.zero_()
+
+    for name, attention in attentions.items():
+        attention.impl.forward = partial(attend, name)
+    try:
+        yield
+    finally:
+        for attention in attentions.values():
+            del attention.impl.forward

@@ -1,0 +1,91 @@
+"""Patches of how vLLM reads a model's configuration and finds its code."""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from importlib.metadata import version
+from typing import Any
+
+from hpu_attn.errors import InputError
+
+
+@cache
+def check_each_model(check: Callable[[Any], None]) -> None:
+    """Make vLLM call `check` with each ModelConfig, before it derives anything from it.
+
+    The platform's own hook comes after vLLM has set up the model's quantization and kernels, which
+    can fail first and name another cause.
+    """
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP
+
+    create = EngineArgs.create_model_config
+
+    @wraps(create)
+    def checked(arguments: Any) -> Any:
+        try:
+            model = create(arguments)
+        except _ClassImportError as error:
+            raise InputError(str(error)) from error
+        except RuntimeError as error:
+            # By its name, since older releases of transformers lack the class.
+            if type(error).__name__ != "AmbiguousGlobalPerLayerAttributeError":
+                raise
+            raise InputError(
+                f"{arguments.model} cannot be served: transformers {version('transformers')} gives "
+                f"its sizes layer by layer, which vLLM {version('vllm')} cannot read. Install "
+                "'transformers<5.15', and use a config.json without per_layer_config."
+            ) from error
+        check(model)
+        return model
+
+    EngineArgs.create_model_config = checked
+    _inspect_models_in_this_process()
+    # All that this entry does is to force one of the GPU's attention backends.
+    MODELS_CONFIG_MAP.pop("Gemma4ForCausalLM", None)
+
+
+def leave_transformers_classes_alone() -> None:
+    """vLLM would change them for its own compiler, which we do not use.
+
+    transformers could then no longer run a model of that class in this process.
+    """
+    from vllm.model_executor.models.transformers.base import Base
+
+    Base._decorate_for_torch_compile = lambda self, **arguments: None
+
+
+class _ClassImportError(Exception):
+    """It is no ValueError, which pydantic would bury in a report on all of the arguments."""
+
+
+def _inspect_models_in_this_process() -> None:
+    """vLLM imports a model's class in a new process, to keep CUDA out of this one.
+
+    That costs a second import of vLLM, and the cause of a failure reaches only the log.
+    """
+    from vllm.model_executor.models import registry
+
+    @cache
+    def inspect(architecture: str, model: Any) -> Any:
+        try:
+            return model.inspect_model_cls()
+        except ImportError as error:
+            raise _ClassImportError(_why_not_imported(architecture, error)) from error
+
+    registry._run_in_subprocess = lambda function: function()
+    registry._try_inspect_model_cls = inspect
+
+
+def _why_not_imported(architecture: str, error: ImportError) -> str:
+    from vllm.model_executor.models.registry import _MULTIMODAL_MODELS
+
+    cause = " ".join(str(error).split()).rstrip(".")
+    if architecture in _MULTIMODAL_MODELS:  # Installing torchvision would not help.
+        return (
+            f"hpu_attn does not support multimodal models, such as {architecture} ({cause}). "
+            "Serve a checkpoint of its text model alone."
+        )
+    return (
+        f"{architecture} cannot be served, since vLLM cannot import its code: {cause}. "
+        "Install what is missing, or try --model-impl transformers."
+    )

@@ -1,0 +1,150 @@
+"""A model that cannot be served is refused at start-up, by its name and with a way out."""
+
+import logging
+import sys
+from contextlib import closing
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from hpu_attn.errors import InputError
+from tests.engines import GRAPHS_ON_DEMAND
+from tests.families import FAMILIES
+from tests.pool.pooled import pool
+
+
+def configure(folder, **arguments):
+    from vllm import EngineArgs
+
+    return EngineArgs(str(folder), skip_tokenizer_init=True, **arguments).create_engine_config()
+
+
+def save_config(folder, kind, architecture, **changes):
+    from transformers import AutoConfig
+
+    AutoConfig.for_model(kind, architectures=[architecture], **changes).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("kind", "architecture", "message"),
+    [
+        ("deepseek_v2", "DeepseekV2ForCausalLM", "MLA"),
+        ("whisper", "WhisperForConditionalGeneration", "multimodal"),
+        ("gemma3", "Gemma3ForConditionalGeneration", "multimodal"),  # It imports torchvision.
+        ("bert", "BertModel", "encoder"),
+        ("mamba", "MambaForCausalLM", "state-space"),
+        ("mixtral", "MixtralForCausalLM", "mixture-of-experts"),
+    ],
+)
+def test_a_missing_kind_of_model(tmp_path, kind, architecture, message):
+    with pytest.raises(InputError, match=f"not support.*{message}.*{architecture}.*Serve a"):
+        configure(save_config(tmp_path, kind, architecture))
+
+
+def test_a_model_whose_code_needs_a_missing_package(tmp_path, monkeypatch):
+    from vllm import ModelRegistry
+
+    (tmp_path / "needy_model.py").write_text("import torchvision")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "torchvision", None)
+    monkeypatch.setattr(ModelRegistry, "models", dict(ModelRegistry.models))
+    ModelRegistry.register_model("NeedyForCausalLM", "needy_model:NeedyForCausalLM")
+    with pytest.raises(InputError, match=r"NeedyForCausalLM .*torchvision.* Install"):
+        configure(save_config(tmp_path, "llama", "NeedyForCausalLM"))
+
+
+def test_sizes_by_layer_as_later_releases_of_transformers_give_them(tmp_path):
+    by_layer = {"per_layer_config": {1: {"head_dim": 64}}}
+    with pytest.raises(InputError, match=rf"{tmp_path} .*Install 'transformers<5\.15'"):
+        configure(save_config(tmp_path, "llama", "LlamaForCausalLM", **by_layer))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"quantization": "inc"},
+        {"quantization": "inc", "kv_cache_dtype": "fp8_inc"},
+        {"hf_overrides": {"quantization_config": {"quant_method": "fp8"}}},
+    ],
+)
+def test_quantized_weights(tiny_model, arguments):
+    with pytest.raises(InputError, match=r"not served yet.*LlamaForCausalLM.*--kv-cache-dtype fp8"):
+        configure(tiny_model(), **arguments)
+
+
+def twice(forward):
+    return lambda *args, **kwargs: (forward(*args, **kwargs), forward(*args, **kwargs))[1]
+
+
+@pytest.mark.parametrize(
+    ("target", "change", "message"),
+    [
+        (
+            "LlamaMLP.forward",
+            lambda _: lambda self, x: torch.ops._C.a_gpu_kernel(x),
+            "a_gpu_kernel.*--model-impl",
+        ),
+        ("LlamaAttention.forward", twice, r"calls model\.layers\.0\.self_attn\.attn twice"),
+        (
+            "LlamaAttention.forward",
+            lambda _: lambda self, positions, hidden_states: self.attn(*[hidden_states] * 3),
+            "one query, key and value for each token",
+        ),
+        (
+            "LlamaForCausalLM.compute_logits",
+            lambda logits: lambda *args: logits(*args)[:, :100],
+            r"logits of shape \[2, 100\], where \[2, 256\]",
+        ),
+    ],
+    ids=["missing kernel", "attends twice", "other heads", "other vocabulary"],
+)
+def test_a_model_that_would_fail_in_its_first_step(
+    engine, tiny_model, monkeypatch, target, change, message
+):
+    from vllm.model_executor.models import llama
+
+    kind, method = target.split(".")
+    owner = getattr(llama, kind)
+    monkeypatch.setattr(owner, method, change(getattr(owner, method)))
+    with pytest.raises(InputError, match=f"^LlamaForCausalLM .*{message}"), engine(tiny_model()):
+        pass
+
+
+def test_layers_that_share_a_cache(engine, tiny_model):
+    kind, changes = FAMILIES["Gemma 4"]
+    sharing = {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
+    model = tiny_model(kind, **changes | sharing | {"layer_types": changes["layer_types"] * 2})
+    with pytest.raises(InputError, match=r"^Gemma4ForCausalLM .*kv_sharing"), engine(model):
+        pass
+
+
+def test_graphs_of_a_rope_that_reads_positions_on_the_host(engine, tiny_model):
+    model = tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0})
+    with (
+        pytest.raises(InputError, match=r"^LlamaForCausalLM .*dynamic RoPE.*--enforce-eager"),
+        engine(model, GRAPHS_ON_DEMAND, model_impl="transformers"),
+    ):
+        pass
+
+
+def test_a_scaling_of_logits_that_vllm_would_ignore(engine, tiny_model):
+    with (
+        pytest.raises(InputError, match=r"^GraniteForCausalLM .*logits_scaling.*--model-impl vllm"),
+        engine(tiny_model("granite", logits_scaling=2.0), model_impl="transformers"),
+    ):
+        pass
+
+
+def test_a_pool_that_would_take_different_ranks_for_copies(engine, tiny_model, tmp_path):
+    kind, changes = FAMILIES["Gemma 4"]
+    heads = {"num_key_value_heads": 1, "num_global_key_value_heads": 2}
+    with (
+        closing(logging.FileHandler(tmp_path / "log")) as workers_log,
+        patch.object(logging.getLogger("vllm"), "handlers", [workers_log]),
+        pytest.raises(RuntimeError, match="initialization failed"),
+        engine(tiny_model(kind, **changes | heads), tensor_parallel_size=2, **pool(tmp_path)),
+    ):
+        pass
+    assert "Gemma4ForCausalLM has up to 2 KV heads" in (tmp_path / "log").read_text()
