@@ -1,5 +1,6 @@
 """vLLM's engine on the Gaudi device layer, with the whole model step in graphs."""
 
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -12,7 +13,7 @@ from hpu_attn.device.memory import MemoryState
 from hpu_attn.graphs.static_inputs import StaticInputs
 from hpu_attn.planning.decode import DecodeShape
 from hpu_attn.planning.prefill import PrefillShape
-from tests.device.on_double.engines import engine_on_double
+from tests.device.on_double.engines import engine_on_double, greedy_sampler_only
 from tests.doubles.stand_in import DEVICE
 from tests.engines import check_greedy, counters, greedy
 from tests.models import random_prompts, save_tiny_model
@@ -88,7 +89,10 @@ def assert_steps_overlap(engine, worker):
 def test_graphs_give_the_tokens_of_transformers_and_nothing_compiles_late(model, by_layer):
     flags = FLAGS | {"VLLM_T_COMPILE_REGIONAL_COMPILATION": by_layer}
     options = {"dtype": "float32", "num_gpu_blocks_override": 24}
-    with engine_on_double(model, flags, **options) as (engine, worker):
+    samplers = nullcontext()
+    if by_layer == "false":  # The sampler and the profiling run are as in the case before.
+        samplers, options["kv_cache_memory_bytes"] = greedy_sampler_only(), 2**18
+    with samplers, engine_on_double(model, flags, **options) as (engine, worker):
         warm, passes, run = machine.calls.copy(), [], worker.runner._graphs.run
         worker.runner._graphs.run = lambda graph, x: (passes.append(graph.key), run(graph, x))
         check_greedy(engine, model, random_prompts([1, 9, 30, 23], shared=17))

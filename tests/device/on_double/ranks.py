@@ -1,7 +1,7 @@
 """A vLLM engine whose worker processes run on the double."""
 
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
 import zmq
@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hpu_attn.vllm_plugin.launch import offline_engine
 from hpu_attn.vllm_plugin.worker import Worker
-from tests.device.on_double.engines import LIMITS
+from tests.device.on_double.engines import LIMITS, greedy_sampler_only
 from tests.doubles.processes import STARTUP
 from tests.doubles.stand_in import DEVICE
 
@@ -45,6 +45,10 @@ class WatchedWorker(Worker):
         with patch.object(runtime, "init", init), _Operators() as operators:
             super().init_device()
         self._seen["start_up_operators"] = operators.names
+
+    def initialize_from_config(self, kv_cache_config):
+        with nullcontext() if machine.lazy else greedy_sampler_only():
+            super().initialize_from_config(kv_cache_config)
 
     def seen(self):
         return self._seen | {
