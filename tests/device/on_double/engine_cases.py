@@ -1,5 +1,6 @@
 """vLLM's engine on the Gaudi device layer, with the whole model step in graphs."""
 
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -12,7 +13,7 @@ from hpu_attn.device.memory import MemoryState
 from hpu_attn.graphs.static_inputs import StaticInputs
 from hpu_attn.planning.decode import DecodeShape
 from hpu_attn.planning.prefill import PrefillShape
-from tests.device.on_double.engines import engine_on_double
+from tests.device.on_double.engines import engine_on_double, greedy_sampler_only
 from tests.doubles.stand_in import DEVICE
 from tests.engines import check_greedy, counters, greedy
 from tests.models import random_prompts, save_tiny_model
@@ -88,7 +89,10 @@ def assert_steps_overlap(engine, worker):
 def test_graphs_give_the_tokens_of_transformers_and_nothing_compiles_late(model, by_layer):
     flags = FLAGS | {"VLLM_T_COMPILE_REGIONAL_COMPILATION": by_layer}
     options = {"dtype": "float32", "num_gpu_blocks_override": 24}
-    with engine_on_double(model, flags, **options) as (engine, worker):
+    samplers = nullcontext()
+    if by_layer == "false":  # The sampler and the profiling run are as in the case before.
+        samplers, options["kv_cache_memory_bytes"] = greedy_sampler_only(), 2**18
+    with samplers, engine_on_double(model, flags, **options) as (engine, worker):
         warm, passes, run = machine.calls.copy(), [], worker.runner._graphs.run
         worker.runner._graphs.run = lambda graph, x: (passes.append(graph.key), run(graph, x))
         check_greedy(engine, model, random_prompts([1, 9, 30, 23], shared=17))
@@ -121,6 +125,19 @@ if not machine.lazy:
             # The embedding, the first layer (which has no residual), the other five, the norm.
             # And beside the model: the prompt's write, the sampler and its token's write.
             assert machine.calls["compile"] - before == 4 + 3
+
+
+def test_a_model_run_by_transformers_code_is_held_in_graphs(tmp_path):
+    model = save_tiny_model(tmp_path, "starcoder2", num_hidden_layers=1)
+    options = {"dtype": "float32", "kv_cache_memory_bytes": 2**18, "model_impl": "transformers"}
+    with engine_on_double(model, {"VLLM_SKIP_WARMUP": "true"}, **options) as (engine, _):
+        check_greedy(engine, model, random_prompts([9]), count=1)
+        before = machine.calls.copy()
+        check_greedy(engine, model, random_prompts([9], seed=1), count=1)
+        served = machine.calls - before
+    # The prompt's write, the whole model, the sampler and its token's write.
+    assert served["replay" if machine.lazy else "compiled_run"] == 4
+    assert served["capture"] == served["compile"] == 0
 
 
 def test_the_cache_takes_what_the_profiling_run_leaves(model, monkeypatch):
