@@ -31,6 +31,7 @@ class Scene:
     spare_blocks: int = 3
     options: dict = field(default_factory=dict)
     seed: int = 0
+    kv_lora_rank: int = None
 
     def __post_init__(self):
         size = self.block_size
@@ -54,6 +55,8 @@ class Scene:
             self.tables[child][:blocks] = self.tables[parent][:blocks]
             for dense in (self.keys, self.values):
                 dense[child][: blocks * size] = dense[parent][: blocks * size]
+        if self.kv_lora_rank:
+            self.values = [key[..., : self.kv_lora_rank] for key in self.keys]
         self.queries = [self.random(n, self.heads) for n in self.query_lens]
 
     def random(self, *shape):
@@ -61,7 +64,7 @@ class Scene:
 
     def layout(self, device="cpu", dtype=None):
         sizes = (self.num_blocks, self.block_size, self.kv_heads, self.head_size)
-        return CacheLayout(*sizes, dtype or self.dtype, device)
+        return CacheLayout(*sizes, dtype or self.dtype, device, self.kv_lora_rank)
 
     def slots(self, sequence):
         positions, size = torch.arange(self.seq_lens[sequence]), self.block_size
@@ -70,11 +73,15 @@ class Scene:
     def fill(self, cache, stale=None):
         """Write the sequences; before them, `stale` (a key and a value) into every slot."""
         device, slots = cache.layout.device, torch.arange(cache.layout.num_slots)
+
+        def write(key, value, slots):
+            cache.write(key.to(device), None if self.kv_lora_rank else value.to(device), slots)
+
         if stale is not None:
             shape = (len(slots), self.kv_heads, self.head_size)
-            cache.write(*(torch.full(shape, x, dtype=self.dtype).to(device) for x in stale), slots)
+            write(*(torch.full(shape, x, dtype=self.dtype) for x in stale), slots)
         for i, (key, value) in enumerate(zip(self.keys, self.values, strict=True)):
-            cache.write(key.to(device), value.to(device), self.slots(i))
+            write(key, value, self.slots(i))
         return cache
 
     def attention(self, kernel=None, device="cpu", **more):

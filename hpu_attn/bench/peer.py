@@ -1,6 +1,7 @@
 """The `flat_pa` of vllm-gaudi or of its extension, as a rival, where one is installed."""
 
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -25,6 +26,11 @@ def installed_flat_pa() -> Callable[..., Tensor] | None:
             return host.ops.flat_pa
         logging.getLogger(__name__).warning("%s is left out: %s.", host.name, host.refusal)
     return None
+
+
+def installed_flat_pa_mla() -> Callable[..., Tensor] | None:
+    theirs = installed_flat_pa()
+    return getattr(sys.modules[theirs.__module__], "flat_pa_mla", None) if theirs else None
 
 
 def host_decode(flat_pa: Callable[..., Tensor], workload: Workload) -> Callable[[], Tensor]:

@@ -38,9 +38,9 @@ class CacheGroup:
     layers: tuple[str, ...]
 
 
-def can_share_caches(specs: Mapping[str, CacheSpec]) -> bool:
+def can_share_caches(specs: Sequence[CacheSpec]) -> bool:
     """Whether any layer could use a block that another has freed."""
-    return len({replace(spec, window=None) for spec in specs.values()}) == 1
+    return len({replace(spec, window=None) for spec in specs}) == 1
 
 
 def groups_of(specs: Mapping[str, CacheSpec], tables: Sequence[Sequence[str]]) -> list[CacheGroup]:

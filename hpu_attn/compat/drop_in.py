@@ -40,6 +40,8 @@ def install() -> None:
             logger.warning(_refused(host))
         elif not host.patched:
             host.ops.flat_pa = flat_pa  # type: ignore[union-attr]
+            if refusal := hosts.replace_mla(host.ops):
+                logger.warning("hpu_attn leaves %s's flat_pa_mla alone: %s.", host.name, refusal)
             if choice.contiguous:
                 default_path.guard_contiguous(host.name, choice)
             copies = "" if level.adopt(home) else _UNKNOWN_WRITE

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
+from typing import Any
 
 from hpu_attn.compat.kernel import flat_pa
+from hpu_attn.compat.latent import flat_pa_mla
 
 # Each host's package, and the package under it that holds `ops`, `environment` and `runtime`.
 HOMES = {"vllm_gaudi": "vllm_gaudi.extension", "vllm_hpu_extension": "vllm_hpu_extension"}
@@ -71,3 +73,13 @@ def examine(name: str) -> Host:
     changes = {"adds": names - nearest, "lacks": nearest - names}
     how = " and ".join(f"{verb} {', '.join(sorted(x))}" for verb, x in changes.items() if x)
     return Host(name, ops, refusal=f"{path}.flat_pa has an unknown signature, which {how}")
+
+
+def replace_mla(ops: Any) -> str | None:
+    """Put ours in place of the host's `flat_pa_mla`, if it has one. Returns why that failed."""
+    if (theirs := getattr(ops, "flat_pa_mla", None)) is None:
+        return None
+    if unknown := {*inspect.signature(theirs).parameters} ^ (_FLAT | {"kv_lora_rank"}):
+        return f"its signature differs in {', '.join(sorted(unknown))}"
+    ops.flat_pa_mla = flat_pa_mla
+    return None

@@ -48,7 +48,9 @@ def adopt(home: str) -> bool:
     @wraps(write)
     def forward(self: Any, input: Tensor | None, *args: Any, **kwargs: Any) -> Any:
         # Older hosts and FP8 caches do not say which is V's, so there K is cleaned too.
-        if input is not None and (getattr(self, "is_v_cache", True) or input.itemsize == 1):
+        # A latent, which is K and V in one, comes without a dimension for heads.
+        is_value = getattr(self, "is_v_cache", True)
+        if input is not None and (is_value or input.itemsize == 1 or input.dim() == 2):
             input = _finite(input)
         return write(self, input, *args, **kwargs)
 

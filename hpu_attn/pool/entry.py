@@ -26,7 +26,7 @@ class EntryError(Exception):
 
 
 def encode(key: str, block: Tensor) -> bytearray:
-    """`block` is [layers, 2, block_size, kv_heads, head_size], contiguous and on the host."""
+    """`block` is one of `Staging`'s, or some of its layers, contiguous and on the host."""
     header = json.dumps(_header(key, block)).encode()
     header += b" " * (-(_PREFIX.size + len(header)) % _ALIGNMENT)
     entry = bytearray(_PREFIX.pack(_MAGIC, _VERSION, 0, len(header)) + header)
@@ -36,7 +36,7 @@ def encode(key: str, block: Tensor) -> bytearray:
     return entry
 
 
-def decode(key: str, entry: Data, block: Tensor) -> None:
+def decode(key: str, entry: Data, block: Tensor, kv_lora_rank: int | None = None) -> None:
     """Fill `block`. The entry has no say in sizes or types: they are only compared with ours."""
     if len(entry) < _PREFIX.size or not entry.startswith(_MAGIC):
         raise EntryError("is truncated or is not ours")
@@ -57,7 +57,8 @@ def decode(key: str, entry: Data, block: Tensor) -> None:
         raise EntryError("was written for another key, type or shape")
     _bytes_of(block)[:] = np.frombuffer(entry, np.uint8, offset=start)
     # Kernels multiply masked values by zero, so one NaN there would reach other requests.
-    values = block[:, 1].bfloat16() if block.itemsize == 1 else block[:, 1]
+    values = block[:, -1, ..., :kv_lora_rank]
+    values = values.bfloat16() if block.itemsize == 1 else values
     if not (values.amin().isfinite() and values.amax().isfinite()):
         raise EntryError("holds values that are not finite")
 

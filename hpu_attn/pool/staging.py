@@ -2,29 +2,41 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hpu_attn.cache.storage import KVCache
+from hpu_attn.errors import InputError
 
 _RUN_BYTES = 2**24
 _MOST_BLOCKS = 16
+Physical = int | Sequence[int]  # a block in all the caches, or one in each
 
 
 class Staging:
     """On the host, blocks are [blocks, layers, 2, block_size, kv_heads, head_size].
 
     Where layers differ, those are the sizes of the widest. A narrower layer's K or V fills the
-    start of its room, and zeros the rest.
+    start of its room, and zeros the rest. Latent caches have 1 for the 2, since they hold no V.
     """
 
     def __init__(self, caches: Sequence[KVCache]) -> None:
         layout = self._layout = max((x.layout for x in caches), key=lambda x: x.block_elements)
         self._device = caches[0].device
-        self._stored = [tensor for cache in caches for tensor in (cache.key, cache.value)]
-        self._widths = [x.layout.block_elements for x in caches for _ in range(2)]
+        self._stored = [tensor for cache in caches for tensor in cache.stored]
+        self.kv_lora_rank, self._each = layout.kv_lora_rank, len(caches[0].stored)
+        if len({cache.layout.kv_lora_rank for cache in caches}) > 1:
+            raise InputError("The KV pool cannot hold layers whose latents differ. Use no pool.")
+        self._widths = [x.layout.block_elements for x in caches for _ in x.stored]
         self._is_uniform = len(set(self._widths)) == 1
-        self._shape = len(caches), 2, layout.block_size, layout.num_kv_heads, layout.head_size
+        self._shape = (
+            len(caches),
+            self._each,
+            layout.block_size,
+            layout.num_kv_heads,
+            layout.head_size,
+        )
         block_bytes = len(self._stored) * layout.block_elements * layout.dtype.itemsize
         self._wide = min(max(_RUN_BYTES // block_bytes, 1), _MOST_BLOCKS)
 
@@ -36,21 +48,23 @@ class Staging:
         return torch.empty((count, *self._shape), dtype=self._layout.dtype, device="cpu")
 
     @torch.inference_mode()
-    def read(self, physical: Sequence[int]) -> list[Tensor]:
+    def read(self, physical: Sequence[Physical]) -> list[Tensor]:
         blocks: list[Tensor] = []
         for run in self._runs(len(physical)):
             slots, count = self._slots(physical[run]), len(physical[run])
-            rows = [stored.index_select(0, slots).view(count, -1) for stored in self._stored]
+            rows = [x.index_select(0, slots[i]).view(count, -1) for i, x in enumerate(self._stored)]
             blocks += self._padded(torch.cat(rows, 1).cpu()).view(count, *self._shape).unbind()
         return blocks
 
     @torch.inference_mode()
-    def write(self, physical: Sequence[int], blocks: Tensor) -> None:
+    def write(self, physical: Sequence[Physical], blocks: Tensor) -> None:
         for run in self._runs(len(physical)):
             slots = self._slots(physical[run])
             staged = self._unpadded(blocks[run]).to(self._layout.device)
-            for stored, rows in zip(self._stored, staged.split(self._widths, 1), strict=True):
-                self._device.ops.copy_rows(stored, slots, rows.reshape(-1, *stored.shape[1:]))
+            for stored, own, rows in zip(
+                self._stored, slots, staged.split(self._widths, 1), strict=True
+            ):
+                self._device.ops.copy_rows(stored, own, rows.reshape(-1, *stored.shape[1:]))
             self._device.runtime.launch()
 
     def warm_up(self) -> None:
@@ -79,7 +93,16 @@ class Staging:
         wide = count - count % self._wide
         return [*self.batches(wide), *(slice(i, i + 1) for i in range(wide, count))]
 
-    def _slots(self, physical: Sequence[int]) -> Tensor:
-        size = self._layout.block_size
-        slots = torch.tensor(physical, device="cpu")[:, None] * size
-        return (slots + torch.arange(size, device="cpu")).flatten().to(self._layout.device)
+    def _slots(self, physical: Sequence[Physical]) -> list[Tensor]:
+        """For each stored tensor. Layers with the same blocks have one upload."""
+        size, by_layer = self._layout.block_size, np.array(physical).T
+        blocks = [
+            tuple(x) for x in np.broadcast_to(by_layer, (self._shape[0], len(physical))).tolist()
+        ]
+        slots = {
+            own: torch.from_numpy(np.add.outer(np.multiply(own, size), range(size)).ravel()).to(
+                self._layout.device
+            )
+            for own in set(blocks)
+        }
+        return [slots[own] for own in blocks for _ in range(self._each)]

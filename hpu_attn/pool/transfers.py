@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hpu_attn.pool.entry import EntryError, decode, encode
 from hpu_attn.pool.keys import KeySpace
-from hpu_attn.pool.staging import Staging
+from hpu_attn.pool.staging import Physical, Staging
 from hpu_attn.pool.store import Store, StoreError
 from hpu_attn.pool.tally import Tally
 
@@ -15,7 +15,7 @@ from hpu_attn.pool.tally import Tally
 class Block(NamedTuple):
     hash: str
     number: int  # its index in its sequence
-    physical: int  # its block in the caches
+    physical: Physical
 
 
 class Transfers:
@@ -64,7 +64,7 @@ class Transfers:
                 for key, part in own:
                     if (entry := next(entries)) is None:
                         raise EntryError("was evicted between its lookup and its load")
-                    decode(key, entry, part)
+                    decode(key, entry, part, self._staging.kv_lora_rank)
                     tally.counts["loaded_bytes"] += len(entry)
                 count += 1
         except (StoreError, EntryError) as error:

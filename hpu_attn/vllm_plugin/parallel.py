@@ -1,5 +1,7 @@
 """What tensor and pipeline ranks exchange, over vLLM's process groups."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -51,3 +53,12 @@ def open_collectives(device: torch.device) -> None:
                     f"An all-reduce of ones over ranks {group.ranks} gave {count}, not "
                     f"{group.world_size}. Check the links between their devices."
                 )
+
+
+def of_all_stages(own: list[Any]) -> list[Any]:
+    """The lists that the pipeline's stages give, end to end."""
+    stages = get_pp_group()
+    lists: list[list[Any]] = [own] * stages.world_size
+    if stages.world_size > 1:
+        torch.distributed.all_gather_object(lists, own, stages.cpu_group)
+    return [item for items in lists for item in items]

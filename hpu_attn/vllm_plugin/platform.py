@@ -96,6 +96,10 @@ class HpuAttnPlatform(Platform):
         engine_patches.install(vllm_config)
 
     @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
         """Any size works, so the profile's or the user's stands."""
 

@@ -17,22 +17,25 @@ from vllm.distributed.kv_transfer import (
 from vllm.forward_context import set_forward_context
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheSpec
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
+from hpu_attn.cache.groups import can_share_caches
 from hpu_attn.device import habana
+from hpu_attn.engine.caches import specs_of
 from hpu_attn.engine.memory import divide_memory
 from hpu_attn.engine.runner import Runner
 from hpu_attn.engine.step import StepOutput
 from hpu_attn.vllm_plugin import metrics
 from hpu_attn.vllm_plugin.layers.model import VllmModel
-from hpu_attn.vllm_plugin.parallel import VllmRanks, open_collectives
+from hpu_attn.vllm_plugin.parallel import VllmRanks, of_all_stages, open_collectives
 from hpu_attn.vllm_plugin.platform import DEVICE
 from hpu_attn.vllm_plugin.translation import config as translated
 from hpu_attn.vllm_plugin.translation.params import sampling_notices
 from hpu_attn.vllm_plugin.translation.scheduling import overlap_notices
 from hpu_attn.vllm_plugin.versions import steps
+from hpu_attn.vllm_plugin.versions.cache_specs import tables_of, vllm_specs
 from hpu_attn.vllm_plugin.versions.profiler import torch_profiler
 
 logger = logging.getLogger(__name__)
@@ -75,18 +78,9 @@ class Worker(WorkerBase):
         self.model = VllmModel(self.vllm_config, self.options)
 
     def get_kv_cache_spec(self) -> dict[str, KVCacheSpec]:
-        """Windowed layers also keep whole sequences, so vLLM gives all layers one block table."""
-        size, dtype = self.cache_config.block_size, self.options.cache_dtype
-        specs = {name: layer.spec(size, dtype) for name, layer in self.model.layers.items()}
-        return {
-            name: FullAttentionSpec(
-                block_size=size,
-                num_kv_heads=spec.num_kv_heads,
-                head_size=spec.head_size,
-                dtype=dtype,
-            )
-            for name, spec in specs.items()
-        }
+        specs = specs_of(self.model.layers, self.options, translated.limits_of(self.vllm_config, 1))
+        hybrid = not self.scheduler_config.disable_hybrid_kv_cache_manager
+        return vllm_specs(specs, hybrid and can_share_caches(of_all_stages([*specs.values()])))
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
@@ -119,6 +113,7 @@ class Worker(WorkerBase):
             ranks=VllmRanks(self.rank),
             ngram=translated.ngram_config_of(config),
             counters=counters,
+            tables=tables_of(kv_cache_config),
         )
         ensure_kv_transfer_initialized(self.vllm_config, kv_cache_config)
         if has_kv_transfer_group():

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpu_attn import CacheLayout, KVCache, PagedAttention
-from hpu_attn.bench import counts, peer
+from hpu_attn.bench import counts, peer, sharing_counts
 from hpu_attn.bench.counts import flat_pa_cost, layer_cost, prompt_figures
+from hpu_attn.bench.latent_counts import latent_decode
 from hpu_attn.cache.layout import FP8
 from hpu_attn.cli.main import main
 from hpu_attn.compat import flat_pa
@@ -162,3 +163,45 @@ def test_the_command_labels_its_figures_as_counts(capsys):
     assert result["label"].startswith("COUNTS")
     [ours] = [row for row in result["suites"]["decode"] if row["case"]["program"] == "ours"]
     assert ours["figures"]["contiguous 32/8"] == layer_cost(SLICED)[0].bytes_moved / 2**29
+
+
+@pytest.mark.parametrize("limits", [PRODUCTION, Limits(64, 8192, 2048, 256, 128)])
+@pytest.mark.parametrize("flag", [None, True, False])
+def test_a_shared_prefix_moves_a_fifth_of_the_peers_bytes_at_most(limits, flag):
+    buckets = design_buckets(limits, Settings(contiguous=flag), GAUDI3)
+    batch = sharing_counts.after_prefixes(64, 1, 32, 256)
+    step = Planner(GAUDI3, flag, buckets).plan(batch, batch.query_lens == 1)
+    theirs = flat_pa_cost(model.flat_pa, DecodeShape(64, 0, 64 * 34), "llama3-8b")
+    assert 5 * sharing_counts.bytes_moved(step.parts) <= theirs.bytes_moved
+    assert "32 shared blocks are read once" in step.reason
+
+
+def test_prompts_after_a_cached_prefix_take_two_passes_at_most():
+    batch = sharing_counts.after_prefixes(32, 1, 32, 16, 16)
+    assert len(planner().plan(batch, np.zeros(32, bool)).parts) <= 2
+
+
+@pytest.mark.parametrize("warm_up", [None, {}, {"max_query_len": 4}])
+def test_three_drafts_move_at_most_2_3_bytes_warmed_or_not(monkeypatch, warm_up):
+    monkeypatch.setenv("VLLM_SKIP_WARMUP", "true")
+    layout = CacheLayout(1024, 128, 8, 128, device="meta")
+    attention, cache = PagedAttention(layout, 32, profile="gaudi3"), KVCache(layout)
+    if warm_up is not None:
+        attention.warm_up(cache, max_num_seqs=64, max_model_len=4096, graphs=False, **warm_up)
+    plan = attention.plan(np.arange(1024).reshape(64, 16), [2048] * 64, [4] * 64)
+    query = torch.empty(256, 32, 128, dtype=torch.bfloat16, device="meta")
+    attention.run(query, cache, plan)
+    cost = measure(lambda: attention.run(query, cache, plan))
+    assert cost.bytes_moved <= 2.3 * 2**29
+    assert cost.multiplications <= 6 * layer_cost(SLICED)[0].multiplications
+
+
+def test_the_windowed_layers_of_long_sequences_read_little():
+    longest = next(sharing_counts.windows(PRODUCTION, GAUDI3))
+    assert longest.figures["windowed"] <= 2 * 3.28 * 9 / 256
+
+
+def test_a_latent_decode_costs_about_what_the_peers_does(monkeypatch):
+    monkeypatch.setattr(peer, "installed_flat_pa", lambda: model.flat_pa)
+    for row in latent_decode():
+        assert row.figures["ours"] <= 1.1 * row.figures["peer"]

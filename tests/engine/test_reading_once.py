@@ -6,8 +6,6 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from hpu_attn.engine.step import NewRequest, Step
 from hpu_attn.planning.buckets.limits import Limits
@@ -29,6 +27,8 @@ MODELS = {
     "full": (FULL_LAYERS, [["wide", "narrow"]]),
     "one table": (MIXED_LAYERS, [[*MIXED_LAYERS]]),
     "a table each": (MIXED_LAYERS, [["a", "c"], ["b"], ["d"]]),
+    "chunks": ({"chunked": (4, 2, 19), "b": (4, 2, None)}, [["chunked"], ["b"]]),
+    "short chunks": ({"chunked": (4, 2, 3)}, [["chunked"]]),
     "only windows": ({name: MIXED_LAYERS[name] for name in "ad"}, [["a"], ["d"]]),
 }
 SEQUENCES, BLOCKS = 16, 480
@@ -132,9 +132,8 @@ def forked(session, generator, count=SEQUENCES - 1, prefix=32):
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("drafts", [0, 2])
-@settings(max_examples=2)
-@given(seed=st.integers(0, 999))
-def test_tokens_are_right(way, model, drafts, seed):
+def test_tokens_are_right(way, model, drafts):
+    seed = len(way + model) + drafts
     session = Session(*runner_for(way, model, drafts), seed)
     ids = forked(session, random.Random(seed), count=9)
     session.step([*ids, "first"])

@@ -24,6 +24,7 @@ GREEDY = SamplingParams(temperature=0)
 LAYERS = {"wide": (4, 2, None), "windowed": (2, 1, 5)}
 # Layers of one shape, which can have a block table each and share their caches.
 MIXED_LAYERS = {"a": (4, 2, 5), "b": (4, 2, None), "c": (4, 2, 5), "d": (4, 2, 9)}
+CHUNKED = {"chunked"}  # The window of a layer of this name is the size of its chunks.
 FULL_LAYERS = {"wide": (4, 2, None), "narrow": (2, 1, None)}
 
 
@@ -44,6 +45,8 @@ class TinyModel:
             name: AttentionLayer(heads, kv, WIDTH // heads, scale=0.5, sliding_window=window)
             for name, (heads, kv, window) in layers.items()
         }
+        for name in CHUNKED & {*layers}:
+            self.layers[name].set_chunk_size(layers[name][2])
 
     def buffers(self, tokens):
         return {}, {"hidden_states": torch.zeros(tokens, WIDTH, device=self._device)}
@@ -61,7 +64,8 @@ class TinyModel:
         """[len(tokens), vocabulary], by dense attention in float64."""
 
         def attend(name, *qkv):
-            return dense_attention(*qkv, scale=0.5, sliding_window=self._layers[name][2]).float()
+            reach = {"chunk_size" if name in CHUNKED else "sliding_window": self._layers[name][2]}
+            return dense_attention(*qkv, scale=0.5, **reach).float()
 
         hidden = self._hidden(torch.tensor(tokens), torch.arange(len(tokens)), attend)
         return self.logits(hidden).log_softmax(-1)

@@ -35,3 +35,13 @@ def flat_pa(*, query, key_cache, value_cache, block_list, block_mapping, **other
     sums = sums * shares
     totals = torch.maximum(through(block_mapping, through(block_mapping.T, sums)), sums)
     return through(block_mapping.T, weighted * (shares / totals)).flatten(1, 3)
+
+
+def flat_pa_mla(*, key_cache, value_cache, kv_lora_rank, keys_fetch_func, **others):
+    """The same over one fetch of the latents."""
+    keys = keys_fetch_func(key_cache.unflatten(0, (-1, others["block_size"])), others["block_list"])
+    fetches = {
+        "keys_fetch_func": lambda *_: keys,
+        "values_fetch_func": lambda *_: keys[..., :kv_lora_rank],
+    }
+    return flat_pa(key_cache=key_cache, value_cache=key_cache, **others | fetches)

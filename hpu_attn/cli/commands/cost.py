@@ -23,6 +23,7 @@ def run(args: argparse.Namespace) -> None:
     profile = load_profile(args.profile or Settings.from_env().profile or "gaudi3")
 
     from hpu_attn.bench import counts, sharing_counts
+    from hpu_attn.bench.latent_counts import latent_decode
 
     engine = Limits(*limits.sizes(args), block_size=counts.BLOCK_SIZE)
     for notice in limits.notices(engine):
@@ -30,6 +31,7 @@ def run(args: argparse.Namespace) -> None:
     results = Results.start(counts.LABEL, estimated=True, profile=profile.name, **asdict(engine))
     tables = [
         ("decode", counts.decode.__doc__, counts.decode()),
+        ("latent decode", latent_decode.__doc__, latent_decode()),
         ("warmed decode", counts.warmed_decode.__doc__, counts.warmed_decode(engine, profile)),
         ("prefill", counts.prefill.__doc__, counts.prefill(engine, profile)),
     ]

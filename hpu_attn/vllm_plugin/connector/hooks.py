@@ -14,10 +14,11 @@ from hpu_attn.vllm_plugin.connector.messages import Orders, Receipt
 from hpu_attn.vllm_plugin.connector.scheduler import SchedulerHalf
 from hpu_attn.vllm_plugin.connector.stats import Exporter, Totals
 from hpu_attn.vllm_plugin.connector.worker import WorkerHalf
+from hpu_attn.vllm_plugin.versions.cache_specs import narrowest_window
 
 
 class PoolConnector(KVConnectorBase_V1, SupportsHMA):
-    """Our layers always form one cache group, so vLLM's hybrid allocator may stay on."""
+    """An entry holds a block of every layer, whichever block tables those layers have."""
 
     _scheduler: SchedulerHalf
     _worker: WorkerHalf
@@ -27,7 +28,9 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self._address = parse_address(self._kv_transfer_config.kv_connector_extra_config["url"])
         if role == KVConnectorRole.SCHEDULER:
-            self._scheduler = SchedulerHalf(vllm_config, self._address)
+            self._scheduler = SchedulerHalf(
+                vllm_config, self._address, narrowest_window(kv_cache_config)
+            )
 
     def shutdown(self) -> None:
         if half := getattr(self, "_scheduler", None) or getattr(self, "_worker", None):
@@ -42,7 +45,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         return count, bool(count)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.allocated(request, blocks.get_block_ids()[0], num_external_tokens)
+        self._scheduler.allocated(request, [*blocks.get_block_ids()], num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Orders:
         return self._scheduler.orders(scheduler_output)

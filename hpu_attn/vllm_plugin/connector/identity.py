@@ -28,7 +28,7 @@ def key_space(config: VllmConfig, layerwise: bool) -> KeySpace:
         dtype=str(model.dtype).removeprefix("torch."),
         cache_dtype=cache_dtype,
         block_size=config.cache_config.block_size,
-        kv_heads=model.get_total_num_kv_heads(),
+        kv_heads=1 if model.use_mla else model.get_total_num_kv_heads(),
         tp_size=ranks.tensor_parallel_size,
         stage_layers=tuple(len(range(*get_pp_indices(layers, i, stages))) for i in range(stages)),
         layerwise=layerwise,

@@ -15,7 +15,7 @@ from hpu_attn.pool.tally import Tally
 class BlockOrder(NamedTuple):
     hash: str
     number: int  # its index in its sequence
-    id: int  # vLLM's
+    ids: tuple[int, ...]  # vLLM's, one for each block table; -1 where it has left the window
 
 
 @dataclass
@@ -24,8 +24,9 @@ class Orders(KVConnectorMetadata):
     loads: dict[str, list[BlockOrder]]  # by request
     saves: list[BlockOrder]
 
-    def loaded_ids(self) -> dict[str, list[int]]:
-        return {request: [block.id for block in blocks] for request, blocks in self.loads.items()}
+    def loaded_ids(self) -> dict[str, list[tuple[int, ...]]]:
+        """By request, and then by block table."""
+        return {id: [*zip(*(x.ids for x in own), strict=True)] for id, own in self.loads.items()}
 
 
 @dataclass

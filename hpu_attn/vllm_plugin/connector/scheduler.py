@@ -23,6 +23,7 @@ from hpu_attn.pool.store import StoreError
 from hpu_attn.pool.tally import Alarm, Tally
 from hpu_attn.vllm_plugin.connector.identity import key_space
 from hpu_attn.vllm_plugin.connector.messages import BlockOrder, Orders
+from hpu_attn.vllm_plugin.versions.cache_specs import NULL_BLOCK
 
 # vLLM asks about a request that waits for memory in every step. An answer stands this long.
 _ANSWER_SECONDS = 1.0
@@ -32,16 +33,22 @@ _ANSWER_SECONDS = 1.0
 class _Sequence:
     request: Request
     hashes: list[str] = field(default_factory=list)  # of its full blocks
-    ids: list[int] = field(default_factory=list)  # vLLM's, of all its blocks
+    tables: list[list[int]] = field(default_factory=list)  # vLLM's ids of all its blocks
     held: list[bool] = field(default_factory=list)  # by the pool, at the last lookup
     answer_expires: float = 0.0
     cached_blocks: int = 0  # in vLLM's own prefix cache, at the last lookup
     offered_blocks: int = 0  # these leading ones are held, or were ordered saved
     load_failed: bool = False
 
+    def order(self, number: int) -> BlockOrder:
+        ids = (-1 if table[number] == NULL_BLOCK else table[number] for table in self.tables)
+        return BlockOrder(self.hashes[number], number, tuple(ids))
+
 
 class SchedulerHalf:
-    def __init__(self, config: Any, address: Address) -> None:
+    def __init__(self, config: Any, address: Address, window: int | None) -> None:
+        """`window` is the narrowest from which blocks are freed."""
+        self._window = window
         self._store, self._alarm = connect(address), Alarm(address.name)
         self._space = key_space(config, address.layerwise)
         self._size = self._space.block_size
@@ -75,26 +82,27 @@ class SchedulerHalf:
         # A load that overtook a waiting request could hold the very blocks that it needs.
         return None if count and self._someone_waits else count
 
-    def allocated(self, request: Request, ids: list[int], loaded_tokens: int) -> None:
+    def allocated(self, request: Request, tables: list[list[int]], loaded_tokens: int) -> None:
         sequence = self._sequences[request.request_id]
-        sequence.ids, sequence.offered_blocks, sequence.answer_expires = ids, 0, 0.0
+        sequence.tables, sequence.offered_blocks, sequence.answer_expires = tables, 0, 0.0
         if loaded_tokens:
             first = sequence.cached_blocks
             numbers = range(first, first + ceil_div(loaded_tokens, self._size))
-            blocks = [BlockOrder(sequence.hashes[i], i, ids[i]) for i in numbers]
+            blocks = [block for block in map(sequence.order, numbers) if max(block.ids) >= 0]
             self._new_loads[request.request_id] = self._loads_in_flight[request.request_id] = blocks
             self._hashes_in_flight.update(block.hash for block in blocks)
 
     def orders(self, output: SchedulerOutput) -> Orders:
         for new in output.scheduled_new_reqs:
             sequence = self._sequences[new.req_id]
-            sequence.ids = list(new.block_ids[0])
+            sequence.tables = [list(table) for table in new.block_ids]
             # A streaming session comes again as a new request, with other tokens from here on.
             del sequence.hashes[new.num_computed_tokens // self._size :]
         known = output.scheduled_cached_reqs
         for id, added in zip(known.req_ids, known.new_block_ids, strict=True):
             if added and id not in known.resumed_req_ids:
-                self._sequences[id].ids += added[0]
+                for table, ids in zip(self._sequences[id].tables, added, strict=True):
+                    table += ids
         saves = {
             block.hash: block
             for id, count in output.num_scheduled_tokens.items()
@@ -110,7 +118,7 @@ class SchedulerHalf:
         for id in output.finished_recving or ():
             blocks = self._loads_in_flight.pop(id)
             self._hashes_in_flight.difference_update(block.hash for block in blocks)
-            failed = [block.number for block in blocks if block.id in output.invalid_block_ids]
+            failed = [x.number for x in blocks if output.invalid_block_ids.intersection(x.ids)]
             self.tally.counts["hit_blocks"] += len(blocks) - len(failed)
             if failed and (sequence := self._sequences.get(id)):
                 sequence.load_failed = True
@@ -138,9 +146,11 @@ class SchedulerHalf:
         request, held = sequence.request, sequence.held
         full = min(request.num_computed_tokens + scheduled, request.num_tokens) // self._size
         self._hash(sequence, full)
-        for i in range(sequence.offered_blocks, full):
+        # An entry holds every layer, so a block that has left a window can no longer be saved.
+        seen = request.num_computed_tokens - self._window + 1 if self._window else 0
+        for i in range(max(sequence.offered_blocks, seen // self._size), full):
             if i >= len(held) or not held[i]:
-                yield BlockOrder(sequence.hashes[i], i, sequence.ids[i])
+                yield sequence.order(i)
         sequence.offered_blocks = max(full, sequence.offered_blocks)
 
     def _hash(self, sequence: _Sequence, blocks: int) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from vllm.distributed import get_pp_group, get_tp_group
 
 from hpu_attn.engine.caches import Caches
@@ -27,6 +28,8 @@ class WorkerHalf:
             )
         self._store, self._caches = connect(address), caches
         self._ranks = get_pp_group().rank_in_group, get_tp_group().rank_in_group
+        table_of = {name: group.table for group in caches.groups for name in group.layers}
+        self._tables = [table_of[name] for name in caches.by_layer]
         self._staging = Staging([*caches.by_layer.values()])
         self._staging.warm_up()
         self.failed_ids: set[int] = set()
@@ -36,7 +39,7 @@ class WorkerHalf:
         self.failed_ids, self.tally = set(), Tally()
         for blocks in orders.loads.values():
             loaded = self._transfers(orders).load(self._in_caches(blocks), self.tally)
-            self.failed_ids.update(block.id for block in blocks[loaded:])
+            self.failed_ids.update(id for block in blocks[loaded:] for id in block.ids if id >= 0)
 
     def save(self, orders: Orders) -> None:
         if orders.saves:
@@ -49,4 +52,6 @@ class WorkerHalf:
         return Transfers(self._store, self._staging, orders.space, *self._ranks)
 
     def _in_caches(self, blocks: Sequence[BlockOrder]) -> list[Block]:
-        return [Block(hash, number, int(self._caches.physical[id])) for hash, number, id in blocks]
+        """What a window no longer needs goes to the scratch block, which follows the others."""
+        physical = np.append(self._caches.physical, len(self._caches.physical))
+        return [Block(x.hash, x.number, physical[[*x.ids]][self._tables].tolist()) for x in blocks]

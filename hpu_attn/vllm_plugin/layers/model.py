@@ -14,12 +14,13 @@ from vllm.model_executor.model_loader import get_model
 from vllm.sequence import IntermediateTensors
 
 from hpu_attn.device.hpu_layers import has_fused_layers
-from hpu_attn.engine.model import Activations, AttentionLayer, Metadata
+from hpu_attn.engine.model import Activations, AttentionLayer
 from hpu_attn.engine.options import Options
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.layers import transformers_code
 from hpu_attn.vllm_plugin.layers.all_reduce import copy_summed_embeddings, fuse_all_reduces
 from hpu_attn.vllm_plugin.layers.fused import register_fused_layers
+from hpu_attn.vllm_plugin.layers.latent import LatentAttention, absorb_latents
 from hpu_attn.vllm_plugin.layers.linears import pack_linears
 from hpu_attn.vllm_plugin.layers.trial import (
     TRIAL_TOKENS,
@@ -27,6 +28,7 @@ from hpu_attn.vllm_plugin.layers.trial import (
     refusing_by_name,
 )
 from hpu_attn.vllm_plugin.versions import patches
+from hpu_attn.vllm_plugin.versions.attention_kinds import chunk_size_of, replace_attention_kinds
 from hpu_attn.vllm_plugin.versions.models import leave_transformers_classes_alone
 
 
@@ -37,11 +39,13 @@ class VllmModel:
         self.dtype, self._where = config.model_config.dtype, device.torch_device
         if has_fused_layers(self._where):
             register_fused_layers()
+        replace_attention_kinds(LatentAttention)
         compile_regions = device.graphs.compile_regions if options.graphs else None
         with refusing_by_name(config.model_config.architectures[0]):
             self.module: Any = _load(config, options.graphs)
             attentions = _checked_attentions(config)
             patches.make_parameters_plain(self.module)
+            absorb_latents(self.module)
             self.fused_all_reduces = fuse_all_reduces(self.module, not compile_regions)
             if not options.graphs:  # A packed weight cannot be traced.
                 pack_linears(self.module, device)
@@ -69,10 +73,8 @@ class VllmModel:
         hidden_states = torch.zeros(tokens, *tried.shape[1:], dtype=tried.dtype, device=self._where)
         return self._received(tokens), {"hidden_states": hidden_states}
 
-    def forward(
-        self, ids: Tensor, positions: Tensor, received: Activations, metadata: Metadata | None
-    ) -> Activations:
-        with set_forward_context(metadata, self._config):
+    def forward(self, ids: Tensor, positions: Tensor, received: Activations) -> Activations:
+        with set_forward_context(None, self._config):
             output = self.module(
                 input_ids=None if received else ids,
                 positions=positions,
@@ -94,7 +96,7 @@ class VllmModel:
     def _trial(self) -> Activations:
         """Run a few tokens through this stage, and check that its results fit what follows."""
         numbers = torch.arange(TRIAL_TOKENS).to(self._where)
-        results = self.forward(numbers, numbers, self._received(TRIAL_TOKENS), None)
+        results = self.forward(numbers, numbers, self._received(TRIAL_TOKENS))
         if get_pp_group().is_last_rank:
             given = {"logits": self.logits(results["hidden_states"])}
             needed = {"logits": [TRIAL_TOKENS, self._config.model_config.get_vocab_size()]}
@@ -122,8 +124,14 @@ def _load(config: VllmConfig, graphs: bool) -> nn.Module:
 def _checked_attentions(config: VllmConfig) -> dict[str, Any]:
     layers = get_layers_from_vllm_config(config, AttentionLayerBase)
     for name, layer in layers.items():
-        if type(layer) is not Attention or layer.head_size_v != layer.head_size:
+        if chunk_size := chunk_size_of(layer):
+            layer.impl.layer.set_chunk_size(chunk_size)
+        elif type(layer) is not Attention:
             raise InputError(f"hpu_attn does not support the {type(layer).__name__} in {name}.")
+        if layer.head_size_v != (layer.impl.layer.kv_lora_rank or layer.head_size):
+            raise InputError(
+                f"hpu_attn does not support keys and values of two sizes, as in {name}."
+            )
     return layers
 
 

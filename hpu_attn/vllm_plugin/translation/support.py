@@ -30,7 +30,7 @@ def check_model(model: "ModelConfig") -> None:
 
 def _kinds_of_model(model: "ModelConfig") -> Iterator[tuple[str, object]]:
     """Each kind that we cannot serve, and whether the model is of it."""
-    yield "MLA (multi-head latent attention)", model.is_deepseek_mla
+    yield "sparse MLA, as in DeepSeek V3.2", hasattr(model.hf_text_config, "index_topk")
     yield "multimodal models", model.is_multimodal_model
     yield "encoder-decoder models", model.is_encoder_decoder
     yield f"encoder or {model.runner_type} models", model.runner_type != "generate"

@@ -13,6 +13,8 @@ from vllm.v1.kv_cache_interface import (
 
 from hpu_attn.cache.groups import CacheSpec
 
+NULL_BLOCK = 0  # It stands in a table for each block that has left the window.
+
 
 def vllm_specs(specs: Mapping[str, CacheSpec], frees_windows: bool) -> dict[str, KVCacheSpec]:
     """Without `frees_windows` all layers keep whole sequences, and so have one block table."""
@@ -34,6 +36,7 @@ def tables_of(config: KVCacheConfig) -> list[list[str]]:
     return [group.layer_names for group in config.kv_cache_groups]
 
 
-def has_windows(config: KVCacheConfig) -> bool:
-    """Whether a block table loses the blocks that leave a window."""
-    return any(isinstance(x.kv_cache_spec, SlidingWindowSpec) for x in config.kv_cache_groups)
+def narrowest_window(config: KVCacheConfig) -> int | None:
+    """Among the block tables that lose the blocks which leave their window."""
+    specs = [group.kv_cache_spec for group in config.kv_cache_groups]
+    return min((x.sliding_window for x in specs if isinstance(x, SlidingWindowSpec)), default=None)

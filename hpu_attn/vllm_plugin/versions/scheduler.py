@@ -1,5 +1,6 @@
 """vLLM's scheduler, corrected for priority scheduling and for loads from the KV pool."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from vllm.v1.core.sched import async_scheduler, scheduler
@@ -8,6 +9,7 @@ from vllm.v1.core.sched.request_queue import FCFSRequestQueue, RequestQueue, cre
 from vllm.v1.request import Request, RequestStatus
 
 from hpu_attn.errors import InputError
+from hpu_attn.vllm_plugin.versions.cache_specs import narrowest_window
 from hpu_attn.vllm_plugin.versions.sessions import SessionScheduler
 
 
@@ -51,6 +53,25 @@ class Scheduler(SessionScheduler):
         if self._loading_goes_first and skipped and skipped.peek_request() in self._loading:
             return skipped
         return super()._select_waiting_queue_for_scheduling()
+
+    def _update_requests_with_invalid_blocks(
+        self, requests: Iterable[Request], invalid_block_ids: set[int], *args: Any, **kwargs: Any
+    ) -> tuple[set[str], int, set[int]]:
+        """With a window, a request whose load failed starts again from nothing.
+
+        vLLM would go on from the first block that failed, though its window was not loaded.
+        """
+        if not narrowest_window(self.kv_cache_config):
+            return super()._update_requests_with_invalid_blocks(
+                requests, invalid_block_ids, *args, **kwargs
+            )
+        failed, tokens = set(), 0
+        for request in requests:
+            tables = self.kv_cache_manager.get_block_ids(request.request_id)
+            if _holds_a_load(request) and any(map(invalid_block_ids.intersection, tables)):
+                failed.add(request.request_id)
+                tokens, request.num_computed_tokens = tokens + request.num_computed_tokens, 0
+        return failed, tokens, set()
 
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
         """Preempt a request, and take its uncomputed blocks out of the prefix cache.

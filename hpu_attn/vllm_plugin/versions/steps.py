@@ -22,17 +22,16 @@ from hpu_attn.vllm_plugin.translation.params import sampling_params
 
 
 def step_of(output: SchedulerOutput) -> Step:
-    """Our layers are one group to vLLM, so each list of block ids by group has one entry."""
     known, orders = output.scheduled_cached_reqs, output.kv_connector_metadata
     ids, starts = list(known.req_ids), list(known.num_computed_tokens)
     new, histories = {}, dict(known.all_token_ids)
     growing = compress(zip(ids, known.new_block_ids, strict=True), known.new_block_ids)
-    added = {id: blocks[0] for id, blocks in growing}
+    added = dict(growing)
     tables = {id: added.pop(id) for id in known.resumed_req_ids}
     for request in output.scheduled_new_reqs:
         id, prompt = request.req_id, request.prompt_token_ids
         new[id] = NewRequest(sampling_params(request.sampling_params), len(prompt))
-        histories[id], tables[id] = prompt, request.block_ids[0]
+        histories[id], tables[id] = prompt, request.block_ids
         ids.append(id)
         starts.append(request.num_computed_tokens)
     counts = output.num_scheduled_tokens

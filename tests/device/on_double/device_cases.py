@@ -11,7 +11,6 @@ from habana_frameworks.torch import hpu
 from habana_frameworks.torch.internal import bridge_config
 
 from hpu_attn import KVCache
-from hpu_attn.cache.moves import copy_blocks
 from hpu_attn.cli.main import main
 from hpu_attn.comm.all_reduce import all_reduce
 from hpu_attn.device.registry import profile_for
@@ -165,7 +164,7 @@ if not machine.lazy:
 def test_blocks_swap_in_a_graph_without_a_copy_of_the_cache():
     scene = Scene([8])
     cache, run = scene.fill(KVCache(scene.layout())), torch.zeros(4, dtype=torch.int64)
-    replay = DEVICE.graphs.capture(lambda: copy_blocks(cache, run))
+    replay = DEVICE.graphs.capture(lambda: cache.move(run))
     first, second = scene.tables[0]
     run.copy_(torch.tensor([first, second, second, first]))
     replay()

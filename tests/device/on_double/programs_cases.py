@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_map_only
 from hpu_attn import CacheLayout, KVCache, store_kv_block, store_kv_block_metadata
 from hpu_attn.cache import storage
 from hpu_attn.cache.layout import FP8
-from hpu_attn.cache.moves import copy_blocks
 from hpu_attn.compat import flat_pa
 from hpu_attn.compat import kernel as drop_in_kernel
 from hpu_attn.engine.runner import Runner
@@ -33,6 +32,8 @@ SHAPES = {
     "gather": DecodeShape(3, 0, 5),
     "contiguous": DecodeShape(3, 6, 2),
     "short chunks": DecodeShape(3, 0, 5, queries=2),
+    "shared": DecodeShape(3, 4, 0, queries=2, shared=3),
+    "shared alone": DecodeShape(3, 0, 0, shared=3),
     "prompts": PrefillShape(2, 7, 0),
     "chunk": PrefillShape(1, 7, 40),
 }
@@ -71,13 +72,13 @@ def attention(device, shape, dtype=torch.bfloat16, options=(), level=Precision.D
 
     def program():
         cache.write(key, key, slots)
-        kernel.run(query, cache, [Part(shape, index, {})])
+        kernel.attend(query, cache, Part(shape, index, {}), with_lse=bool(options))
 
     return program
 
 
 def moves(device, dtype):
-    return partial(copy_blocks, cache_on(device, dtype), tensor(device, 4))
+    return partial(cache_on(device, dtype).move, tensor(device, 4))
 
 
 def grouped_write(device, dtype):
