@@ -1,6 +1,5 @@
 """Starts vLLM with this plugin, for our own commands. vLLM is imported only once it is needed."""
 
-import multiprocessing
 import os
 import sys
 from collections.abc import Iterator
@@ -73,14 +72,8 @@ def serve(device: str, flags: list[str]) -> int:
     _opt_in(device)
     sys.argv = ["vllm", "serve", *concealed_flags(flags)]
     from vllm.entrypoints.cli.main import main
-    from vllm.utils.system_utils import kill_process_tree
 
-    try:
-        main()
-    except KeyboardInterrupt:  # During start-up. Workers would first finish their warm-up.
-        for child in multiprocessing.active_children():
-            kill_process_tree(child.pid)
-        raise
+    main()
     from hpu_attn.vllm_plugin.versions.engine_patches import ENGINE_DIED
 
     return int(ENGINE_DIED.is_set())

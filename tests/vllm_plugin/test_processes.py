@@ -74,7 +74,7 @@ def test_sigterm_in_warm_up_ends_every_rank(start):
     def warms_up(server):
         return server.is_up() or "Warming up" in server.log.read_text()
 
-    arguments = ["--graphs", "--tensor-parallel-size", "2", "--max-model-len", "256"]
+    arguments = ["--graphs", "-tp", "2", "--max-model-len", "256", "--block-size", "16"]
     with start(*arguments, until=warms_up) as server:
         workers = descendants(server, "Worker")
         assert len(workers) == 2

@@ -19,6 +19,7 @@ ENGINES = {
 }
 CROWDED = {"num_gpu_blocks_override": 17, "max_num_seqs": 4, "skip_tokenizer_init": False}
 A, B, C = 64, 65, 66  # the tokens of "a", "b" and "c"
+STEPS = 20_000  # Many are empty, while a grammar compiles in another thread.
 _IDS = map(str, count())
 
 
@@ -54,11 +55,12 @@ def add(running, prompt, **options):
 def finish(running):
     """Gives the choices of each request."""
     engine, results = running.llm.llm_engine, {}
-    for _ in range(1000):
-        for result in engine.step() if engine.has_unfinished_requests() else ():
+    for _ in range(STEPS):
+        if not engine.has_unfinished_requests():
+            return results
+        for result in engine.step():
             results.setdefault(result.request_id, {}).update({x.index: x for x in result.outputs})
-    assert not engine.has_unfinished_requests(), "The queue has stopped moving."
-    return results
+    raise AssertionError("The queue has stopped moving.")
 
 
 @pytest.mark.parametrize(
@@ -180,7 +182,7 @@ class Core:
 
     def answers(self):
         """Step until some request has answered its input. Gives their tokens and last outputs."""
-        for _ in range(200):
+        for _ in range(STEPS):
             outputs = self.client.get_output().outputs
             for output in outputs:
                 self.tokens[output.request_id] += output.new_token_ids
@@ -197,6 +199,12 @@ def test_the_scheduler_refuses_what_the_front_end_has_not_seen(running, model):
     [(tokens, output)] = core.answers()
     assert (tokens, str(output.finish_reason)) == ([], "error")
     assert "Token id 256 in prompt" in output.stop_reason
+
+    request = core.request(next(_IDS), [5, 6], regex="a")
+    request.sampling_params.structured_outputs.regex = "(a"
+    core.add(request)
+    [(tokens, output)] = core.answers()
+    assert "The structured output cannot be compiled" in output.stop_reason
 
     session, piece = next(_IDS), text(random.Random(0), 70)
     for _ in range(2):  # Each piece fits the model, but both do not.
@@ -238,6 +246,22 @@ def test_sessions_that_wait_for_input_stall_nobody_and_change_no_token(running, 
         check(core.answers())
     core.client.abort_requests(sessions)
     assert len(dropped) > 40
+
+
+@pytest.mark.parametrize("length", [1, 2, 3])
+def test_a_session_goes_on_after_a_preemption_near_its_last_token(running, model, length):
+    """The two prompts fill the cache, so the first one's fifth token preempts the session."""
+    core, generator = Core(running), random.Random(length)
+    session, piece = next(_IDS), text(generator, 57)
+    core.add(core.request(next(_IDS), text(generator, 60), ignore_eos=True))
+    core.add(core.request(session, piece, resumable=True, max_tokens=length, ignore_eos=True))
+    answers = {}
+    while core.tokens:
+        answers |= {output.request_id: tokens for tokens, output in core.answers()}
+    core.add(core.request(session, [5, 6], resumable=True, max_tokens=length, ignore_eos=True))
+    [(tokens, _)] = core.answers()
+    core.client.abort_requests([session])
+    assert_greedy(model, [[*piece, *answers[session][:-1], 5, 6]], [tokens], length)
 
 
 def test_calls_that_the_workers_lack_are_refused_and_the_engine_goes_on(running, model):

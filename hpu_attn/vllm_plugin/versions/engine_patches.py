@@ -9,6 +9,8 @@ from typing import Any
 from vllm.config import SchedulerConfig, VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import RequestOutputKind
+from vllm.utils.system_utils import kill_process_tree
+from vllm.v1.engine import utils as engine_start
 from vllm.v1.engine.async_llm import AsyncLLM, InputStreamError
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.engine.llm_engine import LLMEngine
@@ -44,6 +46,7 @@ def _patch_process() -> _Patched:
     _wrap(InputProcessor, "process_inputs", _process_inputs)
     _wrap(RequestOutputCollector, "put", _put)
     _wrap(AsyncLLM, "shutdown", _shutdown)
+    _wrap(engine_start, "wait_for_engine_startup", _wait_for_start)
     _precede(AsyncLLM, "generate", _check_stream)
     _precede(InputProcessor, "__init__", _export_metrics)
     for engine in (AsyncLLM, LLMEngine):
@@ -54,7 +57,7 @@ def _patch_process() -> _Patched:
     return _Patched("installed")
 
 
-def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     """`wrapper` gets the method, and then its arguments."""
     method = getattr(owner, name)
     setattr(owner, name, wraps(method)(lambda *args, **kwargs: wrapper(method, *args, **kwargs)))
@@ -109,18 +112,36 @@ def _put(put: Callable[..., None], self: Any, output: Any) -> None:
     return put(self, output)
 
 
-def _shutdown(shutdown: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
-    """Fail the requests that are still open. They would wait for ever, and the server for them."""
-    handler = getattr(self, "output_handler", None)
-    is_first = handler is not None and not getattr(self, "_is_shut_down", False)
+def _wait_for_start(wait: Callable[..., None], *args: Any) -> None:
+    """Stop on a signal. vLLM would swallow it here, and its workers would finish their warm-up."""
+    try:
+        wait(*args)
+    except KeyboardInterrupt:  # The server raises it for SIGTERM too.
+        for engines in (x for x in args if isinstance(x, engine_start.CoreEngineProcManager)):
+            for process in engines.processes:
+                kill_process_tree(process.pid)
+        raise SystemExit(130) from None
+
+
+def _shutdown(shutdown: Callable[..., None], self: Any, timeout: float | None = None) -> None:
+    is_first = getattr(self, "output_handler", None) and not hasattr(self, "_is_shut_down")
     self._is_shut_down = True
-    if is_first and self.errored:
+    if not is_first:
+        return shutdown(self, timeout)
+    if self.errored:
         ENGINE_DIED.set()
-    shutdown(self, *args, **kwargs)
-    if handler is not None and is_first and not handler.get_loop().is_closed():
+    if not timeout:  # The engine may or may not report them as aborted before it is killed.
+        _fail_open_requests(self)
+    shutdown(self, timeout)
+    return _fail_open_requests(self)
+
+
+def _fail_open_requests(engine: AsyncLLM) -> None:
+    """They would wait for ever for an engine that has stopped, and the server for them."""
+    loop, outputs = engine.output_handler.get_loop(), engine.output_processor
+    if outputs.has_unfinished_requests() and not loop.is_closed():
         error = _server_error("The server is shutting down.", HTTPStatus.SERVICE_UNAVAILABLE)
-        fail_all = self.output_processor.propagate_error
-        handler.get_loop().call_soon_threadsafe(fail_all, InputStreamError(error))
+        loop.call_soon_threadsafe(outputs.propagate_error, InputStreamError(error))
 
 
 def _server_error(message: str, status: HTTPStatus = HTTPStatus.INTERNAL_SERVER_ERROR) -> Exception:
