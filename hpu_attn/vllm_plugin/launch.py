@@ -36,6 +36,9 @@ class Engine:
             results = self.llm.generate(prompts, SamplingParams(**sampling), use_tqdm=False)
         except VLLMValidationError as error:
             raise InputError(str(error)) from error
+        for output in (result.outputs[0] for result in results):
+            if output.finish_reason == "error":
+                raise InputError(output.stop_reason)
         return [Completion(r.outputs[0].text, list(r.outputs[0].token_ids)) for r in results]
 
     def reports(self) -> list[dict[str, Any]]:
@@ -64,14 +67,16 @@ def offline_engine(model: str, device: str, **arguments: Any) -> Iterator[Engine
         engine.llm.llm_engine.engine_core.shutdown()
 
 
-def serve(model: str, device: str, flags: list[str]) -> None:
-    """Run `vllm serve` in this process, until it is stopped."""
+def serve(device: str, flags: list[str]) -> int:
+    """Run `vllm serve` in this process until it stops. The status is 1 if its engine died."""
     _opt_in(device)
-    flags = concealed_flags(flags)
+    sys.argv = ["vllm", "serve", *concealed_flags(flags)]
     from vllm.entrypoints.cli.main import main
 
-    sys.argv = ["vllm", "serve", model, *flags]
     main()
+    from hpu_attn.vllm_plugin.versions.engine_patches import ENGINE_DIED
+
+    return int(ENGINE_DIED.is_set())
 
 
 def _opt_in(device: str) -> None:

@@ -1,5 +1,6 @@
 """vLLM's scheduler, corrected for priority scheduling and for loads from the KV pool."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from vllm.v1.core.sched import async_scheduler, scheduler
@@ -7,8 +8,12 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.request_queue import FCFSRequestQueue, RequestQueue, create_request_queue
 from vllm.v1.request import Request, RequestStatus
 
+from hpu_attn.errors import InputError
+from hpu_attn.vllm_plugin.versions.cache_specs import narrowest_window
+from hpu_attn.vllm_plugin.versions.sessions import SessionScheduler
 
-class Scheduler(scheduler.Scheduler):
+
+class Scheduler(SessionScheduler):
     """No block is cached that will not be computed, and the waiting queue always moves."""
 
     skipped_waiting: RequestQueue
@@ -49,6 +54,25 @@ class Scheduler(scheduler.Scheduler):
             return skipped
         return super()._select_waiting_queue_for_scheduling()
 
+    def _update_requests_with_invalid_blocks(
+        self, requests: Iterable[Request], invalid_block_ids: set[int], *args: Any, **kwargs: Any
+    ) -> tuple[set[str], int, set[int]]:
+        """With a window, a request whose load failed starts again from nothing.
+
+        vLLM would go on from the first block that failed, though its window was not loaded.
+        """
+        if not narrowest_window(self.kv_cache_config):
+            return super()._update_requests_with_invalid_blocks(
+                requests, invalid_block_ids, *args, **kwargs
+            )
+        failed, tokens = set(), 0
+        for request in requests:
+            tables = self.kv_cache_manager.get_block_ids(request.request_id)
+            if _holds_a_load(request) and any(map(invalid_block_ids.intersection, tables)):
+                failed.add(request.request_id)
+                tokens, request.num_computed_tokens = tokens + request.num_computed_tokens, 0
+        return failed, tokens, set()
+
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
         """Preempt a request, and take its uncomputed blocks out of the prefix cache.
 
@@ -56,13 +80,27 @@ class Scheduler(scheduler.Scheduler):
         in that same step, so the forward pass never fills the block.
         """
         cache = self.kv_cache_manager
-        (block_ids,) = cache.get_block_ids(request.request_id)  # Our layers form one cache group.
-        cache.evict_blocks(set(block_ids[request.num_computed_tokens // self.block_size :]))
+        tables = cache.get_block_ids(request.request_id)
+        for group, table in zip(self.kv_cache_config.kv_cache_groups, tables, strict=True):
+            computed = request.num_computed_tokens // group.kv_cache_spec.block_size
+            cache.evict_blocks(set(table[computed:]))
         super()._preempt_request(request, *args, **kwargs)
 
 
 class AsyncScheduler(Scheduler, async_scheduler.AsyncScheduler):
     """The same corrections, with two steps in flight."""
+
+
+def corrected(chosen: type) -> type:
+    """The class that vLLM or a user has chosen, with our corrections."""
+    if issubclass(chosen, Scheduler):
+        return chosen
+    if not issubclass(chosen, scheduler.Scheduler):
+        raise InputError(
+            f"--scheduler-cls {chosen.__name__} could not end a request that fails. Derive it from "
+            "vllm.v1.core.sched.scheduler.Scheduler."
+        )
+    return type(chosen.__name__, (Scheduler, chosen), {})
 
 
 def _holds_a_load(request: Request) -> bool:

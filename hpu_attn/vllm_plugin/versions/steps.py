@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import compress
 
 import numpy as np
@@ -21,17 +22,16 @@ from hpu_attn.vllm_plugin.translation.params import sampling_params
 
 
 def step_of(output: SchedulerOutput) -> Step:
-    """Our layers are one group to vLLM, so each list of block ids by group has one entry."""
     known, orders = output.scheduled_cached_reqs, output.kv_connector_metadata
     ids, starts = list(known.req_ids), list(known.num_computed_tokens)
     new, histories = {}, dict(known.all_token_ids)
     growing = compress(zip(ids, known.new_block_ids, strict=True), known.new_block_ids)
-    added = {id: blocks[0] for id, blocks in growing}
+    added = dict(growing)
     tables = {id: added.pop(id) for id in known.resumed_req_ids}
     for request in output.scheduled_new_reqs:
         id, prompt = request.req_id, request.prompt_token_ids
         new[id] = NewRequest(sampling_params(request.sampling_params), len(prompt))
-        histories[id], tables[id] = prompt, request.block_ids[0]
+        histories[id], tables[id] = prompt, request.block_ids
         ids.append(id)
         starts.append(request.num_computed_tokens)
     counts = output.num_scheduled_tokens
@@ -86,8 +86,13 @@ class PendingOutput(AsyncModelRunnerOutput):
         return runner_output(self._wait(), self._transfers)
 
 
+@dataclass
+class _RunnerOutput(ModelRunnerOutput):
+    failures: dict[str, str] = field(default_factory=dict)  # for `failures.py`
+
+
 def runner_output(output: StepOutput, transfers: KVConnectorOutput | None) -> ModelRunnerOutput:
-    return ModelRunnerOutput(
+    return _RunnerOutput(
         req_ids=output.ids,
         req_id_to_index=dict(zip(output.ids, range(len(output.ids)), strict=True)),
         sampled_token_ids=output.tokens,
@@ -97,6 +102,7 @@ def runner_output(output: StepOutput, transfers: KVConnectorOutput | None) -> Mo
             for id, arrays in output.prompt_logprobs.items()
         },
         kv_connector_output=transfers,
+        failures=output.failures,
     )
 
 
