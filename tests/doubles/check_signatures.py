@@ -24,6 +24,8 @@ HOMES = {
     "utils/experimental.py": "utils/experimental/__init__.py",
     "utils/internal.py": "utils/internal.py",
 }
+# The bridge of that release lacks it. Its arguments are those by which vllm-gaudi calls it.
+AFTER_1_19 = ("hpu::mixture_of_experts.bias_fused_weights",)
 
 
 def signatures(body, prefix=""):
@@ -52,6 +54,8 @@ def compare_operators(checkout):
         if schema.name.startswith("hpu::"):
             name = f"{schema.name}.{schema.overload_name}".rstrip(".")
             theirs = real.get(name.removeprefix("hpu::"))
+            if not theirs and name in AFTER_1_19:
+                continue
             yield name, bool(theirs) and str(torch._C.parse_schema(theirs)) == str(schema)
 
 

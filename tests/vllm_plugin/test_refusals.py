@@ -35,7 +35,6 @@ def save_config(folder, kind, architecture, **changes):
         ("gemma3", "Gemma3ForConditionalGeneration", "multimodal"),  # It imports torchvision.
         ("bert", "BertModel", "encoder"),
         ("mamba", "MambaForCausalLM", "state-space"),
-        ("mixtral", "MixtralForCausalLM", "mixture-of-experts"),
     ],
 )
 def test_a_missing_kind_of_model(tmp_path, kind, architecture, message):

@@ -19,6 +19,7 @@ from hpu_attn.engine.options import Options
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.layers import transformers_code
 from hpu_attn.vllm_plugin.layers.all_reduce import copy_summed_embeddings, fuse_all_reduces
+from hpu_attn.vllm_plugin.layers.experts import register_experts
 from hpu_attn.vllm_plugin.layers.fused import register_fused_layers
 from hpu_attn.vllm_plugin.layers.latent import LatentAttention, absorb_latents
 from hpu_attn.vllm_plugin.layers.linears import pack_linears
@@ -39,6 +40,7 @@ class VllmModel:
         self.dtype, self._where = config.model_config.dtype, device.torch_device
         if has_fused_layers(self._where):
             register_fused_layers()
+        register_experts()
         replace_attention_kinds(LatentAttention)
         compile_regions = device.graphs.compile_regions if options.graphs else None
         with refusing_by_name(config.model_config.architectures[0]):

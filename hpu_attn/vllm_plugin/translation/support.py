@@ -5,7 +5,7 @@ from importlib.metadata import entry_points
 from typing import TYPE_CHECKING
 
 from hpu_attn.errors import InputError
-from hpu_attn.vllm_plugin.translation import pool
+from hpu_attn.vllm_plugin.translation import experts, pool
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -18,7 +18,7 @@ def check_model(model: "ModelConfig") -> None:
     if kinds := [kind for kind, found in _kinds_of_model(model) if found]:
         raise InputError(
             f"hpu_attn does not support {'; '.join(kinds)}, so it cannot serve {name}. "
-            "Serve a dense, decoder-only text model; docs/models.md lists those that are tested."
+            "Serve a decoder-only text model; docs/models.md lists those that are tested."
         )
     if model.quantization:
         raise InputError(
@@ -35,7 +35,6 @@ def _kinds_of_model(model: "ModelConfig") -> Iterator[tuple[str, object]]:
     yield "encoder-decoder models", model.is_encoder_decoder
     yield f"encoder or {model.runner_type} models", model.runner_type != "generate"
     yield "state-space or hybrid models", model.is_hybrid or model.is_attention_free
-    yield "mixture-of-experts models", model.is_moe
 
 
 def check_config(config: "VllmConfig") -> None:
@@ -65,6 +64,7 @@ def _features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
     yield "data parallelism (run one server per replica)", parallel.data_parallel_size > 1
     context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
     yield "context parallelism", context_ranks > 1
+    yield from experts.missing_features(config)
     yield "dual-batch overlap (--enable-dbo)", parallel.enable_dbo
     yield "vLLM's profiler (--profiler-config)", config.profiler_config.profiler
     yield "weight transfer (--weight-transfer-config)", config.weight_transfer_config

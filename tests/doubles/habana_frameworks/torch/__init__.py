@@ -3,13 +3,22 @@ from pathlib import Path
 import torch
 
 from habana_frameworks import machine
-from habana_frameworks.torch import _kernels, _layer_kernels, activity_profiler, core, hpu, utils
+from habana_frameworks.torch import (
+    _expert_kernels,
+    _kernels,
+    _layer_kernels,
+    activity_profiler,
+    core,
+    hpu,
+    utils,
+)
 from habana_frameworks.torch.distributed import hccl
 from habana_frameworks.torch.internal import bridge_config
 from habana_frameworks.torch.utils import experimental
 from habana_frameworks.torch.utils.internal import is_lazy
 
 __all__ = [
+    "_expert_kernels",
     "_kernels",
     "_layer_kernels",
     "activity_profiler",
