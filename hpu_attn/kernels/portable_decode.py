@@ -112,7 +112,16 @@ def _entries(
     if in_fp8:
         query = arithmetic.to_fp8(query)
     query = query.reshape(shape.rows, shape.queries, layout.num_kv_heads, -1, layout.head_size)
-    by_entry = query.transpose(1, 2).flatten(2, 3).index_select(0, rows)
+    query, routed = (
+        query.transpose(1, 2),
+        masks.one_hot is not None and scoring.latent and not in_fp8,
+    )
+    if routed and masks.one_hot is not None:
+        # Latent queries can be as large as a block, and a product writes them without a read.
+        finite = query.to(masks.one_hot.dtype).nan_to_num().flatten(1)
+        by_entry = (masks.one_hot.T @ finite).view(-1, *query.shape[1:]).flatten(2, 3)
+    else:
+        by_entry = query.flatten(2, 3).index_select(0, rows)
 
     def fetch(stored: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Runs of entries, and their blocks as [entries, kv_heads, block_size, head_size]."""
@@ -149,6 +158,8 @@ def _entries(
         values, sums = values.mul_(share), sums.mul_(share)
 
     row_sum = sum_by_row(sums, rows, shape.rows, TINY)
+    if routed:  # A query that was not finite still gives NaN.
+        row_sum = row_sum + (query * 0).sum(-1, keepdim=True)
     if masks.one_hot is None:
         return row_max, row_sum, sum_by_row(values, rows, shape.rows)
     # 0 * NaN would reach every row, so only finite numbers enter the product. A row that saw a NaN

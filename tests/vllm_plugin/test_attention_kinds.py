@@ -5,7 +5,8 @@ import pytest
 from tests.attention_kinds import KINDS
 from tests.engines import check_greedy, check_prompt_logprobs, greedy, vllm_metric
 from tests.models import random_prompts
-from tests.vllm_plugin.test_windows import SLICED, pool
+from tests.pool.pooled import entry_files, pool
+from tests.vllm_plugin.test_windows import SLICED
 
 LATENT = "DeepSeek V3 with q_lora_rank"
 
@@ -33,9 +34,9 @@ def test_they_match_transformers_under_caching_chunking_and_preemption(
 def test_the_pool_holds_latents_and_nothing_more(engine, tiny_model, tmp_path, dtype):
     model, prompts = model_of(tiny_model, LATENT), random_prompts([41])
     options = {"enable_prefix_caching": False, "kv_cache_dtype": dtype}
-    with engine(model, **pool(tmp_path), **options) as running:
+    with engine(model, **pool(str(tmp_path)), **options) as running:
         assert greedy(running, prompts, 6) == greedy(running, prompts, 6)
-        assert vllm_metric(running, "vllm:external_prefix_cache_hits") == 40
+        assert running.pool_counters()["hit_blocks"] == 5
     latents = 2 * 8 * 40 * (1 if dtype == "fp8" else 4)
-    sizes = {file.stat().st_size for file in tmp_path.rglob("*") if file.is_file()}
+    sizes = {file.stat().st_size for file in entry_files(tmp_path)}
     assert latents < max(sizes) < latents + 400

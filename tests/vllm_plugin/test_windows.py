@@ -4,6 +4,7 @@ import pytest
 
 from tests.engines import GRAPHS_ON_DEMAND, check_greedy, counters, vllm_metric
 from tests.models import random_prompts
+from tests.pool.pooled import entry_files, flip_last_byte, pool
 
 PADDED = {"VLLM_ENABLE_BUCKETING": "true", "HPU_ATTN_KERNEL": "portable", "VLLM_DEFRAG": "true"}
 SLICED = PADDED | {"VLLM_CONTIGUOUS_PA": "true", "VLLM_SKIP_WARMUP": "true"}
@@ -19,12 +20,6 @@ def gemma3(tiny_model, windowed=2, window=11, **changes):
     kinds = ["sliding_attention"] * windowed + ["full_attention"]
     sizes = {"head_dim": 16, "num_hidden_layers": len(kinds), "sliding_window": window}
     return tiny_model("gemma3_text", layer_types=kinds, **sizes, **changes)
-
-
-def pool(folder):
-    from hpu_attn.vllm_plugin.translation.pool import transfer_config
-
-    return {"kv_transfer_config": transfer_config(str(folder))}
 
 
 @pytest.mark.parametrize(
@@ -52,27 +47,29 @@ def test_tokens_are_right_with_freed_blocks_cached_prefixes_and_preemption(
 def test_the_pool_serves_them_whichever_way_it_was_filled(engine, tiny_model, tmp_path, kind):
     model = gemma3(tiny_model) if kind == "mixed" else tiny_model("mistral")
     prompts = random_prompts([70, 41])
-    with engine(model, SLICED, **pool(tmp_path), enable_prefix_caching=False) as running:
+    with engine(model, SLICED, **pool(str(tmp_path)), enable_prefix_caching=False) as running:
         check_greedy(running, model, prompts)
         check_greedy(running, model, [prompts[0][:50], *prompts])
-        assert vllm_metric(running, "vllm:external_prefix_cache_hits") == 48 + 64 + 40
-    with engine(model, **pool(tmp_path), disable_hybrid_kv_cache_manager=True) as running:
+        assert running.pool_counters()["hit_blocks"] == (
+            6 + 8 + 5 if kind == "mixed" else 2 + 2 + 2
+        )
+    with engine(model, **pool(str(tmp_path)), disable_hybrid_kv_cache_manager=True) as running:
         check_greedy(running, model, prompts)
-        assert vllm_metric(running, "vllm:external_prefix_cache_hits") == 64 + 40
+        assert running.pool_counters()["hit_blocks"] == 8 + 5
 
 
 @pytest.mark.parametrize("kind", ["mixed", "mistral"])
 def test_a_load_that_fails_halfway_is_computed_from_the_start(engine, tiny_model, tmp_path, kind):
     model = gemma3(tiny_model) if kind == "mixed" else tiny_model("mistral")
     [prompt] = random_prompts([70])
-    with engine(model, **pool(tmp_path), enable_prefix_caching=False) as running:
+    with engine(model, **pool(str(tmp_path)), enable_prefix_caching=False) as running:
         check_greedy(running, model, [prompt[:57]], 1)
-        sound = {*tmp_path.rglob("*")}
+        sound = {*entry_files(tmp_path)}
         check_greedy(running, model, [prompt], 1)
-        [last] = [file for file in {*tmp_path.rglob("*")} - sound if file.is_file()]
-        last.write_bytes(b"spoilt")
+        [last] = {*entry_files(tmp_path)} - sound
+        flip_last_byte(last)
         check_greedy(running, model, [prompt])
-        assert last.read_bytes() != b"spoilt"
+        assert running.pool_counters()["entry_errors"] == 1
 
 
 def test_four_times_as_many_long_sequences_of_gemma_3_fit(engine, tiny_model):

@@ -63,10 +63,11 @@ def _decode(
         for queries, fifths in _widths(limits, budget).items():
             own = _of_width(families, queries)
             shapes.update(_unshared(limits, own, budget * fifths // 5))
-            own = [family for family in own if family.sliced_eighths in (0, 8)]
+            own = [family for family in own if further and family.sliced_eighths in (0, 8)]
             for family in own:
                 share = further * fifths // 5 // len(own)
-                shapes.update(for_sharing.for_decodes(limits, family, share) if share else ())
+                scattered = bool(settings.contiguous) and share > 1
+                shapes.update(for_sharing.for_decodes(limits, family, share, scattered))
     _check_budget("DECODE", settings.decode_graphs, len(shapes), bool(sizes))
     return shapes
 

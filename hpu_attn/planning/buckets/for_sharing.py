@@ -19,7 +19,8 @@ _MOST_PAIRS = 2**25  # of a query and a shared key: their mask is held whole
 
 
 @lru_cache
-def for_decodes(limits: Limits, family: Family, budget: int) -> list[DecodeShape]:
+def for_decodes(limits: Limits, family: Family, budget: int, scattered: bool) -> list[DecodeShape]:
+    """With `scattered`, one slice reaches the end of the cache, since no gather may run instead."""
     limits, size = limits.in_rows(family.queries), limits.block_size
     rows, prefix, shared, own_tokens = sharing_steps(limits, limits.decode_tokens, (64, 2048))
     own = rows * ceil_div(own_tokens, size)
@@ -34,7 +35,9 @@ def for_decodes(limits: Limits, family: Family, budget: int) -> list[DecodeShape
     sizes = _grid(steps, (1, 2, 2), family.queries * size)
     # Attention counts more than its share of this model's time, since that is all there is to gain.
     rest = 0.9 * (WEIGHTS + rows * family.queries)
-    chosen = _cheapest(steps, sizes, time(*sizes), time(*steps), unshared, rest, budget)
+    chosen = _cheapest(steps, sizes, time(*sizes), time(*steps), unshared, rest, budget - scattered)
+    if scattered and chosen:
+        chosen.append([max(chosen)[0], limits.num_blocks, max(size[2] for size in chosen)])
     return [family.shape(*size) for size in chosen]
 
 
