@@ -39,7 +39,7 @@ MIXTURES = {
         "llama4_text",
         _LOCAL
         | {"num_experts_per_tok": 1, "intermediate_size_mlp": 96, "no_rope_layers": [1, 0]}
-        | {"attention_chunk_size": None, "attn_temperature_tuning": False},
+        | {"attention_chunk_size": 128, "attn_temperature_tuning": False},
     ),
     "Granite MoE": ("granitemoe", _LOCAL | {"attention_multiplier": 0.25}),
 }

@@ -5,14 +5,16 @@ import pytest
 from hpu_attn.errors import InputError
 from tests.engines import GRAPHS_ON_DEMAND, check_greedy, check_prompt_logprobs, vllm_metric
 from tests.mixtures import MIXTURES, save_mixture
-from tests.models import random_prompts
+from tests.models import random_prompts, reference_model
 
 PROMPTS = random_prompts([3, 30, 1, 22], shared=16)
+_BALANCED = {"enable_eplb": True, "enable_expert_parallel": True, "tensor_parallel_size": 2}
 
 
 def check_mixture(engine, model, flags=(), **arguments):
     """With prefix caching, chunked prefill and preemption."""
-    limits = {"max_model_len": 64, "max_num_batched_tokens": 24, "num_gpu_blocks_override": 12}
+    blocks = 18 if reference_model(model).config.model_type == "gpt_oss" else 12  # in two groups
+    limits = {"max_model_len": 64, "max_num_batched_tokens": 24, "num_gpu_blocks_override": blocks}
     with engine(model, flags, **limits, **arguments) as running:
         check_greedy(running, model, PROMPTS, 14)
         assert vllm_metric(running, "vllm:num_preemptions") > 0
@@ -44,7 +46,8 @@ def test_two_ranks_match_transformers(engine, tmp_path, family, whole_experts):
         ({}, {"enable_return_routed_experts": True}, "--enable-return-routed-experts"),
         ({}, {"expert_placement_strategy": "round_robin"}, "placement-strategy round_robin"),
         ({}, {"moe_backend": "triton"}, "--moe-backend triton"),
-        ({}, {"enable_eplb": True, "enable_expert_parallel": True}, "(?i)eplb|load balancing"),
+        ({}, _BALANCED, "(?i)eplb|expert parallelism load balancing"),
+        ({}, {"model_impl": "transformers"}, "experts in transformers' code"),
         ({"swiglu_limit": 5.0}, {}, r"swiglu_limit=5\.0"),
     ],
 )
@@ -54,14 +57,21 @@ def test_a_missing_option_is_refused(engine, tmp_path, changes, arguments, messa
         pass
 
 
+def test_a_routing_of_the_models_own_is_refused(engine, tiny_model):
+    with (
+        pytest.raises(InputError, match=r"^PhiMoEForCausalLM .*routing by phimoe_routing_function"),
+        engine(tiny_model("phimoe"), hf_overrides={"architectures": ["PhiMoEForCausalLM"]}),
+    ):
+        pass
+
+
 @pytest.mark.parametrize(
-    ("kind", "changes", "message"),
-    [
-        ("phimoe", {}, "^PhiMoE.*routing by phimoe_routing_function"),
-        ("glm4_moe", MIXTURES["GLM-4.5"][1] | {"n_group": 5}, "^Glm4Moe.*5 groups of 12 experts"),
-    ],
-    ids=["own routing", "uneven groups"],
+    ("groups", "dtype", "message"),
+    [(5, "float32", "5 groups of 12 experts"), (4, "float16", "routed_scaling_factor in float16")],
 )
-def test_a_missing_kind_of_experts_is_refused(engine, tiny_model, kind, changes, message):
-    with pytest.raises(InputError, match=f"(?i){message}"), engine(tiny_model(kind, **changes)):
+def test_a_missing_kind_of_layer_is_refused(engine, tmp_path, groups, dtype, message):
+    with (
+        pytest.raises(InputError, match=f"^Glm4MoeForCausalLM .*{message}"),
+        engine(save_mixture(tmp_path, "GLM-4.5", n_group=groups), dtype=dtype),
+    ):
         pass

@@ -48,15 +48,12 @@ class Mixture(MoERunner):
         self, hidden_states: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
     ) -> Tensor:
         """Every rank has all the tokens, and some of the experts or a part of each."""
-        x, experts, scale = hidden_states, self.routed_experts, self.routed_scaling_factor
+        x, experts = hidden_states, self.routed_experts
         ids, weights = self._routing.choose(router_logits if self.gate is None else self.gate(x)[0])
         result = mix(experts.products, x, ids, weights, experts.apply_router_weight_on_input)
-        if self.shared_experts is None:
-            result = result * scale
-        elif x.dtype == torch.float16:  # vLLM's DeepSeek scales all else down, against overflow.
-            result = result + self.shared_experts._layer(x) / scale
-        else:
-            result = result * scale + self.shared_experts._layer(x)
+        result = result * self.routed_scaling_factor
+        if self.shared_experts is not None:
+            result = result + self.shared_experts._layer(x)
         return tensor_model_parallel_all_reduce(result) if self._sums_ranks else result
 
 
@@ -111,6 +108,9 @@ def _unsupported(layer: Any) -> Iterator[tuple[str, object]]:
         activation != ("swigluoai" if biased else "silu"),
     )
     yield f"swiglu_limit={config.swiglu_limit}", config.swiglu_limit
+    # Some of vLLM's models then expect a result that is scaled down against overflow, and some not.
+    scaled_halves = layer.routed_scaling_factor != 1 and config.in_dtype == torch.float16
+    yield "a routed_scaling_factor in float16 (use --dtype bfloat16)", scaled_halves
     yield "latent projections", layer.routed_input_transform or layer.routed_output_transform
     fused = layer.shared_expert_gate or getattr(router, "num_fused_shared_experts", 0)
     yield "shared experts among the routed ones", fused

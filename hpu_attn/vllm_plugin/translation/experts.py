@@ -14,7 +14,10 @@ def missing_features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
     parallel, backend = config.parallel_config, config.kernel_config.moe_backend
     yield "load balancing of experts (--enable-eplb)", parallel.enable_eplb
     yield "--enable-return-routed-experts", config.model_config.enable_return_routed_experts
-    if config.model_config.is_moe:  # Other models have nothing that these two could choose.
+    if config.model_config.is_moe:
+        # There vLLM guesses the activation and the routing, and can guess wrong without an error.
+        guessed = config.model_config.using_transformers_backend()
+        yield "experts in transformers' code for a model (use --model-impl vllm)", guessed
         placement = parallel.expert_placement_strategy
         yield f"--expert-placement-strategy {placement}", placement != "linear"
         yield f"--moe-backend {backend}", backend != "auto"
