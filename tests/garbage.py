@@ -1,6 +1,6 @@
 """Keeps the garbage collector away from what imports have made.
 
-vLLM, torch and transformers leave over a million objects. A full collection walks them all, and
+vLLM, torch and transformers leave very many objects. A full collection walks them all, and
 vLLM asks for one at each start and each shutdown of an engine.
 """
 

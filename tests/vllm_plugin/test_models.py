@@ -72,9 +72,10 @@ def test_dense_families_match_transformers(engine, tiny_model, family):
     [
         ("llama", {}, {}),
         (*FAMILIES["Gemma 3"], {}),
+        ("ministral3", {"head_dim": 16}, {}),
         ("granite", FAMILIES["Granite"][1] | {"logits_scaling": 1.0}, GRAPHS_ON_DEMAND),
     ],
-    ids=["llama", "gemma3", "granite-graphs"],
+    ids=["llama", "gemma3", "ministral3", "granite-graphs"],
 )
 def test_models_run_by_transformers_code_match_it(engine, tiny_model, kind, changes, flags):
     check_model(engine, tiny_model(kind, **changes), flags, model_impl="transformers")

@@ -129,6 +129,11 @@ def test_graphs_of_a_rope_that_reads_positions_on_the_host(engine, tiny_model):
         pass
 
 
+def test_a_yarn_scale_that_vllm_would_ignore(tiny_model):
+    with pytest.raises(InputError, match=r"^Ministral3ForCausalLM .*mscale.*impl transformers"):
+        configure(tiny_model("ministral3", head_dim=16))
+
+
 def test_a_scaling_of_logits_that_vllm_would_ignore(engine, tiny_model):
     with (
         pytest.raises(InputError, match=r"^GraniteForCausalLM .*logits_scaling.*--model-impl vllm"),

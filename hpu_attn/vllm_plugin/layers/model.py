@@ -26,8 +26,7 @@ from hpu_attn.vllm_plugin.layers.trial import (
     attention_without_caches,
     refusing_by_name,
 )
-from hpu_attn.vllm_plugin.versions import patches
-from hpu_attn.vllm_plugin.versions.models import leave_transformers_classes_alone
+from hpu_attn.vllm_plugin.versions import models, patches
 
 
 class VllmModel:
@@ -108,10 +107,11 @@ class VllmModel:
 
 
 def _load(config: VllmConfig, graphs: bool) -> nn.Module:
+    models.forget_rotary_embeddings()
     with set_current_vllm_config(config):
         if not config.model_config.using_transformers_backend():
             return get_model(vllm_config=config)
-        leave_transformers_classes_alone()
+        models.leave_transformers_classes_alone()
         model = get_model(vllm_config=config)
     transformers_code.complete_lm_head(model)
     if graphs:

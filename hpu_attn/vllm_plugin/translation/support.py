@@ -26,6 +26,13 @@ def check_model(model: "ModelConfig") -> None:
             f"quantized weights are not served yet. Serve an unquantized checkpoint of {name} "
             "without --quantization. For an FP8 cache, use --kv-cache-dtype fp8."
         )
+    rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
+    ignored = [key for key in ("mscale", "llama_4_scaling_beta") if rope.get(key)]
+    if rope.get("rope_type") == "yarn" and ignored and not model.using_transformers_backend():
+        raise InputError(
+            f"{name} cannot be served by vLLM's code, which would ignore {' and '.join(ignored)} "
+            "in its rope_parameters and give other tokens. Use --model-impl transformers."
+        )
 
 
 def _kinds_of_model(model: "ModelConfig") -> Iterator[tuple[str, object]]:

@@ -44,6 +44,13 @@ def check_each_model(check: Callable[[Any], None]) -> None:
     MODELS_CONFIG_MAP.pop("Gemma4ForCausalLM", None)
 
 
+def forget_rotary_embeddings() -> None:
+    """vLLM shares them between the models of a process, though some, like ERNIE, change theirs."""
+    from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
+
+    _ROPE_DICT.clear()
+
+
 def leave_transformers_classes_alone() -> None:
     """vLLM would change them for its own compiler, which we do not use.
 
