@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from unittest.mock import patch
 
 import torch
 from torch import nn
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental import proxy_tensor
 
 # A program reads and writes tensors that keep their addresses, so it has no arguments or result.
 Program = Callable[[], None]
@@ -13,9 +14,13 @@ Program = Callable[[], None]
 
 def capture_on_cpu(program: Program) -> Program:
     """Trace to ATen calls. Like a device's graph, it freezes scalars, branches and addresses."""
-    # A function that is already under torch.compile, as a few of vLLM's are, runs as it is written.
-    with torch._dynamo.config.patch(error_on_nested_fx_trace=False):
-        return make_fx(lambda: program())().forward
+    with (
+        # A function under torch.compile, as a few of vLLM's are, runs as it is written.
+        torch._dynamo.config.patch(error_on_nested_fx_trace=False),
+        # Nothing reads the fake tensor that each node would get, in most of the trace's time.
+        patch.object(proxy_tensor, "set_meta", lambda proxy, value: proxy),
+    ):
+        return proxy_tensor.make_fx(lambda: program())().forward
 
 
 class GraphBackend:

@@ -17,8 +17,9 @@ from hpu_attn.vllm_plugin import metrics
 from hpu_attn.vllm_plugin.translation import pool, validation
 from hpu_attn.vllm_plugin.translation.config import options_of
 from hpu_attn.vllm_plugin.translation.scheduling import choose_scheduling
-from hpu_attn.vllm_plugin.translation.support import check_config
+from hpu_attn.vllm_plugin.translation.support import check_config, check_model
 from hpu_attn.vllm_plugin.versions import check_version, patches
+from hpu_attn.vllm_plugin.versions.models import check_each_model
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -65,6 +66,10 @@ class HpuAttnPlatform(Platform):
     def supported_dtypes(self) -> list[torch.dtype]:
         """--dtype auto turns any other into the first. A Gaudi has no SiLU in float16."""
         return [torch.bfloat16, torch.float32] if _ON_GAUDI else super().supported_dtypes
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        check_each_model(check_model)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
