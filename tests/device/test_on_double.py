@@ -10,7 +10,7 @@ IN_BOTH_MODES = ["device", "engine", "bench", "layer", "expert", "parallel"]
 
 @pytest.mark.parametrize(
     ("lazy", "files"),
-    [("0", ["attention", *IN_BOTH_MODES]), ("1", [*IN_BOTH_MODES, "programs"])],
+    [("0", ["attention", *IN_BOTH_MODES]), ("1", [*IN_BOTH_MODES, "programs", "profiler"])],
     ids=["torch.compile", "lazy"],
 )
 def test_the_cases_pass_on_the_double(tmp_path, lazy, files):

@@ -1,6 +1,5 @@
 """Whole steps of the engine, against dense attention."""
 
-import logging
 import subprocess
 import sys
 from dataclasses import replace
@@ -133,16 +132,14 @@ def first_step(requests):
     )
 
 
-def test_a_grammar_masks_its_own_request_and_one_that_leaves_nothing_is_logged(caplog):
+def test_a_grammar_masks_its_own_request_and_one_that_leaves_nothing_fails():
     (runner, model), requests = new_runner(), [Request(str(i), [3, 4], 1) for i in range(3)]
     runner.prepare(first_step(requests))
     runner.forward()
-    with caplog.at_level(logging.WARNING, "hpu_attn"):
-        tokens = runner.sample(
-            Grammar(["2", "0"], np.array([[0, 0], [0, 1 << 3]], np.int32))
-        )().tokens
-    assert tokens == [[35], [model.expected_logprobs([3, 4])[-1].argmax()], [0]]
-    assert "Request 2 gets token 0, because its constraints leave no token" in caplog.text
+    output = runner.sample(Grammar(["2", "0"], np.array([[0, 0], [0, 1 << 3]], np.int32)))()
+    assert output.tokens == [[35], [model.expected_logprobs([3, 4])[-1].argmax()], []]
+    assert list(output.failures) == ["2"]
+    assert output.failures["2"].startswith("No token is left")
 
 
 def test_a_session_that_waits_gives_up_its_row():

@@ -23,7 +23,7 @@ def test_they_match_transformers_under_caching_chunking_and_preemption(
     engine, tiny_model, name, flags
 ):
     model = model_of(tiny_model, name)
-    with engine(model, flags, num_gpu_blocks_override=24) as running:
+    with engine(model, flags, num_gpu_blocks_override=24 + 4 * (name == "Llama 4")) as running:
         check_greedy(running, model, random_prompts([9, 3, 30, 17, 1, 22], 32), 20)
         check_prompt_logprobs(running, model, *random_prompts([70], seed=1))
         assert vllm_metric(running, "vllm:num_preemptions") > 0

@@ -26,6 +26,13 @@ def check_model(model: "ModelConfig") -> None:
             f"quantized weights are not served yet. Serve an unquantized checkpoint of {name} "
             "without --quantization. For an FP8 cache, use --kv-cache-dtype fp8."
         )
+    rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
+    ignored = [key for key in ("mscale", "llama_4_scaling_beta") if rope.get(key)]
+    if rope.get("rope_type") == "yarn" and ignored and not model.using_transformers_backend():
+        raise InputError(
+            f"{name} cannot be served by vLLM's code, which would ignore {' and '.join(ignored)} "
+            "in its rope_parameters and give other tokens. Use --model-impl transformers."
+        )
 
 
 def _kinds_of_model(model: "ModelConfig") -> Iterator[tuple[str, object]]:
@@ -66,7 +73,7 @@ def _features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
     yield "context parallelism", context_ranks > 1
     yield from experts.missing_features(config)
     yield "dual-batch overlap (--enable-dbo)", parallel.enable_dbo
-    yield "vLLM's profiler (--profiler-config)", config.profiler_config.profiler
+    yield "the CUDA profiler (use torch)", config.profiler_config.profiler == "cuda"
     yield "weight transfer (--weight-transfer-config)", config.weight_transfer_config
     if speculation := config.speculative_config:
         yield f"speculation by {speculation.method} (use ngram)", speculation.method != "ngram"
