@@ -5,12 +5,15 @@ import pytest
 from tests.doubles.processes import run_python
 
 # The device's cases read our log, which vLLM takes over once a later file imports it.
-IN_BOTH_MODES = ["device", "engine", "bench", "layer", "expert", "parallel"]
+IN_BOTH_MODES = ["device", "engine", "bench", "layer", "expert", "kind", "parallel"]
 
 
 @pytest.mark.parametrize(
     ("lazy", "files"),
-    [("0", ["attention", *IN_BOTH_MODES]), ("1", [*IN_BOTH_MODES, "programs", "profiler"])],
+    [
+        ("0", ["attention", "sharing", *IN_BOTH_MODES]),
+        ("1", [*IN_BOTH_MODES, "programs", "profiler"]),
+    ],
     ids=["torch.compile", "lazy"],
 )
 def test_the_cases_pass_on_the_double(tmp_path, lazy, files):

@@ -47,13 +47,13 @@ def test_tokens_are_right_with_freed_blocks_cached_prefixes_and_preemption(
 def test_the_pool_serves_them_whichever_way_it_was_filled(engine, tiny_model, tmp_path, kind):
     model = gemma3(tiny_model) if kind == "mixed" else tiny_model("mistral")
     prompts = random_prompts([70, 41])
-    with engine(model, SLICED, **pool(str(tmp_path)), enable_prefix_caching=False) as running:
+    with engine(model, SLICED, **pool(tmp_path), enable_prefix_caching=False) as running:
         check_greedy(running, model, prompts)
         check_greedy(running, model, [prompts[0][:50], *prompts])
         assert running.pool_counters()["hit_blocks"] == (
             6 + 8 + 5 if kind == "mixed" else 2 + 2 + 2
         )
-    with engine(model, **pool(str(tmp_path)), disable_hybrid_kv_cache_manager=True) as running:
+    with engine(model, **pool(tmp_path), disable_hybrid_kv_cache_manager=True) as running:
         check_greedy(running, model, prompts)
         assert running.pool_counters()["hit_blocks"] == 8 + 5
 
@@ -62,7 +62,7 @@ def test_the_pool_serves_them_whichever_way_it_was_filled(engine, tiny_model, tm
 def test_a_load_that_fails_halfway_is_computed_from_the_start(engine, tiny_model, tmp_path, kind):
     model = gemma3(tiny_model) if kind == "mixed" else tiny_model("mistral")
     [prompt] = random_prompts([70])
-    with engine(model, **pool(str(tmp_path)), enable_prefix_caching=False) as running:
+    with engine(model, **pool(tmp_path), enable_prefix_caching=False) as running:
         check_greedy(running, model, [prompt[:57]], 1)
         sound = {*entry_files(tmp_path)}
         check_greedy(running, model, [prompt], 1)

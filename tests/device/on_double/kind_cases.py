@@ -1,0 +1,50 @@
+"""MLA, chunked attention and block tables by window, in vLLM's engine on the Gaudi device layer."""
+
+import pytest
+from habana_frameworks import machine
+
+from tests.attention_kinds import KINDS
+from tests.device.on_double.engines import engine_on_double, greedy_sampler_only
+from tests.engines import check_greedy, counters, vllm_metric
+from tests.models import random_prompts, save_tiny_model
+
+FLAGS = {
+    "HPU_ATTN_DECODE_GRAPHS": "2",
+    "HPU_ATTN_PROMPT_GRAPHS": "1",
+    "VLLM_CONTIGUOUS_PA": "true",
+    "VLLM_FULL_WARMUP": "true",
+}
+OPTIONS = {"dtype": "float32", "kv_cache_memory_bytes": 2**18}
+BLOCKS = {"DeepSeek V3 with q_lora_rank": 10, "Llama 4": 16}
+
+
+@pytest.mark.parametrize("name", BLOCKS if machine.lazy else [*BLOCKS][:1])
+def test_graphs_give_the_tokens_of_transformers_and_nothing_compiles_late(tmp_path, name):
+    kind, changes = KINDS[name]
+    model = save_tiny_model(tmp_path, kind, **changes)
+    options = OPTIONS | {"num_gpu_blocks_override": BLOCKS[name]}
+    with (
+        greedy_sampler_only(),
+        engine_on_double(model, FLAGS, disable_log_stats=False, **options) as (engine, _),
+    ):
+        warm = machine.calls.copy()
+        check_greedy(engine, model, random_prompts([1, 9, 26, 20], shared=17), 18)
+        served = machine.calls - warm
+        assert served["capture"] == served["compile"] == counters(engine)["late_compilations"] == 0
+        assert vllm_metric(engine, "vllm:num_preemptions") > 0
+        assert vllm_metric(engine, "vllm:prefix_cache_hits") > 0
+    assert not machine.eager_nodes
+
+
+if not machine.lazy:
+
+    def test_windowed_layers_of_different_block_tables_share_one_graph(tmp_path):
+        kinds = ["full_attention", *["sliding_attention"] * 3]
+        sizes = {"head_dim": 16, "num_hidden_layers": 4, "sliding_window": 5}
+        model = save_tiny_model(tmp_path, "gemma3_text", layer_types=kinds, **sizes)
+        with engine_on_double(model, {"VLLM_SKIP_WARMUP": "true"}, **OPTIONS) as (engine, worker):
+            before = machine.calls["compile"]
+            check_greedy(engine, model, random_prompts([9]), count=1)
+            assert len(worker.runner.caches.tables) == 4
+            # The embedding, the full layer, the other three, the norm; and three for sampling.
+            assert machine.calls["compile"] - before == 4 + 3
