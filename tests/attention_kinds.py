@@ -23,7 +23,7 @@ KINDS = {
     ),
     "Llama 4": (
         "llama4_text",
-        {"head_dim": 16, "attention_chunk_size": 12, "no_rope_layers": [1, 0], "floor_scale": 8}
+        {"head_dim": 16, "attention_chunk_size": 12, "no_rope_layers": [1, 0]}
         | {"interleave_moe_layer_step": 3, "intermediate_size_mlp": 96, "num_local_experts": 2},
     ),
 }

@@ -27,7 +27,8 @@ def check_model(model: "ModelConfig") -> None:
             "without --quantization. For an FP8 cache, use --kv-cache-dtype fp8."
         )
     rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
-    ignored = [key for key in ("mscale", "llama_4_scaling_beta") if rope.get(key)]
+    unread = [] if model.is_deepseek_mla else ["mscale"]  # vLLM's DeepSeek has its own YaRN.
+    ignored = [key for key in (*unread, "llama_4_scaling_beta") if rope.get(key)]
     if rope.get("rope_type") == "yarn" and ignored and not model.using_transformers_backend():
         raise InputError(
             f"{name} cannot be served by vLLM's code, which would ignore {' and '.join(ignored)} "
