@@ -5,8 +5,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.models import save_tiny_model
+from tests.engines import check_greedy, vllm_metric
+from tests.models import random_prompts, reference_model, save_tiny_model
 
+PROMPTS = random_prompts([3, 30, 1, 22], shared=16)
 _QWEN = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
 _GROUPS = {
     "n_routed_experts": 12,
@@ -53,3 +55,15 @@ def save_mixture(folder, family, **changes):
     weights |= {k: torch.randn_like(x) / 4 for k, x in weights.items() if k.endswith("_bias")}
     save_file({name: x.clone() for name, x in weights.items()}, file, {"format": "pt"})
     return model
+
+
+def few_blocks(model):
+    """Too few for all of PROMPTS at once. gpt-oss has two groups of layers, each with its own."""
+    return 18 if reference_model(model).config.model_type == "gpt_oss" else 12
+
+
+def check_under_pressure(engine, model):
+    """With prefix caching, chunked prefill and preemption."""
+    check_greedy(engine, model, PROMPTS, 14)
+    assert vllm_metric(engine, "vllm:num_preemptions") > 0
+    assert vllm_metric(engine, "vllm:prefix_cache_hits") > 0

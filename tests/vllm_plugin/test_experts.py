@@ -3,22 +3,16 @@
 import pytest
 
 from hpu_attn.errors import InputError
-from tests.engines import GRAPHS_ON_DEMAND, check_greedy, check_prompt_logprobs, vllm_metric
-from tests.mixtures import MIXTURES, save_mixture
-from tests.models import random_prompts, reference_model
+from tests.engines import GRAPHS_ON_DEMAND, check_prompt_logprobs
+from tests.mixtures import MIXTURES, PROMPTS, check_under_pressure, few_blocks, save_mixture
 
-PROMPTS = random_prompts([3, 30, 1, 22], shared=16)
 _BALANCED = {"enable_eplb": True, "enable_expert_parallel": True, "tensor_parallel_size": 2}
 
 
 def check_mixture(engine, model, flags=(), **arguments):
-    """With prefix caching, chunked prefill and preemption."""
-    blocks = 18 if reference_model(model).config.model_type == "gpt_oss" else 12  # in two groups
-    limits = {"max_model_len": 64, "max_num_batched_tokens": 24, "num_gpu_blocks_override": blocks}
+    limits = {"max_model_len": 64, "num_gpu_blocks_override": few_blocks(model)}
     with engine(model, flags, **limits, **arguments) as running:
-        check_greedy(running, model, PROMPTS, 14)
-        assert vllm_metric(running, "vllm:num_preemptions") > 0
-        assert vllm_metric(running, "vllm:prefix_cache_hits") > 0
+        check_under_pressure(running, model)
         check_prompt_logprobs(running, model, PROMPTS[1])
 
 

@@ -1,5 +1,7 @@
 """Mixtures of experts on the runtime's operator."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from habana_frameworks import machine
@@ -8,8 +10,8 @@ from hpu_attn.errors import InputError
 from hpu_attn.ops.experts import mix
 from tests.device.on_double.checks import check_operators, run_on_fake_hpu
 from tests.device.on_double.engines import engine_on_double, greedy_sampler_only
-from tests.engines import check_greedy, counters
-from tests.mixtures import save_mixture
+from tests.engines import check_greedy, check_prompt_logprobs, counters
+from tests.mixtures import PROMPTS, check_under_pressure, few_blocks, save_mixture
 from tests.models import random_prompts
 from tests.ops import test_experts as on_cpu
 
@@ -20,6 +22,7 @@ FLAGS = {
     "VLLM_FULL_WARMUP": "true",
 }
 OPTIONS = {"dtype": "float32", "kv_cache_memory_bytes": 2**18}
+FAMILIES = ["DeepSeek V3", "gpt-oss", "Llama 4"] if machine.lazy else ["Qwen3-MoE"]
 
 test_products = on_cpu.test_the_ranks_results_add_up_to_those_of_float64
 test_isolation = on_cpu.test_a_token_that_is_not_finite_gets_nan_and_changes_no_other
@@ -37,12 +40,16 @@ def test_routing_and_products_stay_on_the_card(check, special):
     check(build)
 
 
-@pytest.mark.parametrize("family", ["gpt-oss", "Llama 4"] if machine.lazy else ["Qwen3-MoE"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_graphs_give_the_tokens_of_transformers_and_nothing_compiles_late(tmp_path, family):
-    model = save_mixture(tmp_path, family, num_hidden_layers=2 if machine.lazy else 1)
-    with greedy_sampler_only(), engine_on_double(model, FLAGS, **OPTIONS) as (engine, _):
+    model, options = save_mixture(tmp_path, family), OPTIONS | {"disable_log_stats": False}
+    options["num_gpu_blocks_override"] = few_blocks(model)
+    samplers = nullcontext() if machine.lazy else greedy_sampler_only()
+    with samplers, engine_on_double(model, FLAGS, **options) as (engine, _):
         warm = machine.calls.copy()
-        check_greedy(engine, model, random_prompts([1, 9, 30], shared=17))
+        check_under_pressure(engine, model)
+        if machine.lazy:
+            check_prompt_logprobs(engine, model, PROMPTS[1])
         served = machine.calls - warm
         assert served["capture"] == served["compile"] == counters(engine)["late_compilations"] == 0
     assert served["mixture_of_experts"] > 0
@@ -66,7 +73,9 @@ else:
         with engine_on_double(model, {"VLLM_SKIP_WARMUP": "true"}, **OPTIONS) as (engine, _):
             before = machine.calls.copy()
             check_greedy(engine, model, random_prompts([9]), count=1)
-            served = machine.calls - before
+            compiled = machine.calls.copy()
+            check_greedy(engine, model, random_prompts([9], seed=1), count=1)
         # The embedding, the dense first layer, the other three, the norm; and three for sampling.
-        assert (served["compile"], served["mixture_of_experts"]) == (4 + 3, 3)
+        assert (machine.calls - before)["compile"] == 4 + 3
+        assert (machine.calls - compiled)["mixture_of_experts"] == 3
         assert not machine.eager_nodes
