@@ -6,6 +6,8 @@ from importlib.metadata import version
 from typing import Any
 
 from hpu_attn.errors import InputError
+from hpu_attn.vllm_plugin.versions import multimodal
+from hpu_attn.vllm_plugin.versions.scaling import follow_configured_scales
 
 
 @cache
@@ -24,7 +26,7 @@ def check_each_model(check: Callable[[Any], None]) -> None:
     def checked(arguments: Any) -> Any:
         try:
             model = create(arguments)
-        except _ClassImportError as error:
+        except _ClassError as error:
             raise InputError(str(error)) from error
         except RuntimeError as error:
             # By its name, since older releases of transformers lack the class.
@@ -35,13 +37,17 @@ def check_each_model(check: Callable[[Any], None]) -> None:
                 f"its sizes layer by layer, which vLLM {version('vllm')} cannot read. Install "
                 "'transformers<5.15', and use a config.json without per_layer_config."
             ) from error
+        multimodal.choose_text_model(model, arguments.language_model_only)
+        follow_configured_scales(model)
         check(model)
         return model
 
     EngineArgs.create_model_config = checked
     _inspect_models_in_this_process()
-    # All that this entry does is to force one of the GPU's attention backends.
-    MODELS_CONFIG_MAP.pop("Gemma4ForCausalLM", None)
+    multimodal.register_text_models()
+    # All that these entries do is to force one of the GPU's attention backends.
+    for architecture in ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"):
+        MODELS_CONFIG_MAP.pop(architecture, None)
 
 
 def leave_transformers_classes_alone() -> None:
@@ -54,7 +60,7 @@ def leave_transformers_classes_alone() -> None:
     Base._decorate_for_torch_compile = lambda self, **arguments: None
 
 
-class _ClassImportError(Exception):
+class _ClassError(Exception):
     """It is no ValueError, which pydantic would bury in a report on all of the arguments."""
 
 
@@ -68,9 +74,12 @@ def _inspect_models_in_this_process() -> None:
     @cache
     def inspect(architecture: str, model: Any) -> Any:
         try:
-            return model.inspect_model_cls()
+            found = model.inspect_model_cls()
         except ImportError as error:
-            raise _ClassImportError(_why_not_imported(architecture, error)) from error
+            raise _ClassError(_why_not_imported(architecture, error)) from error
+        if found.supports_multimodal:  # vLLM would go on to load its image processor.
+            raise _ClassError(multimodal.why_refused(architecture))
+        return found
 
     registry._run_in_subprocess = lambda function: function()
     registry._try_inspect_model_cls = inspect
@@ -79,12 +88,9 @@ def _inspect_models_in_this_process() -> None:
 def _why_not_imported(architecture: str, error: ImportError) -> str:
     from vllm.model_executor.models.registry import _MULTIMODAL_MODELS
 
-    cause = " ".join(str(error).split()).rstrip(".")
     if architecture in _MULTIMODAL_MODELS:  # Installing torchvision would not help.
-        return (
-            f"hpu_attn does not support multimodal models, such as {architecture} ({cause}). "
-            "Serve a checkpoint of its text model alone."
-        )
+        return multimodal.why_refused(architecture)
+    cause = " ".join(str(error).split()).rstrip(".")
     return (
         f"{architecture} cannot be served, since vLLM cannot import its code: {cause}. "
         "Install what is missing, or try --model-impl transformers."

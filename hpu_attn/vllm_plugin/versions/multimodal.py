@@ -1,0 +1,75 @@
+"""Makes vLLM take a multimodal checkpoint for a text model, and refuse a request's images."""
+
+import logging
+from typing import Any, NoReturn
+
+from hpu_attn.errors import InputError
+from hpu_attn.vllm_plugin.translation.validation import RequestError
+
+# The checkpoints that --language-model-only serves, and vLLM's class for the text model of each.
+TEXT_ARCHITECTURES = {
+    "Gemma3ForConditionalGeneration": "Gemma3ForCausalLM",
+    "Gemma4ForConditionalGeneration": "Gemma4ForCausalLM",
+    "Llama4ForConditionalGeneration": "Llama4ForCausalLM",
+    "Mistral3ForConditionalGeneration": "MistralForCausalLM",
+    "PixtralForConditionalGeneration": "MistralForCausalLM",  # Mistral 3 in Mistral's own format
+    "Qwen2VLForConditionalGeneration": "Qwen2ForCausalLM",
+    "Qwen2_5_VLForConditionalGeneration": "Qwen2ForCausalLM",
+    "Qwen3VLForConditionalGeneration": "Qwen3ForCausalLM",
+    "Qwen3VLMoeForConditionalGeneration": "Qwen3MoeForCausalLM",
+}
+_TEXT_MODEL = "hpu_attn.vllm_plugin.layers.text_model:TextModel"
+
+
+def register_text_models() -> None:
+    """Call it before the front end reads a model's configuration."""
+    from vllm import ModelRegistry
+    from vllm.entrypoints.chat_utils import BaseMultiModalItemTracker
+    from vllm.renderers.base import BaseRenderer
+
+    for architecture in TEXT_ARCHITECTURES:
+        ModelRegistry.register_model(architecture, _TEXT_MODEL)
+    # vLLM's own answer would be that the checkpoint is not multimodal.
+    BaseMultiModalItemTracker._validate_add = BaseRenderer._process_multimodal = refuse_media
+
+
+def choose_text_model(model: Any, language_model_only: bool) -> None:
+    """If the ModelConfig is multimodal, have every process build its text model, or refuse it."""
+    name = model.architectures[0]
+    if name not in TEXT_ARCHITECTURES:
+        return
+    if TEXT_ARCHITECTURES[name] == "MistralForCausalLM" and (model.is_moe or model.is_deepseek_mla):
+        raise InputError(
+            f"hpu_attn does not support a {name} whose text model has experts or MLA, such as "
+            "Mistral Large 3. See docs/models.md for what is served."
+        )
+    if not language_model_only:
+        raise InputError(
+            f"hpu_attn does not support multimodal inputs, which {name} takes. Serve a checkpoint "
+            "like this with --language-model-only, which loads its text model alone."
+        )
+    model.model_class_overrides = {name: _TEXT_MODEL} | model.model_class_overrides
+
+
+def why_refused(architecture: str) -> str:
+    """`architecture` names one of vLLM's multimodal classes."""
+    if architecture.startswith("Transformers"):
+        return (
+            "hpu_attn does not support multimodal models by transformers' code. Use --model-impl "
+            "vllm, with a checkpoint that docs/models.md lists for --language-model-only."
+        )
+    return (
+        f"hpu_attn does not support the multimodal model {architecture}. Serve a checkpoint of its "
+        "text model alone, or one that docs/models.md lists for --language-model-only."
+    )
+
+
+def refuse_media(*arguments: Any, **keywords: Any) -> NoReturn:
+    raise RequestError("hpu_attn serves text only. Leave out the request's image, video or audio.")
+
+
+def hide_warning_of_text_model() -> None:
+    """Each process would warn that a replaced model class is meant for debugging."""
+    logging.getLogger("vllm.config.model").addFilter(
+        lambda record: _TEXT_MODEL not in record.getMessage()
+    )
