@@ -64,12 +64,14 @@ def random_prompts(lengths, shared=0, seed=0):
 
 @cache
 def reference_model(model):
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+    config = AutoConfig.from_pretrained(model)
+    kind = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
     # SDPA has no softcap, and Falcon's eager attention adds its ALiBi twice.
-    attention = "sdpa" if AutoConfig.from_pretrained(model).model_type == "falcon" else "eager"
+    attention = "sdpa" if config.model_type == "falcon" else "eager"
     options = {"dtype": torch.float32, "attn_implementation": attention}
-    return AutoModelForCausalLM.from_pretrained(model, **options).eval()
+    return kind.from_pretrained(model, **options).eval()
 
 
 def reference_logprobs(model, tokens):

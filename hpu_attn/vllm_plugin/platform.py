@@ -18,7 +18,7 @@ from hpu_attn.vllm_plugin.translation import pool, validation
 from hpu_attn.vllm_plugin.translation.config import options_of
 from hpu_attn.vllm_plugin.translation.scheduling import choose_scheduling
 from hpu_attn.vllm_plugin.translation.support import check_config
-from hpu_attn.vllm_plugin.versions import check_version, patches
+from hpu_attn.vllm_plugin.versions import check_version, multimodal, patches
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -35,6 +35,7 @@ def _adapt_process() -> None:
     patches.declare_flags(_AT_LOADING.given)
     patches.filter_logged_arguments(pool.mask_url)
     patches.skip_emptying_of_caches()
+    multimodal.hide_warning_of_text_model()
     # Log through vLLM's handlers, at its level.
     ours, theirs = logging.getLogger("hpu_attn"), logging.getLogger("vllm")
     if theirs.handlers and not ours.handlers:
@@ -105,6 +106,8 @@ class HpuAttnPlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        if processed_inputs.get("type") == "multimodal":
+            multimodal.refuse_media()
         validation.check_params(params)
 
     @classmethod
