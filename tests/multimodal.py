@@ -28,12 +28,13 @@ _GEMMA3_ROPE = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4},
     "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
 }
+_GEMMA3 = FAMILIES["Gemma 3"][1] | {"rope_parameters": _GEMMA3_ROPE}
 
 # transformers' model type, what differs in the text model, the tower, and whether the head is tied.
 CHECKPOINTS = {
     "Gemma 3": (
         "gemma3",
-        FAMILIES["Gemma 3"][1] | {"rope_parameters": _GEMMA3_ROPE},
+        _GEMMA3,
         _IMAGES,
         True,
     ),

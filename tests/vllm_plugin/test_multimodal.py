@@ -13,12 +13,12 @@ from tests.multimodal import (
     save_multimodal_model,
 )
 
-PROMPTS = random_prompts([1, 9, 50, 23], shared=17)
+PROMPTS = random_prompts([1, 9, 50, 23, 14, 30], shared=17)
 
 
 def check_text(engine, model, flags=(), **arguments):
     """Gives the engine's ModelConfig, and its ranks' reports."""
-    arguments = {"language_model_only": True, "num_gpu_blocks_override": 17} | arguments
+    arguments = {"language_model_only": True, "num_gpu_blocks_override": 26} | arguments
     with engine(model, flags, max_model_len=96, **arguments) as running:
         check_greedy(running, model, PROMPTS, 20)
         assert vllm_metric(running, "vllm:num_preemptions") > 0
@@ -70,6 +70,7 @@ def test_ministral_alone_gets_its_scales_too(engine, tiny_model):
 
 def test_an_image_is_a_mistake_of_the_client_and_the_engine_goes_on(engine, tmp_path):
     from PIL import Image
+    from vllm import SamplingParams
     from vllm.entrypoints.chat_utils import parse_chat_messages
     from vllm.entrypoints.serve.utils.error_response import create_error_response
     from vllm.inputs import mm_input
@@ -82,7 +83,7 @@ def test_an_image_is_a_mistake_of_the_client_and_the_engine_goes_on(engine, tmp_
         for send in (
             lambda: parse_chat_messages(chat, running.llm.model_config, "openai"),
             lambda: running.llm.generate(raw),
-            lambda: running.llm.generate(processed),
+            lambda: running.llm.llm_engine.add_request("id", processed, SamplingParams()),
         ):
             with pytest.raises(InputError, match="text only") as refusal:
                 send()
