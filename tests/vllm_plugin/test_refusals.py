@@ -129,8 +129,9 @@ def test_graphs_of_a_rope_that_reads_positions_on_the_host(engine, tiny_model):
 
 
 def test_a_yarn_scale_that_vllm_would_ignore(tiny_model):
-    with pytest.raises(InputError, match=r"^Ministral3ForCausalLM .*mscale.*impl transformers"):
-        configure(tiny_model("ministral3", head_dim=16))
+    rope = {"rope_type": "yarn", "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+    with pytest.raises(InputError, match=r"^LlamaForCausalLM .*mscale.*impl transformers"):
+        configure(tiny_model(rope_parameters=rope))
 
 
 def test_a_scaling_of_logits_that_vllm_would_ignore(engine, tiny_model):
