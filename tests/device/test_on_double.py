@@ -5,14 +5,14 @@ import pytest
 from tests.doubles.processes import run_python
 
 # The device's cases read our log, which vLLM takes over once a later file imports it.
-IN_BOTH_MODES = ["device", "engine", "bench", "layer", "expert", "kind", "parallel", "multimodal"]
+IN_BOTH_MODES = ["device", "engine", "bench", "layer", "expert", "kind", "parallel"]
 
 
 @pytest.mark.parametrize(
     ("lazy", "files"),
     [
         ("0", ["attention", "sharing", *IN_BOTH_MODES]),
-        ("1", [*IN_BOTH_MODES, "programs", "profiler"]),
+        ("1", [*IN_BOTH_MODES, "multimodal", "programs", "profiler"]),
     ],
     ids=["torch.compile", "lazy"],
 )
