@@ -12,7 +12,7 @@ IN_BOTH_MODES = ["device", "engine", "bench", "layer", "expert", "kind", "parall
     ("lazy", "files"),
     [
         ("0", ["attention", "sharing", *IN_BOTH_MODES]),
-        ("1", [*IN_BOTH_MODES, "programs", "profiler"]),
+        ("1", [*IN_BOTH_MODES, "multimodal", "programs", "profiler"]),
     ],
     ids=["torch.compile", "lazy"],
 )
