@@ -6,10 +6,16 @@ from difflib import get_close_matches
 
 # Those of vllm-gaudi (091bbadd) and vllm-hpu-extension (7717587d), by the reason.
 _OF_THE_PEERS = {
-    "FP8 weights are not served yet. For an FP8 cache, use --kv-cache-dtype fp8": """
-        QUANT_CONFIG VLLM_DYNAMIC_KV_QUANT VLLM_HPU_FORCE_CHANNEL_FP8 VLLM_HPU_CONVERT_TO_FP8UZ
-        VLLM_SCALE_ADJUSTMENT VLLM_DISABLE_MARK_SCALES_AS_CONST HPU_ALIGNED_SCALE
-        VLLM_PER_TOKEN_KV_SCALING_SUPPORT""",
+    (
+        "use --quantization fp8, which converts the weights as they are loaded and needs no "
+        "calibration. For an FP8 cache, use --kv-cache-dtype fp8"
+    ): "QUANT_CONFIG",
+    "an FP8 cache has the checkpoint's scales, or else 1": """
+        VLLM_DYNAMIC_KV_QUANT VLLM_PER_TOKEN_KV_SCALING_SUPPORT""",
+    "FP8 weights are always fitted to the profile's range": """
+        VLLM_HPU_CONVERT_TO_FP8UZ VLLM_SCALE_ADJUSTMENT""",
+    "FP8 scales are always tensors, with the checkpoint's values": """
+        VLLM_DISABLE_MARK_SCALES_AS_CONST HPU_ALIGNED_SCALE""",
     "prompt and decode graphs share one memory budget": "VLLM_GRAPH_PROMPT_RATIO",
     "graphs are always warmed largest first": """
         VLLM_GRAPH_PROMPT_STRATEGY VLLM_GRAPH_DECODE_STRATEGY""",

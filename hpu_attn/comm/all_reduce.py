@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from hpu_attn.cache.fp8 import quantise
 from hpu_attn.cache.layout import FP8
 from hpu_attn.device.hpu_layers import has_fused_layers, rms_norm
 from hpu_attn.device.registry import device_for
 from hpu_attn.errors import InputError
+from hpu_attn.ops.fp8 import to_fp8
 
 
 def summed(partial: Tensor, group: ProcessGroup) -> Tensor:
@@ -72,7 +72,7 @@ def all_reduce_norm_fp8(
             f"one number on {partial.device}."
         )
     normed = _add_and_norm(partial, residual, weight, eps, group, residual_out)
-    quant_out.copy_(quantise(normed, scale, fp8_max))
+    quant_out.copy_(to_fp8(normed, scale, fp8_max))
 
 
 def _add_and_norm(

@@ -1,6 +1,7 @@
 """Joins each all-reduce of a tensor-parallel layer with the residual and the norm after it."""
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -8,7 +9,11 @@ from torch import Tensor, nn
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from hpu_attn.comm.all_reduce import all_reduce_norm
+from hpu_attn.cache.layout import FP8
+from hpu_attn.comm.all_reduce import all_reduce_norm, all_reduce_norm_fp8
+from hpu_attn.vllm_plugin.layers.fp8_linears import Fp8Linears
+
+_READERS = {"input_layernorm": "self_attn.qkv_proj", "post_attention_layernorm": "mlp.gate_up_proj"}
 
 
 class AllReduceNorm(nn.Module):
@@ -19,18 +24,22 @@ class AllReduceNorm(nn.Module):
         self.weight: Tensor = norm.weight  # type: ignore[assignment]
         self._eps: float = norm.variance_epsilon  # type: ignore[assignment]
         self._group = group
+        self._fp8_max: float | None = None
+
+    def round_to_fp8(self, scale: Tensor, maximum: float) -> None:
+        """From now on the result is divided by `scale`, and in FP8."""
+        self.scale, self._fp8_max = scale, maximum
 
     def forward(self, partial: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        normed, added = torch.empty_like(partial), torch.empty_like(residual)
-        all_reduce_norm(
-            partial,
-            residual,
-            self.weight,
-            self._eps,
-            self._group,
-            residual_out=added,
-            norm_out=normed,
-        )
+        inputs = partial, residual, self.weight, self._eps, self._group
+        normed = torch.empty_like(partial, dtype=FP8 if self._fp8_max else partial.dtype)
+        added = torch.empty_like(residual)
+        if maximum := self._fp8_max:
+            all_reduce_norm_fp8(
+                *inputs, scale=self.scale, fp8_max=maximum, residual_out=added, quant_out=normed
+            )
+        else:
+            all_reduce_norm(*inputs, residual_out=added, norm_out=normed)
         return normed, added
 
 
@@ -56,6 +65,22 @@ def fuse_all_reduces(model: nn.Module, across_layers: bool) -> int:
         projection.reduce_results = False  # vLLM adds a bias on one rank only, so the sum is right.
         setattr(owner, name, AllReduceNorm(getattr(owner, name), get_tp_group().device_group))
     return len(sites)
+
+
+def round_in_all_reduces(model: nn.Module) -> int:
+    """Let each fused all-reduce give FP8 where its one reader has a static scale. Returns how many.
+
+    Call it after `fuse_all_reduces`, and only if nothing else, such as LoRA, reads those inputs.
+    """
+    count = 0
+    for layer in model.modules():
+        for name, path in _READERS.items():
+            if isinstance(norm := getattr(layer, name, None), AllReduceNorm):
+                reader: Any = layer.get_submodule(path)
+                if isinstance(reader.quant_method, Fp8Linears) and reader.input_scale is not None:
+                    norm.round_to_fp8(reader.input_scale, reader.quant_method.scheme.maximum)
+                    count += 1
+    return count
 
 
 def copy_summed_embeddings(model: nn.Module) -> None:

@@ -1,4 +1,4 @@
-"""Hands the model's linear layers to the device, where it has a faster form of them."""
+"""The weights of the model's linear layers: as plain matrices, or in a device's faster form."""
 
 from typing import Any, NamedTuple
 
@@ -7,6 +7,7 @@ from vllm.model_executor.layers.linear import LinearBase
 
 from hpu_attn.device.base import Device
 from hpu_attn.device.operators import Linear
+from hpu_attn.vllm_plugin.layers.fp8_linears import Fp8Linears
 
 
 class _Packed(NamedTuple):
@@ -16,6 +17,13 @@ class _Packed(NamedTuple):
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return self.linear(x, bias)
+
+
+def dense_weight(layer: Any) -> Tensor:
+    """This rank's weight as [out, in], in the model's dtype. Call it before `pack_linears`."""
+    if isinstance(layer.quant_method, Fp8Linears):
+        return layer.quant_method.weight_of(layer).dense(layer.params_dtype)
+    return layer.weight.detach()
 
 
 def pack_linears(model: Any, device: Device) -> None:

@@ -70,14 +70,15 @@ def _to_fp8(numbers, scale, stochastic_rounding=False, is_amax=False, dtype=None
     return (numbers.float() * scale).clamp(-most, most).to(FP8), numbers.new_empty(0).float()
 
 
-def _fp8_product(a, trans_a, b, trans_b, d, dtype, a_scale=None, b_scale=None, *others):
+def _fp8_product(a, trans_a, b, trans_b, d, dtype, a_scale=None, b_scale=None, bias=None, *others):
     a_scale, b_scale = (1 if x is None else x for x in (a_scale, b_scale))
     assert a.dtype == b.dtype == FP8, "Both factors must be FP8."
     assert dtype in (torch.float32, torch.bfloat16)
     assert d is None
     assert not any(others)
     a, b = (x.float().mT if flip else x.float() for x, flip in ((a, trans_a), (b, trans_b)))
-    return (a @ b * (a_scale * b_scale)).to(dtype)
+    assert bias is None or bias.dtype == dtype
+    return (a @ b * (a_scale * b_scale) + (0 if bias is None else bias)).to(dtype)
 
 
 _library = torch.library.Library("hpu", "FRAGMENT")

@@ -1,0 +1,87 @@
+"""vLLM's two formats of FP8 checkpoints, with our layers in place of its GPU kernels."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization import register_quantization_config
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
+    CompressedTensorsConfig,
+)
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from hpu_attn.cache.fp8 import fp8_max
+from hpu_attn.device.registry import device_for
+from hpu_attn.errors import InputError
+from hpu_attn.vllm_plugin.layers.fp8_linears import Fp8Linears
+from hpu_attn.vllm_plugin.layers.fp8_scheme import Scheme
+from hpu_attn.vllm_plugin.translation.config import options_of
+
+
+class Fp8Format(Fp8Config):
+    @classmethod
+    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
+        return [*super().get_supported_act_dtypes(), torch.float32]
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        if not isinstance(layer, LinearBase | RoutedExperts):
+            return super().get_quant_method(layer, prefix)  # It loads the KV scales.
+        if is_layer_skipped(prefix, self.ignored_layers, self.packed_modules_mapping):
+            return _unquantized(layer)
+        if block := self.weight_block_size:
+            return _quantized(layer, "block", "dynamic", block, "weight_scale_inv")
+        weights = "tensor" if self.is_checkpoint_fp8_serialized else "unquantized"
+        return _quantized(layer, weights, self.activation_scheme)
+
+
+class CompressedTensorsFormat(CompressedTensorsConfig):
+    """`check_quantization` has refused every scheme but those of FP8."""
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        if isinstance(layer, VocabParallelEmbedding) and self.get_scheme_dict(layer, prefix):
+            raise InputError(f"hpu_attn does not support a quantized {prefix}.")
+        if not isinstance(layer, LinearBase | RoutedExperts):
+            return super().get_quant_method(layer, prefix)
+        if not (found := self._scheme_of(layer, prefix)):
+            return _unquantized(layer)
+        weights, given = found["weights"], found["input_activations"]
+        inputs = "unquantized" if given is None else "dynamic" if given.dynamic else "static"
+        return _quantized(layer, weights.strategy, inputs, weights.block_structure)
+
+    def _scheme_of(self, layer: Any, prefix: str) -> Any:
+        if isinstance(layer, LinearBase):
+            return self.get_scheme_dict(layer, prefix)
+        # The checkpoint knows each expert as three linear layers.
+        parts = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
+        linear = torch.nn.Linear(1, 1, device="meta")
+        first, *others = (self.get_scheme_dict(linear, f"{prefix}.0.{part}") for part in parts)
+        if any(other != first for other in others):
+            raise InputError(f"The projections of the experts in {prefix} are not quantized alike.")
+        return first
+
+
+@cache
+def register_formats() -> None:
+    register_quantization_config("fp8")(Fp8Format)
+    register_quantization_config("compressed-tensors")(CompressedTensorsFormat)
+
+
+def _unquantized(layer: Any) -> Any:
+    return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+
+
+def _quantized(
+    layer: Any, weights: Any, inputs: Any, block: Any = None, scale_name: str = "weight_scale"
+) -> Any:
+    config = get_current_vllm_config()
+    options = options_of(config, device_for(config.device_config.device))
+    maximum, keeps_blocks = fp8_max(options.profile), not options.settings.fp8_by_channel
+    scheme = Scheme(weights, inputs, block and tuple(block), scale_name, maximum, keeps_blocks)
+    if not isinstance(layer, LinearBase):
+        raise InputError("hpu_attn does not support FP8 experts.")
+    return Fp8Linears(scheme)
