@@ -112,6 +112,7 @@ class Settings:
     contiguous: bool | None = _flag("VLLM_CONTIGUOUS_PA", SWITCH)
     fp32_softmax: bool | None = _flag("VLLM_FP32_SOFTMAX", SWITCH)
     exact_logits: bool = _flag("HPU_ATTN_EXACT_LOGITS", BOOLEAN, False)
+    fp8_by_channel: bool = _flag("VLLM_HPU_FORCE_CHANNEL_FP8", BOOLEAN, True)
     defrag: bool | None = _flag("VLLM_DEFRAG", SWITCH)
     defrag_threshold: int = _flag("VLLM_DEFRAG_THRESHOLD", COUNT, 32)
     skip_warmup: bool = _flag("VLLM_SKIP_WARMUP", BOOLEAN, False)

@@ -16,6 +16,7 @@ from hpu_attn.settings import Settings
 from hpu_attn.vllm_plugin import metrics
 from hpu_attn.vllm_plugin.translation import pool, validation
 from hpu_attn.vllm_plugin.translation.config import options_of
+from hpu_attn.vllm_plugin.translation.quantization import choose_cache_dtype
 from hpu_attn.vllm_plugin.translation.scheduling import choose_scheduling
 from hpu_attn.vllm_plugin.translation.support import check_config
 from hpu_attn.vllm_plugin.versions import check_version, patches
@@ -85,6 +86,7 @@ class HpuAttnPlatform(Platform):
             raise InputError("hpu_attn does not run float16 models on a Gaudi. Use bfloat16.")
         if transfer := vllm_config.kv_transfer_config:
             vllm_config.kv_transfer_config = pool.completed(transfer)
+        choose_cache_dtype(vllm_config)
         options = options_of(vllm_config, DEVICE)
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "hpu_attn.vllm_plugin.worker.Worker"
@@ -94,6 +96,13 @@ class HpuAttnPlatform(Platform):
         vllm_config.model_config.disable_cascade_attn = True
         metrics.name_file(vllm_config)
         engine_patches.install(vllm_config)
+
+    @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        """vLLM calls it before it looks up the format's class. `check_model` does the refusing."""
+        from hpu_attn.vllm_plugin.layers.fp8_formats import register_formats
+
+        register_formats()
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:

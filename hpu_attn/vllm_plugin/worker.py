@@ -178,7 +178,8 @@ class Worker(WorkerBase):
 
     def report(self) -> dict[str, Any]:
         """What this rank runs on and has done so far, for `collective_rpc("report")`."""
-        return self.runner.report() | {"fused_all_reduces": self.model.fused_all_reduces}
+        fused, in_fp8 = self.model.fused_all_reduces, self.model.fp8_all_reduces
+        return self.runner.report() | {"fused_all_reduces": fused, "fp8_all_reduces": in_fp8}
 
     def get_model(self) -> torch.nn.Module:
         return self.model.module

@@ -66,11 +66,13 @@ def test_sizes_by_layer_as_later_releases_of_transformers_give_them(tmp_path):
     [
         {"quantization": "inc"},
         {"quantization": "inc", "kv_cache_dtype": "fp8_inc"},
-        {"hf_overrides": {"quantization_config": {"quant_method": "fp8"}}},
+        {"hf_overrides": {"quantization_config": {"quant_method": "quark"}}},
     ],
 )
 def test_quantized_weights(tiny_model, arguments):
-    with pytest.raises(InputError, match=r"not served yet.*LlamaForCausalLM.*--kv-cache-dtype fp8"):
+    with pytest.raises(
+        InputError, match=r"LlamaForCausalLM.*--quantization fp8.*--kv-cache-dtype fp8"
+    ):
         configure(tiny_model(), **arguments)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.attention import Attention
 
 from hpu_attn.errors import InputError
+from hpu_attn.vllm_plugin.layers.linears import dense_weight
 
 
 class LatentAttention(nn.Module):
@@ -55,7 +56,7 @@ class LatentAttention(nn.Module):
 
     def absorb(self) -> None:
         """Call it once the weights are loaded."""
-        by_head = self._expansion.pop().weight.detach().unflatten(0, (self._heads, -1))
+        by_head = dense_weight(self._expansion.pop()).unflatten(0, (self._heads, -1))
         keys, values = by_head[:, : self._unrotated], by_head[:, self._unrotated :]
         self.register_buffer("to_latent", keys.contiguous(), persistent=False)
         self.register_buffer("from_latent", values.mT.contiguous(), persistent=False)

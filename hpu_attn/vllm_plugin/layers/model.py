@@ -18,8 +18,13 @@ from hpu_attn.engine.model import Activations, AttentionLayer
 from hpu_attn.engine.options import Options
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.layers import transformers_code
-from hpu_attn.vllm_plugin.layers.all_reduce import copy_summed_embeddings, fuse_all_reduces
+from hpu_attn.vllm_plugin.layers.all_reduce import (
+    copy_summed_embeddings,
+    fuse_all_reduces,
+    round_in_all_reduces,
+)
 from hpu_attn.vllm_plugin.layers.fused import register_fused_layers
+from hpu_attn.vllm_plugin.layers.kv_scales import use_kv_scales
 from hpu_attn.vllm_plugin.layers.latent import LatentAttention, absorb_latents
 from hpu_attn.vllm_plugin.layers.linears import pack_linears
 from hpu_attn.vllm_plugin.layers.trial import (
@@ -46,7 +51,9 @@ class VllmModel:
             attentions = _checked_attentions(config)
             patches.make_parameters_plain(self.module)
             absorb_latents(self.module)
+            use_kv_scales(attentions.values())
             self.fused_all_reduces = fuse_all_reduces(self.module, not compile_regions)
+            self.fp8_all_reduces = 0 if config.lora_config else round_in_all_reduces(self.module)
             if not options.graphs:  # A packed weight cannot be traced.
                 pack_linears(self.module, device)
             with attention_without_caches(attentions):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.translation import pool
+from hpu_attn.vllm_plugin.translation.quantization import check_quantization
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -20,12 +21,7 @@ def check_model(model: "ModelConfig") -> None:
             f"hpu_attn does not support {'; '.join(kinds)}, so it cannot serve {name}. "
             "Serve a dense, decoder-only text model; docs/models.md lists those that are tested."
         )
-    if model.quantization:
-        raise InputError(
-            f"hpu_attn does not support weight quantization ({model.quantization}): FP8 and other "
-            f"quantized weights are not served yet. Serve an unquantized checkpoint of {name} "
-            "without --quantization. For an FP8 cache, use --kv-cache-dtype fp8."
-        )
+    check_quantization(model)
 
 
 def _kinds_of_model(model: "ModelConfig") -> Iterator[tuple[str, object]]:
