@@ -23,6 +23,7 @@ from hpu_attn.vllm_plugin.layers.all_reduce import (
     fuse_all_reduces,
     round_in_all_reduces,
 )
+from hpu_attn.vllm_plugin.layers.experts import register_experts
 from hpu_attn.vllm_plugin.layers.fused import register_fused_layers
 from hpu_attn.vllm_plugin.layers.kv_scales import use_kv_scales
 from hpu_attn.vllm_plugin.layers.latent import LatentAttention, absorb_latents
@@ -44,6 +45,7 @@ class VllmModel:
         self.dtype, self._where = config.model_config.dtype, device.torch_device
         if has_fused_layers(self._where):
             register_fused_layers()
+        register_experts()
         replace_attention_kinds(LatentAttention)
         compile_regions = device.graphs.compile_regions if options.graphs else None
         with refusing_by_name(config.model_config.architectures[0]):
