@@ -18,6 +18,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from hpu_attn.cache.fp8 import fp8_max
 from hpu_attn.device.registry import device_for
 from hpu_attn.errors import InputError
+from hpu_attn.vllm_plugin.layers.fp8_experts import Fp8ExpertsMethod
 from hpu_attn.vllm_plugin.layers.fp8_linears import Fp8Linears
 from hpu_attn.vllm_plugin.layers.fp8_scheme import Scheme
 from hpu_attn.vllm_plugin.translation.config import options_of
@@ -35,8 +36,11 @@ class Fp8Format(Fp8Config):
             return _unquantized(layer)
         if block := self.weight_block_size:
             return _quantized(layer, "block", "dynamic", block, "weight_scale_inv")
-        weights = "tensor" if self.is_checkpoint_fp8_serialized else "unquantized"
-        return _quantized(layer, weights, self.activation_scheme)
+        if self.is_checkpoint_fp8_serialized:
+            return _quantized(layer, "tensor", self.activation_scheme)
+        # A router is small, and its rounding would change which experts a token gets.
+        is_router = prefix.endswith((".gate", ".router"))
+        return _unquantized(layer) if is_router else _quantized(layer, "unquantized", "dynamic")
 
 
 class CompressedTensorsFormat(CompressedTensorsConfig):
@@ -82,6 +86,4 @@ def _quantized(
     options = options_of(config, device_for(config.device_config.device))
     maximum, keeps_blocks = fp8_max(options.profile), not options.settings.fp8_by_channel
     scheme = Scheme(weights, inputs, block and tuple(block), scale_name, maximum, keeps_blocks)
-    if not isinstance(layer, LinearBase):
-        raise InputError("hpu_attn does not support FP8 experts.")
-    return Fp8Linears(scheme)
+    return Fp8Linears(scheme) if isinstance(layer, LinearBase) else Fp8ExpertsMethod(layer, scheme)

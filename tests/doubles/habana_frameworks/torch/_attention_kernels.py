@@ -77,6 +77,7 @@ def _fp8_product(a, trans_a, b, trans_b, d, dtype, a_scale=None, b_scale=None, b
     assert d is None
     assert not any(others)
     a, b = (x.float().mT if flip else x.float() for x, flip in ((a, trans_a), (b, trans_b)))
+    machine.calls["fp8_gemm"] += not a.is_meta
     assert bias is None or bias.dtype == dtype
     return (a @ b * (a_scale * b_scale) + (0 if bias is None else bias)).to(dtype)
 

@@ -1,0 +1,94 @@
+"""The products of SwiGLU experts with FP8 weights: by Habana's operator, or one by one."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from hpu_attn.device.hpu_layers import has_fused_layers
+from hpu_attn.device.native import define_operator
+from hpu_attn.ops.experts import Products, sum_of_chosen
+from hpu_attn.ops.fp8 import Fp8Weight, fp8_linear, row_scales, to_fp8
+
+
+@dataclass(frozen=True, eq=False)
+class Fp8Experts:
+    """A rank's experts, from id `first` on. The inputs' scales are None if they are dynamic."""
+
+    gate_up: Fp8Weight  # [experts, 2 * inner, hidden]
+    down: Fp8Weight  # [experts, hidden, inner]
+    input_scale: Tensor | None  # one number, since each token is rounded once for all its experts
+    inner_scales: Tensor | None  # [experts]
+    maximum: float | None  # as for `fp8_linear`
+    first: int
+
+    def products(self) -> Products:
+        return _OnGaudi(self) if has_fused_layers(self.down.values.device) else self._portable
+
+    def _portable(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        scales = self.input_scale, self.inner_scales
+        return _EXPERTS(
+            x, ids - self.first, weights, *self.gate_up, *self.down, *scales, self.maximum
+        )
+
+
+class _OnGaudi:
+    def __init__(self, experts: Fp8Experts) -> None:
+        self._input_scale, self._maximum = experts.input_scale, experts.maximum
+        self._width = experts.down.block_width
+        # The operator takes a tensor for each expert. Within a graph, these views could be copies.
+        self._lists = {
+            "w12": experts.gate_up.values.unbind(),
+            "w3": experts.down.values.unbind(),
+            "d_scale_w12": experts.gate_up.scale.unbind(),
+            "d_scale_w3": experts.down.scale.unbind(),
+        }
+        if experts.inner_scales is not None:
+            self._lists["d_scale_intermediate_hidden_states"] = experts.inner_scales.unbind()
+        self._fixed: dict[str, Any] = {"permuted_weights": True, "activation": "silu"}
+        last = experts.first + len(experts.down.values) - 1
+        self._fixed |= {"experts_min": experts.first, "experts_max": last}
+
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        # Each overload is named, since one that does not match would print a scale, and so wait.
+        operator, scale = torch.ops.hpu.mixture_of_experts, self._input_scale
+        if self._maximum is None:
+            gate_up, down = self._widened("w12", x.dtype), self._widened("w3", x.dtype)
+            return operator.fused_weights(x, ids, weights, gate_up, down, **self._fixed)
+        run = operator.fp8_fused_weights_dynamic if scale is None else operator.fp8_fused_weights
+        scale = row_scales(x, self._maximum) if scale is None else scale
+        rounded = to_fp8(x, scale, self._maximum)
+        return run(rounded, ids, weights, d_scale_hidden_states=scale, **self._lists, **self._fixed)
+
+    def _widened(self, name: str, dtype: torch.dtype) -> list[Tensor]:
+        pairs = zip(self._lists[name], self._lists[f"d_scale_{name}"], strict=True)
+        return [Fp8Weight(values, scale, self._width).dense(dtype) for values, scale in pairs]
+
+
+def _one_by_one(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    gate_up_scale: Tensor,
+    gate_up_width: int | None,
+    down: Tensor,
+    down_scale: Tensor,
+    down_width: int | None,
+    input_scale: Tensor | None,
+    inner_scales: Tensor | None,
+    maximum: float | None,
+) -> Tensor:
+    def expert(number: int, rows: Tensor) -> Tensor:
+        weight = Fp8Weight(gate_up[number], gate_up_scale[number], gate_up_width)
+        gate, up = fp8_linear(rows, weight, input_scale, maximum, x.dtype).chunk(2, -1)
+        weight = Fp8Weight(down[number], down_scale[number], down_width)
+        scale = None if inner_scales is None else inner_scales[number]
+        return fp8_linear(silu(gate) * up, weight, scale, maximum, x.dtype)
+
+    return sum_of_chosen(expert, len(down), x, ids, weights)
+
+
+_EXPERTS = define_operator("fp8_experts", _one_by_one, fake=lambda x, *others: x.new_empty(x.shape))

@@ -1,0 +1,88 @@
+"""Loads the experts of vLLM's mixture-of-experts layers with FP8 weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
+from vllm.model_executor.utils import set_weight_attrs
+
+from hpu_attn.cache.layout import FP8
+from hpu_attn.errors import InputError
+from hpu_attn.ops.fp8 import Fp8Weight
+from hpu_attn.ops.fp8_experts import Fp8Experts
+from hpu_attn.vllm_plugin.layers.experts import UnquantizedExperts, first_expert
+from hpu_attn.vllm_plugin.layers.fp8_scheme import (
+    Scheme,
+    set_parameters,
+    take_scales,
+    unloaded_scales,
+)
+
+
+class Fp8ExpertsMethod(UnquantizedExperts):
+    """The `quant_method` of a layer's routed experts. vLLM calls gate and up w13, and down w2."""
+
+    def __init__(self, layer: Any, scheme: Scheme) -> None:
+        if layer.moe_config.has_bias:
+            raise InputError("hpu_attn does not support FP8 experts with biases.")
+        super().__init__(layer.moe_config)
+        self._scheme, self.uses_meta_device = scheme, scheme.weights == "unquantized"
+
+    def create_weights(
+        self,
+        layer: Any,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **attributes: Any,
+    ) -> None:
+        scheme, inner = self._scheme, intermediate_size_per_partition
+        scheme.check_cuts(layer.layer_name, [inner], [inner] if self.moe.tp_size > 1 else [])
+
+        def add(name: str, data: Tensor) -> None:
+            layer.register_parameter(name, nn.Parameter(data, False))
+            # The loader takes from `quant_method` how to cut scales.
+            set_weight_attrs(getattr(layer, name), attributes | {"quant_method": scheme.weights})
+
+        dtype, device = (params_dtype, "meta") if self.uses_meta_device else (FP8, None)
+        self._parts = {"w13": [inner, inner], "w2": [hidden_size]}
+        for (name, parts), columns in zip(self._parts.items(), (hidden_size, inner), strict=True):
+            shape = num_experts, sum(parts), columns
+            add(f"{name}_weight", torch.empty(shape, dtype=dtype, device=device))
+            if not self.uses_meta_device:
+                scales = unloaded_scales(num_experts, *scheme.scale_shape(parts, columns))
+                add(f"{name}_{scheme.scale_name}", scales)
+            if scheme.inputs == "static":
+                add(f"{name}_input_scale", unloaded_scales(num_experts))
+        if self.uses_meta_device:
+            initialize_online_processing(layer)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if hasattr(layer, "products"):  # vLLM calls twice for a layer that it converts as it loads.
+            return
+        scheme, input_scale, inner_scales = self._scheme, None, None
+        if scheme.inputs == "static":
+            outer, inner_scales = (
+                scheme.served_input_scale(take_scales(layer, name, layer.layer_name))
+                for name in ("w13_input_scale", "w2_input_scale")
+            )
+            input_scale = outer.amax()
+        gate_up, down = self._served(layer, "w13"), self._served(layer, "w2")
+        layer.products = Fp8Experts(
+            gate_up, down, input_scale, inner_scales, scheme.input_maximum, first_expert(layer)
+        ).products()
+
+    def _served(self, layer: Any, name: str) -> Fp8Weight:
+        """Expert by expert, since a whole layer's float32 copy may not fit."""
+        loaded = getattr(layer, f"{name}_weight").data
+        scales = take_scales(layer, f"{name}_{self._scheme.scale_name}", layer.layer_name)
+        experts = [
+            self._scheme.served(matrix, None if scales is None else scales[n], self._parts[name])
+            for n, matrix in enumerate(loaded)
+        ]
+        values = torch.stack([expert.values for expert in experts])
+        scales = torch.stack([expert.scale for expert in experts])
+        set_parameters(layer, **{f"{name}_weight": values, f"{name}_weight_scale": scales})
+        return Fp8Weight(values, scales, self._scheme.block_width)

@@ -1,0 +1,70 @@
+"""FP8 weights on the runtime's operators, within the range of a Gaudi 2."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+from habana_frameworks import machine
+
+from hpu_attn.engine.sampling import Variant, sampler
+from tests.device.on_double.checks import check_operators, run_on_fake_hpu
+from tests.device.on_double.engines import engine_on_double
+from tests.device.on_double.expert_cases import FLAGS, OPTIONS
+from tests.engines import counters
+from tests.fp8_oracle import CT, QWEN3_MOE, Checkpoint, Format
+from tests.models import random_prompts
+from tests.ops import test_fp8 as on_cpu
+
+STATIC = Format("fp8", "tensor", "static", kv=True)
+
+test_linear = on_cpu.test_a_linear_layer_matches_float64_and_a_static_scale_saturates
+test_isolation = on_cpu.test_one_token_changes_no_other
+
+
+@pytest.mark.parametrize("check", [check_operators, run_on_fake_hpu])
+@pytest.mark.parametrize("mode", on_cpu.MODES)
+def test_the_products_stay_on_the_card(check, mode):
+    def build(device):
+        x = torch.empty(4, 20, dtype=torch.bfloat16, device=device.torch_device)
+        linear = on_cpu.layer_for(mode, x.dtype, x.device)[0]
+        experts = on_cpu.experts_for(mode, x.dtype, x.device)
+        return lambda: linear(experts(x))
+
+    check(build)
+
+
+def check_graphs(checkpoint, flags=()):
+    with (
+        patch.object(sampler, "graph_variants", lambda config: (Variant(logprobs=True),)),
+        engine_on_double(
+            checkpoint.folder, FLAGS | dict(flags), **OPTIONS, **checkpoint.arguments
+        ) as (engine, _),
+    ):
+        warm = machine.calls.copy()
+        checkpoint.check(engine, random_prompts([1, 9, 24], shared=9))
+        served = machine.calls - warm
+        assert served["capture"] == served["compile"] == counters(engine)["late_compilations"] == 0
+    assert not machine.eager_nodes
+    return served
+
+
+if machine.lazy:
+
+    @pytest.mark.parametrize("form", [STATIC, Format(CT, "block")], ids=["static", "dynamic"])
+    def test_graphs_match_transformers_and_nothing_is_captured_late(tmp_path, form):
+        served = check_graphs(Checkpoint(tmp_path, form, maximum=240, **QWEN3_MOE))
+        assert served["fp8_gemm"] == 2 * served["fp8_mixture_of_experts"] > 0
+
+else:
+
+    def test_layers_with_scales_of_their_own_share_one_graph(tmp_path):
+        checkpoint = Checkpoint(tmp_path, STATIC, maximum=240, num_hidden_layers=4, **QWEN3_MOE)
+        flags, arguments = {"VLLM_SKIP_WARMUP": "true"}, OPTIONS | checkpoint.arguments
+        with engine_on_double(checkpoint.folder, flags, **arguments) as (engine, _):
+            before = machine.calls.copy()
+            checkpoint.check(engine, random_prompts([9]), count=1)
+            served = machine.calls - before
+        # The embedding, the first layer, the other three, the norm; and three for sampling.
+        assert (served["compile"], served["fp8_mixture_of_experts"]) == (4 + 3, 4)
+        assert served["fp8_gemm"] == 2 * 4
+        assert not machine.eager_nodes
