@@ -24,8 +24,11 @@ HOMES = {
     "utils/experimental.py": "utils/experimental/__init__.py",
     "utils/internal.py": "utils/internal.py",
 }
-# The bridge of that release lacks it. Its arguments are those by which vllm-gaudi calls it.
-AFTER_1_19 = ("hpu::mixture_of_experts.bias_fused_weights",)
+# The bridge of that release lacks them. Their arguments are those by which vllm-gaudi calls them.
+AFTER_1_19 = [
+    f"hpu::mixture_of_experts.{overload}"
+    for overload in ("bias_fused_weights", "fp8_fused_weights", "fp8_fused_weights_dynamic")
+]
 
 
 def signatures(body, prefix=""):

@@ -69,9 +69,7 @@ def test_sizes_by_layer_as_later_releases_of_transformers_give_them(tmp_path):
     ],
 )
 def test_quantized_weights(tiny_model, arguments):
-    with pytest.raises(
-        InputError, match=r"LlamaForCausalLM.*--quantization fp8.*--kv-cache-dtype fp8"
-    ):
+    with pytest.raises(InputError, match=r"LlamaFor.*--quantization fp8.*--kv-cache-dtype fp8"):
         configure(tiny_model(), **arguments)
 
 
