@@ -66,16 +66,16 @@ def test_an_fp8_cache_shares_its_blocks(path, build):
 @pytest.mark.parametrize("queries", [1, 3, 21])
 @pytest.mark.parametrize("stored", [torch.float32, FP8])
 def test_a_layer_keeps_to_its_chunks_and_uses_a_checkpoints_scales(queries, stored):
-    """Unscaled, these keys would all saturate and these values all vanish."""
+    """Unscaled, these keys would lose their precision, and these values would all saturate."""
     dtype = torch.bfloat16 if stored == FP8 else stored
     scene = Scene([30] * 12, [queries] * 12, shared_blocks=6, dtype=dtype)
     query, size = torch.cat(scene.queries), scene.block_size
-    scene.keys, scene.values = [x * 4096 for x in scene.keys], [x / 4096 for x in scene.values]
+    scene.keys, scene.values = [x / 128 for x in scene.keys], [x * 4096 for x in scene.values]
     settings = Settings.from_env({"HPU_ATTN_KERNEL": "portable", "HPU_ATTN_PROFILE": "gaudi2"})
     options = Options.of(device_for("cpu"), settings, stored)
-    layer = AttentionLayer(4, 2, 16, scale=0.25 / 4096)
+    layer = AttentionLayer(4, 2, 16, scale=32)
     layer.set_chunk_size(17)
-    layer.set_scales(64, 1 / 4096 / 64)
+    layer.set_scales(1 / 128 / 64, 64)
     layer.attach(KVCache(scene.layout(dtype=stored), profile="gaudi2"), GroupInputs(), options)
     scene.fill(layer.cache)
     batch = read_batch(scene.tables, scene.seq_lens, scene.query_lens, scene.num_blocks, size, 17)
@@ -83,6 +83,6 @@ def test_a_layer_keeps_to_its_chunks_and_uses_a_checkpoints_scales(queries, stor
     positions = torch.from_numpy(batch.positions_and_slots()[0])
     part = Part.on(query.device, plan.shape, plan.index)._replace(positions=positions)
     dense = zip(scene.queries, scene.keys, scene.values, strict=True)
-    expected = torch.cat([dense_attention(*x, scale=0.25 / 4096, chunk_size=17) for x in dense])
+    expected = torch.cat([dense_attention(*x, scale=32, chunk_size=17) for x in dense])
     output = layer.kernel.run(query, layer.cache, [part])
     assert relative_error(output, expected) < (0.08 if stored == FP8 else 1e-5)
