@@ -81,7 +81,7 @@ class Checkpoint:
         self.expert_ranks = changes.pop("expert_ranks", ranks)
         self._widened = not form.inputs or (form.weights == "block" and keeps_blocks)
         self._shrinks, self._generator = 1 + (maximum < 448), random.Random(0)
-        self._input_scales, self._kv_scales, self._rounded = {}, [], set()
+        self._input_scales, self.kv_scales, self._rounded = {}, [], set()
         plain = Path(save_tiny_model(home / "plain", kind, uneven=True, **changes))
         config = json.loads((plain / "config.json").read_text())
         served = load_file(plain / "model.safetensors")
@@ -90,8 +90,8 @@ class Checkpoint:
             if (match := _QUANTIZED.fullmatch(key)) and match[1] not in form.ignore:
                 served[key] = self._quantize(match[1], weight, stored)
         for layer in range(config["num_hidden_layers"] if form.kv else 0):
-            self._kv_scales.append([self._some_scale(5), self._some_scale(4)])
-            for name, scale in zip("kv", self._kv_scales[-1], strict=True):
+            self.kv_scales.append([self._some_scale(5), self._some_scale(4)])
+            for name, scale in zip("kv", self.kv_scales[-1], strict=True):
                 stored[f"model.layers.{layer}.self_attn.{name}_scale"] = scale
         described = {"quantization_config": form.described()} if form.method else {}
         for name, tensors, more in (("stored", stored, described), ("served", served, {})):
@@ -195,7 +195,7 @@ class Checkpoint:
                 self._round(x[0].transpose(0, 1).flatten(1), scale * 448 / self._maximum)
                 .view(len(tokens), x.shape[1], -1)
                 .transpose(0, 1)[None]
-                for x, scale in zip((keys, values), self._kv_scales[layer], strict=True)
+                for x, scale in zip((keys, values), self.kv_scales[layer], strict=True)
             ]
 
         if self.form.kv:

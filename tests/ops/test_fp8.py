@@ -21,7 +21,7 @@ def weight_for(mode, *shape, device="cpu"):
 def layer_for(mode, dtype, device="cpu"):
     """A function of [tokens, 20], its weight and its bias."""
     weight, bias = weight_for(mode, 6, 20, device=device), torch.randn(6).to(device, dtype)
-    scale = torch.tensor(0.25).to(device) if mode == "static" else None
+    scale = torch.full((), 0.25, device=device) if mode == "static" else None
     maximum = None if mode == "blocks" else MAXIMUM
     return lambda x: fp8_linear(x, weight, scale, maximum, dtype, bias), weight, bias
 
@@ -29,7 +29,7 @@ def layer_for(mode, dtype, device="cpu"):
 def experts_for(mode, dtype, device="cpu"):
     """A function of [4, 20], in which every token chooses both experts."""
     weights = weight_for(mode, 2, 24, 20, device=device), weight_for(mode, 2, 20, 12, device=device)
-    scales = torch.tensor(0.25).to(device), torch.rand(2).to(device)
+    scales = torch.full((), 0.25, device=device), torch.rand(2).to(device)
     scales = scales if mode == "static" else (None, None)
     products = Fp8Experts(*weights, *scales, None if mode == "blocks" else MAXIMUM, 0).products()
     ids, shares = torch.tensor([[0, 1]] * 4).to(device), torch.rand(4, 2).to(device, dtype)

@@ -44,7 +44,7 @@ def check_under_pressure(running, checkpoint):
 
 
 def model_of(running):
-    return running.llm.llm_engine.model_executor.driver_worker.worker.get_model()
+    return running.llm.llm_engine.model_executor.driver_worker.worker.model
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -55,7 +55,7 @@ def test_each_format_matches_transformers_and_stays_in_fp8(engine, tmp_path, cas
     checkpoint = checkpoint_for(tmp_path, form, flags, kind)
     with engine(checkpoint.folder, flags, **TIGHT, **checkpoint.arguments) as running:
         check_under_pressure(running, checkpoint)
-        model = model_of(running)
+        model = model_of(running).module
     for name, weight in model.named_parameters():
         if name.endswith("_proj.weight") and not (form.ignore and "1.mlp.gate_up" in name):
             assert weight.dtype == FP8
@@ -87,8 +87,24 @@ def test_experts_match_transformers_and_stay_in_fp8(engine, tmp_path, case):
     checkpoint = checkpoint_for(tmp_path, form, flags, **config)
     with engine(checkpoint.folder, flags, **TIGHT, **checkpoint.arguments) as running:
         check_under_pressure(running, checkpoint)
-        weights = model_of(running).named_parameters()
+        weights = model_of(running).module.named_parameters()
     assert {x.dtype for name, x in weights if name.endswith(("w13_weight", "w2_weight"))} == {FP8}
+
+
+@pytest.mark.parametrize("method", ["fp8", CT])
+def test_a_latent_cache_takes_the_scale_of_the_keys(engine, tmp_path, method):
+    checkpoint = Checkpoint(tmp_path, Format(method, "tensor", kv=True), **_DEEPSEEK)
+    with engine(checkpoint.folder, **checkpoint.arguments) as running:
+        scales = [layer.cache.key_scale for layer in model_of(running).layers.values()]
+    assert scales == pytest.approx([key.item() for key, _ in checkpoint.kv_scales])
+
+
+def test_two_ranks_convert_their_own_experts(engine, tmp_path):
+    """One rank has all of its experts before the checkpoint's layer ends."""
+    checkpoint = Checkpoint(tmp_path, Format(None), ranks=2, expert_ranks=1, **QWEN3_MOE)
+    ranks = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+    with engine(checkpoint.folder, **TIGHT, **ranks, **checkpoint.arguments) as running:
+        check_under_pressure(running, checkpoint)
 
 
 def test_experts_with_biases_are_refused(engine, tmp_path):

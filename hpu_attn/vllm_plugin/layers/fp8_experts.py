@@ -85,4 +85,6 @@ class Fp8ExpertsMethod(UnquantizedExperts):
         values = torch.stack([expert.values for expert in experts])
         scales = torch.stack([expert.scale for expert in experts])
         set_parameters(layer, **{f"{name}_weight": values, f"{name}_weight_scale": scales})
+        # Other ranks' experts may still follow in the checkpoint. The loader passes over them.
+        getattr(layer, f"{name}_weight").weight_loader = layer.weight_loader
         return Fp8Weight(values, scales, self._scheme.block_width)

@@ -1,5 +1,6 @@
 """vLLM's two formats of FP8 checkpoints, with our layers in place of its GPU kernels."""
 
+import re
 from functools import cache
 from typing import Any
 
@@ -7,13 +8,14 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-from vllm.model_executor.layers.quantization import register_quantization_config
+from vllm.model_executor.layers.quantization import QuantizationConfig, register_quantization_config
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsConfig,
 )
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.models.utils import WeightsMapper
 
 from hpu_attn.cache.fp8 import fp8_max
 from hpu_attn.device.registry import device_for
@@ -23,8 +25,20 @@ from hpu_attn.vllm_plugin.layers.fp8_linears import Fp8Linears
 from hpu_attn.vllm_plugin.layers.fp8_scheme import Scheme
 from hpu_attn.vllm_plugin.translation.config import options_of
 
+_KV_SCALE = re.compile(r"\.self_attn\.(?:mla_attn\.)*attn\.([qkv]_(?:scale|zero_point))$")
 
-class Fp8Format(Fp8Config):
+
+class _LatentScales(QuantizationConfig):
+    def get_cache_scale_mapper(self) -> WeightsMapper:
+        """vLLM renames KV scales to where plain attention has them, so MLA would lose its own."""
+        mapper = super().get_cache_scale_mapper()
+        if not get_current_vllm_config().model_config.use_mla:
+            return mapper
+        renamed = {_KV_SCALE: r".self_attn.mla_attn.mla_attn.\1"}
+        return mapper | WeightsMapper(orig_to_new_regex=renamed)
+
+
+class Fp8Format(_LatentScales, Fp8Config):
     @classmethod
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:
         return [*super().get_supported_act_dtypes(), torch.float32]
@@ -43,7 +57,7 @@ class Fp8Format(Fp8Config):
         return _unquantized(layer) if is_router else _quantized(layer, "unquantized", "dynamic")
 
 
-class CompressedTensorsFormat(CompressedTensorsConfig):
+class CompressedTensorsFormat(_LatentScales, CompressedTensorsConfig):
     """`check_quantization` has refused every scheme but those of FP8."""
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:

@@ -64,6 +64,7 @@ else:
             before = machine.calls.copy()
             checkpoint.check(engine, random_prompts([9]), count=1)
             served = machine.calls - before
+        print(served)
         # The embedding, the first layer, the other three, the norm; and three for sampling.
         assert (served["compile"], served["fp8_mixture_of_experts"]) == (4 + 3, 4)
         assert served["fp8_gemm"] == 2 * 4
