@@ -224,7 +224,7 @@ class Checkpoint:
         given = torch.tensor([[x.logprob for x in row.values()][:TOP] for row in rows])
         errors = torch.full([len(output)], torch.inf)
         queue, queued = [(0.0, ())], {()}
-        for tries in range(400):
+        for _ in range(400):
             if not queue:
                 break
             cost, flipped = heapq.heappop(queue)
@@ -235,7 +235,6 @@ class Checkpoint:
                 cost = 0.0  # These flips are right, so the next one is looked for after them.
             errors = torch.minimum(errors, error)
             if (errors < 2e-3).all():
-                print("TRIES", tries, len(flipped))
                 return
             last = len(prompt) - 1 + (errors >= 2e-3).nonzero()[0].item()
             for number, (position, distance) in self._ties.items():

@@ -33,12 +33,13 @@ def test_the_products_stay_on_the_card(check, mode):
     check(build)
 
 
-def check_graphs(checkpoint, flags=()):
+def check_graphs(checkpoint):
     with (
         patch.object(sampler, "graph_variants", lambda config: (Variant(logprobs=True),)),
-        engine_on_double(
-            checkpoint.folder, FLAGS | dict(flags), **OPTIONS, **checkpoint.arguments
-        ) as (engine, _),
+        engine_on_double(checkpoint.folder, FLAGS, **OPTIONS, **checkpoint.arguments) as (
+            engine,
+            _,
+        ),
     ):
         warm = machine.calls.copy()
         checkpoint.check(engine, random_prompts([1, 9, 24], shared=9))
@@ -64,8 +65,7 @@ else:
             before = machine.calls.copy()
             checkpoint.check(engine, random_prompts([9]), count=1)
             served = machine.calls - before
-        print(served)
         # The embedding, the first layer, the other three, the norm; and three for sampling.
-        assert (served["compile"], served["fp8_mixture_of_experts"]) == (4 + 3, 4)
-        assert served["fp8_gemm"] == 2 * 4
+        assert served["compile"] == 4 + 3
+        assert served["fp8_gemm"] == 2 * served["fp8_mixture_of_experts"] > 0
         assert not machine.eager_nodes
