@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
@@ -66,6 +67,7 @@ def engine():
         if ranks > 1:  # OpenMP's threads do not survive a fork, so workers must not ask for them.
             restore.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
+            gc.collect()  # A forked process hangs if it collects what an earlier engine left.
         restore.push(_leave_no_process_group)
         with (
             restore,
