@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hpu_attn.cache.groups import CacheGroup
+from hpu_attn.engine.adapters import AdapterSlots
 from hpu_attn.engine.model import Model
 from hpu_attn.engine.token_table import TokenTable
 from hpu_attn.graphs.graph_set import Graph
@@ -49,6 +50,7 @@ class Forward:
         scratch_slot = self._layout.num_slots
         self._padding = np.array(Tokens(table.scratch_cell, 0, scratch_slot, max_tokens))[:, None]
         self.received, self.results = model.buffers(max_tokens + 1)
+        self.adapter_slots = AdapterSlots(model.adapters, table) if model.adapters else None
 
     def graph(self, shapes: Sequence[Shape], further: Sequence[Sequence[Shape]] = ()) -> Graph:
         """One forward pass over parts of these shapes.
@@ -99,7 +101,11 @@ class Forward:
             layers[0].inputs.slots, layers[0].inputs.parts = slots, parts
         ids = self._table.cells.index_select(0, tokens.cells).long()
         received = {name: x.index_select(0, tokens.indices) for name, x in self.received.items()}
+        if self.adapter_slots:
+            self.adapter_slots.begin_pass(tokens.cells)
         outputs = self._model.forward(ids, tokens.positions, received)
+        if self.adapter_slots:
+            self.adapter_slots.end_pass()
         for layers in self._layers:  # Or a graph would have to give its masks back.
             layers[0].inputs.slots, layers[0].inputs.parts = None, ()
         for name, buffer in self.results.items():

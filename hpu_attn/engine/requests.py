@@ -25,6 +25,7 @@ class Request:
     row: int = -1  # in the token table; none while it is preempted
     # While it owes its prompt's logprobs: the pieces that are on their way to the host.
     prompt_pieces: list[Any] | None = None
+    adapter: str | None = None
 
 
 class Scheduled(NamedTuple):
@@ -68,9 +69,11 @@ class Requests:
         for id in step.finished:
             self._by_id.pop(id, None)
             self._loaded.pop(id, None)
-        for id, (params, prompt_len) in step.new.items():
+        for id, (params, prompt_len, adapter) in step.new.items():
             pieces: list[Any] | None = None if params.prompt_logprobs is None else []
-            self._by_id[id] = Request(id, params, prompt_len, self._no_blocks, prompt_pieces=pieces)
+            self._by_id[id] = Request(
+                id, params, prompt_len, self._no_blocks, prompt_pieces=pieces, adapter=adapter
+            )
         requests = [self._by_id[id] for id in step.ids]
         fresh, runs = self._update_blocks(step), self._seat(requests, step)
         rows = np.array([request.row for request in requests], np.int64)

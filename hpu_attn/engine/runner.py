@@ -121,6 +121,8 @@ class Runner:
         # Prompts first: their activations are the largest.
         shapes = [*reversed(self.buckets.prompt), *reversed(self.buckets.decode)]
         passes = [self.passes.graph([shape]) for shape in shapes]
+        if slots := self.passes.adapter_slots:
+            passes.append(slots.graph())
         summary = graphs.warm_up([*passes, *self.caches.graphs()], graph_bytes, progress)
         small = [*(self.head.graphs() if self.head else ()), *self.table.graphs()]
         graphs.warm_up(small, graph_bytes - summary.graph_bytes, progress, "sampler shapes")
@@ -135,6 +137,8 @@ class Runner:
                     self._drafts.write(runs)
             if not self._scheduled.steady:
                 self._last_decode = None
+                if slots := self.passes.adapter_slots:
+                    slots.assign(self._scheduled.requests, self._graphs)
             if self._options.remaps_blocks:
                 self._arrange(fresh)
 

@@ -19,6 +19,7 @@ Blocks = (
 class NewRequest(NamedTuple):
     params: SamplingParams
     prompt_len: int
+    adapter: str | None = None  # the digest of its LoRA adapter
 
 
 @dataclass

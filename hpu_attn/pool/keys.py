@@ -16,9 +16,9 @@ def digest_of(fields: object) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def first_parent(salt: str | None) -> str:
-    """What stands before a sequence's first block."""
-    return digest_of({"salt": salt})
+def first_parent(salt: str | None, adapter: str | None = None) -> str:
+    """What stands before a sequence's first block. `adapter` is the digest of its LoRA adapter."""
+    return digest_of({"salt": salt, "adapter": adapter} if adapter else {"salt": salt})
 
 
 def block_hashes(parent: str, tokens: Sequence[int], block_size: int) -> Iterator[str]:

@@ -29,6 +29,7 @@ from hpu_attn.engine.runner import Runner
 from hpu_attn.engine.step import StepOutput
 from hpu_attn.vllm_plugin import metrics
 from hpu_attn.vllm_plugin.layers.model import VllmModel
+from hpu_attn.vllm_plugin.lora.registry import Outcome
 from hpu_attn.vllm_plugin.parallel import VllmRanks, of_all_stages, open_collectives
 from hpu_attn.vllm_plugin.platform import DEVICE
 from hpu_attn.vllm_plugin.translation import config as translated
@@ -178,7 +179,20 @@ class Worker(WorkerBase):
 
     def report(self) -> dict[str, Any]:
         """What this rank runs on and has done so far, for `collective_rpc("report")`."""
-        return self.runner.report() | {"fused_all_reduces": self.model.fused_all_reduces}
+        adapters = self.model.adapters
+        return self.runner.report() | {
+            "fused_all_reduces": self.model.fused_all_reduces,
+            "adapters_on_host": len(adapters.on_host) if adapters else 0,
+        }
+
+    def load_adapter(self, path: str) -> Outcome:
+        assert self.model.lora
+        return self.model.lora.load(path)
+
+    def keep_adapters(self, digests: set[str]) -> None:
+        assert self.model.adapters
+        for digest in self.model.adapters.on_host.keys() - digests:
+            del self.model.adapters.on_host[digest]
 
     def get_model(self) -> torch.nn.Module:
         return self.model.module

@@ -29,7 +29,7 @@ FULL_LAYERS = {"wide": (4, 2, None), "narrow": (2, 1, None)}
 
 
 class TinyModel:
-    dtype = torch.float32
+    dtype, adapters = torch.float32, None
 
     def __init__(self, device="cpu", layers=LAYERS):
         self._layers = layers

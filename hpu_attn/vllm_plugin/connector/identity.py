@@ -23,8 +23,15 @@ def key_space(config: VllmConfig, layerwise: bool) -> KeySpace:
     cache_dtype = str(options.cache_dtype).removeprefix("torch.")
     if options.cache_dtype == FP8:  # Gaudi 2 reads what lies above its maximum as Inf or NaN.
         cache_dtype += f" up to {fp8_max(options.profile):g}"
+    identity: dict[str, object] = {"weights": _weights(config), "config": _model_config(config)}
+    if model.quantization:  # Only then, so that the keys of an unquantized model stay as they are.
+        identity["quantization"] = {
+            "method": model.quantization,
+            "options": repr(model.quantization_config),
+            "fp8_max": fp8_max(options.profile),  # Weights and activations are scaled to it.
+        }
     return KeySpace(
-        model=digest_of({"weights": _weights(config), "config": _model_config(config)}),
+        model=digest_of(identity),
         dtype=str(model.dtype).removeprefix("torch."),
         cache_dtype=cache_dtype,
         block_size=config.cache_config.block_size,

@@ -24,6 +24,7 @@ from hpu_attn.pool.tally import Alarm, Tally
 from hpu_attn.vllm_plugin.connector.identity import key_space
 from hpu_attn.vllm_plugin.connector.messages import BlockOrder, Orders
 from hpu_attn.vllm_plugin.versions.cache_specs import NULL_BLOCK
+from hpu_attn.vllm_plugin.versions.lora import digest_of_adapter
 
 # vLLM asks about a request that waits for memory in every step. An answer stands this long.
 _ANSWER_SECONDS = 1.0
@@ -156,7 +157,8 @@ class SchedulerHalf:
     def _hash(self, sequence: _Sequence, blocks: int) -> None:
         request, hashes = sequence.request, sequence.hashes
         if blocks > len(hashes):
-            parent = hashes[-1] if hashes else first_parent(request.cache_salt)
+            adapter = digest_of_adapter(request)
+            parent = hashes[-1] if hashes else first_parent(request.cache_salt, adapter)
             tokens = request.all_token_ids[len(hashes) * self._size : blocks * self._size]
             hashes += block_hashes(parent, tokens, self._size)
 

@@ -10,8 +10,10 @@ from vllm.config import SchedulerConfig, VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import RequestOutputKind
 from vllm.utils.system_utils import kill_process_tree
+from vllm.v1.core import kv_cache_utils
 from vllm.v1.engine import utils as engine_start
 from vllm.v1.engine.async_llm import AsyncLLM, InputStreamError
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.engine.output_processor import RequestOutputCollector
@@ -20,6 +22,7 @@ from hpu_attn.engine.sampling import FAILURES, LOGITS_NOT_FINITE
 from hpu_attn.vllm_plugin import metrics
 from hpu_attn.vllm_plugin.translation import controls, validation
 from hpu_attn.vllm_plugin.translation.validation import RequestError
+from hpu_attn.vllm_plugin.versions import lora
 from hpu_attn.vllm_plugin.versions.scheduler import corrected
 
 ENGINE_DIED = threading.Event()  # vLLM's server returns in the same way as after a signal.
@@ -48,13 +51,25 @@ def _patch_process() -> _Patched:
     _wrap(AsyncLLM, "shutdown", _shutdown)
     _wrap(engine_start, "wait_for_engine_startup", _wait_for_start)
     _precede(AsyncLLM, "generate", _check_stream)
-    _precede(InputProcessor, "__init__", _export_metrics)
+    _precede(InputProcessor, "__init__", _start_front_end)
     for engine in (AsyncLLM, LLMEngine):
         _precede(engine, "sleep", controls.check_sleep)
         _precede(engine, "collective_rpc", controls.check_rpc)
         _precede(engine, "start_profile", controls.check_profiler)
         _precede(engine, "stop_profile", controls.check_profiler)
+    _wrap(EngineCore, "add_request", lora.add_request)
+    for method in (lora.add_lora, lora.remove_lora, lora.pin_lora, lora.list_loras):
+        setattr(EngineCore, method.__name__, method)
+    _wrap(kv_cache_utils, "_gen_lora_extra_hash_keys", lambda _, request: lora.hash_keys(request))
     return _Patched("installed")
+
+
+@cache
+def _patch_lora_routes() -> None:
+    from vllm.entrypoints.openai.models.serving import OpenAIServingModels
+
+    _wrap(OpenAIServingModels, "load_lora_adapter", lora.load_route)
+    _wrap(OpenAIServingModels, "unload_lora_adapter", lora.unload_route)
 
 
 def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
@@ -71,8 +86,10 @@ def _precede(owner: type, name: str, first: Callable[..., None]) -> None:
     _wrap(owner, name, both)
 
 
-def _export_metrics(processor: Any, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+def _start_front_end(processor: Any, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
     metrics.export(vllm_config)
+    if vllm_config.lora_config:
+        _patch_lora_routes()
 
 
 def _process_inputs(process: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -26,6 +26,10 @@ class FailureScheduler(Scheduler):
         super().add_request(request)
         self._check(request)
 
+    def fail(self, request_id: str, cause: str) -> None:
+        """The request ends before the next step."""
+        self._failures[request_id] = cause
+
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         self._end_failed_requests()
         return super().schedule(*args, **kwargs)

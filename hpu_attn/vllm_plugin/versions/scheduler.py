@@ -9,11 +9,11 @@ from vllm.v1.core.sched.request_queue import FCFSRequestQueue, RequestQueue, cre
 from vllm.v1.request import Request, RequestStatus
 
 from hpu_attn.errors import InputError
+from hpu_attn.vllm_plugin.versions.adapter_limit import AdapterScheduler
 from hpu_attn.vllm_plugin.versions.cache_specs import narrowest_window
-from hpu_attn.vllm_plugin.versions.sessions import SessionScheduler
 
 
-class Scheduler(SessionScheduler):
+class Scheduler(AdapterScheduler):
     """No block is cached that will not be computed, and the waiting queue always moves."""
 
     skipped_waiting: RequestQueue
@@ -51,8 +51,8 @@ class Scheduler(SessionScheduler):
     def _select_waiting_queue_for_scheduling(self) -> RequestQueue | None:
         skipped = self.skipped_waiting
         if self._loading_goes_first and skipped and skipped.peek_request() in self._loading:
-            return skipped
-        return super()._select_waiting_queue_for_scheduling()
+            return self._note_the_next(skipped)
+        return self._note_the_next(super()._select_waiting_queue_for_scheduling())
 
     def _update_requests_with_invalid_blocks(
         self, requests: Iterable[Request], invalid_block_ids: set[int], *args: Any, **kwargs: Any

@@ -19,6 +19,7 @@ from vllm.v1.outputs import (
 
 from hpu_attn.engine.step import Grammar, NewRequest, Step, StepOutput
 from hpu_attn.vllm_plugin.translation.params import sampling_params
+from hpu_attn.vllm_plugin.versions.lora import digest_of_adapter
 
 
 def step_of(output: SchedulerOutput) -> Step:
@@ -30,7 +31,8 @@ def step_of(output: SchedulerOutput) -> Step:
     tables = {id: added.pop(id) for id in known.resumed_req_ids}
     for request in output.scheduled_new_reqs:
         id, prompt = request.req_id, request.prompt_token_ids
-        new[id] = NewRequest(sampling_params(request.sampling_params), len(prompt))
+        params = sampling_params(request.sampling_params)
+        new[id] = NewRequest(params, len(prompt), digest_of_adapter(request))
         histories[id], tables[id] = prompt, request.block_ids
         ids.append(id)
         starts.append(request.num_computed_tokens)

@@ -1,0 +1,168 @@
+"""Adds LoRA to a model's linear layers, over whatever method they multiply by."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.model_executor.layers import linear
+from vllm.model_executor.models.interfaces import supports_lora
+from vllm.model_executor.utils import get_packed_modules_mapping
+
+from hpu_attn.engine.adapters import Adapters
+from hpu_attn.errors import InputError
+from hpu_attn.ops.lora import LowRank
+from hpu_attn.vllm_plugin.layers.trial import TRIAL_TOKENS
+from hpu_attn.vllm_plugin.lora.files import Factors, read_adapter
+from hpu_attn.vllm_plugin.lora.registry import Outcome
+
+# Not their subclasses, which may divide their weights among the ranks in another way.
+_LINEARS = (
+    linear.ColumnParallelLinear,
+    linear.MergedColumnParallelLinear,
+    linear.QKVParallelLinear,
+    linear.ReplicatedLinear,
+    linear.RowParallelLinear,
+)
+
+
+class _Adapted(NamedTuple):
+    """Stands in for a layer's `quant_method`, so the update comes before any all-reduce."""
+
+    method: Any
+    weights: LowRank
+    adapters: Adapters
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        output, mask = self.method.apply(layer, x, bias), self.adapters.mask
+        return output + self.weights.update(x.reshape(len(mask), -1), mask).view(output.shape)
+
+
+class _Share(NamedTuple):
+    """Which of a checkpoint's module is one part of a layer's output on this rank."""
+
+    layer: int  # among the adapted ones
+    part: int
+    shape: tuple[int, int]  # of the module's whole weight
+    rows: slice
+    columns: slice
+
+
+class AdaptedModel:
+    """This rank's adapted layers. It loads adapters to the host, and the engine takes them on."""
+
+    def __init__(
+        self, model: Any, layers: Mapping[str, Any], config: VllmConfig, device: torch.device
+    ) -> None:
+        lora, packed = config.lora_config, get_packed_modules_mapping(model)
+        self._rank, self._dtype = lora.max_lora_rank, config.model_config.dtype
+        mapper = getattr(model, "hf_to_vllm_mapper", None)
+        self._rename: Callable[[list[str]], list[str]] = (
+            mapper.get_unstacked_mapper().apply_list if mapper else list
+        )
+        self._shares: dict[str, list[_Share]] = {}
+        self.adapters = Adapters(lora.max_loras, [])
+        for name, layer in layers.items():
+            parent, _, leaf = name.rpartition(".")
+            parts = packed.get(leaf, [])
+            if lora.target_modules and {name, leaf, *parts}.isdisjoint(lora.target_modules):
+                continue
+            self._add(layer, name, [f"{parent}.{part}" for part in parts], device)
+
+    def load(self, path: str) -> Outcome:
+        """It raises nothing: after an error in one rank, the others' answers are out of step."""
+        try:
+            digest, modules = read_adapter(path, self._rank, self._dtype)
+            adapter, unplaced, filled = self.adapters.blank(), [], set[tuple[int, int]]()
+            for name, factors in modules.items():
+                renamed = self._rename([f"{name}.weight"]) or [""]
+                if not (shares := self._shares.get(renamed[0].removesuffix(".weight"), [])):
+                    unplaced.append(name)
+                for share in shares:
+                    if share[:2] in filled:
+                        raise InputError(f"{name} and another of its modules are the same layer.")
+                    filled.add(share[:2])
+                    _fill(adapter[share.layer], share, name, factors)
+        except InputError as error:
+            return Outcome(error=str(error))
+        except Exception as error:  # Of the disk or the hub, or for a value of an odd type.
+            return Outcome(error=f"{error!r:.300}.")
+        self.adapters.on_host.setdefault(digest, adapter)
+        return Outcome(digest, unplaced)
+
+    def _add(self, layer: Any, name: str, part_names: list[str], device: torch.device) -> None:
+        """A checkpoint may have a fused layer as one module, or as one for each part."""
+        inputs, columns = layer.input_size, slice(0, layer.input_size)
+        if isinstance(layer, linear.RowParallelLinear):
+            columns = _piece(layer.tp_rank, layer.input_size_per_partition)
+        parts, index, start = _parts(layer), len(self.adapters.on_device), 0
+        total = sum(size for size, _ in parts)
+        for i, (size, rows) in enumerate(parts):
+            in_whole = slice(start + rows.start, start + rows.stop)
+            whole = _Share(index, i, (total, inputs), in_whole, columns)
+            self._shares.setdefault(name, []).append(whole)
+            if len(part_names) == len(parts):
+                self._shares[part_names[i]] = [whole._replace(shape=(size, inputs), rows=rows)]
+            start += size
+        sizes = columns.stop - columns.start, layer.output_partition_sizes
+        stored = LowRank.zeros(self.adapters.slots, self._rank, *sizes, self._dtype, device)
+        self.adapters.on_device.append(stored)
+        layer.quant_method = _Adapted(layer.quant_method, stored, self.adapters)
+
+
+@contextmanager
+def watching_linears(model: Any, config: VllmConfig) -> Iterator[dict[str, Any]]:
+    """Collects the layers that an adapter can change, from a trial forward pass within it.
+
+    Those are called with a row for each token, in the model's dtype. So an adapter for a layer that
+    the model skips, or whose weight it reads directly, is refused rather than ignored.
+    """
+    called: dict[str, Any] = {}
+    if not config.lora_config:
+        yield called
+        return
+    if not supports_lora(model):
+        raise InputError("vLLM's code for it does not support LoRA (--enable-lora).")
+    names = {layer: name for name, layer in model.named_modules() if type(layer) in _LINEARS}
+
+    def note(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        x = (*args, *kwargs.values())[0]
+        is_plain = isinstance(x, Tensor) and x.dtype == config.model_config.dtype
+        if is_plain and x.shape[:-1].numel() == TRIAL_TOKENS:
+            called[names[layer]] = layer
+
+    hooks = [layer.register_forward_pre_hook(note, with_kwargs=True) for layer in names]
+    yield called
+    for hook in hooks:
+        hook.remove()
+
+
+def _parts(layer: Any) -> list[tuple[int, slice]]:
+    """For each part of the layer's output: its size over all ranks, and this rank's rows of it."""
+    sizes = layer.output_partition_sizes
+    if not isinstance(layer, linear.ColumnParallelLinear):
+        return [(size, slice(0, size)) for size in sizes]
+    copies = [1] * len(sizes)
+    if isinstance(layer, linear.QKVParallelLinear):  # Several ranks may hold one KV head.
+        copies[1:] = [layer.num_kv_head_replicas] * 2
+    return [
+        (size * layer.tp_size // count, _piece(layer.tp_rank // count, size))
+        for size, count in zip(sizes, copies, strict=True)
+    ]
+
+
+def _piece(index: int, size: int) -> slice:
+    return slice(index * size, (index + 1) * size)
+
+
+def _fill(target: LowRank, share: _Share, name: str, factors: Factors) -> None:
+    a, b = factors
+    if (shape := (len(b), a.shape[1])) != share.shape:
+        raise InputError(
+            f"it gives {name} the shape {shape}, where the model has {share.shape}. Check which "
+            "model it was trained on."
+        )
+    target.a[0, share.part, : len(a)] = a[:, share.columns]
+    target.b[share.part][0, : len(a)] = b[share.rows].t()

@@ -1,0 +1,53 @@
+"""LoRA on the Gaudi device layer: adapters come and go, and nothing is compiled for them."""
+
+import pytest
+import torch
+from habana_frameworks import machine
+
+from hpu_attn.engine.adapters import Adapters, AdapterSlots
+from hpu_attn.engine.token_table import TokenTable
+from hpu_attn.graphs.static_inputs import StaticInputs
+from hpu_attn.ops.lora import LowRank
+from tests.adapters import check_mixed_batch, save_adapter
+from tests.device.on_double.checks import check_operators, run_on_fake_hpu, run_on_meta
+from tests.device.on_double.engines import engine_on_double, greedy_sampler_only
+from tests.engines import counters
+from tests.models import random_prompts, save_tiny_model
+
+LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8}
+OPTIONS = LORA | {"dtype": "float32", "num_gpu_blocks_override": 12, "kv_cache_memory_bytes": 2**18}
+
+
+def test_adapters_give_the_tokens_of_transformers_and_nothing_compiles_for_them(tmp_path):
+    model = save_tiny_model(tmp_path, num_hidden_layers=3)
+    adapters = [save_adapter(tmp_path / str(rank), model, rank, rank) for rank in (2, 5, 8)]
+    flags = {"HPU_ATTN_DECODE_GRAPHS": "1", "HPU_ATTN_PROMPT_GRAPHS": "1"}
+    flags |= {"VLLM_CONTIGUOUS_PA": "false", "VLLM_FULL_WARMUP": "true"}
+    with greedy_sampler_only(), engine_on_double(model, flags, **OPTIONS) as (engine, _):
+        warm = machine.calls.copy()
+        check_mixed_batch(engine, model, adapters, random_prompts([1, 9, 30, 23, 4], shared=17))
+        served = machine.calls - warm
+        assert served["capture"] == served["compile"] == counters(engine)["late_compilations"] == 0
+    assert machine.copied_inputs == machine.eager_nodes == []
+
+
+if machine.lazy:  # These do not depend on the mode.
+
+    @pytest.mark.parametrize("check", [run_on_meta, run_on_fake_hpu, check_operators])
+    def test_the_programs_suit_a_card(check):
+        def build(device):
+            where = device.torch_device
+            stored = LowRank.zeros(2, 8, 16, [16, 4, 4], torch.bfloat16, where)
+            adapters = Adapters(2, [stored])
+            slots = AdapterSlots(adapters, TokenTable(4, 32, where))
+            write, cells = slots.graph(), torch.empty(5, dtype=torch.int64, device=where)
+            inputs, x = StaticInputs(write.idle_inputs(), where), stored.a.new_empty(5, 16)
+
+            def program():
+                write.program(inputs.tensors)
+                slots.begin_pass(cells)
+                stored.update(x, adapters.mask)
+
+            return program
+
+        check(build)
