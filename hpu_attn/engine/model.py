@@ -10,6 +10,7 @@ from hpu_attn.cache.fp8 import fp8_max
 from hpu_attn.cache.groups import CacheSpec
 from hpu_attn.cache.layout import FP8
 from hpu_attn.cache.storage import KVCache
+from hpu_attn.engine.adapters import Adapters
 from hpu_attn.engine.options import Options
 from hpu_attn.errors import positive_float
 from hpu_attn.kernels.kernel import Kernel, Part
@@ -84,6 +85,7 @@ class Model(Protocol):
 
     dtype: torch.dtype
     layers: Mapping[str, AttentionLayer]
+    adapters: Adapters | None  # with LoRA
 
     def buffers(self, tokens: int) -> tuple[Activations, Activations]:
         """Room for what `forward` receives from the stage before, if any, and for what it gives.

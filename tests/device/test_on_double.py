@@ -5,7 +5,7 @@ import pytest
 from tests.doubles.processes import run_python
 
 # The device's cases read our log, which vLLM takes over once a later file imports it.
-IN_BOTH_MODES = ["device", "engine", "bench", "layer", "parallel"]
+IN_BOTH_MODES = ["device", "engine", "bench", "layer", "lora", "parallel"]
 
 
 @pytest.mark.parametrize(

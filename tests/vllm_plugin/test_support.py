@@ -29,7 +29,7 @@ def test_another_release_of_vllm_is_refused_by_name(monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "arguments", "message"),
     [
-        ({}, {"enable_lora": True}, "LoRA"),
+        ({}, {"enable_lora": True, "fully_sharded_loras": True}, "--fully-sharded-loras"),
         ({}, {"runner": "pooling"}, "pooling models"),
         ({}, {"kv_cache_dtype": "fp8_e5m2"}, "fp8_e5m2"),
         ({}, {"cpu_offload_gb": 1}, "weight offloading"),

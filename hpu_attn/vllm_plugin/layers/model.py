@@ -27,6 +27,7 @@ from hpu_attn.vllm_plugin.layers.trial import (
     attention_without_caches,
     refusing_by_name,
 )
+from hpu_attn.vllm_plugin.lora.linears import AdaptedModel, watching_linears
 from hpu_attn.vllm_plugin.versions import patches
 from hpu_attn.vllm_plugin.versions.attention_kinds import chunk_size_of, replace_attention_kinds
 from hpu_attn.vllm_plugin.versions.models import leave_transformers_classes_alone
@@ -49,8 +50,10 @@ class VllmModel:
             self.fused_all_reduces = fuse_all_reduces(self.module, not compile_regions)
             if not options.graphs:  # A packed weight cannot be traced.
                 pack_linears(self.module, device)
-            with attention_without_caches(attentions):
+            with attention_without_caches(attentions), watching_linears(self.module, config) as ran:
                 self._tried = self._trial()
+            self.lora = config.lora_config and AdaptedModel(self.module, ran, config, self._where)
+            self.adapters = self.lora and self.lora.adapters
         _check_ranks_for_the_pool(config, self.module)
         transformers_code.take_scales(attentions.values())
         self.layers: Mapping[str, AttentionLayer] = {

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.translation import pool
+from hpu_attn.vllm_plugin.translation.lora import lora_features
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -47,7 +48,7 @@ def check_config(config: "VllmConfig") -> None:
 def _features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
     """Each feature that we lack, and whether the configuration asks for it."""
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
-    yield "LoRA (--enable-lora)", config.lora_config
+    yield from lora_features(config)
     yield "prompt embeddings (--enable-prompt-embeds)", model.enable_prompt_embeds
     yield "sleep mode (--enable-sleep-mode)", model.enable_sleep_mode
     custom = model.logits_processors or entry_points(group="vllm.logits_processors")
