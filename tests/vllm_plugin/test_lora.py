@@ -160,19 +160,30 @@ def test_tensor_and_pipeline_ranks(engine, model, adapters, tmp_path):
         assert vllm_metric(running, "vllm:num_preemptions") > 0
 
 
-def test_the_pool_tells_quantizations_apart(tiny_model, monkeypatch):
+def test_the_pool_tells_quantizations_apart(model, monkeypatch):
     from vllm.config import KVTransferConfig
     from vllm.engine.arg_utils import EngineArgs
 
     from hpu_attn.vllm_plugin.connector.identity import key_space
 
-    config = EngineArgs(tiny_model(), skip_tokenizer_init=True).create_engine_config()
-    config.kv_transfer_config = KVTransferConfig(**pool("unused")["kv_transfer_config"])
-
     def space(quantization, profile):
         monkeypatch.setenv("HPU_ATTN_PROFILE", profile)
+        config = EngineArgs(model, skip_tokenizer_init=True, block_size=8).create_engine_config()
+        config.kv_transfer_config = KVTransferConfig(**pool("unused")["kv_transfer_config"])
         config.model_config.quantization = quantization
         return key_space(config, False)
 
     assert space(None, "gaudi2") == space(None, "gaudi3")
     assert len({space(None, "gaudi3"), space("fp8", "gaudi3"), space("fp8", "gaudi2")}) == 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "message"),
+    [
+        ("gpt2", {}, "GPT2LMHeadModel cannot be served.*LoRA"),
+        ("llama", {"lora_dtype": "bfloat16"}, "--lora-dtype"),
+    ],
+)
+def test_what_lora_lacks_is_refused_at_start_up(engine, tiny_model, kind, arguments, message):
+    with pytest.raises(ValueError, match=message), engine(tiny_model(kind), **LORA, **arguments):
+        pass

@@ -11,6 +11,7 @@ from hpu_attn.ops.lora import LowRank
 from tests.adapters import check_mixed_batch, save_adapter
 from tests.device.on_double.checks import check_operators, run_on_fake_hpu, run_on_meta
 from tests.device.on_double.engines import engine_on_double, greedy_sampler_only
+from tests.doubles.stand_in import DEVICE
 from tests.engines import counters
 from tests.models import random_prompts, save_tiny_model
 
@@ -18,16 +19,26 @@ LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8}
 OPTIONS = LORA | {"dtype": "float32", "num_gpu_blocks_override": 12, "kv_cache_memory_bytes": 2**18}
 
 
-def test_adapters_give_the_tokens_of_transformers_and_nothing_compiles_for_them(tmp_path):
+def test_adapters_match_transformers_and_nothing_compiles_for_them(tmp_path, monkeypatch):
     model = save_tiny_model(tmp_path, num_hidden_layers=3)
     adapters = [save_adapter(tmp_path / str(rank), model, rank, rank) for rank in (2, 5, 8)]
     flags = {"HPU_ATTN_DECODE_GRAPHS": "1", "HPU_ATTN_PROMPT_GRAPHS": "1"}
     flags |= {"VLLM_CONTIGUOUS_PA": "false", "VLLM_FULL_WARMUP": "true"}
-    with greedy_sampler_only(), engine_on_double(model, flags, **OPTIONS) as (engine, _):
+    traced = []
+    if not machine.lazy:
+        backend = DEVICE.graphs._backend
+        monkeypatch.setattr(
+            DEVICE.graphs, "_backend", lambda x, inputs: traced.append(x.code) or backend(x, inputs)
+        )
+    with greedy_sampler_only(), engine_on_double(model, flags, **OPTIONS) as (engine, worker):
+        buckets = worker.runner.buckets
         warm = machine.calls.copy()
         check_mixed_batch(engine, model, adapters, random_prompts([1, 9, 30, 23, 4], shared=17))
         served = machine.calls - warm
         assert served["capture"] == served["compile"] == counters(engine)["late_compilations"] == 0
+    if not machine.lazy:  # The first layer has no residual. The other two share a graph.
+        layers = [code for code in traced if "rotary_pos_embedding" in code]
+        assert len(layers) == 2 * (len(buckets.prompt) + len(buckets.decode))
     assert machine.copied_inputs == machine.eager_nodes == []
 
 
