@@ -35,7 +35,7 @@ def placement(harness: Harness) -> Iterator[Row]:
         for in_use, fresh in replay.steps():
             copies = len(remapping.arrange(in_use, fresh).sources)
             spans = remapping.physical[in_use].max() + 1, in_use.max() + 1
-            steps.append((*spans, len(np.unique(in_use)), copies, len(fresh)))
+            steps.append((*spans, np.count_nonzero(np.bincount(in_use)), copies, len(fresh)))
         span, unplaced_span, used, copied, new = np.sum(steps, 0).tolist()
         yield Row(
             {"trace": name, "prefix_caching": caching, "preemptions": replay.preemptions},

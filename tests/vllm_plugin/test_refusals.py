@@ -35,7 +35,6 @@ def save_config(folder, kind, architecture, **changes):
         ("gemma3", "Gemma3ForConditionalGeneration", "multimodal"),  # It imports torchvision.
         ("bert", "BertModel", "encoder"),
         ("mamba", "MambaForCausalLM", "state-space"),
-        ("mixtral", "MixtralForCausalLM", "mixture-of-experts"),
     ],
 )
 def test_a_missing_kind_of_model(tmp_path, kind, architecture, message):
@@ -127,6 +126,11 @@ def test_graphs_of_a_rope_that_reads_positions_on_the_host(engine, tiny_model):
         engine(model, GRAPHS_ON_DEMAND, model_impl="transformers"),
     ):
         pass
+
+
+def test_a_yarn_scale_that_vllm_would_ignore(tiny_model):
+    with pytest.raises(InputError, match=r"^Ministral3ForCausalLM .*mscale.*impl transformers"):
+        configure(tiny_model("ministral3", head_dim=16))
 
 
 def test_a_scaling_of_logits_that_vllm_would_ignore(engine, tiny_model):

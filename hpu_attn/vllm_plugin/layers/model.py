@@ -19,6 +19,7 @@ from hpu_attn.engine.options import Options
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.layers import transformers_code
 from hpu_attn.vllm_plugin.layers.all_reduce import copy_summed_embeddings, fuse_all_reduces
+from hpu_attn.vllm_plugin.layers.experts import register_experts
 from hpu_attn.vllm_plugin.layers.fused import register_fused_layers
 from hpu_attn.vllm_plugin.layers.latent import LatentAttention, absorb_latents
 from hpu_attn.vllm_plugin.layers.linears import pack_linears
@@ -28,9 +29,8 @@ from hpu_attn.vllm_plugin.layers.trial import (
     refusing_by_name,
 )
 from hpu_attn.vllm_plugin.lora.linears import AdaptedModel, watching_linears
-from hpu_attn.vllm_plugin.versions import patches
+from hpu_attn.vllm_plugin.versions import models, patches
 from hpu_attn.vllm_plugin.versions.attention_kinds import chunk_size_of, replace_attention_kinds
-from hpu_attn.vllm_plugin.versions.models import leave_transformers_classes_alone
 
 
 class VllmModel:
@@ -40,6 +40,7 @@ class VllmModel:
         self.dtype, self._where = config.model_config.dtype, device.torch_device
         if has_fused_layers(self._where):
             register_fused_layers()
+        register_experts()
         replace_attention_kinds(LatentAttention)
         compile_regions = device.graphs.compile_regions if options.graphs else None
         with refusing_by_name(config.model_config.architectures[0]):
@@ -113,10 +114,11 @@ class VllmModel:
 
 
 def _load(config: VllmConfig, graphs: bool) -> nn.Module:
+    models.forget_rotary_embeddings()
     with set_current_vllm_config(config):
         if not config.model_config.using_transformers_backend():
             return get_model(vllm_config=config)
-        leave_transformers_classes_alone()
+        models.leave_transformers_classes_alone()
         model = get_model(vllm_config=config)
     transformers_code.complete_lm_head(model)
     if graphs:

@@ -5,7 +5,7 @@ from importlib.metadata import entry_points
 from typing import TYPE_CHECKING
 
 from hpu_attn.errors import InputError
-from hpu_attn.vllm_plugin.translation import pool
+from hpu_attn.vllm_plugin.translation import experts, pool
 from hpu_attn.vllm_plugin.translation.lora import lora_features
 
 if TYPE_CHECKING:
@@ -19,13 +19,20 @@ def check_model(model: "ModelConfig") -> None:
     if kinds := [kind for kind, found in _kinds_of_model(model) if found]:
         raise InputError(
             f"hpu_attn does not support {'; '.join(kinds)}, so it cannot serve {name}. "
-            "Serve a dense, decoder-only text model; docs/models.md lists those that are tested."
+            "Serve a decoder-only text model; docs/models.md lists those that are tested."
         )
     if model.quantization:
         raise InputError(
             f"hpu_attn does not support weight quantization ({model.quantization}): FP8 and other "
             f"quantized weights are not served yet. Serve an unquantized checkpoint of {name} "
             "without --quantization. For an FP8 cache, use --kv-cache-dtype fp8."
+        )
+    rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
+    ignored = [key for key in ("mscale", "llama_4_scaling_beta") if rope.get(key)]
+    if rope.get("rope_type") == "yarn" and ignored and not model.using_transformers_backend():
+        raise InputError(
+            f"{name} cannot be served by vLLM's code, which would ignore {' and '.join(ignored)} "
+            "in its rope_parameters and give other tokens. Use --model-impl transformers."
         )
 
 
@@ -36,7 +43,6 @@ def _kinds_of_model(model: "ModelConfig") -> Iterator[tuple[str, object]]:
     yield "encoder-decoder models", model.is_encoder_decoder
     yield f"encoder or {model.runner_type} models", model.runner_type != "generate"
     yield "state-space or hybrid models", model.is_hybrid or model.is_attention_free
-    yield "mixture-of-experts models", model.is_moe
 
 
 def check_config(config: "VllmConfig") -> None:
@@ -66,8 +72,9 @@ def _features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
     yield "data parallelism (run one server per replica)", parallel.data_parallel_size > 1
     context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
     yield "context parallelism", context_ranks > 1
+    yield from experts.missing_features(config)
     yield "dual-batch overlap (--enable-dbo)", parallel.enable_dbo
-    yield "vLLM's profiler (--profiler-config)", config.profiler_config.profiler
+    yield "the CUDA profiler (use torch)", config.profiler_config.profiler == "cuda"
     yield "weight transfer (--weight-transfer-config)", config.weight_transfer_config
     if speculation := config.speculative_config:
         yield f"speculation by {speculation.method} (use ngram)", speculation.method != "ngram"
