@@ -18,6 +18,7 @@ from tests.adapters import (
     write_adapter,
 )
 from tests.engines import vllm_metric
+from tests.mixtures import save_mixture
 from tests.models import random_prompts
 from tests.pool.pooled import pool
 
@@ -186,4 +187,13 @@ def test_the_pool_tells_quantizations_apart(model, monkeypatch):
 )
 def test_what_lora_lacks_is_refused_at_start_up(engine, tiny_model, kind, arguments, message):
     with pytest.raises(ValueError, match=message), engine(tiny_model(kind), **LORA, **arguments):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("family", "message"), [("Mixtral", "mixture-of-experts"), ("DeepSeek V3", "with MLA")]
+)
+def test_lora_on_experts_or_mla_is_refused(engine, tmp_path, family, message):
+    model = save_mixture(tmp_path, family)
+    with pytest.raises(ValueError, match=f"LoRA.*{message}"), engine(model, **LORA):
         pass

@@ -6,17 +6,18 @@ from habana_frameworks import machine
 
 from hpu_attn.engine.adapters import Adapters, AdapterSlots
 from hpu_attn.engine.token_table import TokenTable
-from hpu_attn.graphs.static_inputs import StaticInputs
 from hpu_attn.ops.lora import LowRank
 from tests.adapters import check_mixed_batch, save_adapter
 from tests.device.on_double.checks import check_operators, run_on_fake_hpu, run_on_meta
 from tests.device.on_double.engines import engine_on_double, greedy_sampler_only
 from tests.doubles.stand_in import DEVICE
-from tests.engines import counters
+from tests.engines import counters, vllm_metric
 from tests.models import random_prompts, save_tiny_model
 
 LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8}
-OPTIONS = LORA | {"dtype": "float32", "num_gpu_blocks_override": 12, "kv_cache_memory_bytes": 2**18}
+OPTIONS = LORA | {"dtype": "float32", "num_gpu_blocks_override": 10, "kv_cache_memory_bytes": 2**18}
+OPTIONS |= {"disable_log_stats": False}
+PROMPTS = random_prompts([1, 9, 30, 23, 4, 2, 3, 5], shared=17)
 
 
 def test_adapters_match_transformers_and_nothing_compiles_for_them(tmp_path, monkeypatch):
@@ -33,7 +34,11 @@ def test_adapters_match_transformers_and_nothing_compiles_for_them(tmp_path, mon
     with greedy_sampler_only(), engine_on_double(model, flags, **OPTIONS) as (engine, worker):
         buckets = worker.runner.buckets
         warm = machine.calls.copy()
-        check_mixed_batch(engine, model, adapters, random_prompts([1, 9, 30, 23, 4], shared=17))
+        check_mixed_batch(engine, model, adapters, PROMPTS, 14)
+        assert vllm_metric(engine, "vllm:num_preemptions") > 0
+        for _ in range(2):
+            [result] = check_mixed_batch(engine, model, adapters, PROMPTS[:1])
+        assert result.num_cached_tokens == 16
         served = machine.calls - warm
         assert served["capture"] == served["compile"] == counters(engine)["late_compilations"] == 0
     if not machine.lazy:  # The first layer has no residual. The other two share a graph.
@@ -52,12 +57,13 @@ if machine.lazy:  # These do not depend on the mode.
             adapters = Adapters(2, [stored])
             slots = AdapterSlots(adapters, TokenTable(4, 32, where))
             write, cells = slots.graph(), torch.empty(5, dtype=torch.int64, device=where)
-            inputs, x = StaticInputs(write.idle_inputs(), where), stored.a.new_empty(5, 16)
+            adapter = LowRank.zeros(1, 8, 16, [16, 4, 4], torch.bfloat16, where)
+            inputs = write.idle_inputs()._replace(slot=cells[:1], adapter=[adapter])
 
             def program():
-                write.program(inputs.tensors)
+                write.program(inputs)
                 slots.begin_pass(cells)
-                stored.update(x, adapters.mask)
+                stored.update(stored.a.new_empty(5, 16), adapters.mask)
 
             return program
 
