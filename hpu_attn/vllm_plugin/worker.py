@@ -182,6 +182,7 @@ class Worker(WorkerBase):
         adapters = self.model.adapters
         return self.runner.report() | {
             "fused_all_reduces": self.model.fused_all_reduces,
+            "fp8_all_reduces": self.model.fp8_all_reduces,
             "adapters_on_host": len(adapters.on_host) if adapters else 0,
         }
 

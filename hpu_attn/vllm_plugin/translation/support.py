@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.translation import experts, pool
 from hpu_attn.vllm_plugin.translation.lora import lora_features
+from hpu_attn.vllm_plugin.translation.quantization import check_quantization
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -21,12 +22,7 @@ def check_model(model: "ModelConfig") -> None:
             f"hpu_attn does not support {'; '.join(kinds)}, so it cannot serve {name}. "
             "Serve a decoder-only text model; docs/models.md lists those that are tested."
         )
-    if model.quantization:
-        raise InputError(
-            f"hpu_attn does not support weight quantization ({model.quantization}): FP8 and other "
-            f"quantized weights are not served yet. Serve an unquantized checkpoint of {name} "
-            "without --quantization. For an FP8 cache, use --kv-cache-dtype fp8."
-        )
+    check_quantization(model)
     rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
     ignored = [key for key in ("mscale", "llama_4_scaling_beta") if rope.get(key)]
     if rope.get("rope_type") == "yarn" and ignored and not model.using_transformers_backend():
