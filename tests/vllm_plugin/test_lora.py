@@ -18,6 +18,7 @@ from tests.adapters import (
     write_adapter,
 )
 from tests.engines import vllm_metric
+from tests.fp8_oracle import CT, Checkpoint, Format
 from tests.mixtures import save_mixture
 from tests.models import random_prompts
 from tests.pool.pooled import pool
@@ -151,6 +152,13 @@ def test_the_pool_goes_by_the_weights(engine, model, adapters, tmp_path):
         assert cached_tokens(running, prompt, first.named("b", 2), first.merged) == 16
 
 
+def test_adapters_over_fp8_weights(engine, tmp_path):
+    checkpoint, served = Checkpoint(tmp_path, Format(CT, inputs=None)), str(tmp_path / "served")
+    adapters = [save_adapter(tmp_path / "adapter", served, 0)]
+    with engine(checkpoint.folder, **LORA) as running:
+        check_mixed_batch(running, served, adapters, PROMPTS[:2], logprobs=0)
+
+
 def test_tensor_and_pipeline_ranks(engine, model, adapters, tmp_path):
     """In a pipeline, running requests sit steps out, and must keep their slots all the same."""
     sizes = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "num_gpu_blocks_override": 20}
@@ -167,14 +175,16 @@ def test_the_pool_tells_quantizations_apart(model, monkeypatch):
 
     from hpu_attn.vllm_plugin.connector.identity import key_space
 
-    def space(quantization, profile):
+    def space(quantization, profile, by_channel="true"):
+        monkeypatch.setenv("VLLM_HPU_FORCE_CHANNEL_FP8", by_channel)
         monkeypatch.setenv("HPU_ATTN_PROFILE", profile)
         config = EngineArgs(model, skip_tokenizer_init=True, block_size=8).create_engine_config()
         config.kv_transfer_config = KVTransferConfig(**pool("unused")["kv_transfer_config"])
         config.model_config.quantization = quantization
         return key_space(config, False)
 
-    assert space(None, "gaudi2") == space(None, "gaudi3")
+    assert space(None, "gaudi2", "false") == space(None, "gaudi3")
+    assert space("fp8", "gaudi3", "false") != space("fp8", "gaudi3")
     assert len({space(None, "gaudi3"), space("fp8", "gaudi3"), space("fp8", "gaudi2")}) == 3
 
 

@@ -27,7 +27,7 @@ def key_space(config: VllmConfig, layerwise: bool) -> KeySpace:
     if model.quantization:  # Only then, so that the keys of an unquantized model stay as they are.
         identity["quantization"] = {
             "method": model.quantization,
-            "options": repr(model.quantization_config),
+            "by_channel": options.settings.fp8_by_channel,
             "fp8_max": fp8_max(options.profile),  # Weights and activations are scaled to it.
         }
     return KeySpace(
