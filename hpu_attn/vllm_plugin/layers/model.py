@@ -53,8 +53,9 @@ class VllmModel:
                 pack_linears(self.module, device)
             with attention_without_caches(attentions), watching_linears(self.module, config) as ran:
                 self._tried = self._trial()
-            self.lora = config.lora_config and AdaptedModel(self.module, ran, config, self._where)
-            self.adapters = self.lora and self.lora.adapters
+        with_lora = config.lora_config is not None
+        self.lora = AdaptedModel(self.module, ran, config, self._where) if with_lora else None
+        self.adapters = self.lora.adapters if self.lora else None
         _check_ranks_for_the_pool(config, self.module)
         transformers_code.take_scales(attentions.values())
         self.layers: Mapping[str, AttentionLayer] = {
