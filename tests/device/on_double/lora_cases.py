@@ -14,15 +14,16 @@ from tests.doubles.stand_in import DEVICE
 from tests.engines import counters, vllm_metric
 from tests.models import random_prompts, save_tiny_model
 
+TARGETS = ("v_proj", "down_proj")  # a part of a fused layer, and a whole one
 LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8}
 OPTIONS = LORA | {"dtype": "float32", "num_gpu_blocks_override": 10, "kv_cache_memory_bytes": 2**18}
-OPTIONS |= {"disable_log_stats": False}
+OPTIONS |= {"disable_log_stats": False, "lora_target_modules": list(TARGETS)}
 PROMPTS = random_prompts([1, 9, 30, 23, 4, 2, 3, 5], shared=17)
 
 
 def test_adapters_match_transformers_and_nothing_compiles_for_them(tmp_path, monkeypatch):
     model = save_tiny_model(tmp_path, num_hidden_layers=3)
-    adapters = [save_adapter(tmp_path / str(rank), model, rank, rank) for rank in (2, 5, 8)]
+    adapters = [save_adapter(tmp_path / str(r), model, r, r, TARGETS) for r in (2, 5, 8)]
     flags = {"HPU_ATTN_DECODE_GRAPHS": "1", "HPU_ATTN_PROMPT_GRAPHS": "1"}
     flags |= {"VLLM_CONTIGUOUS_PA": "false", "VLLM_FULL_WARMUP": "true"}
     traced = []
