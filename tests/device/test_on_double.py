@@ -5,7 +5,8 @@ import pytest
 from tests.doubles.processes import run_python
 
 # The device's cases read our log, which vLLM takes over once a later file imports it.
-IN_BOTH_MODES = ["device", "engine", "bench", "layer", "expert", "fp8", "kind", "parallel"]
+_MODELS = ["expert", "fp8", "kind", "lora"]
+IN_BOTH_MODES = ["device", "engine", "bench", "layer", *_MODELS, "parallel"]
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ from hpu_attn.vllm_plugin.layers.trial import (
     attention_without_caches,
     refusing_by_name,
 )
+from hpu_attn.vllm_plugin.lora.linears import AdaptedModel, watching_linears
 from hpu_attn.vllm_plugin.versions import models, patches
 from hpu_attn.vllm_plugin.versions.attention_kinds import chunk_size_of, replace_attention_kinds
 
@@ -57,8 +58,11 @@ class VllmModel:
             self.fp8_all_reduces = 0 if config.lora_config else round_in_all_reduces(self.module)
             if not options.graphs:  # A packed weight cannot be traced.
                 pack_linears(self.module, device)
-            with attention_without_caches(attentions):
+            with attention_without_caches(attentions), watching_linears(self.module, config) as ran:
                 self._tried = self._trial()
+        with_lora = config.lora_config is not None
+        self.lora = AdaptedModel(self.module, ran, config, self._where) if with_lora else None
+        self.adapters = self.lora.adapters if self.lora else None
         _check_ranks_for_the_pool(config, self.module)
         transformers_code.take_scales(attentions.values())
         self.layers: Mapping[str, AttentionLayer] = {

@@ -5,6 +5,9 @@ from typing import Any
 
 from torch import Tensor
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.model_executor.layers.rotary_embedding.deepseek_scaling_rope import (
+    DeepseekScalingRotaryEmbedding,
+)
 
 from hpu_attn.device.hpu_layers import rotary_factors, rotate
 
@@ -26,6 +29,12 @@ class FusedRotaryEmbedding(RotaryEmbedding):
         return rotated(query), None if key is None else rotated(key)
 
 
+class FusedDeepseekRotaryEmbedding(DeepseekScalingRotaryEmbedding):
+    """Its own forward pass is the plain one, written with an indexing that a card runs eagerly."""
+
+    forward_oot: Any = FusedRotaryEmbedding.forward_oot
+
+
 def fused_rotary_embeddings() -> dict[Any, Any]:
     """Maps each of vLLM's classes to the one that replaces it.
 
@@ -37,8 +46,12 @@ def fused_rotary_embeddings() -> dict[Any, Any]:
         for kind in _subclasses(RotaryEmbedding)
         if all(getattr(kind, name) is getattr(RotaryEmbedding, name) for name in _FORWARD_METHODS)
     ]
-    return {RotaryEmbedding: FusedRotaryEmbedding} | {
+    fused = {
         kind: type(f"Fused{kind.__name__}", (kind, FusedRotaryEmbedding), {}) for kind in scaled
+    }
+    return fused | {
+        RotaryEmbedding: FusedRotaryEmbedding,
+        DeepseekScalingRotaryEmbedding: FusedDeepseekRotaryEmbedding,
     }
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.translation import experts, pool
+from hpu_attn.vllm_plugin.translation.lora import lora_features
 from hpu_attn.vllm_plugin.translation.quantization import check_quantization
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def check_config(config: "VllmConfig") -> None:
 def _features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
     """Each feature that we lack, and whether the configuration asks for it."""
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
-    yield "LoRA (--enable-lora)", config.lora_config
+    yield from lora_features(config)
     yield "prompt embeddings (--enable-prompt-embeds)", model.enable_prompt_embeds
     yield "sleep mode (--enable-sleep-mode)", model.enable_sleep_mode
     custom = model.logits_processors or entry_points(group="vllm.logits_processors")

@@ -9,13 +9,13 @@ from tests.engines import check_greedy, counters, vllm_metric
 from tests.models import random_prompts, save_tiny_model
 
 FLAGS = {
-    "HPU_ATTN_DECODE_GRAPHS": "2",
+    "HPU_ATTN_DECODE_GRAPHS": "2" if machine.lazy else "1",
     "HPU_ATTN_PROMPT_GRAPHS": "1",
-    "VLLM_CONTIGUOUS_PA": "true",
+    "VLLM_CONTIGUOUS_PA": str(machine.lazy),
     "VLLM_FULL_WARMUP": "true",
 }
 OPTIONS = {"dtype": "float32", "kv_cache_memory_bytes": 2**18}
-BLOCKS = {"DeepSeek V3 with q_lora_rank": 10, "Llama 4": 16}
+BLOCKS = {"DeepSeek V3 with q_lora_rank": 10, "Llama 4": 17}
 
 
 @pytest.mark.parametrize("name", BLOCKS if machine.lazy else [*BLOCKS][:1])
