@@ -19,7 +19,7 @@ from hpu_attn.vllm_plugin.translation.config import options_of
 from hpu_attn.vllm_plugin.translation.quantization import choose_cache_dtype
 from hpu_attn.vllm_plugin.translation.scheduling import choose_scheduling
 from hpu_attn.vllm_plugin.translation.support import check_config, check_model
-from hpu_attn.vllm_plugin.versions import check_version, patches
+from hpu_attn.vllm_plugin.versions import check_version, multimodal, patches
 from hpu_attn.vllm_plugin.versions.models import check_each_model
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ def _adapt_process() -> None:
     patches.declare_flags(_AT_LOADING.given)
     patches.filter_logged_arguments(pool.mask_url)
     patches.skip_emptying_of_caches()
+    multimodal.hide_warning_of_text_model()
     # Log through vLLM's handlers, at its level.
     ours, theirs = logging.getLogger("hpu_attn"), logging.getLogger("vllm")
     if theirs.handlers and not ours.handlers:
@@ -119,6 +120,8 @@ class HpuAttnPlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        if processed_inputs.get("type") == "multimodal":
+            multimodal.refuse_media()
         validation.check_params(params)
 
     @classmethod

@@ -1,22 +1,21 @@
 """Mixtures of experts, through vLLM, against transformers."""
 
+from functools import partial
+
 import pytest
+import torch
 
 from hpu_attn.errors import InputError
-from tests.engines import GRAPHS_ON_DEMAND, check_greedy, check_prompt_logprobs, vllm_metric
-from tests.mixtures import MIXTURES, save_mixture
-from tests.models import random_prompts
+from tests.engines import GRAPHS_ON_DEMAND, check_prompt_logprobs
+from tests.mixtures import MIXTURES, PROMPTS, check_under_pressure, few_blocks, save_mixture
 
-PROMPTS = random_prompts([3, 30, 1, 22], shared=16)
+_BALANCED = {"enable_eplb": True, "enable_expert_parallel": True, "tensor_parallel_size": 2}
 
 
 def check_mixture(engine, model, flags=(), **arguments):
-    """With prefix caching, chunked prefill and preemption."""
-    limits = {"max_model_len": 64, "max_num_batched_tokens": 24, "num_gpu_blocks_override": 12}
+    limits = {"max_model_len": 64, "num_gpu_blocks_override": few_blocks(model)}
     with engine(model, flags, **limits, **arguments) as running:
-        check_greedy(running, model, PROMPTS, 14)
-        assert vllm_metric(running, "vllm:num_preemptions") > 0
-        assert vllm_metric(running, "vllm:prefix_cache_hits") > 0
+        check_under_pressure(running, model)
         check_prompt_logprobs(running, model, PROMPTS[1])
 
 
@@ -44,7 +43,8 @@ def test_two_ranks_match_transformers(engine, tmp_path, family, whole_experts):
         ({}, {"enable_return_routed_experts": True}, "--enable-return-routed-experts"),
         ({}, {"expert_placement_strategy": "round_robin"}, "placement-strategy round_robin"),
         ({}, {"moe_backend": "triton"}, "--moe-backend triton"),
-        ({}, {"enable_eplb": True, "enable_expert_parallel": True}, "(?i)eplb|load balancing"),
+        ({}, _BALANCED, "(?i)eplb|expert parallelism load balancing"),
+        ({}, {"model_impl": "transformers"}, "experts in transformers' code"),
         ({"swiglu_limit": 5.0}, {}, r"swiglu_limit=5\.0"),
     ],
 )
@@ -54,14 +54,23 @@ def test_a_missing_option_is_refused(engine, tmp_path, changes, arguments, messa
         pass
 
 
+def test_a_routing_of_the_models_own_is_refused(engine, tiny_model):
+    with (
+        pytest.raises(InputError, match=r"^PhiMoEForCausalLM .*routing by phimoe_routing_function"),
+        engine(tiny_model("phimoe"), hf_overrides={"architectures": ["PhiMoEForCausalLM"]}),
+    ):
+        pass
+
+
 @pytest.mark.parametrize(
-    ("kind", "changes", "message"),
-    [
-        ("phimoe", {}, "^PhiMoE.*routing by phimoe_routing_function"),
-        ("glm4_moe", MIXTURES["GLM-4.5"][1] | {"n_group": 5}, "^Glm4Moe.*5 groups of 12 experts"),
-    ],
-    ids=["own routing", "uneven groups"],
+    ("groups", "dtype", "message"),
+    [(5, "float32", "5 groups of 12 experts"), (4, "float16", "routed_scaling_factor in float16")],
 )
-def test_a_missing_kind_of_experts_is_refused(engine, tiny_model, kind, changes, message):
-    with pytest.raises(InputError, match=f"(?i){message}"), engine(tiny_model(kind, **changes)):
+def test_a_missing_kind_of_layer_is_refused(engine, tmp_path, request, groups, dtype, message):
+    # When a model fails to load, vLLM leaves its dtype as the default of the process.
+    request.addfinalizer(partial(torch.set_default_dtype, torch.get_default_dtype()))
+    with (
+        pytest.raises(InputError, match=f"^Glm4MoeForCausalLM .*{message}"),
+        engine(save_mixture(tmp_path, "GLM-4.5", n_group=groups), dtype=dtype),
+    ):
         pass
