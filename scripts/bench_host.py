@@ -28,7 +28,7 @@ from hpu_attn.engine.sampling import SamplingParams
 from hpu_attn.engine.step import NewRequest, Step
 from hpu_attn.planning.buckets.limits import Limits
 from hpu_attn.planning.buckets.peer import decode_sizes
-from tests.engine.tiny import new_runner
+from tests.engine.tiny import FULL_LAYERS, new_runner
 
 SEQUENCES, BLOCK, STEPS, TARGET = 256, 128, 200, 0.2
 LIMITS = Limits(SEQUENCES, 8192, 8192, 5600, BLOCK)
@@ -77,7 +77,9 @@ def measure(checkout: Path, contiguous: bool, context: int) -> tuple[float, floa
 
     flags = {"HPU_ATTN_PROFILE": "gaudi3", "HPU_ATTN_KERNEL": "portable", "HPU_ATTN_GRAPHS": "true"}
     with patch.object(device_for("cpu").graphs, "capture", lambda program: lambda: None):
-        runner, _ = new_runner(flags | {"VLLM_CONTIGUOUS_PA": str(contiguous)}, LIMITS)
+        runner, _ = new_runner(
+            flags | {"VLLM_CONTIGUOUS_PA": str(contiguous)}, LIMITS, layers=FULL_LAYERS
+        )
     theirs, free = peers_metadata(checkout, contiguous), itertools.count()
     lengths = np.random.default_rng(0).integers(context // 2, context * 3 // 2, SEQUENCES)
     # vLLM's block ids scatter. We remap them in the step; their defragmenter is not timed.

@@ -43,7 +43,9 @@ def bytes_moved(parts: list[PartPlan]) -> int:
 def sharing(limits: Limits, profile: Profile) -> Iterator[Row]:
     """Bytes moved per byte of K and V that the requests read, at 32/8 heads."""
     planner, theirs = _planner(limits, profile), peer.installed_flat_pa()
-    steps = {f"64 with {n} of 34 blocks shared": (64, 1, n, (34 - n) * 128) for n in (0, 8, 16, 32)}
+    steps: dict[str, tuple[int, ...]] = {
+        f"64 with {n} of 34 blocks shared": (64, 1, n, (34 - n) * 128) for n in (0, 8, 16, 32)
+    }
     steps["the last with 4 prefixes"] = 64, 4, 32, 256
     steps["32 prompts of 16 after 4,096 shared"] = 32, 1, 32, 16, 16
     for name, sizes in steps.items():

@@ -1,9 +1,6 @@
 """Mixtures of experts, through vLLM, against transformers."""
 
-from functools import partial
-
 import pytest
-import torch
 
 from hpu_attn.errors import InputError
 from tests.engines import GRAPHS_ON_DEMAND, check_prompt_logprobs
@@ -68,7 +65,6 @@ def test_a_routing_of_the_models_own_is_refused(engine, tiny_model):
 )
 def test_a_missing_kind_of_layer_is_refused(engine, tmp_path, request, groups, dtype, message):
     # When a model fails to load, vLLM leaves its dtype as the default of the process.
-    request.addfinalizer(partial(torch.set_default_dtype, torch.get_default_dtype()))
     with (
         pytest.raises(InputError, match=f"^Glm4MoeForCausalLM .*{message}"),
         engine(save_mixture(tmp_path, "GLM-4.5", n_group=groups), dtype=dtype),

@@ -30,7 +30,7 @@ def save_config(folder, kind, architecture, **changes):
 @pytest.mark.parametrize(
     ("kind", "architecture", "message"),
     [
-        ("deepseek_v2", "DeepseekV2ForCausalLM", "MLA"),
+        ("deepseek_v32", "DeepseekV32ForCausalLM", "sparse MLA"),
         ("whisper", "WhisperForConditionalGeneration", "multimodal"),
         ("gemma3", "Gemma3ForConditionalGeneration", "multimodal"),  # It imports torchvision.
         ("bert", "BertModel", "encoder"),

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hpu_attn.errors import InputError
@@ -16,6 +17,7 @@ TRIAL_TOKENS = 2
 @contextmanager
 def refusing_by_name(architecture: str) -> Iterator[None]:
     """Turn whatever stops a model from loading or running into a refusal of that model."""
+    dtype = torch.get_default_dtype()
     try:
         yield
     except (OSError, MemoryError):  # These are about the machine.
@@ -29,6 +31,8 @@ def refusing_by_name(architecture: str) -> Iterator[None]:
             f"{architecture} cannot be served: vLLM's code for it raised {error!r}. "
             "Try the other --model-impl, vllm or transformers."
         ) from error
+    finally:  # vLLM's loader leaves the model's as the default when it fails.
+        torch.set_default_dtype(dtype)
 
 
 @contextmanager
