@@ -36,12 +36,12 @@ def drafts(harness: Harness) -> Iterator[Row]:
     for kernel in harness.kernels:
         for count in (3,) if harness.quick else (1, 3, 7):
             rivals = {}
-            for name, case in (("plain", plain), ("drafts", replace(plain, queries=1 + count))):
+            for name, case in (("plain", plain), ("drafted", replace(plain, queries=1 + count))):
                 workload = Workload(case, harness.device.torch_device)
                 rivals[name] = harness.as_served(workload.paged(kernel)[0])
                 workload.check(name, rivals[name]())
             described = {"kernel": kernel, "drafts": count}
-            yield Row.with_ratios(described, harness.race(rivals), "drafts/plain")
+            yield Row.with_ratios(described, harness.race(rivals), "drafted/plain")
 
 
 def windows(harness: Harness) -> Iterator[Row]:

@@ -1,6 +1,7 @@
 """Mixtures of experts, through vLLM, against transformers."""
 
 import pytest
+import torch
 
 from hpu_attn.errors import InputError
 from tests.engines import GRAPHS_ON_DEMAND, check_prompt_logprobs
@@ -63,10 +64,10 @@ def test_a_routing_of_the_models_own_is_refused(engine, tiny_model):
     ("groups", "dtype", "message"),
     [(5, "float32", "5 groups of 12 experts"), (4, "float16", "routed_scaling_factor in float16")],
 )
-def test_a_missing_kind_of_layer_is_refused(engine, tmp_path, request, groups, dtype, message):
-    # When a model fails to load, vLLM leaves its dtype as the default of the process.
+def test_a_missing_kind_of_layer_is_refused(engine, tmp_path, groups, dtype, message):
     with (
         pytest.raises(InputError, match=f"^Glm4MoeForCausalLM .*{message}"),
         engine(save_mixture(tmp_path, "GLM-4.5", n_group=groups), dtype=dtype),
     ):
         pass
+    assert torch.get_default_dtype() == torch.float32
