@@ -37,13 +37,8 @@ class Paths:
         buckets: Sequence[DecodeShape],
         further_groups: FurtherGroups,
     ) -> None:
-        self._further_groups = further_groups
-        self._profile, self._forced, self._costs, self._buckets = (
-            profile,
-            contiguous,
-            costs,
-            buckets,
-        )
+        self._profile, self._forced, self._costs = profile, contiguous, costs
+        self._buckets, self._further_groups = buckets, further_groups
         self._paths = _PATHS if contiguous is None else (_PATHS[contiguous],)
         self._never_slices = bool(buckets) and not any(shape.sliced for shape in buckets)
         self.widths = sorted({shape.queries for shape in buckets})

@@ -21,7 +21,6 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from hpu_attn.cache.groups import can_share_caches
 from hpu_attn.device import habana
 from hpu_attn.engine.caches import specs_of
 from hpu_attn.engine.memory import divide_memory
@@ -36,7 +35,7 @@ from hpu_attn.vllm_plugin.translation import config as translated
 from hpu_attn.vllm_plugin.translation.params import sampling_notices
 from hpu_attn.vllm_plugin.translation.scheduling import overlap_notices
 from hpu_attn.vllm_plugin.versions import steps
-from hpu_attn.vllm_plugin.versions.cache_specs import tables_of, vllm_specs
+from hpu_attn.vllm_plugin.versions.cache_specs import frees_windows, tables_of, vllm_specs
 from hpu_attn.vllm_plugin.versions.profiler import torch_profiler
 
 logger = logging.getLogger(__name__)
@@ -80,8 +79,8 @@ class Worker(WorkerBase):
 
     def get_kv_cache_spec(self) -> dict[str, KVCacheSpec]:
         specs = specs_of(self.model.layers, self.options, translated.limits_of(self.vllm_config, 1))
-        hybrid = not self.scheduler_config.disable_hybrid_kv_cache_manager
-        return vllm_specs(specs, hybrid and can_share_caches(of_all_stages([*specs.values()])))
+        everywhere = dict(of_all_stages([*specs.items()]))
+        return vllm_specs(specs, frees_windows(self.vllm_config, everywhere))
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:

@@ -95,3 +95,9 @@ def test_four_times_as_many_long_sequences_of_gemma_3_fit(engine, tiny_model):
         with engine(model, **limits, **memory, **switches) as running:
             counts.append(sequences_that_fit(running))
     assert counts[1] >= 4 * (counts[0] + 1) > 4
+
+
+def test_an_override_that_held_one_whole_sequence_still_does(engine, tiny_model):
+    model = gemma3(tiny_model)
+    with engine(model, num_gpu_blocks_override=17) as running:
+        check_greedy(running, model, random_prompts([115]))
