@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,7 +26,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from hpu_attn import KVCache
 from hpu_attn.bench.counts import flat_pa_cost
-from hpu_attn.bench.peer import configured
+from hpu_attn.bench.peer import configured, latent_arguments
 from hpu_attn.cli.main import main as hpu_attn
 from hpu_attn.compat import kernel
 from hpu_attn.device.hpu import HpuDevice
@@ -134,6 +135,14 @@ def restatements(peer: Any) -> Iterator[Row]:
             )
             same &= (real.bytes_moved, real.operators) == (ours.bytes_moved, ours.operators)
         yield [f"bits and counts of `flat_pa`, float32 softmax {wide}"], same
+    scene = Scene([256, 128, 384], None, 16, 1, 72, 128, kv_lora_rank=64)
+    cache, query = scene.fill(KVCache(scene.layout())), torch.cat(scene.queries)
+    blocks, owners = np.array([(x, i) for i, own in enumerate(scene.tables) for x in own]).T
+    call = latent_arguments(query, cache, blocks, owners, False)
+    with configured(False):
+        results = [f(**call) for f in (peer.their_mla, peer.ops.flat_pa_mla, model.flat_pa_mla)]
+    same = all(rms_error(result, scene.expected()) < 1e-5 for result in results)
+    yield ["`flat_pa_mla`: theirs, the installed drop-in and the restatement are right"], same
     common = import_module("vllm_gaudi.extension.bucketing.common")
     for sizes in ((256, 131072, 8192, 5600), (128, 8192, 2048, 4096), (32, 4096, 2048, 1024)):
         limits, same = Limits(*sizes, 128), True
@@ -254,7 +263,7 @@ def main() -> int:
         columns = [f"{way}, {logits}" for way in ("Worker", "Drop-in") for logits in LOGITS]
         met = [print_table(["Level", *columns], card_errors(peer))]
         met.append(print_table(["Restated as it is"], restatements(peer)))
-        peer.ops.flat_pa = peer.theirs
+        peer.ops.flat_pa, peer.ops.flat_pa_mla = peer.theirs, peer.their_mla
         return hpu_attn(["cost"]) or int(not all(met))
     if options.portable:
         header = ["Type", "Path", "Their `flat_pa`, ms", "Portable kernel, ms", "Ratio"]

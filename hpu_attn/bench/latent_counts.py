@@ -46,10 +46,7 @@ def _programs(shape: DecodeShape, heads: int) -> dict[str, Callable[[], Tensor]]
         np.zeros(shape.blocks, np.int64),
     )
     kernel.masks(part, query.dtype)
-    arguments = peer.flat_pa_arguments(query, cache, entries, entries, bool(shape.sliced))
-    arguments |= {"query": query, "value_cache": None, "kv_lora_rank": _RANK}
-    for name in ("position_bias", "sinks", "k_scales", "v_scales"):
-        del arguments[name]
+    arguments = peer.latent_arguments(query, cache, entries, entries, bool(shape.sliced))
     programs = {"ours": partial(kernel.run, query, cache, [part])}
     for name, function in (("drop-in", flat_pa_mla), ("peer", peer.installed_flat_pa_mla())):
         programs |= {name: partial(function, **arguments)} if function else {}

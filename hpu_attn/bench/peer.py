@@ -83,3 +83,17 @@ def flat_pa_arguments(
         **dict.fromkeys(products, torch.matmul),
         **dict.fromkeys(("position_bias", "sinks", "k_scales", "v_scales")),
     }
+
+
+def latent_arguments(
+    query: Tensor, cache: KVCache, blocks: Ints, owners: Ints, sliced: bool
+) -> dict[str, Any]:
+    """The same for `flat_pa_mla`, over a latent cache."""
+    arguments = flat_pa_arguments(query, cache, blocks, owners, sliced)
+    for name in ("position_bias", "sinks", "k_scales", "v_scales"):
+        del arguments[name]
+    return arguments | {
+        "query": query,
+        "value_cache": None,
+        "kv_lora_rank": cache.layout.kv_lora_rank,
+    }

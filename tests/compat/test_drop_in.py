@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hpu_attn.compat import default_path, flat_pa, level
+from hpu_attn.compat import default_path, flat_pa, flat_pa_mla, level
 from hpu_attn.compat.drop_in import install, status
 from hpu_attn.errors import InputError
 from hpu_attn.settings import Precision
@@ -166,6 +166,27 @@ def test_the_hosts_v_is_kept_finite(add_host, tmp_path, dtype, is_v_cache):
     keeps_nan = is_v_cache is False and dtype.itemsize > 1  # A key's NaN shows in its request.
     expected = torch.tensor([0, 2.0, torch.nan if keeps_nan else 0])
     torch.testing.assert_close(cache.float(), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("more", ["", ", sinks"])
+def test_the_hosts_mla_is_replaced_if_it_is_known_and_its_latents_stay_finite(
+    add_host, tmp_path, log, more
+):
+    latent = f"{FLAT.replace('position_bias', 'kv_lora_rank')}{more}"
+    host = add_host(
+        ops=f"def flat_pa({SIGNATURES['vllm-gaudi']}): ...\ndef flat_pa_mla({latent}): ..."
+    )
+    (tmp_path / "vllm_gaudi/extension/utils.py").write_text(CACHE)
+    install()
+    assert (
+        (host("ops").flat_pa_mla is flat_pa_mla)
+        == (not more)
+        == ("differs in sinks" not in log.text)
+    )
+    module, cache = host("utils").VLLMKVCache(), torch.ones(1, 2)
+    module.is_v_cache = False
+    module.forward(torch.tensor([[2, torch.nan]]), cache, slice(1))
+    assert cache.tolist() == [[2, 0]]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpu_attn import CacheLayout, KVCache, PagedAttention
-from hpu_attn.bench.peer import flat_pa_arguments
+from hpu_attn.bench.peer import latent_arguments
 from hpu_attn.cache.layout import FP8
 from hpu_attn.compat import flat_pa_mla
 from tests.scenes import Scene, forking_scenes, scenes
@@ -88,10 +88,11 @@ def test_the_drop_in_matches_the_oracle(apart):
     blocks, owners = torch.tensor(
         [(x, i) for i, own in enumerate(scene.tables) for x in own]
     ).T.numpy()
-    arguments = flat_pa_arguments(query, cache, blocks, owners, False)
-    arguments |= {"query": query, "block_size": 4, "block_bias": torch.zeros(6, 4)}
-    arguments |= {"key_cache": cache.key[..., 16:]} if apart else {"value_cache": None}
-    scene.check(flat_pa_mla(**arguments, kv_lora_rank=16))
+    arguments = latent_arguments(query, cache, blocks, owners, False)
+    arguments |= {"block_size": 4, "block_bias": torch.zeros(6, 4)}
+    if apart:
+        arguments |= {"key_cache": cache.key[..., 16:], "value_cache": cache.value}
+    scene.check(flat_pa_mla(**arguments))
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ class Extension:
         self.parameters = inspect.signature(self.theirs).parameters
         os.environ[drop_in.SWITCH] = "true"
         self.use("gather")
+        self.their_mla = getattr(self.ops, "flat_pa_mla", None)
         drop_in.install()
         self.ours = self.ops.flat_pa
         assert self.ours is flat_pa
