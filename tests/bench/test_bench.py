@@ -40,8 +40,10 @@ def test_a_generations_script_on_the_cpu_is_labelled_saved_and_drawn(tmp_path, c
 
 
 def test_edited_results_that_cannot_be_drawn_are_named(tmp_path, capsys):
-    (tmp_path / "r.json").write_text(FORMAT_1.read_text().replace('"fragmentation"', '"span"'))
-    assert main(["bench", "--load", str(tmp_path / "r.json"), "--plots", str(tmp_path)]) == 2
+    file = tmp_path / "r.json"
+    assert main(["bench", "--estimate", "--generation", "gaudi3", "--output", str(file)]) == 0
+    file.write_text(file.read_text().replace('"fragmentation"', '"span"'))
+    assert main(["bench", "--load", str(file), "--plots", str(tmp_path)]) == 2
     assert "Row 0 of the sweep suite has no 'fragmentation'" in capsys.readouterr().err
 
 

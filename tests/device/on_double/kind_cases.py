@@ -28,7 +28,7 @@ def test_graphs_give_the_tokens_of_transformers_and_nothing_compiles_late(tmp_pa
         engine_on_double(model, FLAGS, disable_log_stats=False, **options) as (engine, _),
     ):
         warm = machine.calls.copy()
-        check_greedy(engine, model, random_prompts([1, 9, 26, 20], shared=17), 18)
+        check_greedy(engine, model, random_prompts([1, 9, 20, 5], shared=17), 24)
         served = machine.calls - warm
         assert served["capture"] == served["compile"] == counters(engine)["late_compilations"] == 0
         assert vllm_metric(engine, "vllm:num_preemptions") > 0
