@@ -33,9 +33,10 @@ class Counters:
     def set(self, name: str, value: int) -> None:
         self._values[_INDEX[name]] = value
 
-    def count_step(self, step: StepPlan, tokens: int) -> None:
+    def count_step(self, step: StepPlan, tokens: int, padded: bool) -> None:
         self.add("tokens", tokens)
-        self.add("padding_tokens", sum(part.shape.tokens for part in step.parts) - tokens)
+        if padded:
+            self.add("padding_tokens", sum(part.shape.tokens for part in step.parts) - tokens)
         if decode := step.decode:
             self.add(step.path, 1)
             self.add("blocks_sliced", sum(part.shape.sliced for part in decode))

@@ -8,7 +8,7 @@ import numpy as np
 
 from hpu_attn.cache.groups import CacheGroup
 from hpu_attn.engine.adapters import AdapterSlots
-from hpu_attn.engine.model import Model
+from hpu_attn.engine.model import Model, Spread
 from hpu_attn.engine.token_table import TokenTable
 from hpu_attn.graphs.graph_set import Graph
 from hpu_attn.kernels.kernel import Part
@@ -31,6 +31,7 @@ class Inputs(NamedTuple):
     tokens: Tokens
     further_slots: tuple[Any, ...]  # for each cache group after the first
     indices: tuple[tuple[Any, ...], ...]  # by group: a DecodeIndex or PrefillIndex for each part
+    spread: Spread | None = None
 
 
 class Forward:
@@ -77,19 +78,31 @@ class Forward:
         ]
 
     def inputs(
-        self, plans: Sequence[Sequence[PartPlan]], tokens: Tokens, further_slots: Sequence[Ints]
+        self,
+        plans: Sequence[Sequence[PartPlan]],
+        tokens: Tokens,
+        further_slots: Sequence[Ints],
+        padded: bool,
     ) -> Inputs:
-        """For a forward pass over these parts, by group, of a step that has `tokens`."""
+        """For a forward pass over these parts, by group, of a step that has `tokens`.
+
+        Unless the pass is `padded` to a bucket, the model computes only the real tokens.
+        """
         order = np.concatenate([plan.token_indices for plan in plans[0]])
-        padded = np.concatenate([np.array(tokens), self._padding], 1).take(order, 1)
+        spread = None
+        if not padded and not (real := order >= 0).all():
+            order, spread = order[real], Spread(real.cumsum() - 1, real.nonzero()[0])
+        ordered = np.concatenate([np.array(tokens), self._padding], 1).take(order, 1)
         slots = tuple([np.append(own, self._layout.num_slots)[order] for own in further_slots])
-        return Inputs(Tokens(*padded), slots, tuple([tuple([x.index for x in y]) for y in plans]))
+        indices = tuple([tuple([plan.index for plan in own]) for own in plans])
+        return Inputs(Tokens(*ordered), slots, indices, spread)
 
     def _run(self, shapes: Sequence[Sequence[Shape]], inputs: Inputs) -> None:
         tokens = inputs.tokens
         positions: Sequence[Any] = [None] * len(shapes[0])
         if self._has_chunks:
-            positions = tokens.positions.split([shape.tokens for shape in shapes[0]])
+            spread = tokens.positions[inputs.spread.sources] if inputs.spread else tokens.positions
+            positions = spread.split([shape.tokens for shape in shapes[0]])
         for group, slots in enumerate([tokens.slots, *inputs.further_slots]):
             layers, indices = self._layers[group], inputs.indices[group]
             parts = tuple(
@@ -99,6 +112,7 @@ class Forward:
                 for layer in layers:
                     layer.kernel.masks(part, self._model.dtype)
             layers[0].inputs.slots, layers[0].inputs.parts = slots, parts
+            layers[0].inputs.spread = inputs.spread
         ids = self._table.cells.index_select(0, tokens.cells).long()
         received = {name: x.index_select(0, tokens.indices) for name, x in self.received.items()}
         if self.adapter_slots:

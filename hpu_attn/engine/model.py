@@ -1,7 +1,7 @@
 """What the engine needs of a model, and of the ranks that share it."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -19,6 +19,13 @@ from hpu_attn.kernels.scoring import Scoring
 Activations = dict[str, Tensor]  # each is [tokens, ...]
 
 
+class Spread(NamedTuple):
+    """Where only attention is padded, as when its rows differ in their number of queries."""
+
+    sources: Any  # for each of the parts' tokens, one of the model's
+    places: Any  # the reverse
+
+
 class GroupInputs:
     """What the forward pass that is running gives to the layers of one cache group.
 
@@ -26,8 +33,9 @@ class GroupInputs:
     the layers of all groups that have the same shapes.
     """
 
-    slots: Any = None  # of the pass's tokens, which are those of its parts, end to end
+    slots: Any = None  # of the pass's tokens, which without `spread` are its parts', end to end
     parts: tuple[Part, ...] = ()
+    spread: Spread | None = None
 
 
 class AttentionLayer:
@@ -77,7 +85,12 @@ class AttentionLayer:
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """All are [tokens, heads or kv_heads, size]. A latent cache does not read `value`."""
         self.cache.store(key, value, self.inputs.slots)
-        return self.kernel.run(query, self.cache, self.inputs.parts)
+        if (spread := self.inputs.spread) is None:
+            return self.kernel.run(query, self.cache, self.inputs.parts)
+        padded = self.kernel.run(
+            query.index_select(0, spread.sources), self.cache, self.inputs.parts
+        )
+        return padded.index_select(0, spread.places)
 
 
 class Model(Protocol):

@@ -149,7 +149,7 @@ class Runner:
             plan, tokens, batches = self._advance(self._scheduled) or self._plan(self._scheduled)
             reusable = self._advances and len(plan.decode) == 1
             self._last_decode, count = (plan, tokens) if reusable else None, len(tokens.cells)
-            self._counters.count_step(plan, count)
+            self._counters.count_step(plan, count, self.buckets is not None)
             if plan.decode:
                 self._reason = plan.reason
             size = next((size for size in self._transfer_sizes if size >= count), count)
@@ -202,7 +202,7 @@ class Runner:
             for batch, own in zip(batches[1:], narrowed, strict=True)
         ]
         shapes = [[part.shape for part in own] for own in (parts, *further)]
-        inputs = self.passes.inputs([parts, *further], tokens, slots)
+        inputs = self.passes.inputs([parts, *further], tokens, slots, padded)
         self._graphs.run(self.passes.graph(shapes[0], shapes[1:]), inputs)
         self._counters.add("forward_passes", 1)
 

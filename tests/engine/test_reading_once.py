@@ -158,6 +158,19 @@ def test_prompts_share_passes_and_then_their_decodes_read_the_prefix_once(way, m
     session.finish()
 
 
+@pytest.mark.parametrize("model", ["full", "chunks"])
+def test_without_buckets_the_model_computes_no_padding_of_ragged_rows(model, monkeypatch):
+    session, seen = Session(*runner_for("exact", model)), []
+    ids, forward = forked(session, random.Random(0), prefix=44), session._model.forward
+    monkeypatch.setattr(
+        session._model, "forward", lambda *x: (seen.append(len(x[0])), forward(*x))[1]
+    )
+    counts = counted(session.runner, lambda: session.step(ids))
+    session.finish()
+    assert session._model.layers["b" if model == "chunks" else "wide"].inputs.spread is not None
+    assert seen == [counts["tokens"]]
+
+
 def test_layers_of_different_tables_share_their_caches():
     caches = runner_for("exact", "a table each")[0].caches.by_layer
     assert caches["a"] is caches["b"] is caches["d"] is not caches["c"]
