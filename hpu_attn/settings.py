@@ -56,7 +56,9 @@ def _words(meanings: Mapping[str, Any], advice: str) -> Syntax:
 
 
 def _one_of(*words: str) -> Syntax:
-    return _words({word: word for word in words}, f"{', '.join(words[:-1])} or {words[-1]}")
+    """Among them, `auto` means what an unset flag does."""
+    meanings = {word: None if word == "auto" else word for word in words}
+    return _words(meanings, f"{', '.join(words[:-1])} or {words[-1]}")
 
 
 def _number(kind: type, accepts: Callable[[Any], bool], advice: str) -> Syntax:
@@ -124,6 +126,9 @@ class Settings:
     bucket_file: str | None = _flag("VLLM_BUCKETING_FROM_FILE", TEXT)
     bucket_ranges: Mapping[str, int] = field(default_factory=dict)  # by the flag's full name
     given: frozenset[str] = frozenset()  # the flags that the environment sets
+    cpu_build: str | None = _flag(
+        "HPU_ATTN_CPU_BUILD", _one_of("baseline", "avx2", "avx512", "avx512_bf16", "auto")
+    )
 
     @classmethod
     def from_env(cls, environ: Mapping[str, str] = os.environ) -> "Settings":

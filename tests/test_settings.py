@@ -27,6 +27,7 @@ def test_a_switch_is_read_in_any_case_and_spacing(texts, meaning):
         ("VLLM_CONTIGUOUS_PA", "ture"),
         ("VLLM_SKIP_WARMUP", "auto"),
         ("HPU_ATTN_DEVICE", "gpu"),
+        ("HPU_ATTN_CPU_BUILD", "avx"),
         ("VLLM_GRAPH_RESERVED_MEM", "10"),
         ("VLLM_GRAPH_RESERVED_MEM", "nan"),
         ("VLLM_DEFRAG_THRESHOLD", "-1"),
@@ -38,6 +39,13 @@ def test_a_switch_is_read_in_any_case_and_spacing(texts, meaning):
 def test_a_bad_value_is_named(name, text):
     with pytest.raises(ValueError, match=f"{name}='{text}' is not understood. Use "):
         Settings.from_env({name: text})
+
+
+@pytest.mark.parametrize(
+    ("text", "build"), [("", None), ("Auto", None), (" AVX512_bf16", "avx512_bf16")]
+)
+def test_the_fused_kernels_build_may_be_named(text, build):
+    assert Settings.from_env({"HPU_ATTN_CPU_BUILD": text}).cpu_build == build
 
 
 def notices(**environ):
