@@ -70,6 +70,21 @@ int prefill(PARAMETERS, const int64_t* slots, const int64_t* first_keys, const i
   return attend(dtype, PROBLEM, [&](const Problem& p, auto x) { run_prefill<decltype(x)>(p, index); });
 }
 
+// So many multiply-adds of single floats, in twelve chains, which is enough to keep any core busy.
+int multiply_adds(int64_t count, int64_t threads) {
+#pragma omp parallel num_threads(threads)
+  {
+    volatile float opaque = 1.f;
+    const Vec factor = splat(opaque);
+    Vec sums[12];
+    UNROLL for (Vec& sum : sums) sum = splat(opaque);
+    for (int64_t left = count / threads; left > 0; left -= 12 * W)
+      UNROLL for (Vec& sum : sums) sum = sum * factor + factor;
+    UNROLL for (Vec& sum : sums) opaque = sum_of(sum);
+  }
+  return true;
+}
+
 int find_groups(const int64_t* slots, int32_t* length, int32_t* token, int32_t* slot, int64_t tokens,
                 int64_t capacity, int64_t block_size) {
   Groups{length, token, slot, capacity}.find(slots, tokens, block_size);

@@ -80,6 +80,12 @@ INLINE Vec tanh(Vec x) {
   return size < 0.25f ? x * series : (x < 0.f ? -far : far);
 }
 
+INLINE float sum_of(Vec v) {
+  float sum = 0;
+  UNROLL for (int i = 0; i < W; ++i) sum += v[i];
+  return sum;
+}
+
 // The lane sums of eight vectors.
 INLINE void sum_lanes(const Vec (&v)[8], float* sums) {
 #if defined(__AVX512F__)

@@ -1,4 +1,4 @@
-"""Loads the C++ library that `setup.py` builds, in the best variant that this CPU runs."""
+"""Loads the C++ library that `setup.py` builds, in the fastest build that this CPU runs."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -7,6 +7,9 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch  # First, so that the library shares torch's OpenMP threads.
+
+from hpu_attn.errors import InputError
+from hpu_attn.settings import Settings
 
 # The codes of `Dtype` in csrc/simd.h.
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 3}
@@ -17,12 +20,13 @@ _SIGNATURES = {
     "prefill": [*_ATTENTION, *_POINTER * 3, *_INT * 2],
     "find_groups": [*_POINTER * 4, *_INT * 3],
     "copy_groups": [*_POINTER * 5, *_INT * 5],
+    "multiply_adds": _INT * 2,
 }
 MISSING = "the fused kernel was not built; install a C++ compiler and reinstall hpu_attn"
 
 
 @cache
-def load_variant(name: str) -> ctypes.CDLL | None:
+def _load(name: str) -> ctypes.CDLL | None:
     spec = find_spec(f"hpu_attn.csrc.{name}")
     if not (spec and spec.origin):
         return None
@@ -32,24 +36,40 @@ def load_variant(name: str) -> ctypes.CDLL | None:
     return loaded
 
 
-def runnable_variants() -> list[str]:
-    """Those that were built and that this CPU runs, the fastest first."""
-    if (baseline := load_variant("baseline")) is None:
+def library() -> ctypes.CDLL | None:
+    """The build that every CPU runs, or None where the package was installed without a compiler."""
+    return _load("baseline")
+
+
+def runnable_builds() -> list[str]:
+    """Those that were compiled and that this CPU runs, the fastest first."""
+    if (baseline := library()) is None:
         return []
     supported = [name for name in ("avx512", "avx2") if getattr(baseline, f"supports_{name}")()]
-    return [*filter(load_variant, supported), "baseline"]
+    return [*filter(_load, supported), "baseline"]
 
 
-@cache
-def library() -> ctypes.CDLL | None:
-    """None where the package was installed without a compiler."""
-    return next(map(load_variant, runnable_variants()), None)
+def build() -> str | None:
+    """The build that HPU_ATTN_CPU_BUILD asks for, or else the fastest. None if there is none."""
+    asked, runnable = Settings.from_env().cpu_build, runnable_builds()
+    if asked is None:
+        return next(iter(runnable), None)
+    if asked not in runnable:
+        cause = "it was not compiled" if _load(asked) is None else "this CPU lacks its instructions"
+        advice = f"Use {' or '.join(runnable)}" if runnable else MISSING.capitalize()
+        raise InputError(f"HPU_ATTN_CPU_BUILD={asked} cannot run: {cause}. {advice}.")
+    return asked
 
 
-def call(function: str, *arguments: object) -> bool:
-    """Call the library and say if it succeeded. Tensors go as addresses."""
+def call(function: str, *arguments: object, build: str = "baseline") -> bool:
+    """Call a build of the library and say if it succeeded. Tensors go as addresses."""
     converted = [x.data_ptr() if isinstance(x, torch.Tensor) else x for x in arguments]
-    return bool(getattr(library(), function)(*converted))
+    return bool(getattr(_load(build), function)(*converted))
+
+
+def multiply_adds(count: int, threads: int) -> None:
+    """Do `count` float32 multiply-adds in registers, which is the floor that arithmetic sets."""
+    call("multiply_adds", count, threads, build=build() or "baseline")
 
 
 _OPERATORS = torch.library.Library("hpu_attn", "DEF")

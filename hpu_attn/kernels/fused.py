@@ -43,13 +43,14 @@ def _define(name: str) -> Callable[..., tuple[Tensor, Tensor]]:
         value_scale: float,
         index: list[Tensor],
         sizes: list[int],
+        build: str,
     ) -> tuple[Tensor, Tensor]:
         query = query.contiguous()
         out, lse = _results(query, key, value)
         tensors = (out, lse, query, key, value, slopes, sinks, windows)
         geometry = (native.DTYPE_CODES[key.dtype], *query.shape, *value.shape[1:], window)
         rest = (scale, softcap, value_scale, torch.get_num_threads(), query.dtype == torch.bfloat16)
-        if not native.call(name, *tensors, *geometry, *rest, *index, *sizes):
+        if not native.call(name, *tensors, *geometry, *rest, *index, *sizes, build=build):
             raise MemoryError("The fused kernel could not allocate its workspace.")
         return out, lse
 
@@ -66,6 +67,7 @@ def fused(
     index: DecodeIndex | PrefillIndex,
     scoring: Scoring,
     windows: Tensor | None,
+    build: str | None = None,
 ) -> Attended:
     """The query is [shape.tokens, heads, head_size]. The index's tensors are contiguous."""
     if isinstance(shape, PrefillShape):
@@ -89,5 +91,6 @@ def fused(
         float(cache.value_scale),
         tensors,
         sizes,
+        build or native.runnable_builds()[0],
     )
     return Attended(out.half() if widened else out, lse)

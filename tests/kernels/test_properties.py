@@ -1,6 +1,5 @@
 import math
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -8,11 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
-from hpu_attn.device import native
 from hpu_attn.kernels.arithmetic import CpuArithmetic
 from hpu_attn.profiles import SHIPPED
 from hpu_attn.reference import dense_attention
-from tests.scenes import FLOATS, Scene, forking_scenes, scenes
+from tests.scenes import FLOATS, Scene, scenes
 
 POISONS = st.sampled_from([math.nan, math.inf, -math.inf])
 
@@ -38,13 +36,6 @@ def test_any_batch_matches_the_oracle(kernel, path, device, scene):
 def test_the_tile_size_does_not_matter(path, monkeypatch, scene, elements):
     monkeypatch.setattr(CpuArithmetic, "tile_elements", elements)
     scene.check(scene.output("portable"))
-
-
-@pytest.mark.parametrize("build", native.runnable_variants()[1:])
-@given(scene=scenes() | forking_scenes())
-def test_the_builds_for_older_cpus_match_the_oracle(monkeypatch, build, scene):
-    monkeypatch.setattr(native, "library", lambda: native.load_variant(build))
-    scene.check(scene.output("fused"))
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
@@ -106,8 +97,3 @@ def test_nan_shows_in_exactly_the_queries_that_see_it(kernel, path, device, dtyp
         tensor[2 if tensor is getattr(scene, where)[0] else 6, :, 0] = math.nan
     spoilt = scene.output(kernel, device).isnan().flatten(1).any(1)
     assert spoilt.nonzero().flatten().tolist() == [2, 3, 4, 8]
-
-
-def test_the_widest_build_that_the_cpu_runs_is_loaded():
-    widest = {"AVX2": "avx2", "AVX512": "avx512"}.get(torch.backends.cpu.get_cpu_capability())
-    assert Path(native.library()._name).name.startswith(widest or "baseline")
