@@ -17,6 +17,8 @@ TRACES = {
     "steady": Traffic(arrivals_per_step=0.3),
     "bursty": Traffic(arrivals_per_step=0.25, burst=40),
     "low load": Traffic(arrivals_per_step=0.02),
+    # Nearly all the time, every free block is a cached one.
+    "low load, full cache": Traffic(arrivals_per_step=0.02, num_blocks=256),
     "shared prefixes": Traffic(arrivals_per_step=0.3, prefixes=6),
     "preemption": Traffic(arrivals_per_step=0.3, num_blocks=500),
 }
@@ -25,23 +27,24 @@ TRACES = {
 def placement(harness: Harness) -> Iterator[Row]:
     """Blocks in the span per distinct block in use, summed over all steps, before padding."""
     for (name, traffic), caching in tqdm([*product(TRACES.items(), (False, True))], leave=False):
-        replay = TraceReplay(
-            replace(traffic, requests=traffic.requests // (4 if harness.quick else 1)), caching
-        )
-        remapping = BlockRemapping(
-            traffic.num_blocks, caching, Settings.from_env().defrag_threshold
-        )
-        steps = []
-        for in_use, fresh in replay.steps():
-            copies = len(remapping.arrange(in_use, fresh).sources)
-            spans = remapping.physical[in_use].max() + 1, in_use.max() + 1
-            steps.append((*spans, int(np.count_nonzero(np.bincount(in_use))), copies, len(fresh)))
-        span, unplaced_span, used, copied, new = np.sum(steps, 0).tolist()
-        yield Row(
-            {"trace": name, "prefix_caching": caching, "preemptions": replay.preemptions},
-            figures={
-                "span_unplaced": unplaced_span / used,
-                "span": span / used,
-                "copies_per_new_block": copied / new,
-            },
-        )
+        requests = traffic.requests // (4 if harness.quick else 1)
+        yield replayed(name, replace(traffic, requests=requests), caching)
+
+
+def replayed(name: str, traffic: Traffic, caching: bool) -> Row:
+    replay = TraceReplay(traffic, caching)
+    remapping = BlockRemapping(traffic.num_blocks, caching, Settings.from_env().defrag_threshold)
+    steps = []
+    for in_use, fresh in replay.steps():
+        copies = len(remapping.arrange(in_use, fresh).sources)
+        spans = remapping.physical[in_use].max() + 1, in_use.max() + 1
+        steps.append((*spans, int(np.count_nonzero(np.bincount(in_use))), copies, len(fresh)))
+    span, unplaced_span, used, copied, new = np.sum(steps, 0).tolist()
+    return Row(
+        {"trace": name, "prefix_caching": caching, "preemptions": replay.preemptions},
+        figures={
+            "span_unplaced": unplaced_span / used,
+            "span": span / used,
+            "copies_per_new_block": copied / new,
+        },
+    )

@@ -4,7 +4,6 @@ vLLM hands out its least recently used block, so those in use soon scatter over 
 keep a permutation from its ids to physical blocks, and give a fresh id the lowest one not in use.
 """
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,12 +13,15 @@ from hpu_attn.planning.batch import Ints
 
 # Holes are allowed up to this share of the blocks in use, on average rather than in every step:
 # most are soon filled by new blocks, for free.
-_HOLE_SHARE = 0.097
-_PATIENCE = 150  # steps over which an allowance that was saved up may be spent
+_HOLE_SHARE = 0.099
+_PATIENCE = 100  # steps over which an allowance that was saved up may be spent
 
 
 class Moves(NamedTuple):
-    """Copies between physical blocks. Swaps come first, so any even run of them stands alone."""
+    """Copies between physical blocks. They may be cut into runs of any even length.
+
+    Swaps come first, and any other block is read before it is overwritten.
+    """
 
     sources: Ints
     targets: Ints
@@ -44,7 +46,10 @@ class BlockRemapping:
         self._occupant = np.arange(num_blocks)  # by physical block
         self._has_content = np.zeros(num_blocks, bool)  # by id
         self._live = np.zeros(num_blocks, bool)  # by physical block, as of the last step
-        self._keep_freed, self._threshold, self._spans = keep_freed, threshold, spans
+        self._keep_freed, self._threshold, self._bucketed = keep_freed, threshold, bool(spans)
+        # By the length of a span: that of the bucket that reads it.
+        lengths, sizes = np.arange(num_blocks + 1), np.array([*spans, num_blocks])
+        self._padded = sizes[np.searchsorted(spans, lengths)] if spans else lengths
         self._allowance = 0.0  # in holes x steps
 
     def keep(self, ids: Ints) -> None:
@@ -69,7 +74,7 @@ class BlockRemapping:
         lowest = np.zeros_like(live)
         lowest[(~staying).nonzero()[0][: count - np.count_nonzero(staying)]] = True
         leaving, entering = (live & ~staying & ~lowest).nonzero()[0], (lowest & ~live).nonzero()[0]
-        moves = self._swap(leaving, entering)
+        moves = self._compact(leaving, entering, live | lowest)
         self._has_content[in_use], self._live = True, staying | lowest
         return moves
 
@@ -92,19 +97,38 @@ class BlockRemapping:
         return moves
 
     def _span_to_keep(self, staying: np.ndarray, count: int) -> int:
-        span = len(staying) - int(staying[::-1].argmax()) if staying.any() else 0
-        # No bucket would be smaller, so these holes cost nothing.
-        if self._spans and bisect_left(self._spans, span) <= bisect_left(self._spans, count):
-            return span
+        """The span beyond which the `staying` blocks move down, when `count` are in use."""
+        ends = staying[count:].nonzero()[0][::-1] + (count + 1)
+        ends = np.append(ends, count)  # by how many of the highest blocks move
+        if self._bucketed and self._padded[ends[0]] == self._padded[count]:
+            return int(ends[0])  # No bucket would be smaller, so these holes cost nothing.
         most_holes = max(self._threshold, count // 2)
         self._allowance = min(self._allowance + _HOLE_SHARE * count, _PATIENCE * most_holes)
-        limit = count + int(self._allowance / _PATIENCE)
-        if self._spans and span > limit:  # Stop at a bucket's edge, or the copies gain nothing.
-            below = self._spans[: bisect_right(self._spans, limit)]
-            limit = max([self._spans[bisect_left(self._spans, count)], *below])
-        span = min(span, limit)
-        self._allowance = max(0.0, self._allowance - max(0, span - count))
-        return span
+        # New blocks fill the lowest holes first, so the n-th hole lasts about n times as long as
+        # the first. Holes are priced so that the last one allowed is just worth a move.
+        allowed, holes = self._allowance / _PATIENCE, self._padded[ends] - count
+        costs = 2 * allowed * np.arange(len(ends)) + holes**2
+        end = int(ends[np.where(holes <= max(allowed, holes[-1]), costs, np.inf).argmin()])
+        self._allowance = max(0.0, self._allowance - (end - count))
+        return end
+
+    def _compact(self, leaving: Ints, entering: Ints, taken: np.ndarray) -> Moves:
+        """As `_swap`, but a cached block goes to an empty one far away while there is any.
+
+        In the block that was just vacated it would soon be in the way again.
+        """
+        filled = self._has_content[self._occupant[np.array([leaving, entering])]]
+        if not (swaps := filled.all(0).nonzero()[0]).size:
+            return self._swap(leaving, entering)
+        empty = (~(self._has_content[self._occupant] | taken)).nonzero()[0]
+        far = empty[empty > leaving[swaps[-1]]][::-1][: len(swaps)]
+        routed = swaps[: len(far)]
+        moves = [
+            self._swap(np.delete(leaving, routed), np.delete(entering, routed)),
+            self._swap(entering[routed], far),
+            self._swap(leaving[routed], entering[routed]),
+        ]
+        return Moves(*np.concatenate(moves, 1))
 
     def _swap(self, a: Ints, b: Ints) -> Moves:
         sources = np.array([a, b]).T

@@ -104,6 +104,25 @@ def test_nothing_moves_unless_it_reaches_a_smaller_bucket():
     assert len(placement.arrange(np.arange(48, 64), NONE).sources) == 16
 
 
+def test_a_cached_block_that_compaction_displaces_is_not_in_the_way_again():
+    placement = BlockRemapping(8, keep_freed=True, threshold=0)
+    placement.arrange(np.arange(2), np.arange(2))
+    moves = placement.arrange(np.array([1]), NONE)
+    assert np.array(moves).T.tolist() == [[0, 7], [1, 0]]
+    assert len(placement.arrange(np.array([1, 2]), np.array([2])).sources) == 0
+    assert placement.physical[:3].tolist() == [7, 0, 1]
+
+
+def test_a_lone_block_above_a_gap_moves_though_the_holes_are_allowed():
+    placement = BlockRemapping(200, keep_freed=False, threshold=32)
+    for _ in range(1000):  # This saves up an allowance of 50 holes.
+        placement.arrange(np.arange(100), NONE)
+    # At first a move would close one hole, and then it closes 20.
+    assert len(placement.arrange(np.arange(20, 100), NONE).sources) == 0
+    moves = placement.arrange(np.array([*range(20, 80), 99]), NONE)
+    assert np.array(moves).T.tolist() == [[99, 0]]
+
+
 @given(seed=st.integers(0, 999), caching=st.booleans(), bucketed=st.booleans())
 def test_extending_does_what_arranging_does(seed, caching, bucketed):
     random, spans = np.random.default_rng(seed), [8, 40, BLOCKS] if bucketed else []

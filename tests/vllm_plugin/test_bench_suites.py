@@ -6,7 +6,7 @@ import pytest
 
 from hpu_attn.bench import serving
 from hpu_attn.bench.harness import Harness
-from hpu_attn.bench.placement import placement
+from hpu_attn.bench.placement import TRACES, placement, replayed
 from hpu_attn.device.registry import device_for
 from tests.models import SMOLLM2, save_tiny_model
 
@@ -18,9 +18,14 @@ def test_placement_keeps_the_span_short_on_vllms_block_manager():
         trace, caching = row.case["trace"], row.case["prefix_caching"]
         assert row.figures["span"] <= 1.1 < row.figures["span_unplaced"]
         assert (row.case["preemptions"] > 0) == (trace == "preemption")
-        # At low load with caching, the target of 1.5 is missed; docs/benchmarks.md says why.
-        most = 0.3 if not caching else 1.55 if trace == "low load" else 1.5
-        assert row.figures["copies_per_new_block"] <= most
+        assert row.figures["copies_per_new_block"] <= (1.5 if caching else 0.3)
+
+
+@pytest.mark.parametrize("seed", [1, 4])  # Of the first eight, seed 4 takes the most copies.
+def test_few_copies_at_low_load_are_not_one_seeds_luck(seed):
+    figures = replayed("", replace(TRACES["low load"], seed=seed), caching=True).figures
+    assert figures["span"] <= 1.1
+    assert figures["copies_per_new_block"] <= 1.5
 
 
 @pytest.fixture

@@ -24,6 +24,7 @@ class Traffic:
     prefixes: int = 0  # each prompt begins with one of so many
     num_blocks: int = 4096
     requests: int = 600
+    seed: int = 0
 
 
 class TraceReplay:
@@ -44,7 +45,7 @@ class TraceReplay:
         self._manager = KVCacheManager(
             config, 8192, _BLOCK_SIZE, _BLOCK_SIZE, enable_caching=prefix_caching
         )
-        self._traffic, self._random = traffic, random.Random(0)
+        self._traffic, self._random = traffic, random.Random(traffic.seed)
         self._waiting: deque[Any] = deque()
         self._running: dict[Any, list[int]] = {}  # each request's blocks
         self.preemptions = 0
