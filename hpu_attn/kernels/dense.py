@@ -34,7 +34,7 @@ def as_factor(
 ) -> tuple[Tensor, float]:
     """The query and the scale for `attend`."""
     query, scale = with_key_scale(query, cache, scoring)
-    fused = uses_fused_sdpa(scoring, arithmetic)
+    fused = uses_fused_sdpa(cache.layout, scoring, arithmetic)
     return (query, scale) if fused else arithmetic.as_factor(query, scale)
 
 
@@ -45,11 +45,12 @@ def attend(
     mask: Tensor | None,
     distances: Tensor | None,
     scale: float,
+    layout: CacheLayout,
     scoring: Scoring,
     arithmetic: Arithmetic,
 ) -> Partial:
     """The mask is in the form of `prefill_masks.as_mask`. Only ALiBi needs the distances."""
-    if uses_fused_sdpa(scoring, arithmetic):
+    if uses_fused_sdpa(layout, scoring, arithmetic):
         return fused_sdpa.masked(query, keys, values, mask, scale, arithmetic)
     by_query = (query.shape[2], -1)
     products = arithmetic.products(query.flatten(2, 3), keys.mT).unflatten(2, by_query)

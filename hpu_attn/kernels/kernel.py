@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -60,22 +60,23 @@ class Kernel:
     heads: int
     scoring: Scoring
     arithmetic: Arithmetic
+    build: str | None = field(init=False)  # of the fused kernel
 
     def __post_init__(self) -> None:
-        latent = self.layout.kv_lora_rank is not None
-        object.__setattr__(self, "scoring", replace(self.scoring, latent=latent))
+        object.__setattr__(self, "build", native.build() if self.name == "fused" else None)
 
     @property
     def costs(self) -> KernelCosts:
         if self.name == "fused":
             return fused_costs(self.heads // self.layout.num_kv_heads)
-        return FUSED_SDPA if uses_fused_sdpa(self.scoring, self.arithmetic) else PLAIN_OPERATORS
+        by_fused_sdpa = uses_fused_sdpa(self.layout, self.scoring, self.arithmetic)
+        return FUSED_SDPA if by_fused_sdpa else PLAIN_OPERATORS
 
     def has_cheap_lse(self, shape: Shape) -> bool:
         """Whether the log-sum-exp comes with the usual program for this shape."""
         if self.name == "fused" or isinstance(shape, DecodeShape):
             return True
-        return not is_one_causal_call(shape, self.scoring, self.arithmetic)
+        return not is_one_causal_call(shape, self.layout, self.scoring, self.arithmetic)
 
     def masks(self, part: Part, dtype: torch.dtype, with_lse: bool = False) -> Any:
         """What this layer needs beside the index, for queries of `dtype`. The part keeps it."""
@@ -85,7 +86,8 @@ class Kernel:
             return PrefillMasks((), ())
         layout, scoring, arithmetic = self.layout, self.scoring, self.arithmetic
         options = [x is None for x in (scoring.slopes, scoring.softcap, scoring.sinks)]
-        sizes = self.heads, layout.num_kv_heads, layout.head_size, scoring.chunked, scoring.latent
+        options.append(scoring.chunked)
+        sizes = self.heads, layout.num_kv_heads, layout.head_size, layout.value_size
         kind = f"{scoring.window} {options} {sizes} {dtype} {int(arithmetic.precision(dtype))}"
         if kind not in part.masks:
             part.masks[kind] = self._new_masks(part, dtype)
@@ -101,7 +103,8 @@ class Kernel:
     def attend(self, query: Tensor, cache: KVCache, part: Part, with_lse: bool = False) -> Attended:
         shape, index, scoring, arithmetic = part.shape, part.index, self.scoring, self.arithmetic
         if self.name == "fused":
-            return fused(query, cache, shape, index, scoring, scoring.windows(part.positions))
+            windows = scoring.windows(part.positions)
+            return fused(query, cache, shape, index, scoring, windows, self.build)
         masks = self.masks(part, query.dtype, with_lse)
         if isinstance(shape, DecodeShape):
             return decode(query, cache, shape, index, masks, scoring, arithmetic, with_lse)

@@ -112,16 +112,14 @@ def _entries(
     if in_fp8:
         query = arithmetic.to_fp8(query)
     query = query.reshape(shape.rows, shape.queries, layout.num_kv_heads, -1, layout.head_size)
-    query, routed = (
-        query.transpose(1, 2),
-        masks.one_hot is not None and scoring.latent and not in_fp8,
-    )
-    if routed and masks.one_hot is not None:
-        # Latent queries can be as large as a block, and a product writes them without a read.
-        finite = query.to(masks.one_hot.dtype).nan_to_num().flatten(1)
-        by_entry = (masks.one_hot.T @ finite).view(-1, *query.shape[1:]).flatten(2, 3)
-    else:
+    query, rank = query.transpose(1, 2), layout.kv_lora_rank
+    # Latent queries can be as large as a block, and a product writes them without a read.
+    routes = masks.one_hot if rank and not in_fp8 else None
+    if routes is None:
         by_entry = query.flatten(2, 3).index_select(0, rows)
+    else:
+        finite = query.to(routes.dtype).nan_to_num().flatten(1)
+        by_entry = (routes.T @ finite).view(-1, *query.shape[1:]).flatten(2, 3)
 
     def fetch(stored: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Runs of entries, and their blocks as [entries, kv_heads, block_size, head_size]."""
@@ -137,7 +135,7 @@ def _entries(
             yield entries, blocks.index_select(0, ids).transpose(1, 2)
 
     keys: Iterable[tuple[slice, Tensor]] = fetch(cache.key)
-    if rank := layout.kv_lora_rank:  # One gather serves both products.
+    if rank:  # One gather serves both products.
         keys = list(keys)
     products = joined([arithmetic.products(by_entry[e], k.mT, cache.key_scale) for e, k in keys])
     logits = scoring.logits(products.unflatten(2, (shape.queries, -1)), scale, masks.distances)
@@ -158,7 +156,7 @@ def _entries(
         values, sums = values.mul_(share), sums.mul_(share)
 
     row_sum = sum_by_row(sums, rows, shape.rows, TINY)
-    if routed:  # A query that was not finite still gives NaN.
+    if routes is not None:  # A query that was not finite still gives NaN.
         row_sum = row_sum + (query * 0).sum(-1, keepdim=True)
     if masks.one_hot is None:
         return row_max, row_sum, sum_by_row(values, rows, shape.rows)

@@ -44,7 +44,9 @@ def prefill(
         distances = None
         if scoring.slopes is not None:
             distances = distances_of(shape.context, tile, piece, query.device).float()
-        return dense.attend(queries, keys, values, mask, distances, scale, scoring, arithmetic)
+        return dense.attend(
+            queries, keys, values, mask, distances, scale, layout, scoring, arithmetic
+        )
 
     def finish(tile: Tile) -> tuple[Tensor, Tensor, Tensor]:
         row_max, row_sum, output = reduce(merge, (attend(tile, piece) for piece in tile.pieces))

@@ -39,9 +39,13 @@ class PrefillMasks(NamedTuple):
     masks: tuple[Tensor, ...]  # [rows or 1, 1, queries or 1, 1, keys]
 
 
-def uses_fused_sdpa(scoring: Scoring, arithmetic: Arithmetic) -> bool:
-    expressible = scoring.slopes is None and scoring.softcap is None and not scoring.latent
-    return expressible and arithmetic.hpu_ops is not None
+def uses_fused_sdpa(layout: CacheLayout, scoring: Scoring, arithmetic: Arithmetic) -> bool:
+    return arithmetic.hpu_ops is not None and _is_plain_attention(layout, scoring)
+
+
+def _is_plain_attention(layout: CacheLayout, scoring: Scoring) -> bool:
+    """Whether the logits are just scaled products, and the values as wide as the keys."""
+    return scoring.slopes is None and scoring.softcap is None and layout.kv_lora_rank is None
 
 
 def sdpa_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -49,18 +53,20 @@ def sdpa_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype == torch.bfloat16 else torch.float32
 
 
-def as_mask(hidden: Tensor, dtype: torch.dtype, scoring: Scoring, arithmetic: Arithmetic) -> Tensor:
-    """True for a hidden key or, for FusedSDPA, what is added to its logit."""
-    return hidden.to(sdpa_dtype(dtype)) * HIDDEN if uses_fused_sdpa(scoring, arithmetic) else hidden
+def as_mask(hidden: Tensor, dtype: torch.dtype, added: bool) -> Tensor:
+    """True for a hidden key or, where an SDPA takes the mask, what is added to its logit."""
+    return hidden.to(sdpa_dtype(dtype)) * HIDDEN if added else hidden
 
 
-def is_one_causal_call(shape: PrefillShape, scoring: Scoring, arithmetic: Arithmetic) -> bool:
+def is_one_causal_call(
+    shape: PrefillShape, layout: CacheLayout, scoring: Scoring, arithmetic: Arithmetic
+) -> bool:
     """Whether FusedSDPA's causal mode can do it all, which gives no log-sum-exp.
 
     Pieces computed in that mode are reported to merge wrongly, so it serves only whole prompts.
     """
     whole = not shape.context and (scoring.window or math.inf) >= shape.queries
-    return whole and scoring.sinks is None and uses_fused_sdpa(scoring, arithmetic)
+    return whole and scoring.sinks is None and uses_fused_sdpa(layout, scoring, arithmetic)
 
 
 def distances_of(context: int, tile: Tile, piece: Piece, device: torch.device) -> Tensor:
@@ -80,8 +86,8 @@ def prefill_masks(
     arithmetic: Arithmetic,
 ) -> PrefillMasks:
     context, device, window = shape.context, index.slots.device, scoring.window or math.inf
-    tile_size = shape.query_tile
-    if not uses_fused_sdpa(scoring, arithmetic):
+    tile_size, by_fused_sdpa = shape.query_tile, uses_fused_sdpa(layout, scoring, arithmetic)
+    if not by_fused_sdpa:
         square = math.isqrt(arithmetic.tile_elements // shape.rows // (2 * heads))
         tile_size = min(tile_size, max(_SHORTEST_PIECE, square))
     piece_size = keys_in_a_piece(shape.rows, tile_size, layout, heads, scoring, arithmetic)
@@ -108,7 +114,7 @@ def prefill_masks(
                 hidden = padding if hidden is None else hidden | padding
             assert hidden is not None
             numbers[key] = len(masks)
-            masks.append(as_mask(hidden, dtype, scoring, arithmetic))
+            masks.append(as_mask(hidden, dtype, by_fused_sdpa))
         return Piece(start, stop, numbers[key])
 
     tiles = []
@@ -135,6 +141,6 @@ def keys_in_a_piece(
     arithmetic: Arithmetic,
 ) -> int:
     # FusedSDPA holds no logits, but it may expand a mask of one row for all the queries.
-    logits = queries * (4 if uses_fused_sdpa(scoring, arithmetic) else 2 * heads)
+    logits = queries * (4 if uses_fused_sdpa(layout, scoring, arithmetic) else 2 * heads)
     each = rows * max(logits, 2 * layout.num_kv_heads * layout.head_size)
     return max(_SHORTEST_PIECE, min(arithmetic.tile_elements // each, _LONGEST_PIECE))

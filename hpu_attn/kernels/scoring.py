@@ -23,7 +23,6 @@ class Scoring:
     sinks: Tensor | None = None  # [heads], float32
     # A query sees only its own chunk, of `window` positions. It is planned as a sliding window.
     chunked: bool = False
-    latent: bool = False  # The values are narrower than the keys, which FusedSDPA does not take.
 
     @classmethod
     def checked(

@@ -10,7 +10,7 @@ from hpu_attn.cache.layout import CacheLayout
 from hpu_attn.cache.storage import KVCache
 from hpu_attn.kernels import dense
 from hpu_attn.kernels.arithmetic import Arithmetic
-from hpu_attn.kernels.prefill_masks import as_mask, keys_in_a_piece
+from hpu_attn.kernels.prefill_masks import as_mask, keys_in_a_piece, uses_fused_sdpa
 from hpu_attn.kernels.scoring import Scoring
 from hpu_attn.kernels.softmax import NO_MAXIMUM, Partial, merge
 from hpu_attn.planning.decode import DecodeShape, SharedIndex
@@ -38,10 +38,11 @@ def shared_pieces(
     step = max(1, keys_in_a_piece(1, tokens, layout, heads, scoring, arithmetic) // size)
     slots, pieces = torch.arange(size, device=index.blocks.device), []
     windows = None if windows is None else windows.view(1, 1, -1, 1, 1)
+    by_fused_sdpa = uses_fused_sdpa(layout, scoring, arithmetic)
     for start in range(0, blocks, step):
         offsets = index.query_offsets[:, start : start + step, None]
         distances = (offsets - slots).view(1, 1, tokens, 1, -1)
-        mask = as_mask(scoring.hidden(distances, windows), dtype, scoring, arithmetic)
+        mask = as_mask(scoring.hidden(distances, windows), dtype, by_fused_sdpa)
         for_alibi = None if scoring.slopes is None else distances.float()
         pieces.append(SharedPiece(start, start + step, mask, for_alibi))
     return tuple(pieces)
@@ -72,6 +73,7 @@ def attend_shared(
             piece.mask,
             piece.distances,
             scale,
+            layout,
             scoring,
             arithmetic,
         )
