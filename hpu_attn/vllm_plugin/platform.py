@@ -40,7 +40,7 @@ def _adapt_process() -> None:
     multimodal.hide_warning_of_text_model()
     # Log through vLLM's handlers, at its level.
     ours, theirs = logging.getLogger("hpu_attn"), logging.getLogger("vllm")
-    if theirs.handlers and not ours.handlers:
+    if patches.vllm_has_a_log_handler() and not ours.handlers:
         ours.parent = theirs
     if _ON_GAUDI:
         # Under plain `vllm serve` torch may have loaded the runtime already. Workers load it anew,
@@ -99,7 +99,6 @@ class HpuAttnPlatform(Platform):
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = options.profile.block_size
         choose_scheduling(vllm_config)
-        vllm_config.model_config.disable_cascade_attn = True
         metrics.name_file(vllm_config)
         engine_patches.install(vllm_config)
 

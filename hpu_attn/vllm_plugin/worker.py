@@ -17,9 +17,9 @@ from vllm.distributed.kv_transfer import (
 from vllm.forward_context import set_forward_context
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
-from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+from vllm.v1.worker.worker_base import CompilationTimes
 
 from hpu_attn.device import habana
 from hpu_attn.engine.caches import specs_of
@@ -36,12 +36,14 @@ from hpu_attn.vllm_plugin.translation.params import sampling_notices
 from hpu_attn.vllm_plugin.translation.scheduling import overlap_notices
 from hpu_attn.vllm_plugin.versions import steps
 from hpu_attn.vllm_plugin.versions.cache_specs import frees_windows, tables_of, vllm_specs
+from hpu_attn.vllm_plugin.versions.options import memory_utilization
 from hpu_attn.vllm_plugin.versions.profiler import torch_profiler
+from hpu_attn.vllm_plugin.versions.workers import AnyReleaseWorker
 
 logger = logging.getLogger(__name__)
 
 
-class Worker(WorkerBase):
+class Worker(AnyReleaseWorker):
     runner: Runner
     _graph_bytes = 0
     _counters_file: Path | None = None
@@ -77,7 +79,7 @@ class Worker(WorkerBase):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         self.model = VllmModel(self.vllm_config, self.options)
 
-    def get_kv_cache_spec(self) -> dict[str, KVCacheSpec]:
+    def get_kv_cache_spec(self) -> dict[str, Any]:
         specs = specs_of(self.model.layers, self.options, translated.limits_of(self.vllm_config, 1))
         everywhere = dict(of_all_stages([*specs.items()]))
         return vllm_specs(specs, frees_windows(self.vllm_config, everywhere))
@@ -93,7 +95,7 @@ class Worker(WorkerBase):
             translated.limits_of(self.vllm_config, 1),
             translated.sampler_config_of(self.vllm_config),
             VllmRanks(self.rank),
-            self.cache_config.gpu_memory_utilization,
+            memory_utilization(self.vllm_config),
         )
         return cache_bytes
 

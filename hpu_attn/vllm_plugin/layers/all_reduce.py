@@ -12,6 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from hpu_attn.cache.layout import FP8
 from hpu_attn.comm.all_reduce import all_reduce_norm, all_reduce_norm_fp8
 from hpu_attn.vllm_plugin.layers.fp8_linears import Fp8Linears
+from hpu_attn.vllm_plugin.versions.models import pre_norm_stacks
 
 _READERS = {"input_layernorm": "self_attn.qkv_proj", "post_attention_layernorm": "mlp.gate_up_proj"}
 
@@ -51,7 +52,7 @@ def fuse_all_reduces(model: nn.Module, across_layers: bool) -> int:
     """
     if get_tp_group().world_size == 1:
         return 0
-    body, known = getattr(model, "model", None), _pre_norm_stacks()
+    body, known = getattr(model, "model", None), pre_norm_stacks()
     # Not a subclass, which may do more between the two.
     if not (layers := [x for x in getattr(body, "layers", ()) if type(x) in known.values()]):
         return 0
@@ -92,15 +93,3 @@ def copy_summed_embeddings(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, VocabParallelEmbedding) and module.tp_size > 1:
             module.register_forward_hook(lambda module, inputs, output: output.clone())
-
-
-def _pre_norm_stacks() -> dict[type, type]:
-    """The bodies, with their layers, that pass each projection straight to the next norm."""
-    from vllm.model_executor.models import llama, mistral, qwen2, qwen3
-
-    return {
-        llama.LlamaModel: llama.LlamaDecoderLayer,
-        mistral.MistralModel: mistral.MistralDecoderLayer,
-        qwen2.Qwen2Model: qwen2.Qwen2DecoderLayer,
-        qwen3.Qwen3Model: qwen3.Qwen3DecoderLayer,
-    }

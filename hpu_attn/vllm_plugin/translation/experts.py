@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from hpu_attn.ops.experts import ALPHA, LIMIT
+from hpu_attn.vllm_plugin.versions.options import guesses_experts
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -13,10 +14,8 @@ def missing_features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
     """Each feature that we lack, and whether the configuration asks for it."""
     parallel, backend = config.parallel_config, config.kernel_config.moe_backend
     yield "load balancing of experts (--enable-eplb)", parallel.enable_eplb
-    yield "--enable-return-routed-experts", config.model_config.enable_return_routed_experts
     if config.model_config.is_moe:
-        # There vLLM guesses the activation and the routing, and can guess wrong without an error.
-        guessed = config.model_config.using_transformers_backend()
+        guessed = guesses_experts(config.model_config)
         yield "experts in transformers' code for a model (use --model-impl vllm)", guessed
         placement = parallel.expert_placement_strategy
         yield f"--expert-placement-strategy {placement}", placement != "linear"

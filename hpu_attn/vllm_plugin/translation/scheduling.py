@@ -20,6 +20,9 @@ def choose_scheduling(config: "VllmConfig") -> None:
             "Asynchronous scheduling is turned off: with pipeline parallelism, tokens return to "
             "the first stage by way of the scheduler. The stages still overlap."
         )
+    if scheduling.async_scheduling and config.speculative_config:
+        scheduling.async_scheduling = False
+        logger.warning("Asynchronous scheduling is turned off: drafts are looked up on the host.")
 
 
 def _check_step_size(config: "VllmConfig") -> None:
@@ -40,7 +43,7 @@ def _check_step_size(config: "VllmConfig") -> None:
 
 
 def overlap_notices(config: "VllmConfig") -> list[str]:
-    """For the log of an engine that starts. vLLM itself reports on speculation."""
+    """For the log of an engine that starts."""
     if config.scheduler_config.async_scheduling and config.kv_transfer_config:
         return ["A step that saves to the KV pool waits for the device, and so overlaps no other."]
     return []

@@ -8,6 +8,7 @@ from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.translation import experts, pool
 from hpu_attn.vllm_plugin.translation.lora import lora_features
 from hpu_attn.vllm_plugin.translation.quantization import check_quantization
+from hpu_attn.vllm_plugin.versions import options
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -52,6 +53,7 @@ def _features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
     """Each feature that we lack, and whether the configuration asks for it."""
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     yield from lora_features(config)
+    yield from options.missing_features(config)
     yield "prompt embeddings (--enable-prompt-embeds)", model.enable_prompt_embeds
     yield "sleep mode (--enable-sleep-mode)", model.enable_sleep_mode
     custom = model.logits_processors or entry_points(group="vllm.logits_processors")
@@ -61,7 +63,6 @@ def _features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
         f"--kv-cache-dtype {cache.cache_dtype} with a {own_dtype} model (use auto or fp8)",
         cache.cache_dtype not in ("auto", own_dtype, *FP8_CACHE_DTYPES),
     )
-    yield "--calculate-kv-scales", cache.calculate_kv_scales
     yield "--kv-cache-dtype-skip-layers", cache.kv_cache_dtype_skip_layers
     yield "KV offloading (--kv-offloading-size)", cache.kv_offloading_size
     offload = config.offload_config
@@ -71,7 +72,8 @@ def _features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
     yield "context parallelism", context_ranks > 1
     yield from experts.missing_features(config)
     yield "dual-batch overlap (--enable-dbo)", parallel.enable_dbo
-    yield "the CUDA profiler (use torch)", config.profiler_config.profiler == "cuda"
+    profiler = config.profiler_config.profiler
+    yield f"the {profiler} profiler (use torch)", profiler not in (None, "torch")
     yield "weight transfer (--weight-transfer-config)", config.weight_transfer_config
     if speculation := config.speculative_config:
         yield f"speculation by {speculation.method} (use ngram)", speculation.method != "ngram"

@@ -11,6 +11,7 @@ from vllm.exceptions import VLLMValidationError
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.translation.config import sampler_config_of
 from hpu_attn.vllm_plugin.translation.params import sampling_params
+from hpu_attn.vllm_plugin.versions.options import missing_parameters
 
 if TYPE_CHECKING:
     from vllm import SamplingParams
@@ -26,8 +27,8 @@ class RequestError(VLLMValidationError, InputError):
 
 def check_params(params: Any) -> None:
     """Check what vLLM would ignore or trip over as it builds the request."""
-    if getattr(params, "thinking_token_budget", None) is not None:
-        raise RequestError("hpu_attn does not support thinking_token_budget.")
+    if missing := [name for name, is_set in missing_parameters(params) if is_set]:
+        raise RequestError(f"hpu_attn does not support {' or '.join(missing)}.")
     for word in getattr(params, "bad_words", None) or ():
         if word.isspace():
             raise RequestError(f"The bad word {word!r} is only white space. Use logit_bias for it.")
@@ -60,7 +61,9 @@ def check_request(request: Any, config: "VllmConfig", eos_ids: Set[int] = frozen
 def check_message(request: "EngineCoreRequest") -> None:
     """Check that the engine can read the request. One that it cannot ends the thread that reads."""
     try:
-        _decoder().decode(_encode(request))
+        # The prompt is checked apart, since some releases send it as an array.
+        msgspec.msgpack.decode(_encode(request.prompt_token_ids), type=list[int])
+        _decoder().decode(_encode(msgspec.structs.replace(request, prompt_token_ids=None)))
     except msgspec.ValidationError as error:
         raise RequestError(f"The request has a value of the wrong type. {error}.") from None
     except (OverflowError, UnicodeError):

@@ -1,10 +1,11 @@
 """All that depends on the release of vLLM, and every patch of it."""
 
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 
 from hpu_attn.errors import InputError
 
-SUPPORTED_RELEASES = ("0.26", "0.27")
+TESTED_VERSIONS = ("0.26.0", "0.27.1", "0.35.0")  # Any patch version of these is accepted.
 
 
 def check_version() -> None:
@@ -15,7 +16,19 @@ def check_version() -> None:
             "This command needs vLLM, which is not installed. In a checkout of hpu_attn, run "
             "scripts/install_vllm.sh with the path of this environment's python."
         ) from None
-    if ".".join(installed.split(".")[:2]) not in SUPPORTED_RELEASES:
+    if _release(installed) not in map(_release, TESTED_VERSIONS):
+        *earlier, newest = TESTED_VERSIONS
         raise InputError(
-            f"vLLM {installed} is not supported. Install {' or '.join(SUPPORTED_RELEASES)}."
+            f"vLLM {installed} is not supported. hpu_attn is tested with {', '.join(earlier)} and "
+            f"{newest}. Install one with scripts/install_vllm.sh PYTHON VERSION."
         )
+
+
+@cache
+def since(release: str) -> bool:
+    """Whether the installed vLLM is of this release, such as "0.35", or of a later one."""
+    return [*map(int, _release(version("vllm")))] >= [*map(int, _release(release))]
+
+
+def _release(version: str) -> list[str]:
+    return version.split(".")[:2]

@@ -2,22 +2,21 @@
 
 import logging
 from collections.abc import Mapping
+from copy import copy
 from typing import Any
 
 from vllm.config import VllmConfig
-from vllm.v1.core.kv_cache_utils import get_kv_cache_groups
-from vllm.v1.kv_cache_interface import (
-    FullAttentionSpec,
-    KVCacheConfig,
-    KVCacheSpec,
-    MLAAttentionSpec,
-    SlidingWindowSpec,
-)
+from vllm.v1 import kv_cache_interface as interface
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from hpu_attn.cache.groups import CacheSpec, can_share_caches
+from hpu_attn.vllm_plugin.versions import since
 
 logger = logging.getLogger(__name__)
+LAYOUT = "LBNHC"  # By layer, block, token and head. vLLM 0.35 asks, and only counts bytes by it.
 NULL_BLOCK = 0  # It stands in a table for each block that has left the window.
+_RESERVED_BLOCKS = int(since("0.35"))  # From then on, vLLM's check of the size counts that block.
 
 
 def frees_windows(config: VllmConfig, specs: Mapping[str, CacheSpec]) -> bool:
@@ -28,9 +27,8 @@ def frees_windows(config: VllmConfig, specs: Mapping[str, CacheSpec]) -> bool:
         return False
     if not (given := config.cache_config.num_gpu_blocks_override):
         return True
-    groups = [x.kv_cache_spec for x in get_kv_cache_groups(config, vllm_specs(specs, True))]
-    needed = sum(x.max_memory_usage_bytes(config) // x.page_size_bytes for x in groups)
-    if given < needed and len(groups) > 1:
+    groups = _blocks_of_longest_sequence(config, vllm_specs(specs, True))
+    if given < (needed := sum(groups) + _RESERVED_BLOCKS) and len(groups) > 1:
         logger.warning(
             "Windowed layers keep whole sequences, since --num-gpu-blocks-override %d is too few "
             "for a block table for each group of layers. That takes %d.",
@@ -41,19 +39,9 @@ def frees_windows(config: VllmConfig, specs: Mapping[str, CacheSpec]) -> bool:
     return True
 
 
-def vllm_specs(specs: Mapping[str, CacheSpec], windows: bool) -> dict[str, KVCacheSpec]:
+def vllm_specs(specs: Mapping[str, CacheSpec], windows: bool) -> dict[str, Any]:
     """Without `windows` all layers keep whole sequences, and so have one block table."""
-
-    def translated(spec: CacheSpec) -> KVCacheSpec:
-        names = "block_size", "num_kv_heads", "head_size", "dtype"
-        sizes: dict[str, Any] = {name: getattr(spec, name) for name in names}
-        if spec.kv_lora_rank:
-            return MLAAttentionSpec(**sizes)
-        if spec.window and windows:
-            return SlidingWindowSpec(**sizes, sliding_window=spec.window)
-        return FullAttentionSpec(**sizes)
-
-    return {name: translated(spec) for name, spec in specs.items()}
+    return {name: _translated(x, x.window if windows else None) for name, x in specs.items()}
 
 
 def tables_of(config: KVCacheConfig) -> list[list[str]]:
@@ -63,5 +51,35 @@ def tables_of(config: KVCacheConfig) -> list[list[str]]:
 
 def narrowest_window(config: KVCacheConfig) -> int | None:
     """Among the block tables that lose the blocks which leave their window."""
-    specs = [group.kv_cache_spec for group in config.kv_cache_groups]
-    return min((x.sliding_window for x in specs if isinstance(x, SlidingWindowSpec)), default=None)
+    groups = config.kv_cache_groups
+    kinds = [x.manager_config.params if since("0.35") else x.kv_cache_spec for x in groups]
+    return min(filter(None, (getattr(x, "sliding_window", None) for x in kinds)), default=None)
+
+
+def _translated(spec: CacheSpec, window: int | None) -> Any:
+    sizes = {x: getattr(spec, x) for x in ("block_size", "num_kv_heads", "head_size", "dtype")}
+    if since("0.35"):  # The spec gives the bytes, and a manager says which blocks are kept.
+        pages = interface.MLAAttentionSpec if spec.kv_lora_rank else interface.AttentionSpec
+        if window and not spec.kv_lora_rank:
+            return managers.SlidingWindowManager.layer_config(pages(**sizes), sliding_window=window)
+        return managers.FullAttentionManager.layer_config(pages(**sizes))
+    if spec.kv_lora_rank:
+        return interface.MLAAttentionSpec(**sizes)
+    if window:
+        return interface.SlidingWindowSpec(**sizes, sliding_window=window)
+    return interface.FullAttentionSpec(**sizes)
+
+
+def _blocks_of_longest_sequence(config: VllmConfig, specs: dict[str, Any]) -> list[int]:
+    """In each of the groups that vLLM would make."""
+    if not since("0.35"):
+        from vllm.v1.core.kv_cache_utils import get_kv_cache_groups
+
+        kinds = [group.kv_cache_spec for group in get_kv_cache_groups(config, specs)]
+        return [x.max_memory_usage_bytes(config) // x.page_size_bytes for x in kinds]
+    from vllm.v1.core.kv_cache_planning import get_kv_cache_groups
+
+    config = copy(config)  # vLLM settles the layout only after it has asked for the specs.
+    config.cache_config = copy(config.cache_config)
+    config.cache_config.kv_cache_layout = LAYOUT
+    return [x.max_allocated_blocks_per_request(config) for x in get_kv_cache_groups(config, specs)]

@@ -22,7 +22,7 @@ from hpu_attn.engine.sampling import FAILURES, LOGITS_NOT_FINITE
 from hpu_attn.vllm_plugin import metrics
 from hpu_attn.vllm_plugin.translation import controls, validation
 from hpu_attn.vllm_plugin.translation.validation import RequestError
-from hpu_attn.vllm_plugin.versions import lora
+from hpu_attn.vllm_plugin.versions import lora, models, since
 from hpu_attn.vllm_plugin.versions.scheduler import corrected
 
 ENGINE_DIED = threading.Event()  # vLLM's server returns in the same way as after a signal.
@@ -45,6 +45,7 @@ class _Patched(str):
 
 @cache
 def _patch_process() -> _Patched:
+    models.keep_llamas_on_vllms_code()
     _wrap(SchedulerConfig, "get_scheduler_cls", lambda choose, self: corrected(choose(self)))
     _wrap(InputProcessor, "process_inputs", _process_inputs)
     _wrap(RequestOutputCollector, "put", _put)
@@ -134,7 +135,8 @@ def _wait_for_start(wait: Callable[..., None], *args: Any) -> None:
     try:
         wait(*args)
     except KeyboardInterrupt:  # The server raises it for SIGTERM too.
-        for engines in (x for x in args if isinstance(x, engine_start.CoreEngineProcManager)):
+        managers = (getattr(x, "engine_manager", x) for x in args)  # 0.35 passes it within another.
+        for engines in (x for x in managers if isinstance(x, engine_start.CoreEngineProcManager)):
             for process in engines.processes:
                 kill_process_tree(process.pid)
         raise SystemExit(130) from None
@@ -162,7 +164,10 @@ def _fail_open_requests(engine: AsyncLLM) -> None:
 
 
 def _server_error(message: str, status: HTTPStatus = HTTPStatus.INTERNAL_SERVER_ERROR) -> Exception:
-    from vllm.entrypoints.openai.engine.protocol import GenerationError
+    if since("0.35"):
+        from vllm.exceptions import GenerationError
+    else:
+        from vllm.entrypoints.openai.engine.protocol import GenerationError
 
     error = GenerationError(message)
     error.status_code = status

@@ -38,7 +38,7 @@ class FailureScheduler(Scheduler):
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
         self._failures |= getattr(model_runner_output, "failures", {})
-        for id in self.grammar_compile_error_reqs & self.requests.keys():
+        for id in self.requests.keys() & self.grammar_compile_error_reqs:
             error = self.requests[id].structured_output_request.grammar
             self._failures[id] = f"The structured output cannot be compiled: {error}"
         self._end_failed_requests()

@@ -65,7 +65,7 @@ def list_loras(core: Any) -> set[int]:
 
 
 def _load(core: Any, lora: LoRARequest, again: bool) -> str:
-    if lora.tensorizer_config_dict:
+    if getattr(lora, "tensorizer_config_dict", None):  # vLLM 0.35 has no such field.
         raise InputError(f"{REFUSAL.format(lora.name)}: hpu_attn does not support tensorizer.")
     return _registry(core).load(lora.lora_int_id, lora.name, lora.path, again)
 

@@ -6,8 +6,10 @@ from importlib.metadata import version
 from typing import Any
 
 from hpu_attn.errors import InputError
-from hpu_attn.vllm_plugin.versions import multimodal
+from hpu_attn.vllm_plugin.versions import multimodal, since
 from hpu_attn.vllm_plugin.versions.scaling import follow_configured_scales
+
+_LLAMAS = ("LlamaForCausalLM", "Phi3ForCausalLM", "Qwen2ForCausalLM")
 
 
 @cache
@@ -45,9 +47,35 @@ def check_each_model(check: Callable[[Any], None]) -> None:
     EngineArgs.create_model_config = checked
     _inspect_models_in_this_process()
     multimodal.register_text_models()
+    keep_llamas_on_vllms_code()
     # All that these entries do is to force one of the GPU's attention backends.
     for architecture in ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"):
         MODELS_CONFIG_MAP.pop(architecture, None)
+
+
+def keep_llamas_on_vllms_code() -> None:
+    """Call it in every process. A class that another plugin has registered stays."""
+    from vllm import ModelRegistry
+
+    for name in _LLAMAS:
+        if getattr(ModelRegistry.models[name], "class_name", "") == "TransformersForCausalLM":
+            ModelRegistry.register_model(name, f"{__package__}.llamas:{name}")
+
+
+def pre_norm_stacks() -> dict[type, type]:
+    """The bodies, with their layers, that pass each projection straight to the next norm."""
+    from vllm.model_executor.models import llama, mistral, qwen3
+
+    stacks = {
+        llama.LlamaModel: llama.LlamaDecoderLayer,
+        mistral.MistralModel: mistral.MistralDecoderLayer,
+        qwen3.Qwen3Model: qwen3.Qwen3DecoderLayer,
+    }
+    if not since("0.35"):
+        from vllm.model_executor.models import qwen2
+
+        stacks[qwen2.Qwen2Model] = qwen2.Qwen2DecoderLayer
+    return stacks
 
 
 def forget_rotary_embeddings() -> None:

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.translation.validation import RequestError
+from hpu_attn.vllm_plugin.versions import since
 
 # The checkpoints that --language-model-only serves, and vLLM's class for the text model of each.
 TEXT_ARCHITECTURES = {
@@ -24,8 +25,12 @@ _TEXT_MODEL = "hpu_attn.vllm_plugin.layers.text_model:TextModel"
 def register_text_models() -> None:
     """Call it before the front end reads a model's configuration."""
     from vllm import ModelRegistry
-    from vllm.entrypoints.chat_utils import BaseMultiModalItemTracker
     from vllm.renderers.base import BaseRenderer
+
+    if since("0.35"):
+        from vllm.renderers.chat_utils.item_tracker import BaseMultiModalItemTracker
+    else:
+        from vllm.entrypoints.chat_utils import BaseMultiModalItemTracker
 
     for architecture in TEXT_ARCHITECTURES:
         ModelRegistry.register_model(architecture, _TEXT_MODEL)

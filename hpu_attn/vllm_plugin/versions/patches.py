@@ -9,8 +9,11 @@ from typing import Any
 import torch
 import vllm.envs
 
+from hpu_attn.vllm_plugin.versions import since
+
 _LOGGERS_OF_ARGUMENTS = (
     "vllm.entrypoints.llm",
+    "vllm.entrypoints.common.startup",
     "vllm.entrypoints.serve.utils.api_utils",
     "vllm.entrypoints.grpc_server",
     "vllm.entrypoints.cli.run_batch",
@@ -19,8 +22,15 @@ _LOGGERS_OF_ARGUMENTS = (
 
 
 def choose_first_runner() -> None:
-    """`steps.py` reads the scheduler output that is made for vLLM's first model runner."""
-    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
+    """While vLLM has two model runners, `steps.py` reads the output that is made for the first."""
+    if not since("0.35"):
+        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
+
+
+def vllm_has_a_log_handler() -> bool:
+    """Or will have one: 0.35 sets it up only once it has read its arguments."""
+    is_due = since("0.35") and vllm.envs.VLLM_CONFIGURE_LOGGING
+    return bool(is_due or logging.getLogger("vllm").handlers)
 
 
 def declare_flags(names: Iterable[str]) -> None:

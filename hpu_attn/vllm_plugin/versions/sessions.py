@@ -1,11 +1,11 @@
 """The part of our scheduler for sessions: requests whose input arrives in pieces, as a stream."""
 
-from itertools import chain
+from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.request import Request, RequestStatus, StreamingUpdate
+from vllm.v1.request import Request, RequestStatus
 
 from hpu_attn.vllm_plugin.versions.failures import FailureScheduler
 
@@ -21,7 +21,6 @@ class SessionScheduler(FailureScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._sessions: set[Request] = set()
-        self._stopped_while_preempted: list[Request] = []
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)
@@ -45,34 +44,12 @@ class SessionScheduler(FailureScheduler):
             self._make_room()
         return output
 
-    def update_from_output(self, *args: Any, **kwargs: Any) -> Any:
-        outputs = super().update_from_output(*args, **kwargs)
-        while self._stopped_while_preempted:  # vLLM may have taken it out of both queues.
-            session = self._stopped_while_preempted.pop()
-            self.waiting.remove_requests([session])
-            self.skipped_waiting.remove_requests([session])
-            self._enqueue_waiting_request(session)
-        return outputs
-
-    def _handle_stopped_request(self, request: Request) -> bool:
-        finished = super()._handle_stopped_request(request)
-        if not finished and not request.num_computed_tokens:
-            self._stopped_while_preempted.append(request)
-        return finished
-
-    def _update_request_as_session(self, session: Request, update: StreamingUpdate) -> None:
-        """The new input replaces the last sampled token, whatever is left in the cache."""
-        has_blocks = session.num_computed_tokens > 0
-        kept = session.num_computed_tokens = session.num_tokens - 1
-        del session.block_hashes[kept // self.hash_block_size :]
-        super()._update_request_as_session(session, update)
-        session.num_computed_tokens = kept if has_blocks else 0
-        session.num_preemptions = 0  # The workers have to get it as a new request.
-        self._check(session)
+    def _waiting_requests(self) -> Iterable[Request]:
+        raise NotImplementedError
 
     def _make_room(self) -> None:
         """If a request is kept waiting, preempt the session whose last input is the oldest."""
-        if not any(x.status in _READY for x in chain(self.waiting, self.skipped_waiting)):
+        if not any(x.status in _READY for x in self._waiting_requests()):
             return
         # One that has its next input will run in its turn, unless nothing else can.
         states = (_IDLE,) if self.running else (_IDLE, *_READY)

@@ -1,9 +1,9 @@
-"""vLLM 0.26 and 0.27: their scheduler's output as a `Step`, and a `StepOutput` as theirs."""
+"""The output of vLLM's scheduler as a `Step`, and a `StepOutput` as vLLM's."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import compress
+from itertools import compress, count
 
 import numpy as np
 import torch
@@ -19,21 +19,27 @@ from vllm.v1.outputs import (
 
 from hpu_attn.engine.step import Grammar, NewRequest, Step, StepOutput
 from hpu_attn.vllm_plugin.translation.params import sampling_params
+from hpu_attn.vllm_plugin.versions import since
 from hpu_attn.vllm_plugin.versions.lora import digest_of_adapter
+
+_RESUMES_AS_NEW = since("0.35")  # Earlier, a preempted request returns among the known ones.
 
 
 def step_of(output: SchedulerOutput) -> Step:
     known, orders = output.scheduled_cached_reqs, output.kv_connector_metadata
     ids, starts = list(known.req_ids), list(known.num_computed_tokens)
-    new, histories = {}, dict(known.all_token_ids)
     growing = compress(zip(ids, known.new_block_ids, strict=True), known.new_block_ids)
-    added = dict(growing)
-    tables = {id: added.pop(id) for id in known.resumed_req_ids}
+    new, added, histories, tables = {}, dict(growing), {}, {}
+    if not _RESUMES_AS_NEW:
+        histories = dict(known.all_token_ids)
+        tables = {id: added.pop(id) for id in known.resumed_req_ids}
     for request in output.scheduled_new_reqs:
         id, prompt = request.req_id, request.prompt_token_ids
-        params = sampling_params(request.sampling_params)
-        new[id] = NewRequest(params, len(prompt), digest_of_adapter(request))
-        histories[id], tables[id] = prompt, request.block_ids
+        histories[id] = request.prefill_token_ids if _RESUMES_AS_NEW else prompt
+        tables[id] = request.block_ids
+        if len(histories[id]) == len(prompt):  # One that has output goes on as it was.
+            params = sampling_params(request.sampling_params)
+            new[id] = NewRequest(params, len(prompt), digest_of_adapter(request))
         ids.append(id)
         starts.append(request.num_computed_tokens)
     counts = output.num_scheduled_tokens
@@ -87,6 +93,9 @@ class PendingOutput(AsyncModelRunnerOutput):
     def get_output(self) -> ModelRunnerOutput:
         return runner_output(self._wait(), self._transfers)
 
+    def get_kv_connector_output(self) -> KVConnectorOutput | None:
+        return self._transfers
+
 
 @dataclass
 class _RunnerOutput(ModelRunnerOutput):
@@ -94,9 +103,9 @@ class _RunnerOutput(ModelRunnerOutput):
 
 
 def runner_output(output: StepOutput, transfers: KVConnectorOutput | None) -> ModelRunnerOutput:
+    indices = {} if since("0.35") else {"req_id_to_index": dict(zip(output.ids, count()))}
     return _RunnerOutput(
         req_ids=output.ids,
-        req_id_to_index=dict(zip(output.ids, range(len(output.ids)), strict=True)),
         sampled_token_ids=output.tokens,
         logprobs=_logprobs(output),
         prompt_logprobs_dict={
@@ -105,6 +114,7 @@ def runner_output(output: StepOutput, transfers: KVConnectorOutput | None) -> Mo
         },
         kv_connector_output=transfers,
         failures=output.failures,
+        **indices,
     )
 
 
