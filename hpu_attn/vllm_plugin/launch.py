@@ -55,11 +55,8 @@ class Engine:
 @contextmanager
 def offline_engine(model: str, device: str, **arguments: Any) -> Iterator[Engine]:
     """`arguments` are those of vllm.LLM."""
-    _opt_in(device)
-    # One process starts sooner, and the standard output is kept for the results.
-    os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # It warns of much that is our intent.
+    opt_in_quietly(device)
+    os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # One process starts sooner.
     engine = Engine(model, **{"use_tqdm_on_load": False, **arguments})
     try:
         yield engine
@@ -77,6 +74,13 @@ def serve(device: str, flags: list[str]) -> int:
     from hpu_attn.vllm_plugin.versions.engine_patches import ENGINE_DIED
 
     return int(ENGINE_DIED.is_set())
+
+
+def opt_in_quietly(device: str) -> None:
+    """Call it before vLLM is imported. The standard output is then kept for the results."""
+    _opt_in(device)
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # It warns of much that is our intent.
 
 
 def _opt_in(device: str) -> None:

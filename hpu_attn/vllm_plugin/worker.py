@@ -33,7 +33,6 @@ from hpu_attn.vllm_plugin.parallel import VllmRanks, of_all_stages, open_collect
 from hpu_attn.vllm_plugin.platform import DEVICE
 from hpu_attn.vllm_plugin.translation import config as translated
 from hpu_attn.vllm_plugin.translation.params import sampling_notices
-from hpu_attn.vllm_plugin.translation.scheduling import overlap_notices
 from hpu_attn.vllm_plugin.versions import steps
 from hpu_attn.vllm_plugin.versions.cache_specs import frees_windows, tables_of, vllm_specs
 from hpu_attn.vllm_plugin.versions.options import memory_utilization
@@ -73,8 +72,6 @@ class Worker(AnyReleaseWorker):
         if self.rank == 0:
             for notice in (*self.options.settings.notices(), *sampling_notices(self.vllm_config)):
                 logger.warning(notice)
-            for notice in overlap_notices(self.vllm_config):
-                logger.info(notice)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         self.model = VllmModel(self.vllm_config, self.options)

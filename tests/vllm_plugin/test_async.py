@@ -69,18 +69,12 @@ def test_it_is_the_default_and_changes_no_token(engine, model, expected, flags, 
         assert run_requests(running) == expected
 
 
-def test_the_pool_changes_no_token_and_its_wait_is_logged_once(
-    engine, model, expected, tmp_path, caplog, monkeypatch
-):
-    monkeypatch.setattr(logging.getLogger("hpu_attn"), "propagate", True)
-    caplog.set_level(logging.INFO, "hpu_attn")
+def test_the_pool_changes_no_token(engine, model, expected, tmp_path):
     for saved_before in (False, True):
-        caplog.clear()
         with engine(model, PADDED, **CROWDED | pool(tmp_path)) as running:
             assert is_asynchronous(running)
             assert run_requests(running) == expected
             assert running.pool_counters()["hit_blocks" if saved_before else "saved_bytes"] > 0
-        assert len({id(x) for x in caplog.records if "overlaps no other" in x.message}) == 1
 
 
 def test_pipeline_parallelism_turns_it_off_and_says_so_once(tiny_model, caplog, monkeypatch):

@@ -40,10 +40,3 @@ def _check_step_size(config: "VllmConfig") -> None:
             f"long_prefill_token_threshold={scheduling.long_prefill_token_threshold} must leave "
             f"room for a token and its {drafts} drafts."
         )
-
-
-def overlap_notices(config: "VllmConfig") -> list[str]:
-    """For the log of an engine that starts."""
-    if config.scheduler_config.async_scheduling and config.kv_transfer_config:
-        return ["A step that saves to the KV pool waits for the device, and so overlaps no other."]
-    return []

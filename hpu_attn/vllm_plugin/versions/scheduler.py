@@ -7,6 +7,7 @@ from vllm.v1.request import Request
 
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.versions import since
+from hpu_attn.vllm_plugin.versions.pool import PoolScheduler
 
 if TYPE_CHECKING or since("0.35"):
     from hpu_attn.vllm_plugin.versions.queues_0_35 import QueueScheduler
@@ -14,7 +15,7 @@ else:
     from hpu_attn.vllm_plugin.versions.queues_0_26 import QueueScheduler
 
 
-class Scheduler(QueueScheduler):
+class Scheduler(PoolScheduler, QueueScheduler):
     """No block is cached that will not be computed, and the waiting queue always moves."""
 
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
