@@ -4,21 +4,13 @@ import re
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
-# Those of vllm-gaudi (091bbadd) and vllm-hpu-extension (7717587d), by the reason.
-_OF_THE_PEERS = {
+# Those of vllm-gaudi (091bbadd) and vllm-hpu-extension (7717587d), by the reason. The first
+# have another flag in their place. scripts/check_peer_flags.py holds the lists against a checkout.
+_REPLACED = {
     (
         "use --quantization fp8, which converts the weights as they are loaded and needs no "
         "calibration. For an FP8 cache, use --kv-cache-dtype fp8"
     ): "QUANT_CONFIG",
-    "an FP8 cache has the checkpoint's scales, or else 1": """
-        VLLM_DYNAMIC_KV_QUANT VLLM_PER_TOKEN_KV_SCALING_SUPPORT""",
-    "FP8 weights are always fitted to the profile's range": """
-        VLLM_HPU_CONVERT_TO_FP8UZ VLLM_SCALE_ADJUSTMENT""",
-    "FP8 scales are always tensors, with the checkpoint's values": """
-        VLLM_DISABLE_MARK_SCALES_AS_CONST HPU_ALIGNED_SCALE""",
-    "prompt and decode graphs share one memory budget": "VLLM_GRAPH_PROMPT_RATIO",
-    "graphs are always warmed largest first": """
-        VLLM_GRAPH_PROMPT_STRATEGY VLLM_GRAPH_DECODE_STRATEGY""",
     "use VLLM_BUCKETING_STRATEGY=lin": "VLLM_LINEAR_BUCKETING",
     "use HPU_ATTN_PROMPT_GRAPHS to limit the number of buckets": """
         VLLM_PROMPT_BS_BUCKET_LIMIT VLLM_PROMPT_SEQ_BUCKET_LIMIT""",
@@ -30,6 +22,24 @@ _OF_THE_PEERS = {
     },
     "use VLLM_CONTIGUOUS_PA": "VLLM_USE_HPU_CONTIGUOUS_CACHE_FETCH",
     "use --enable-prefix-caching or --no-enable-prefix-caching": "VLLM_PREFIX_CACHING",
+    "for a trace, use vLLM's --profiler-config": """
+        VLLM_PROFILER_ENABLED VLLM_TORCH_PROFILER_DIR VLLM_PT_PROFILE VLLM_PROFILE_PROMPT
+        VLLM_PROFILE_DECODE VLLM_PROFILE_STEPS""",
+    "use VLLM_LOGGING_LEVEL": "VLLM_DEBUG",
+    "to run without a card, use HPU_ATTN_DEVICE=cpu": "VLLM_USE_FAKE_HPU",
+    "use HPU_ATTN_PROFILE": "VLLM_HW",
+    "use PT_HPU_LAZY_MODE": "VLLM_BRIDGE_MODE",
+}
+_DROPPED = {
+    "an FP8 cache has the checkpoint's scales, or else 1": """
+        VLLM_DYNAMIC_KV_QUANT VLLM_PER_TOKEN_KV_SCALING_SUPPORT""",
+    "FP8 weights are always fitted to the profile's range": """
+        VLLM_HPU_CONVERT_TO_FP8UZ VLLM_SCALE_ADJUSTMENT""",
+    "FP8 scales are always tensors, with the checkpoint's values": """
+        VLLM_DISABLE_MARK_SCALES_AS_CONST HPU_ALIGNED_SCALE""",
+    "prompt and decode graphs share one memory budget": "VLLM_GRAPH_PROMPT_RATIO",
+    "graphs are always warmed largest first": """
+        VLLM_GRAPH_PROMPT_STRATEGY VLLM_GRAPH_DECODE_STRATEGY""",
     "prompts share a forward pass wherever that is cheaper": "VLLM_MERGED_PREFILL",
     "FusedSDPA is used wherever its features suffice": """
         VLLM_PROMPT_USE_FUSEDSDPA VLLM_PROMPT_USE_FLEX_ATTENTION VLLM_PROMPT_ATTN_IMPL
@@ -55,18 +65,11 @@ _OF_THE_PEERS = {
     "there is one engine, vLLM's V1": "VLLM_USE_V1 VLLM_ENGINE_VERSION",
     "tokens are sampled in the step that computes them": "VLLM_DELAYED_SAMPLING",
     "top-k always keeps the tokens that tie with the last": "VLLM_HANDLE_TOPK_DUPLICATES",
-    "for a trace, use vLLM's --profiler-config": """
-        VLLM_PROFILER_ENABLED VLLM_TORCH_PROFILER_DIR VLLM_PT_PROFILE VLLM_PROFILE_PROMPT
-        VLLM_PROFILE_DECODE VLLM_PROFILE_STEPS""",
-    "use VLLM_LOGGING_LEVEL": "VLLM_DEBUG",
     "compilations after warm-up are always counted and logged": """
         VLLM_HPU_LOG_STEP_GRAPH_COMPILATION VLLM_HPU_LOG_STEP_GRAPH_COMPILATION_ALL""",
     "hpu-attn doctor looks for operators that fall back to the CPU": """
         VLLM_HPU_LOG_STEP_CPU_FALLBACKS VLLM_HPU_LOG_STEP_CPU_FALLBACKS_ALL""",
     "no flag has to be unlocked": "VLLM_DEVELOPER_MODE VLLM_ENABLE_EXPERIMENTAL_FLAGS",
-    "to run without a card, use HPU_ATTN_DEVICE=cpu": "VLLM_USE_FAKE_HPU",
-    "use HPU_ATTN_PROFILE": "VLLM_HW",
-    "use PT_HPU_LAZY_MODE": "VLLM_BRIDGE_MODE",
     "the model and the releases are always detected": """
         VLLM_BUILD VLLM_MODEL_TYPE VLLM_VLLM_GAUDI_COMMIT""",
     "a server runs one model": "VLLM_HPU_MULTI_MODEL_CONFIG",
@@ -91,10 +94,11 @@ IDLE_SWITCHES = {
     "VLLM_COMPUTE_NANS_IN_LOGITS": "NaNs are not counted, so vllm:corrupted_requests stays at 0",
 }
 IDLE_FLAGS = IDLE_SWITCHES | {
-    name: reason for reason, names in _OF_THE_PEERS.items() for name in names.split()
+    name: reason for reason, names in (_REPLACED | _DROPPED).items() for name in names.split()
 }
+REPLACED_FLAGS = " ".join(_REPLACED.values()).split()
 # What the hosts' own `flat_pa` reads, and so all that the drop-in makes idle.
-OF_FLAT_PA = _OF_THE_PEERS["the softmax is our own"].split()
+OF_FLAT_PA = _DROPPED["the softmax is our own"].split()
 
 _PREFIX = re.compile(r"^(VLLM_?|HPU_?AT+N_?|HPU_)+")
 

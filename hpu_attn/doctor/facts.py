@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 from collections.abc import Mapping
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
@@ -11,6 +12,7 @@ from hpu_attn.settings import Settings
 
 _PACKAGES = ("hpu-attn", "torch", "vllm", "habana-torch-plugin", "vllm-gaudi", "vllm-hpu-extension")
 _RUNTIME_PREFIXES = ("PT_HPU_", "PT_ENABLE_", "PT_RECIPE_", "HABANA_VISIBLE_", "HLS_MODULE_ID")
+_OF_A_SECRET = re.compile(r"_(TOKEN|KEY|SECRET|PASSWORD|CREDENTIALS?)(_|$)")
 
 
 def version_of(package: str) -> str | None:
@@ -23,6 +25,11 @@ def version_of(package: str) -> str | None:
 
 def versions() -> dict[str, str | None]:
     return {"python": platform.python_version(), **{name: version_of(name) for name in _PACKAGES}}
+
+
+def shown_value(name: str, text: str) -> str | None:
+    """For a variable of Habana's, which we know only by its prefix. None for a secret."""
+    return None if _OF_A_SECRET.search(name) or "://" in text else text
 
 
 def describe_settings(
@@ -38,5 +45,6 @@ def describe_settings(
         rows[flag] = value, source
     rows |= {flag: (value, "environment") for flag, value in settings.bucket_ranges.items()}
     for name in sorted(name for name in os.environ if name.startswith(_RUNTIME_PREFIXES)):
-        rows[name] = os.environ[name], "hpu_attn" if name in habana.defaulted else "environment"
+        source = "hpu_attn" if name in habana.defaulted else "environment"
+        rows[name] = shown_value(name, os.environ[name]), source
     return {name: {"value": value, "source": source} for name, (value, source) in rows.items()}

@@ -1,5 +1,6 @@
 """Puts the report together. A step that fails is recorded, and what can still run does."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -7,6 +8,8 @@ from typing import Any
 
 from hpu_attn.device import habana
 from hpu_attn.doctor import facts
+from hpu_attn.doctor.recipe.contents import Recipe
+from hpu_attn.doctor.recipe.review import review_recipe
 from hpu_attn.doctor.shared_memory import check_shared_memory
 from hpu_attn.errors import InputError
 from hpu_attn.settings import Settings, drop_in_notices
@@ -21,6 +24,7 @@ class Report:
     drop_in: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)  # worth knowing, but no failure
     checks: list[dict[str, Any]] = field(default_factory=list)
+    recipe: dict[str, Any] | None = None  # each flag's verdict, and the count of graphs
 
     @property
     def ok(self) -> bool:
@@ -41,6 +45,7 @@ class Report:
 def examine(choose_device: Callable[[], str], by_argument: bool) -> Report:
     """`choose_device` runs before torch is imported. `by_argument` says that --device was given."""
     report, settings = Report(), Settings()
+    as_given = Recipe(dict(os.environ))  # before we add our defaults
     with report.recording_failure("set-up"):
         settings = Settings.from_env()
         report.notes += drop_in_notices() if settings.drop_in else settings.notices()
@@ -51,6 +56,18 @@ def examine(choose_device: Callable[[], str], by_argument: bool) -> Report:
         report.drop_in = _drop_in_status() if settings.drop_in else {"enabled": False}
         for problem in report.drop_in.get("problems", ()):
             report.record("drop-in", False, problem)
+    if not settings.drop_in:
+        review = review_recipe(as_given, [], asked=False)
+        report.recipe = review.summary()
+        report.notes += review.problems  # The server's limits are not known, so they fail nothing.
+    return report
+
+
+def examine_recipe(recipe: Recipe, typed: list[str]) -> Report:
+    """Takes no card, so it can run beside the server that the recipe started."""
+    review = review_recipe(recipe, typed)
+    report = Report(notes=review.notes, recipe=review.summary())
+    report.record("recipe", not review.problems, " ".join(review.problems) or "no flag is refused")
     return report
 
 
@@ -65,10 +82,12 @@ def _examine_device(report: Report, settings: Settings, name: str, by_argument: 
     report.profile = asdict(profile)
     kernel, from_profile = choose_kernel(settings.kernel, device), f"profile {profile.name}"
     graphs = settings.captures(device.graphs.by_default)
+    build = native.build()
     decided = {
         "device": (name, "command line" if by_argument else "detected"),
         "profile": (profile.name, "device"),
         "kernel": (kernel, "device"),
+        "cpu_build": (build, "detected"),
         "graphs": (graphs, "device"),
         "bucketing": (settings.pads(graphs, device.graphs.by_default), "device"),
         "decode_graphs": (profile.decode_graphs, from_profile),
@@ -77,8 +96,7 @@ def _examine_device(report: Report, settings: Settings, name: str, by_argument: 
         "defrag": ("auto", from_profile),
     }
     report.settings = facts.describe_settings(settings, decided)
-    built = native.library() is not None
-    if not built:
+    if build is None:
         report.notes.append(f"The CPU runs the slower portable kernel: {native.MISSING}.")
     enough, detail = check_shared_memory()
     if enough or (name == "hpu" and habana.card_count() > 1):
@@ -89,7 +107,8 @@ def _examine_device(report: Report, settings: Settings, name: str, by_argument: 
     report.device = {
         "type": name,
         "graph_backend": device.graphs.name,
-        "fused_kernel_built": built,
+        "fused_kernel_built": build is not None,
+        "fused_kernel_build": build,
         **{f"{key}_bytes": size for key, size in device.memory.state()._asdict().items()},
     }
     for title, check in self_checks(device, profile, kernel, settings.precision()):

@@ -52,6 +52,9 @@ def test_each_setting_says_where_it_came_from(doctor, monkeypatch):
     assert settings["VLLM_GRAPH_RESERVED_MEM"] == (0.1, "default")
     assert settings["VLLM_DECODE_BS_BUCKET_MAX"] == (64, "environment")
     assert "VLLM_MERGED_PREFILL has no effect" in report["notes"][0]
+    verdicts = {flag["name"]: flag["verdict"] for flag in report["recipe"]["flags"]}
+    assert verdicts["VLLM_MERGED_PREFILL"] == "drop"
+    assert report["recipe"]["graphs"]["with_bucket_flags"]
     assert report["ok"]
     assert not any("FP8" in check["name"] for check in report["checks"])
 
@@ -62,6 +65,15 @@ def test_a_missing_build_is_noted_but_no_failure(doctor, monkeypatch):
     assert report["ok"]
     assert "the fused kernel was not built" in report["notes"][0]
     assert report["settings"]["HPU_ATTN_KERNEL"]["value"] == "portable"
+
+
+def test_the_fused_kernels_build_is_named_and_can_be_lowered(doctor, monkeypatch):
+    report = doctor()
+    assert report["device"]["fused_kernel_build"] == native.runnable_builds()[0]
+    monkeypatch.setenv("HPU_ATTN_CPU_BUILD", "baseline")
+    report = doctor()
+    assert report["ok"]
+    assert report["device"]["fused_kernel_build"] == "baseline"
 
 
 def test_little_shared_memory_is_noted_where_one_rank_runs(doctor, monkeypatch):

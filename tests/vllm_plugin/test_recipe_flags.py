@@ -1,0 +1,74 @@
+"""What doctor says of a serve flag is what vLLM and this plugin do with it."""
+
+import shlex
+
+import pytest
+
+from hpu_attn.doctor.recipe.serve_flags import RULES, judge_flag, parse_flags
+from hpu_attn.vllm_plugin import vocabulary
+
+EXAMPLES = """
+-q inc
+-q fp8
+-q awq
+--kv-cache-dtype fp8_inc
+--kv-cache-dtype fp8_e5m2
+--kv-cache-dtype fp8
+--dtype float32
+--no-enable-prefix-caching
+--weights-load-device cpu
+--speculative-model small
+--num-speculative-tokens 3
+-sc '{"method": "ngram", "num_speculative_tokens": 3}'
+--speculative-config '{"method": "ngram_gpu", "num_speculative_tokens": 3}'
+--kv-transfer-config '{"kv_connector": "ExampleConnector", "kv_role": "kv_both"}'
+--limit-mm-per-prompt '{"image": 8}'
+-dp 1
+-dp 2
+-tp 2 -dcp 2
+-pcp 2
+--cpu-offload-gb 0
+--cpu-offload-gb 0.5
+--offload-group-size 2
+--kv-offloading-size 1
+--kv-cache-dtype-skip-layers 0
+--calculate-kv-scales
+--enable-prompt-embeds
+--enable-sleep-mode
+--enable-eplb
+--enable-return-routed-experts
+--enable-dbo
+--logits-processors a:B
+--weight-transfer-config '{"backend": "ipc"}'
+--enable-lora --fully-sharded-loras
+--enable-lora --specialize-active-lora
+--runner pooling
+--max_num_seq 4
+--use-v2-block-manager
+""".strip().splitlines()
+# Others test these, as they are refused at another time: by `serve`, its server, or the worker.
+LATER = {"--device", "--tool-call-parser", "--attention-backend"}
+
+
+@pytest.fixture(scope="module")
+def parser():
+    return vocabulary.serve_parser()
+
+
+def test_every_rule_has_an_example():
+    assert set(parse_flags(shlex.split(" ".join(EXAMPLES)), None)) >= set(RULES) - LATER
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_doctor_says_that_a_flag_stops_the_start_exactly_when_it_does(parser, tiny_model, example):
+    from vllm import EngineArgs
+
+    words, known = shlex.split(example), vocabulary.flags_of(parser)
+    findings = [judge_flag(*flag, known) for flag in parse_flags(words, known).items()]
+    try:
+        parsed = parser.parse_args(["--model", tiny_model(), "--skip-tokenizer-init", *words])
+        EngineArgs.from_cli_args(parsed).create_engine_config()
+        refusal = None
+    except (ValueError, SystemExit) as error:
+        refusal = error
+    assert any(finding.stops_start for finding in findings) == bool(refusal), refusal
