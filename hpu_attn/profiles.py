@@ -13,7 +13,7 @@ from hpu_attn import strict_yaml
 from hpu_attn.errors import InputError, advice_on_name, finite_float, positive_float, positive_int
 from hpu_attn.files import read_at_most
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 lacks the keys that are optional.
 SHIPPED = ("cpu", "gaudi1", "gaudi2", "gaudi3")
 BASES = ("published", "measured", "estimated")
 _MOST_KIB = 64
@@ -41,6 +41,16 @@ def _positive_or_null(name: str, value: object) -> float | None:
     return None if value is None else positive_float(name, value)
 
 
+def _cost_or_null(name: str, value: object) -> float | None:
+    if value is not None and finite_float(name, value) < 0:
+        raise InputError(f"{name}={value!r} must be at least 0.")
+    return None if value is None else finite_float(name, value)
+
+
+def _optional_cost() -> Any:
+    return field(default=None, metadata={"check": _cost_or_null})
+
+
 def _figure(check: Callable[[str, object], object]) -> Any:
     return field(metadata={"check": check})
 
@@ -59,6 +69,14 @@ class Profile:
     gathered_block_cost: float = _figure(positive_float)
     sliced_block_cost: float = _figure(positive_float)
     hysteresis: float = _figure(_share)
+    # What the portable kernel pays to read a block once for many readers, and for each query that
+    # meets it: by plain operators, and by FusedSDPA. None leaves it to the cost meter's count.
+    shared_block_cost: float | None = _optional_cost()
+    shared_query_cost: float | None = _optional_cost()
+    sdpa_shared_block_cost: float | None = _optional_cost()
+    sdpa_shared_query_cost: float | None = _optional_cost()
+    # How and where it was measured.
+    calibration: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def prefers_contiguous(self) -> bool:
@@ -67,13 +85,17 @@ class Profile:
 
     def to_yaml(self) -> str:
         figures = {
-            key: {"value": getattr(self, key), **asdict(self.provenance[key])} for key in _FIGURES
+            key: {"value": getattr(self, key), **asdict(self.provenance[key])}
+            for key in _FIGURES
+            if key in self.provenance
         }
-        document = {"format_version": FORMAT_VERSION, "name": self.name, **figures}
+        how = {"calibration": dict(self.calibration)} if self.calibration else {}
+        document = {"format_version": FORMAT_VERSION, "name": self.name, **how, **figures}
         return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=96)
 
 
 _FIGURES = {f.name: f.metadata["check"] for f in fields(Profile) if f.metadata}
+_OPTIONAL = (*(f.name for f in fields(Profile) if f.default is None), "calibration")
 
 
 def load_profile(name_or_path: str | PathLike[str]) -> Profile:
@@ -108,10 +130,10 @@ def _build(document: Any) -> Profile:
                 f"format_version={version} is newer than this release reads ({FORMAT_VERSION}). "
                 "Upgrade hpu_attn."
             )
-    _check_keys(document, ("format_version", "name", *_FIGURES), "the file")
-    values, provenance = {}, {}
-    for key, check in _FIGURES.items():
-        figure = document[key]
+    _check_keys(document, ("format_version", "name", *_FIGURES, "calibration"), "the file")
+    values, provenance = {"calibration": _notes(document.get("calibration", {}))}, {}
+    for key in filter(document.__contains__, _FIGURES):
+        figure, check = document[key], _FIGURES[key]
         _check_keys(figure, ("value", "basis", "source"), key)
         values[key] = _number(check, f"{key}.value", figure["value"])
         basis = _text(f"{key}.basis", figure["basis"]).lower()
@@ -129,8 +151,14 @@ def _check_keys(mapping: object, keys: Collection[str], owner: str) -> None:
             advice = advice_on_name(str(key), keys)
             raise InputError(f"{owner} has the unknown key {key!r}. {advice}")
     for key in keys:
-        if key not in mapping:
+        if key not in mapping and key not in _OPTIONAL:
             raise InputError(f"{owner} lacks the key {key!r}.")
+
+
+def _notes(mapping: object) -> Any:
+    if not isinstance(mapping, dict) or any(isinstance(x, dict | list) for x in mapping.values()):
+        raise InputError(f"calibration must be a mapping of names to text, not {mapping!r:.60}.")
+    return {str(key): str(value) for key, value in mapping.items()}
 
 
 def _number(check: Callable[[str, object], Any], name: str, value: object) -> Any:

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -23,6 +24,11 @@ def test_a_profile_of_format_1_opens_whole():
     assert (profile.decode_graphs, profile.prompt_graphs, profile.hysteresis) == (80, 50, 0.03)
     assert (profile.gathered_block_cost, profile.sliced_block_cost) == (1.3, 1.0)
     assert profile.provenance["memory_gb"].basis == "published"
+
+
+def test_a_profile_of_format_2_opens_whole():
+    file = FORMAT_1.with_name("profile_format_2.yaml")
+    assert yaml.safe_load(load_profile(file).to_yaml()) == yaml.safe_load(file.read_text())
 
 
 @pytest.mark.parametrize("name", SHIPPED)
@@ -73,8 +79,14 @@ def test_other_editors_habits_change_nothing(tmp_path, text, encoding):
         ("name: gaudi3", "name: &self [*self]", "nests more than 16 levels"),
         ("name: gaudi3\n", "", "lacks the key 'name'"),
         ("name: gaudi3\n", "name: a\nname: b\n", "'name' is given again on line 3"),
-        ("format_version: 1", "format_version: 2\nnew: 1", "format_version=2 is newer"),
+        ("format_version: 1", "format_version: 3\nnew: 1", "format_version=3 is newer"),
         ("name: gaudi3", "name:", "name is empty"),
+        ("name: gaudi3", "name: a\ncalibration: [1]", "calibration must be a mapping"),
+        (
+            "name: gaudi3",
+            "name: a\nshared_query_cost: {value: -1, basis: measured, source: b}",
+            "shared_query_cost.value=-1 must be at least 0",
+        ),
         ("value: 80", "value:\xa080", "Line 20 has a no-break space"),
         ("name: gaudi3", "name: [", "not valid YAML"),
         ("name: gaudi3", "name: !!python/name:os.getcwd", "not valid YAML"),

@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from hpu_attn.bench import peer
+from hpu_attn.bench.cases import BLOCK_SIZE, MODELS, Model, model_of
 from hpu_attn.bench.results import Row
-from hpu_attn.bench.workload import BLOCK_SIZE, MODELS
 from hpu_attn.cache.layout import FP8, CacheLayout
 from hpu_attn.cache.storage import KVCache
 from hpu_attn.compat import flat_pa
@@ -40,20 +40,22 @@ _PROMPTS = [(10, 800, 0), (3, 1900, 0), (1, 7000, 0), (32, 16, 4096), (1, 8192, 
 @cache
 def layer_cost(
     shape: Shape,
-    model: str = _MODELS[0],
+    model: str | Model = _MODELS[0],
     precision: Precision = Precision.DEFAULT,
     stored: torch.dtype = torch.bfloat16,
+    block_size: int = BLOCK_SIZE,
 ) -> tuple[Cost, Cost]:
     """What each layer does in a forward pass of this shape, and what all share: the masks."""
-    heads, kv_heads, size = MODELS[model]
+    _, heads, kv_heads, size, rank, *_ = model_of(model)
     with torch.inference_mode():
         blocks = shape.blocks if isinstance(shape, DecodeShape) else 1
-        layout = CacheLayout(blocks, BLOCK_SIZE, kv_heads, size, stored, "meta")
+        layout = CacheLayout(blocks, block_size, kv_heads, size, stored, "meta", rank)
         cache = KVCache(layout, profile="gaudi3")
         arithmetic = arithmetic_for(cache.device, precision)
         kernel = Kernel("portable", layout, heads, Scoring(size**-0.5), arithmetic)
         part = Part.on(cache.key.device, shape, shape.idle_index())
-        query = cache.key.new_empty((shape.tokens, heads, size), dtype=torch.bfloat16)
+        dtype = torch.bfloat16 if stored == FP8 else stored
+        query = cache.key.new_empty((shape.tokens, heads, size), dtype=dtype)
         masks = measure(lambda: kernel.masks(part, query.dtype))
         return measure(lambda: kernel.run(query, cache, [part])), masks
 
@@ -62,7 +64,7 @@ def flat_pa_cost(
     function: Callable[..., Tensor], shape: DecodeShape, model: str, fp32_softmax: bool = False
 ) -> Cost:
     """Of ours or of a peer's, on the metadata that a host would give it."""
-    heads, kv_heads, size = MODELS[model]
+    _, heads, kv_heads, size, *_ = MODELS[model]
     with torch.inference_mode(), peer.configured(bool(shape.sliced), fp32_softmax):
         cache = KVCache(CacheLayout(shape.blocks, BLOCK_SIZE, kv_heads, size, device="meta"))
         query = cache.key.new_empty((shape.rows, heads, size))
@@ -88,7 +90,7 @@ def decode() -> Iterator[Row]:
         for shape in shapes:
             for model in _MODELS:
                 in_use = kv_bytes(model, _BLOCKS) / (2 if "FP8" in name else 1)
-                heads = "{}/{}".format(*MODELS[model])
+                heads = MODELS[model].head_counts
                 figures[f"{shape.path} {heads}"] = cost_of(shape, model).bytes_moved / in_use
             figures[f"{shape.path} operators"] = cost_of(shape, _MODELS[0]).operators
         yield Row({"program": name}, figures=figures)
@@ -108,7 +110,7 @@ def warmed_decode(limits: Limits, profile: Profile) -> Iterator[Row]:
             figures = {"ours": _mean_bytes(steps, ours, model, _ours)}
             if theirs:
                 figures["peer"] = _mean_bytes(steps, peers, model, partial(flat_pa_cost, theirs))
-            yield Row({"path": path, "heads": "{}/{}".format(*MODELS[model])}, figures=figures)
+            yield Row({"path": path, "heads": MODELS[model].head_counts}, figures=figures)
 
 
 def prefill(limits: Limits, profile: Profile) -> Iterator[Row]:
@@ -132,7 +134,7 @@ def prompt_figures(planner: Planner, queries: ArrayLike, contexts: ArrayLike) ->
     batch = Batch.compact(np.add(queries, contexts), np.array(queries), BLOCK_SIZE)
     plans = planner.plan(batch, np.zeros_like(batch.seq_lens, bool)).parts
     costs, masks = zip(*(layer_cost(plan.shape) for plan in plans), strict=True)
-    heads, _, size = MODELS[_MODELS[0]]
+    _, heads, _, size, *_ = MODELS[_MODELS[0]]
     needed = 2 * heads * size * needed_pairs(batch.query_lens, batch.context_lens).sum()
     return {
         "multiplications": sum(cost.multiplications for cost in costs) / needed,
@@ -148,8 +150,7 @@ def _ours(shape: DecodeShape, model: str, **options: object) -> Cost:
 
 
 def kv_bytes(model: str, blocks: int) -> int:
-    _, kv_heads, size = MODELS[model]
-    return 2 * blocks * BLOCK_SIZE * kv_heads * size * 2
+    return blocks * BLOCK_SIZE * MODELS[model].numbers_per_token * 2
 
 
 def _mean_bytes(

@@ -1,26 +1,56 @@
-"""What a profile's cost model predicts for the sweep. Nothing here is measured."""
+"""The sweep as the cost meter and a profile predict it. Nothing here is measured."""
 
 from collections.abc import Iterator
 
-from hpu_attn.bench.decode import sweep_cases, sweep_row
+from hpu_attn.bench.cases import Case
+from hpu_attn.bench.counts import kv_bytes, layer_cost
+from hpu_attn.bench.decode import sweep_row
+from hpu_attn.bench.question import Question, sweep_cases
 from hpu_attn.bench.results import Row, Timing
-from hpu_attn.bench.workload import BLOCK_SIZE
+from hpu_attn.bench.workload import stored_dtype
+from hpu_attn.planning.decode import DecodeShape
 from hpu_attn.planning.planner import Planner
+from hpu_attn.planning.step_time import FUSED_SDPA, PLAIN_OPERATORS
 from hpu_attn.planning.tables import read_batch
 from hpu_attn.profiles import Profile
+from hpu_attn.settings import Settings
+
+_COPY = 2  # The meter has a gather read its blocks and write them.
+_TYPICAL = DecodeShape(64, 1024, 0)  # A profile's two costs are taken to be of such a step.
 
 
-def estimate(profile: Profile) -> Iterator[Row]:
-    """The costs are relative, so the cheaper kind of block is taken to arrive at full bandwidth."""
+def estimate(
+    profile: Profile, settings: Settings, question: Question | None = None
+) -> Iterator[Row]:
+    """A time is the meter's bytes at the profile's bandwidth, but for the fetch.
+
+    The meter cannot know how much of a gather's copy the card's compiler spares, and the profile
+    does. So in place of that copy, the dearer kind of block pays the profile's surcharge.
+    """
     cheapest = min(profile.gathered_block_cost, profile.sliced_block_cost)
-    for case in sweep_cases(on_cpu=False):
-        tables = case.tables()
-        batch = read_batch(
-            tables, [case.context] * case.batch, None, int(tables.max()) + 1, BLOCK_SIZE
-        )
-        ms = {"read": case.kv_bytes / profile.bandwidth_gb_s / 1e6}
+    typical = layer_cost(_TYPICAL)[0].bytes_moved / kv_bytes("llama3-8b", _TYPICAL.blocks)
+    if_sliced = typical * (profile.sliced_block_cost / cheapest - 1)
+    if_gathered = typical * (profile.gathered_block_cost / cheapest - 1) - _COPY
+    for case in sweep_cases(False, False, question):
+        priced, figures, shapes = {"read": float(case.kv_bytes)}, {}, {}
+        precision = settings.precision(case.layer.model_type)
         for path, forced in (("gather", False), ("contiguous", True), ("auto", None)):
-            planner = Planner(profile, forced)
-            [part] = planner.plan(batch).decode
-            ms[path] = ms["read"] * planner.cost(part.shape) / (cheapest * tables.size)
-        yield sweep_row(case, {name: Timing(time, time, time) for name, time in ms.items()})
+            shape = shapes[path] = _planned(case, profile, forced)
+            cost, _ = layer_cost(shape, case.layer, precision, stored_dtype(case), case.block_size)
+            fetch = shape.sliced * if_sliced + (shape.gathered + shape.shared) * if_gathered
+            priced[path] = cost.bytes_moved + fetch * case.block_size * case.token_bytes
+            if forced is not None:
+                figures[f"{path}_bytes"] = cost.bytes_moved / case.kv_bytes
+        ms = {name: count / profile.bandwidth_gb_s / 1e6 for name, count in priced.items()}
+        timings = {name: Timing(time, time, time) for name, time in ms.items()}
+        row = sweep_row(case, timings, shapes["auto"].path)
+        row.figures.update(figures)
+        yield row
+
+
+def _planned(case: Case, profile: Profile, contiguous: bool | None) -> DecodeShape:
+    lengths = [case.context] * case.batch
+    batch = read_batch(case.tables(), lengths, None, case.span, case.block_size)
+    costs = PLAIN_OPERATORS if case.layer.kv_lora_rank else FUSED_SDPA
+    [part] = Planner(profile, contiguous, None, costs).plan(batch).decode
+    return part.shape

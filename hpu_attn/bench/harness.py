@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hpu_attn.bench.processor import last_level_bytes
+from hpu_attn.bench.question import Question
 from hpu_attn.bench.results import Timing
 from hpu_attn.device import native
 from hpu_attn.device.base import Device
@@ -27,6 +29,7 @@ class Harness:
     repeats: int
     quick: bool = False  # small cases only: it shows that a suite runs, not how fast
     model: str = ""  # for the suites that run vLLM
+    question: Question | None = None  # for the sweep
 
     @property
     def on_cpu(self) -> bool:
@@ -35,6 +38,17 @@ class Harness:
     @property
     def kernels(self) -> list[str]:
         return ["fused", "portable"] if self.on_cpu and native.library() else ["portable"]
+
+    def hardware(self) -> dict[str, Any]:
+        """What a time depends on, beside the processor and the packages."""
+        facts = {"device": self.device.runtime.profile_name(), "threads": torch.get_num_threads()}
+        if self.on_cpu and (caches := last_level_bytes()):
+            facts["last_level_cache_mb"] = caches >> 20
+        if "fused" in self.kernels:
+            facts["build"] = native.build()
+        if self.device.graphs.by_default:
+            facts["graphs"] = self.device.graphs.name
+        return facts
 
     def as_served(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """From a graph, on a device that serves from graphs."""

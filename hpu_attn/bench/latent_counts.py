@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from hpu_attn.bench import peer
+from hpu_attn.bench.cases import BLOCK_SIZE
 from hpu_attn.bench.results import Row
-from hpu_attn.bench.workload import BLOCK_SIZE
 from hpu_attn.cache.layout import CacheLayout
 from hpu_attn.cache.storage import KVCache
 from hpu_attn.compat import flat_pa_mla

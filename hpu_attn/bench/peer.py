@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hpu_attn.bench.harness import flags
-from hpu_attn.bench.workload import BLOCK_SIZE, Workload
+from hpu_attn.bench.workload import Workload
 from hpu_attn.cache.storage import KVCache
 from hpu_attn.compat import default_path, hosts
 from hpu_attn.planning.batch import Ints
@@ -37,14 +37,15 @@ def host_decode(flat_pa: Callable[..., Tensor], workload: Workload) -> Callable[
     """On its contiguous path where the cache is compact and unshared, and else by gather."""
     case, query = workload.case, workload.query
     blocks, owners = workload.tables.ravel(), np.arange(case.batch).repeat(workload.tables.shape[1])
-    sliced = case.fragmentation == 1 and not case.shared
-    if sliced:
-        blocks, owners = np.sort(blocks), owners[blocks.argsort()]
-    arguments = flat_pa_arguments(query, workload.cache, blocks, owners, sliced)
-    with configured(
-        sliced, Settings.from_env().fp32_softmax or False
-    ):  # It settles its options on the first call.
-        flat_pa(**arguments)
+    unused = np.zeros_like(workload.tables)
+    unused[:, -1] = -case.context % case.block_size
+    sliced = case.span == case.distinct_blocks and not case.shared_blocks
+    order = blocks.argsort() if sliced else np.arange(len(blocks))
+    arguments = flat_pa_arguments(
+        query, workload.cache, blocks[order], owners[order], sliced, unused.ravel()[order]
+    )
+    with configured(sliced, Settings.from_env().fp32_softmax or False):
+        flat_pa(**arguments)  # It settles its options on the first call.
     return lambda: flat_pa(**arguments)
 
 
@@ -59,13 +60,15 @@ def configured(contiguous: bool, fp32_softmax: bool = False) -> Iterator[None]:
 
 
 def flat_pa_arguments(
-    query: Tensor, cache: KVCache, blocks: Ints, owners: Ints, sliced: bool
+    query: Tensor, cache: KVCache, blocks: Ints, owners: Ints, sliced: bool, unused: Any = None
 ) -> dict[str, Any]:
-    """A host's call for full `blocks`, each of which is read by the sequence in `owners`."""
+    """A host's call in which `owners` read `blocks`, whose last `unused` slots are masked."""
 
     def fetch(stored: Tensor, blocks: Tensor, **_: object) -> Tensor:
         return stored[: len(blocks)] if sliced else stored.index_select(0, blocks)
 
+    size, unused = cache.layout.block_size, np.zeros(len(blocks)) if unused is None else unused
+    bias = np.where(np.arange(size) < size - unused[:, None], 0, -np.inf)
     one_hot = torch.from_numpy(owners[:, None] == np.arange(len(query)))
     products = ("matmul_qk_op", "matmul_av_op", "batch2block_matmul_op", "block2batch_matmul_op")
     return {
@@ -74,9 +77,9 @@ def flat_pa_arguments(
         "value_cache": cache.value,
         "block_list": torch.from_numpy(blocks).to(query.device),
         "block_mapping": one_hot.to(query.device, query.dtype),
-        "block_bias": query.new_zeros(len(blocks), BLOCK_SIZE),
+        "block_bias": torch.from_numpy(bias).to(query.device, query.dtype),
         "block_groups": torch.from_numpy(owners).to(query.device),
-        "block_size": BLOCK_SIZE,
+        "block_size": size,
         "scale": query.shape[-1] ** -0.5,
         "keys_fetch_func": fetch,
         "values_fetch_func": fetch,

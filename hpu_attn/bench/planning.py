@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from hpu_attn.attention import PagedAttention
+from hpu_attn.bench.cases import BLOCK_SIZE
 from hpu_attn.bench.harness import Harness, WrongResultError, flags
 from hpu_attn.bench.results import Row
-from hpu_attn.bench.workload import BLOCK_SIZE, PATH_FLAGS
+from hpu_attn.bench.workload import PATH_FLAGS
 from hpu_attn.cache.layout import CacheLayout
 from hpu_attn.planning.batch import Ints
 from hpu_attn.planning.decode import DecodeIndex
@@ -19,7 +20,7 @@ SEQUENCES, BLOCKS_EACH = 256, 32
 
 
 def plan(harness: Harness) -> Iterator[Row]:
-    """256 sequences of 32 blocks, from a NumPy table."""
+    """Planning a decode from a NumPy table, beside Python loops."""
     random = np.random.default_rng(0)
     tables = random.permutation(SEQUENCES * BLOCKS_EACH).reshape(SEQUENCES, -1)
     lengths = BLOCKS_EACH * BLOCK_SIZE - random.integers(0, BLOCK_SIZE, SEQUENCES)
@@ -33,7 +34,8 @@ def plan(harness: Harness) -> Iterator[Row]:
         ms = replace(harness, repeats=5 * harness.repeats).race(
             {"plan": partial(attention.plan, tables, lengths), "loops": loops}
         )
-        yield Row.with_ratios({"path": path}, ms, "loops/plan")
+        case = {"path": path, "batch": SEQUENCES, "blocks_each": BLOCKS_EACH}
+        yield Row.with_ratios(case, ms, "loops/plan")
 
 
 def _in_loops(tables: Ints, lengths: Ints, contiguous: bool) -> DecodeIndex:

@@ -1,13 +1,15 @@
 """Pictures of the sweep, and of shared prefixes."""
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hpu_attn.bench.crossover import crossover
+from hpu_attn.bench.crossover import crossover, span_line
 from hpu_attn.bench.results import Results, Row
+from hpu_attn.bench.table import BEYOND_CACHES, in_common, listed
 from hpu_attn.errors import InputError
 
 _COLOURS = {
@@ -63,7 +65,8 @@ def _draw_prefixes(results: Results, folder: Path) -> list[Path]:
     axes.set(xlabel="shared fraction of each context", ylabel="ms", ylim=(0, None))
     for text in axes.legend().get_texts():
         text.set_parse_math(False)
-    figure.suptitle(results.label, parse_math=False)
+    axes.set_title(_case_title(results.suites["prefixes"], 80), fontsize=9, parse_math=False)
+    _label(figure, results)
     figure.savefig(folder / "prefixes.png", dpi=90)
     return [folder / "prefixes.png"]
 
@@ -76,29 +79,46 @@ def _draw_sweep(results: Results, folder: Path) -> list[Path]:
         panels[row.case["dtype"], row.case["model"]].append(row)
     dtypes, models = (list(dict.fromkeys(names)) for names in zip(*panels, strict=True))
     files = []
-    for name, draw_panel in (("fragmentation", _fragmentation), ("bandwidth", _bandwidth)):
+    for name, select, draw_panel in (
+        ("fragmentation", span_line, _fragmentation),
+        ("bandwidth", _compact, _bandwidth),
+    ):
         figure = Figure(
-            figsize=(max(7, 4 * len(models)), 3 * len(dtypes) + 0.8), layout="constrained"
+            figsize=(max(7, 4 * len(models)), 3.2 * len(dtypes) + 1), layout="constrained"
         )
         grid = figure.subplots(len(dtypes), len(models), squeeze=False)
         for (dtype, model), rows in panels.items():
             axes = grid[dtypes.index(dtype), models.index(model)]
-            axes.set_title(f"{model}, {dtype}", fontsize=10, parse_math=False)
-            draw_panel(axes, rows, "estimated " if results.estimated else "")
+            if shown := select(rows):
+                width = int(11 * figure.get_figwidth() / len(models))
+                axes.set_title(_case_title(shown, width), fontsize=9, parse_math=False)
+                draw_panel(axes, shown, "estimated " if results.estimated else "")
         figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
-        figure.suptitle(results.label, parse_math=False)
+        _label(figure, results)
         files.append(folder / f"{name}.png")
         figure.savefig(files[-1], dpi=90)
     return files
 
 
+def _label(figure: Any, results: Results) -> None:
+    text = textwrap.fill(results.label, int(10 * figure.get_figwidth()))
+    figure.suptitle(text, fontsize=11, parse_math=False)
+
+
+def _case_title(rows: list[Row], width: int) -> str:
+    """What the rows that are drawn have in common."""
+    common = in_common(rows)
+    names = ", ".join(str(common[key]) for key in ("model", "dtype", "kernel") if key in common)
+    sizes = {key: common[key] for key in ("batch", "context", "heads") if key in common}
+    return "\n".join(textwrap.fill(line, width) for line in (names, listed(sizes)) if line)
+
+
+def _compact(rows: list[Row]) -> list[Row]:
+    compact = [row for row in rows if row.case["fragmentation"] == 1 and not row.case["shared"]]
+    return sorted(compact, key=lambda row: (row.case["batch"], row.case["context"]))
+
+
 def _fragmentation(axes: Any, rows: list[Row], estimated: str) -> None:
-    base = rows[0].case
-    rows = [
-        row
-        for row in rows
-        if all(row.case[key] == base[key] for key in ("batch", "context", "shared"))
-    ]
     spans = [row.case["fragmentation"] for row in rows]
     times = {
         rival: [row.ms[rival].median for row in rows] for rival in _COLOURS if rival in rows[0].ms
@@ -125,17 +145,21 @@ def _fragmentation(axes: Any, rows: list[Row], estimated: str) -> None:
 
 
 def _bandwidth(axes: Any, rows: list[Row], estimated: str) -> None:
-    rows = [row for row in rows if row.case["fragmentation"] == 1 and not row.case["shared"]]
     rivals = [rival for rival in _COLOURS if rival in rows[0].ms and rival != "auto"]
     width = 0.8 / len(rivals)
     for i, rival in enumerate(rivals):
         shares = [100 * row.ms["read"].median / row.ms[rival].median for row in rows]
         places = [at - 0.4 + (i + 0.5) * width for at in range(len(rows))]
         axes.bar(places, shares, width, color=_COLOURS[rival], label=rival)
-    axes.set_xticks(
-        range(len(rows)), [f"{r.case['batch']}\n{r.case['context']}" for r in rows], fontsize=8
+    marks = [
+        "*" * (row.figures.get("kv_over_caches", BEYOND_CACHES) < BEYOND_CACHES) for row in rows
+    ]
+    ticks = [f"{r.case['batch']}\n{r.case['context']}{x}" for r, x in zip(rows, marks, strict=True)]
+    axes.set_xticks(range(len(rows)), ticks, fontsize=8)
+    axes.set_xlabel(
+        "batch and context" + " (*: the read is of CPU caches)" * any(marks), fontsize=9
     )
-    axes.set(xlabel="batch and context", ylabel=f"{estimated}% of the read limit", ylim=(0, 105))
+    axes.set(ylabel=f"{estimated}% of a read's speed", ylim=(0, max(105, axes.get_ylim()[1])))
 
 
 class _Drawn(NamedTuple):

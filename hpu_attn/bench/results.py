@@ -3,7 +3,6 @@
 import json
 import os
 import platform
-import re
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, timezone
 from importlib.metadata import distributions
@@ -13,10 +12,12 @@ from typing import Annotated, Any
 import msgspec
 
 from hpu_attn import strict_json
+from hpu_attn.bench.processor import processor_name
 from hpu_attn.errors import InputError
 from hpu_attn.files import read_at_most
 
 FORMAT_VERSION = 1
+QUICK_MARK = "(quick cases: the times mean little)"  # in a label
 _MOST_KIB, _MOST_CELLS = 8192, 500_000
 _PACKAGES = ("hpu-attn", "torch", "numpy", "vllm", "transformers", "habana-torch-plugin")
 
@@ -28,6 +29,20 @@ class Timing:
     median: float
     low: float
     high: float
+
+    @property
+    def spread(self) -> float:
+        """Half the interquartile range, as a share of the median."""
+        return abs(self.high - self.low) / 2 / self.median
+
+
+@dataclass(frozen=True)
+class Verdict:
+    model: str
+    dtype: str
+    faster: str  # "gather", "contiguous" or "level"
+    setting: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -55,25 +70,17 @@ class Results:
     versions: dict[str, str]
     hardware: dict[str, Any]
     suites: dict[str, list[Row]]
+    verdicts: list[Verdict] = field(default_factory=list)  # from the sweep
 
     @classmethod
     def start(cls, label: str, estimated: bool, **hardware: Any) -> "Results":
-        installed = {d.name.lower().replace("_", "-"): d.version for d in distributions() if d.name}
-        versions = {name: installed[name] for name in _PACKAGES if name in installed}
         if not estimated:
             hardware |= {"processor": processor_name(), "cores": os.cpu_count()}
-        created = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        return cls(
-            label,
-            estimated,
-            created,
-            {"python": platform.python_version()} | versions,
-            hardware,
-            {},
-        )
+        return cls(label, estimated, now(), installed_versions(), hardware, {})
 
     def as_json(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION} | asdict(self)
+        document = {"format_version": FORMAT_VERSION} | asdict(self)
+        return {key: x for key, x in document.items() if x or key != "verdicts"}
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(self.as_json(), indent=1) + "\n")
@@ -86,6 +93,16 @@ class Results:
             raise InputError(f"Results file {path} cannot be read: {error.strerror}.") from None
         except InputError as error:
             raise InputError(f"Results file {path} cannot be read: {error}") from None
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+
+
+def installed_versions() -> dict[str, str]:
+    installed = {d.name.lower().replace("_", "-"): d.version for d in distributions() if d.name}
+    versions = {name: installed[name] for name in _PACKAGES if name in installed}
+    return {"python": platform.python_version()} | versions
 
 
 class _StoredTiming(msgspec.Struct, forbid_unknown_fields=True):
@@ -117,6 +134,7 @@ class _StoredResults(msgspec.Struct):
     versions: dict[str, str]
     hardware: dict[str, Any]
     suites: dict[str, Any]  # checked one by one, so that a message can name the suite
+    verdicts: list[Verdict] = []
 
 
 def _from_json(content: bytes) -> Results:
@@ -131,12 +149,4 @@ def _from_json(content: bytes) -> Results:
         cells += len(rows) * len({key for r in rows for key in (*r.case, *r.ms, *r.figures)})
     if cells > _MOST_CELLS:
         raise InputError(f"its tables have more than {_MOST_CELLS} cells.")
-    return Results(
-        stored.label, stored.estimated, stored.created, stored.versions, stored.hardware, suites
-    )
-
-
-def processor_name() -> str:
-    info = Path("/proc/cpuinfo")
-    found = info.exists() and re.search(r"^model name\s*: (.+)$", info.read_text(), re.MULTILINE)
-    return found[1] if found else platform.processor() or platform.machine()
+    return Results(**msgspec.structs.asdict(stored) | {"suites": suites})

@@ -17,33 +17,43 @@ from hpu_attn.vllm_plugin.launch import offline_engine
 from hpu_attn.vllm_plugin.probes.serving import TimedRun, prompt_logprobs, timed_run
 
 _Result = TypeVar("_Result")
+# Each engine's kernel and path. Only the portable kernel has two ways to read: the CPU's default,
+# the fused one, reads in place on either path. An empty flag counts as unset.
+_ENGINES = {
+    "VLLM_CONTIGUOUS_PA=false": ("portable", "false"),
+    "VLLM_CONTIGUOUS_PA=true": ("portable", "true"),
+    "default": ("", ""),
+}
 
 
 def serving(harness: Harness) -> Iterator[Row]:
-    """32 greedy requests at once, with prompts of 16 to 256 tokens and outputs of 16 to 128."""
+    """Greedy requests sent at once: by each path of the portable kernel, and by default."""
     generator, (count, longest) = random.Random(0), (4, 32) if harness.quick else (32, 256)
     stream = iter(text_tokens(harness.model, count * longest))
     prompts = [[next(stream) for _ in range(generator.randint(16, longest))] for _ in range(count)]
     lengths = [generator.randint(16, longest // 2) for _ in range(count)]
     device, baseline = harness.device.torch_device.type, None
+    case = {"model": harness.model, "requests": count}
+    case |= {"prompt_tokens": sum(map(len, prompts)), "output_tokens": sum(lengths)}
     if harness.on_cpu:
         expected, baseline = _apart(_transformers, harness.model, prompts, lengths)
-        yield Row({"engine": "transformers"}, figures={"tokens_per_s": sum(lengths) / baseline})
-    for flag in ("false", "true"):
-        with flags(VLLM_CONTIGUOUS_PA=flag):
+        speed = {"tokens_per_s": sum(lengths) / baseline}
+        yield Row({"engine": "transformers"} | case, figures=speed)
+    for engine, (kernel, path) in _ENGINES.items():
+        with flags(HPU_ATTN_KERNEL=kernel, VLLM_CONTIGUOUS_PA=path):
             run = _apart(_ours, harness.model, device, prompts, lengths)
-        figures = {"tokens_per_s": sum(lengths) / run.seconds}
+        figures = {"tokens_per_s": sum(lengths) / run.seconds, "sliced_share": run.sliced_share}
         if baseline:
             if run.outputs != expected:
                 raise WrongResultError(
-                    f"With VLLM_CONTIGUOUS_PA={flag} the tokens are not transformers'."
+                    f"The tokens of the engine {engine!r} are not transformers'."
                 )
             figures |= {"speed_up": baseline / run.seconds, "host_share": run.host_share}
         ms = {
             "first_token": summarise(run.first_token_ms),
             "inter_token": summarise(run.inter_token_ms),
         }
-        yield Row({"engine": f"VLLM_CONTIGUOUS_PA={flag}"}, ms, figures)
+        yield Row({"engine": engine, "kernel": run.kernel} | case, ms, figures)
 
 
 def perplexity(harness: Harness) -> Iterator[Row]:
@@ -58,7 +68,7 @@ def perplexity(harness: Harness) -> Iterator[Row]:
             "perplexity": values[dtype],
             "percent_above": 100 * (values[dtype] / values["bfloat16"] - 1),
         }
-        yield Row({"cache": dtype, "tokens": len(tokens)}, figures=figures)
+        yield Row({"cache": dtype, "model": harness.model, "tokens": len(tokens)}, figures=figures)
 
 
 def _apart(function: Callable[..., _Result], *arguments: Any) -> _Result:

@@ -6,8 +6,8 @@ from dataclasses import astuple, replace
 import numpy as np
 
 from hpu_attn.bench import counts, peer
+from hpu_attn.bench.cases import BLOCK_SIZE
 from hpu_attn.bench.results import Row
-from hpu_attn.bench.workload import BLOCK_SIZE
 from hpu_attn.planning.batch import Batch
 from hpu_attn.planning.buckets.design import design_buckets
 from hpu_attn.planning.buckets.limits import Limits

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from hpu_attn.bench.decode import reference, sweep
+from hpu_attn.bench.floors import floors
 from hpu_attn.bench.harness import Harness
 from hpu_attn.bench.placement import placement
 from hpu_attn.bench.planning import plan
@@ -19,6 +20,7 @@ SUITES: dict[str, Callable[[Harness], Iterator[Row]]] = {
         plan,
         memory,
         sweep,
+        floors,
         prefill,
         scaling,
         writes,

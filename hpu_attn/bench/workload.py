@@ -1,10 +1,8 @@
-"""A benchmark's case: its shape, and a cache filled to that shape."""
+"""A cache filled to a case's shape, and the rivals that read it."""
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from os import PathLike
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,101 +10,82 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from hpu_attn.attention import PagedAttention
-from hpu_attn.bench.harness import WrongResultError, flags
-from hpu_attn.cache.layout import CacheLayout
+from hpu_attn.bench.cases import Case
+from hpu_attn.bench.harness import Harness, WrongResultError, flags
+from hpu_attn.cache.layout import FP8, CacheLayout
 from hpu_attn.cache.storage import KVCache
-from hpu_attn.planning.batch import Ints
+from hpu_attn.plan import Plan
 from hpu_attn.planning.planner import Planner
 from hpu_attn.planning.step_time import KernelCosts
 from hpu_attn.reference import dense_attention
 
-# Heads, KV heads and head size on one device.
-MODELS = {"llama3-8b": (32, 8, 128), "llama3-70b-tp8": (8, 1, 128), "smollm2-135m": (9, 3, 64)}
-DTYPES = ("float32", "bfloat16")
-BLOCK_SIZE = 128
 PATH_FLAGS = {"gather": "false", "contiguous": "true", "auto": "auto"}
+_HEADS_CHECKED = 8
 
 
-@dataclass(frozen=True)
-class Case:
-    model: str = "llama3-8b"
-    dtype: str = "bfloat16"
-    batch: int = 16
-    context: int = 1024  # a multiple of the block size
-    fragmentation: float = 1.0  # the span, over the distinct blocks in use
-    shared: float = 0.0  # the share of each context that is a common prefix
-    queries: int = 1
-
-    def described(self, *omitted: str) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key not in omitted}
-
-    @property
-    def shared_blocks(self) -> int:
-        return round(self.context // BLOCK_SIZE * self.shared)
-
-    @property
-    def kv_bytes(self) -> int:
-        """Of K and V, once for each sequence."""
-        _, kv_heads, size = MODELS[self.model]
-        return 2 * self.batch * self.context * kv_heads * size * getattr(torch, self.dtype).itemsize
-
-    def tables(self) -> Ints:
-        """Blocks in random order, the last of the span among them."""
-        shared, own = self.shared_blocks, self.context // BLOCK_SIZE - self.shared_blocks
-        used = shared + self.batch * own
-        span, random = round(used * self.fragmentation), np.random.default_rng(0)
-        ids = random.permutation(np.append(random.permutation(span - 1)[: used - 1], span - 1))
-        return np.hstack(
-            [np.tile(ids[:shared], (self.batch, 1)), ids[shared:].reshape(self.batch, own)]
-        )
+def stored_dtype(case: Case) -> torch.dtype:
+    return FP8 if case.dtype == "fp8" else getattr(torch, case.dtype)
 
 
 class Workload:
     def __init__(self, case: Case, device: torch.device) -> None:
         self.case, self.tables = case, case.tables()
-        self.heads, kv_heads, size = MODELS[case.model]
-        dtype, generator = getattr(torch, case.dtype), torch.Generator().manual_seed(0)
+        _, self.heads, kv_heads, size, self._rank, *_ = case.layer
+        stored, generator = stored_dtype(case), torch.Generator().manual_seed(0)
+        dtype, block = torch.bfloat16 if stored == FP8 else stored, case.block_size
         self.cache = KVCache(
-            CacheLayout(self.tables.max() + 1, BLOCK_SIZE, kv_heads, size, dtype, device)
+            CacheLayout(case.span, block, kv_heads, size, stored, device, self._rank)
         )
         # Each sequence is another piece of one random stream, which is quicker to make.
-        stream = torch.randn(2, case.context + 16 * case.batch, kv_heads, size, generator=generator)
-        self._stream = stream.to(dtype)
+        shape = (1 if self._rank else 2, case.context + 16 * case.batch, kv_heads, size)
+        self._stream = torch.randn(shape, generator=generator).to(stored).to(dtype)
         query = torch.randn(case.batch * case.queries, self.heads, size, generator=generator)
         self.query = query.to(device, dtype)
         for i, table in enumerate(self.tables):
-            first = case.shared_blocks if i else 0
-            slots = table[first:, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)
-            key, value = self._kv(i)[:, first * BLOCK_SIZE :].to(device)
-            self.cache.write(key, value, slots.ravel())
+            own = slice(case.shared_blocks * block if i else 0, case.context)
+            slots = (table[:, None] * block + np.arange(block)).ravel()[own]
+            kv = self._kv(i)[:, own].to(device)
+            self.cache.write(kv[0], None if self._rank else kv[1], slots)
 
-    def paged(
+    def planned(
         self,
         kernel: str,
         path: str = "auto",
         profile: str | PathLike[str] | None = None,
-        sharing: bool = True,
-    ) -> tuple[Callable[[], Tensor], str]:
-        """Our attention, and the path that it takes. Without `sharing`, each reader reads anew."""
+        sharing: bool | None = None,
+        times: int = 1,
+    ) -> tuple[PagedAttention, Plan]:
+        """`sharing` forces whether common blocks are read once, and gathers.
+
+        Each sequence reads its blocks so many `times` over, which does not change the result.
+        """
         with flags(VLLM_CONTIGUOUS_PA=PATH_FLAGS[path]):
             attention = PagedAttention(
                 self.cache.layout, self.heads, kernel=kernel, profile=profile
             )
-        if not sharing:
-            attention._planner = Planner(attention._profile, False, None, KernelCosts(0, 1e9, 0))
-        batch = self.case.batch
-        plan = attention.plan(self.tables, [self.case.context] * batch, [self.case.queries] * batch)
-        return lambda: attention.run(self.query, self.cache, plan), plan.path
+        if sharing is not None:
+            costs = KernelCosts(0, 0 if sharing else 1e9, 0)
+            attention._planner = Planner(attention._profile, False, None, costs)
+        batch, lengths = self.case.batch, [times * self.case.context] * self.case.batch
+        tables = np.tile(self.tables, times)
+        return attention, attention.plan(tables, lengths, [self.case.queries] * batch)
+
+    def paged(
+        self, kernel: str, path: str = "auto", sharing: bool | None = None, times: int = 1
+    ) -> Callable[[], Tensor]:
+        """Our attention, by the plan that `planned` makes."""
+        attention, plan = self.planned(kernel, path, None, sharing, times)
+        return lambda: attention.run(self.query, self.cache, plan)
 
     @cached_property
     def dense(self) -> Tensor:
-        """[2, batch, kv_heads, context, size]"""
+        """[2, batch, kv_heads, context, size], or with 1 for 2 if it is latent."""
         sequences = [self._kv(i).transpose(1, 2) for i in range(self.case.batch)]
         return torch.stack(sequences, 1).to(self.query.device)
 
     def sdpa(self) -> Tensor:
-        """Torch's attention on dense KV, for a decode or a whole prompt."""
-        key, value = self.dense
+        """Torch's attention on dense KV of the query's dtype, for a decode or a whole prompt."""
+        key, value = self._apart(self.dense)
         if self.case.queries == 1:  # A group's heads as queries of their KV head: SDPA's best form.
             query = self.query.unflatten(1, (key.shape[1], -1))
             return scaled_dot_product_attention(query, key, value).flatten(1, 2)
@@ -116,24 +95,43 @@ class Workload:
 
     def read(self) -> Tensor:
         """One pass over as many bytes. A CPU's sum keeps up with memory only in float32."""
-        return (self.dense.view(torch.float32) if self.dense.is_cpu else self.dense).sum()
+        numbers = self.dense.flatten()
+        numbers = numbers.view(torch.float32) if numbers.is_cpu else numbers
+        return numbers[: self.case.kv_bytes // numbers.itemsize].sum()
+
+    def verified(
+        self, harness: Harness, rivals: Mapping[str, Callable[[], Tensor]]
+    ) -> dict[str, Callable[[], Tensor]]:
+        """The rivals as the device serves them, once each has passed `check`."""
+        served = {name: harness.as_served(rival) for name, rival in rivals.items()}
+        for name, rival in served.items():
+            self.check(name, rival(), slack=4 if name == "peer" else 1)  # It rounds its logits.
+        return served
 
     def check(
         self, rival: str, output: Tensor, slack: float = 1, window: int | None = None
     ) -> None:
         """Hold the last queries of the first and last sequence against the oracle."""
+        heads = torch.linspace(0, self.heads - 1, min(self.heads, _HEADS_CHECKED)).round().long()
+        kv_heads = heads // (self.heads // self.case.layer.kv_heads)
+        if self.case.dtype == "fp8" and not output.is_cpu:
+            slack *= 8  # A card also rounds the queries and the weights to FP8.
         for i in {0, self.case.batch - 1}:
             stop = (i + 1) * self.case.queries
             rows = slice(stop - min(self.case.queries, 2), stop)
-            expected = dense_attention(self.query[rows], *self._kv(i), sliding_window=window)
-            error = float((output[rows].cpu() - expected).norm() / expected.norm())
+            query, kv = self.query[rows].cpu()[:, heads], self._kv(i)[:, :, kv_heads]
+            expected = dense_attention(query, *self._apart(kv), sliding_window=window)
+            error = float((output[rows].cpu()[:, heads] - expected).norm() / expected.norm())
             if not error <= slack * max(2 * torch.finfo(self.query.dtype).eps, 1e-4):
                 raise WrongResultError(
                     f"{rival} has a relative error of {error:.2g} on {self.case}."
                 )
 
     def _kv(self, sequence: int) -> Tensor:
-        """[2, context, kv_heads, size]"""
-        shared, start = self.case.shared_blocks * BLOCK_SIZE, 16 * sequence
+        """[2, context, kv_heads, size], or with 1 for 2 if it is latent."""
+        shared, start = self.case.shared_blocks * self.case.block_size, 16 * sequence
         own = self._stream[:, start + shared : start + self.case.context]
         return torch.cat([self._stream[:, :shared], own], 1)
+
+    def _apart(self, kv: Tensor) -> tuple[Tensor, Tensor]:
+        return kv[0], kv[-1][..., : self._rank]

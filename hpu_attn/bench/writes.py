@@ -7,9 +7,9 @@ from itertools import product
 
 import torch
 
+from hpu_attn.bench.cases import BLOCK_SIZE, DTYPES
 from hpu_attn.bench.harness import Harness, WrongResultError
 from hpu_attn.bench.results import Row
-from hpu_attn.bench.workload import BLOCK_SIZE, DTYPES
 from hpu_attn.cache.layout import CacheLayout
 from hpu_attn.cache.storage import KVCache
 
@@ -30,4 +30,5 @@ def writes(harness: Harness) -> Iterator[Row]:
             if not (torch.equal(cache.key[slots], key) and torch.equal(cache.value[slots], value)):
                 raise WrongResultError(f"The {name} write of {tokens} tokens stored other values.")
         ms = replace(harness, repeats=5 * harness.repeats).race(rivals)
-        yield Row.with_ratios({"dtype": dtype, "tokens": tokens}, ms, "plain/grouped")
+        case = {"dtype": dtype, "tokens": tokens, "kv_heads": 8, "head_size": 128}
+        yield Row.with_ratios(case, ms, "plain/grouped")

@@ -10,7 +10,7 @@ from hpu_attn.planning.batch import Batch, Chunks
 from hpu_attn.planning.decode import DecodePlan, DecodeShape
 from hpu_attn.planning.entries import Entries
 from hpu_attn.planning.narrowing import FurtherGroups, by_group
-from hpu_attn.planning.step_time import KEY, WEIGHTS, KernelCosts
+from hpu_attn.planning.step_time import FUSED_SDPA, KEY, PLAIN_OPERATORS, WEIGHTS, KernelCosts
 from hpu_attn.profiles import Profile
 
 _Passes = list[tuple[Entries, DecodeShape]]
@@ -21,6 +21,18 @@ _MERGE = 4  # what the operators that merge the shared blocks' results cost, in 
 class _Option(NamedTuple):
     cost: float
     passes: _Passes
+
+
+def _shared_costs(profile: Profile, costs: KernelCosts) -> tuple[float, float]:
+    """Of a shared block, and of each query that meets it: as calibrated, or else as counted."""
+    block, query = {
+        PLAIN_OPERATORS: (profile.shared_block_cost, profile.shared_query_cost),
+        FUSED_SDPA: (profile.sdpa_shared_block_cost, profile.sdpa_shared_query_cost),
+    }.get(costs, (None, None))
+    return (
+        costs.shared_block * profile.gathered_block_cost if block is None else block,
+        costs.shared_query * profile.sliced_block_cost if query is None else query,
+    )
 
 
 class Paths:
@@ -38,6 +50,7 @@ class Paths:
         further_groups: FurtherGroups,
     ) -> None:
         self._profile, self._forced, self._costs = profile, contiguous, costs
+        self._shared_block, self._shared_query = _shared_costs(profile, costs)
         self._buckets, self._further_groups = buckets, further_groups
         self._paths = _PATHS if contiguous is None else (_PATHS[contiguous],)
         self._never_slices = bool(buckets) and not any(shape.sliced for shape in buckets)
@@ -80,8 +93,7 @@ class Paths:
         return plans, reason + "."
 
     def _shared_block_cost(self, tokens: int) -> float:
-        block = self._costs.shared_block * self._profile.gathered_block_cost
-        return block + self._costs.shared_query * tokens * self._profile.sliced_block_cost
+        return self._shared_block + self._shared_query * tokens
 
     def _options(self, batch: Batch, chunks: Chunks, in_model: bool) -> dict[str, _Option]:
         """The cheapest on each path that can run the step."""

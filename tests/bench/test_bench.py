@@ -6,20 +6,22 @@ from pathlib import Path
 import pytest
 import torch
 
-from hpu_attn.bench import calibration, decode, peer
+from hpu_attn.bench import calibration, decode, floors, peer
+from hpu_attn.bench.cases import Case, Model
 from hpu_attn.bench.crossover import crossover
 from hpu_attn.bench.harness import Harness, WrongResultError
-from hpu_attn.bench.results import Results, Timing
-from hpu_attn.bench.workload import Case, Workload
+from hpu_attn.bench.results import Results
+from hpu_attn.bench.workload import Workload
 from hpu_attn.cli.main import main
 from hpu_attn.compat import flat_pa
+from hpu_attn.device import native
 from hpu_attn.device.registry import device_for
-from hpu_attn.profiles import load_profile
 from tests.peers import model
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/results_format_1.json"
+ONE_SHAPE = ["--batch-sizes=1", "--contexts=128"]
 LIBRARY_SUITES = ["reference", "plan", "memory", "sweep", "prefill", "scaling", "writes"]
-LIBRARY_SUITES += ["prefixes", "drafts", "windows"]
+LIBRARY_SUITES += ["prefixes", "drafts", "windows", "floors"]
 
 
 def test_a_generations_script_on_the_cpu_is_labelled_saved_and_drawn(tmp_path, capsys):
@@ -33,6 +35,11 @@ def test_a_generations_script_on_the_cpu_is_labelled_saved_and_drawn(tmp_path, c
     row = results.suites["sweep"][0]
     assert set(row.ms) == {"fused", "gather", "contiguous", "auto", "sdpa", "read"}
     assert row.figures["sdpa/fused"] == row.ms["sdpa"].median / row.ms["fused"].median
+    assert "reference: model llama3-8b, batch 2, context 1024," in printed  # The full one has 16.
+    assert printed.splitlines()[-1].startswith("Use VLLM_CONTIGUOUS_PA=")
+    assert results.hardware["build"] == native.build()
+    row = results.suites["floors"][-1]
+    assert {"fused/read", "fused/arithmetic", "sdpa/fused", "fused/fp8"} <= set(row.figures)
     for name in ("fragmentation.png", "bandwidth.png", "prefixes.png"):
         assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
     assert main(["bench", "--load", str(tmp_path / "r.json")]) == 0
@@ -41,7 +48,7 @@ def test_a_generations_script_on_the_cpu_is_labelled_saved_and_drawn(tmp_path, c
 
 def test_edited_results_that_cannot_be_drawn_are_named(tmp_path, capsys):
     file = tmp_path / "r.json"
-    assert main(["bench", "--estimate", "--generation", "gaudi3", "--output", str(file)]) == 0
+    assert main(["bench", "--estimate", "--generation=gaudi3", *ONE_SHAPE, f"--output={file}"]) == 0
     file.write_text(file.read_text().replace('"fragmentation"', '"span"'))
     assert main(["bench", "--load", str(file), "--plots", str(tmp_path)]) == 2
     assert "Row 0 of the sweep suite has no 'fragmentation'" in capsys.readouterr().err
@@ -69,22 +76,6 @@ def test_a_faulty_results_file_is_named(tmp_path, old, new, message):
         Results.load(tmp_path / "r.json")
 
 
-def test_an_estimate_is_labelled_and_follows_the_profile(tmp_path, capsys):
-    assert (
-        main(
-            ["bench", "--estimate", "--generation", "gaudi3", "--output", str(tmp_path / "e.json")]
-        )
-        == 0
-    )
-    assert capsys.readouterr().out.startswith("ESTIMATE for gaudi3")
-    results = Results.load(tmp_path / "e.json")
-    compact, _, fragmented = results.suites["sweep"][:3]
-    assert results.estimated
-    assert compact.ms["contiguous"].median == pytest.approx(2**30 / 3700e6)
-    assert compact.figures["gather/contiguous"] == pytest.approx(1.3)
-    assert fragmented.ms["auto"] == fragmented.ms["gather"]
-
-
 def test_a_wrong_rival_is_not_timed():
     workload = Workload(
         Case(batch=2, context=256, shared=0.5, fragmentation=2), torch.device("cpu")
@@ -94,6 +85,28 @@ def test_a_wrong_rival_is_not_timed():
     for wrong in (workload.sdpa().flip(0), workload.sdpa() * torch.nan):
         with pytest.raises(WrongResultError, match="rival has a relative error"):
             workload.check("rival", wrong)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "fp8"])
+@pytest.mark.parametrize("layer", ["smollm2-135m", Model("latent", 4, 1, 48, 32)])
+def test_the_read_is_of_as_many_bytes_as_the_cache_holds(dtype, layer):
+    workload = Workload(Case(layer, dtype, batch=2, context=256), torch.device("cpu"))
+    workload.dense.view(torch.float32).fill_(1)
+    assert 4 * workload.read() == sum(stored[:512].nbytes for stored in workload.cache.stored)
+
+
+def test_the_floors_are_of_the_steps_own_work(monkeypatch):
+    counts, plans, planned = set(), [], Workload.planned
+    monkeypatch.setattr(native, "multiply_adds", lambda count, _: counts.add(count))
+    monkeypatch.setattr(floors, "l2_bytes", lambda: 2**19)
+    monkeypatch.setattr(floors, "last_level_bytes", lambda: 2**20)
+    monkeypatch.setattr(Workload, "planned", lambda *x: plans.append(planned(*x)) or plans[-1])
+    row = next(floors.floors(Harness(device_for("cpu"), repeats=1, quick=True)))
+    assert counts == {2 * 256 * 32 * 128 * 2}  # Each of 2 x 256 keys meets 32 heads, twice.
+    assert row.figures["kv_over_caches"] == 4
+    in_l2, plan = plans[-1]
+    assert 2 * 4 * in_l2.layout.num_blocks * in_l2.layout.block_elements <= 2**18
+    assert plan.blocks_read * in_l2.layout.block_size == 2 * 256
 
 
 def test_rivals_take_turns():
@@ -108,23 +121,7 @@ def test_the_crossover_of_a_line():
     assert crossover([1, 2, 3], [16, 16, 16], [12, 22, 32]) == pytest.approx(1.4)
 
 
-def test_calibration_finds_a_simulated_devices_tie(tmp_path, monkeypatch, capsys):
-    def simulated(harness, workload):
-        ms = {"gather": 2 + 17, "contiguous": 2 + 10 * workload.case.fragmentation}
-        return {path: Timing(time, time, time) for path, time in ms.items()}
-
-    monkeypatch.setattr(calibration, "_race", simulated)
-    assert (
-        main(["calibrate", "--quick", "--dtype", "bfloat16", "--output", str(tmp_path / "p.yaml")])
-        == 0
-    )
-    profile = load_profile(tmp_path / "p.yaml")
-    assert (profile.gathered_block_cost, profile.sliced_block_cost) == (1.7, 1)
-    assert profile.provenance["gathered_block_cost"].basis == "measured"
-    assert "on average 0.0% slower" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("changes", [{}, {"fragmentation": 2, "shared": 0.5}])
+@pytest.mark.parametrize("changes", [{}, {"fragmentation": 2, "shared": 0.5}, {"block_size": 48}])
 def test_the_peer_is_given_metadata_that_describes_the_case(changes):
     workload = Workload(Case(dtype="float32", batch=3, context=256, **changes), torch.device("cpu"))
     torch.testing.assert_close(peer.host_decode(flat_pa, workload)(), workload.sdpa())

@@ -1,15 +1,12 @@
 import json
 import sys
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 
 import pytest
 
 from hpu_attn.cli.commands import buckets, generate
 from hpu_attn.cli.main import main
 from hpu_attn.vllm_plugin import versions
-
-PROFILE = Path(__file__).parents[1] / "fixtures/profile_format_1.yaml"
 
 
 @pytest.mark.parametrize(
@@ -30,6 +27,17 @@ PROFILE = Path(__file__).parents[1] / "fixtures/profile_format_1.yaml"
         ({}, ["bench", "--generation", "gaudi3"], "for gaudi3, but the device here is the CPU"),
         ({}, ["bench", "--estimate"], "needs --generation"),
         ({}, ["bench", "--load", "absent.json"], "absent.json"),
+        ({}, ["bench", "--batch-sizes", "8,0"], "'8,0' must list sizes"),
+        ({}, ["bench", "--contexts", "4,096"], "'4,096' must list sizes"),
+        ({}, ["bench", "--contexts", "8k"], "'8k' must be a whole number"),
+        ({}, ["bench", "plan", "--contexts", "8"], "--contexts is for the sweep suite"),
+        ({}, ["bench", "--tp", "3"], "3 cannot divide the 32/8 heads of llama3-8b"),
+        ({}, ["bench", "--model", "/absent/model"], "'/absent/model' is not one of"),
+        ({}, ["bench", "--batch-sizes=1024", "--contexts=32768"], "GiB are free"),
+        ({}, ["bench", "--batch-sizes=9999", "--contexts=99999"], "more than the limit"),
+        ({}, ["bench", "--estimate", "--generation=gaudi1", "--kv-cache-dtype=fp8"], "lacks"),
+        ({}, ["bench", "--compare", "absent.json", "b.json"], "absent.json"),
+        ({}, ["bench", "--drift", "5"], "--drift is for --compare"),
         ({}, ["calibrate", "--output", "."], "is a folder"),
     ],
 )
@@ -93,13 +101,3 @@ def test_buckets_says_when_no_such_sequence_fits(monkeypatch, capsys, length, fi
     err = capsys.readouterr().err
     assert (f"No sequence of {length} tokens fits in 100 blocks of 128" in err) != fits
     assert "Did you mean VLLM_CONTIGUOUS_PA?" in err
-
-
-def test_an_estimate_follows_the_users_profile(tmp_path, monkeypatch, capsys):
-    text = PROFILE.read_text().replace("value: 1.3", "value: 1.75").replace("gaudi3", "mine")
-    (tmp_path / "mine.yaml").write_text(text)
-    monkeypatch.setenv("HPU_ATTN_PROFILE", str(tmp_path / "mine.yaml"))
-    assert main(["bench", "--generation=gaudi3", "--estimate", f"--output={tmp_path}/e.json"]) == 0
-    assert capsys.readouterr().out.startswith("ESTIMATE for mine from")
-    compact = json.loads((tmp_path / "e.json").read_text())["suites"]["sweep"][0]
-    assert compact["figures"]["gather/contiguous"] == pytest.approx(1.75)

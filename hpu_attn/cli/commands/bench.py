@@ -1,19 +1,24 @@
-"""Measure this device: each path and kernel beside its rivals, as ratios from one run."""
+"""Gather or contiguous, for your model? Also each kernel beside its rivals, in one run."""
 
 import argparse
 import sys
+from dataclasses import replace
 from pathlib import Path
 
-from hpu_attn.bench.results import Results
-from hpu_attn.bench.table import heading, table
-from hpu_attn.cli import arguments, measuring
+from hpu_attn.bench.compare import comparison
+from hpu_attn.bench.question import check_memory, sweep_cases
+from hpu_attn.bench.results import QUICK_MARK, Results
+from hpu_attn.bench.table import conclusion, heading, suite_table
+from hpu_attn.bench.verdict import verdicts
+from hpu_attn.cli import arguments, measuring, question
 from hpu_attn.errors import InputError, advice_on_name
 from hpu_attn.profiles import SHIPPED, load_profile
 from hpu_attn.settings import Settings
 
 _DEFAULT_SUITES = ("reference", "plan", "memory", "sweep")
-_OTHER_SUITES = ("prefill", "scaling", "writes", "prefixes", "drafts", "windows")
+_OTHER_SUITES = ("floors", "prefill", "scaling", "writes", "prefixes", "drafts", "windows")
 _VLLM_SUITES = ("placement", "serving", "perplexity")
+_DRIFT_PERCENT = 15
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,15 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "suites",
         nargs="*",
         metavar="SUITE",
-        help=f"default: {' '.join(_DEFAULT_SUITES)}. Also {', '.join(_OTHER_SUITES)}; "
+        help=f"default: {' '.join(_DEFAULT_SUITES)}, or for your model, sweep. "
+        f"Also {', '.join(_OTHER_SUITES)}; "
         f"and with vLLM, {', '.join(_VLLM_SUITES)}. serving is the end-to-end mode",
     )
     measuring.add_arguments(parser)
     parser.add_argument(
         "--generation", choices=SHIPPED, help="refuse any other device, unless --device is cpu"
-    )
-    parser.add_argument(
-        "--model", default=arguments.DEFAULT_MODEL, help="for serving and perplexity"
     )
     parser.add_argument("--output", type=Path, metavar="FILE", help="save the results as JSON")
     parser.add_argument(
@@ -39,27 +42,60 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     instead.add_argument(
         "--estimate",
         action="store_true",
-        help="measure nothing: predict the sweep from HPU_ATTN_PROFILE, or else for --generation",
+        help="measure nothing: predict the sweep from the cost meter and HPU_ATTN_PROFILE, "
+        "or else the profile of --generation",
     )
     instead.add_argument(
         "--load", type=Path, metavar="FILE", help="measure nothing: show saved results"
     )
+    instead.add_argument(
+        "--compare",
+        type=Path,
+        nargs=2,
+        metavar=("OLD", "NEW"),
+        help="measure nothing: say what changed between two saved results, beyond the noise",
+    )
+    parser.add_argument(
+        "--drift",
+        type=_percent,
+        metavar="PERCENT",
+        help=f"for --compare: how much times move between runs; default: {_DRIFT_PERCENT}",
+    )
+    question.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     _check(args)
+    if args.compare:
+        drift = _DRIFT_PERCENT if args.drift is None else args.drift
+        print(comparison(Results.load(args.compare[0]), Results.load(args.compare[1]), drift / 100))
+        return
     if args.load or args.estimate:
-        results = Results.load(args.load) if args.load else _estimated(args.generation)
-        print(heading(results), *(table(*suite) for suite in results.suites.items()), sep="\n")
+        results = Results.load(args.load) if args.load else _estimated(args)
+        tables = (suite_table(*suite) for suite in results.suites.items())
+        print(heading(results), *tables, sep="\n", flush=True)
     else:
         results = _measured(args)
     if args.output:
         results.save(args.output)
-    if args.plots:
-        from hpu_attn.bench.plots import draw
+    try:
+        if args.plots:
+            from hpu_attn.bench.plots import draw
 
-        args.plots.mkdir(parents=True, exist_ok=True)
-        print("Drew", *draw(results, args.plots), file=sys.stderr)
+            args.plots.mkdir(parents=True, exist_ok=True)
+            print("Drew", *draw(results, args.plots), file=sys.stderr)
+    finally:  # The verdict comes last, whatever becomes of the plots.
+        if results.verdicts:
+            print(conclusion(results))
+
+
+def _percent(text: str) -> float:
+    try:
+        if 0 <= (percent := float(text.removesuffix("%"))) <= 100:
+            return percent
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} must be a number from 0 to 100")
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -67,8 +103,17 @@ def _check(args: argparse.Namespace) -> None:
     for suite in args.suites:
         if suite not in known:
             raise InputError(f"Suite {suite!r} is not known. {advice_on_name(suite, known)}")
-    if args.suites and (args.load or args.estimate):
-        raise InputError(f"Suite {args.suites[0]!r} cannot run with --load or --estimate.")
+    if args.suites and (args.load or args.estimate or args.compare):
+        raise InputError(
+            f"Suite {args.suites[0]!r} cannot run with --load, --estimate or --compare."
+        )
+    if args.compare and (args.output or args.plots):
+        raise InputError("--compare only prints, so it takes neither --output nor --plots.")
+    if args.drift is not None and not args.compare:
+        raise InputError("--drift is for --compare.")
+    without_sweep = args.load or args.compare or (args.suites and "sweep" not in args.suites)
+    if without_sweep and (flags := question.sweep_flags(args)):
+        raise InputError(f"{flags[0]} is for the sweep suite, which would not run.")
     if args.plots:
         from hpu_attn.bench.plots import check_matplotlib
 
@@ -83,18 +128,26 @@ def _check(args: argparse.Namespace) -> None:
         measuring.prepare_output(args.output)
 
 
-def _estimated(generation: str | None) -> Results:
-    own = Settings.from_env().profile
-    if not (source := own or generation):
+def _estimated(args: argparse.Namespace) -> Results:
+    settings = Settings.from_env()
+    if not (source := settings.profile or args.generation):
         raise InputError("--estimate needs --generation, for example gaudi3, or HPU_ATTN_PROFILE.")
     profile = load_profile(source)
+    asked = question.question_of(args, profile)
 
     from hpu_attn.bench.estimate import estimate
 
-    model = f"the cost model of HPU_ATTN_PROFILE={own}" if own else "its profile's cost model"
-    label = f"ESTIMATE for {profile.name} from {model}; nothing was measured"
-    results = Results.start(label, estimated=True, profile=profile.name)
-    results.suites["sweep"] = list(estimate(profile))
+    origin = f"HPU_ATTN_PROFILE={source}" if settings.profile else "its profile"
+    results = Results.start(
+        f"ESTIMATE for {profile.name} from the cost meter and {origin}; nothing was measured",
+        estimated=True,
+        profile=profile.name,
+        bandwidth_gb_s=profile.bandwidth_gb_s,
+        gathered_over_sliced=round(profile.gathered_block_cost / profile.sliced_block_cost, 3),
+        gathered_basis=profile.provenance["gathered_block_cost"].basis,
+    )
+    results.suites["sweep"] = list(estimate(profile, settings, asked))
+    results.verdicts.extend(verdicts(results.suites["sweep"]))
     return results
 
 
@@ -107,29 +160,32 @@ def _measured(args: argparse.Namespace) -> Results:
             f"This benchmark is for {expected}, but the device here is the CPU. "
             "Add --device cpu for a reduced sweep, or --estimate for a prediction."
         )
-    harness = measuring.open_harness(args, args.model)
+    harness = measuring.open_harness(args, args.model or arguments.DEFAULT_MODEL)
     if expected not in (None, found := harness.device.runtime.profile_name()):
         raise InputError(f"This benchmark is for {expected}, but the device here is {found}.")
 
-    import torch
-
     from hpu_attn.bench.suites import SUITES
+    from hpu_attn.device import native
     from hpu_attn.device.registry import profile_for
 
+    profile = profile_for(harness.device, Settings.from_env())
+    suites = args.suites or (("sweep",) if question.is_asked(args) else _DEFAULT_SUITES)
+    if "floors" in suites and "fused" not in harness.kernels:
+        cause = native.MISSING if harness.on_cpu else f"the device here is {found}"
+        raise InputError(f"The floors suite is for the CPU's fused kernel, but {cause}.")
+    if "sweep" in suites and (asked := question.question_of(args, profile)):
+        harness, free = replace(harness, question=asked), harness.device.memory.state().free
+        check_memory(sweep_cases(harness.on_cpu, harness.quick, asked), free)
     label = "Measured on the CPU, not on a Gaudi" if harness.on_cpu else f"Measured on {found}"
-    results = Results.start(
-        label + (" (quick cases: the times mean little)" if args.quick else ""),
-        estimated=False,
-        device=found,
-        profile=profile_for(harness.device, Settings.from_env()).name,
-        threads=torch.get_num_threads(),
-    )
+    label += f" {QUICK_MARK}" * args.quick
+    results = Results.start(label, estimated=False, profile=profile.name, **harness.hardware())
     print(heading(results), flush=True)
-    suites = args.suites or _DEFAULT_SUITES
     for number, name in enumerate(suites, 1):
         print(f"[{number}/{len(suites)}] {name}: {SUITES[name].__doc__}", file=sys.stderr)
         results.suites[name] = list(SUITES[name](harness))
-        print(table(name, results.suites[name]), flush=True)
+        if name == "sweep":
+            results.verdicts[:] = verdicts(results.suites[name])
+        print(suite_table(name, results.suites[name]), flush=True)
         if args.output:  # What is done survives an interruption.
             results.save(args.output)
     return results

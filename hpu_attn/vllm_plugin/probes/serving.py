@@ -13,6 +13,8 @@ class TimedRun(NamedTuple):
     first_token_ms: list[float]
     inter_token_ms: list[float]
     host_share: float  # of the decode steps' time: all that our runner does but run the model
+    kernel: str
+    sliced_share: float  # of the blocks that decodes read: those that the plans did not gather
 
 
 def timed_run(engine: Engine, prompts: list[list[int]], lengths: list[int]) -> TimedRun:
@@ -32,14 +34,16 @@ def timed_run(engine: Engine, prompts: list[list[int]], lengths: list[int]) -> T
             arrivals[int(result.request_id)].append(1000 * (time.perf_counter() - started))
         if decode_start is None and all(arrivals):
             decode_start = time.perf_counter(), engine.reports()[0]["host_seconds"]
-    ended, host = time.perf_counter(), engine.reports()[0]["host_seconds"]
+    ended, report = time.perf_counter(), engine.reports()[0]
     assert decode_start is not None
     return TimedRun(
         outputs,
         ended - started,
         [own[0] for own in arrivals],
         [after - before for own in arrivals for before, after in pairwise(own)],
-        (host - decode_start[1]) / (ended - decode_start[0]),
+        (report["host_seconds"] - decode_start[1]) / (ended - decode_start[0]),
+        report["kernel"],
+        report["counters"]["blocks_sliced"] / report["counters"]["blocks_read"],
     )
 
 
