@@ -1,7 +1,7 @@
 """The model's forward pass as a program over static buffers, which is what a graph holds."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,9 @@ from hpu_attn.planning.batch import Ints
 from hpu_attn.planning.narrowing import narrowed
 from hpu_attn.planning.planner import PartPlan
 from hpu_attn.planning.step_time import Shape
+
+# Every pass asks again, for one of a few buckets. Exact shapes are countless, hence the bound.
+_narrowed = lru_cache(maxsize=4096)(narrowed)
 
 
 class Tokens(NamedTuple):
@@ -74,7 +77,7 @@ class Forward:
         """For each cache group after the first."""
         (first, *others), size = self._groups, self._layout.block_size
         return [
-            [narrowed(x, y.window, size, y.table == first.table) for x in shapes] for y in others
+            [_narrowed(x, y.window, size, y.table == first.table) for x in shapes] for y in others
         ]
 
     def inputs(
