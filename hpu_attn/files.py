@@ -1,5 +1,6 @@
 """Limits on the size and nesting of a user's file. A message continues "File x: ..."."""
 
+import codecs
 import os
 from collections.abc import Callable, Iterable
 from itertools import chain, islice
@@ -20,6 +21,12 @@ def read_at_most(path: str | os.PathLike[str], most_kib: int) -> bytes:
     if len(content) > most_kib * 1024:
         raise InputError(f"it is larger than the limit of {most_kib} KiB.")
     return content
+
+
+def text_of(content: bytes) -> str:
+    """UTF-8, or UTF-16 with a byte-order mark. A byte that is neither becomes U+FFFD."""
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
 
 
 def check_tree(root: _Node, children: Callable[[_Node], Iterable[_Node]], most_values: int) -> None:

@@ -129,6 +129,7 @@ class Settings:
     cpu_build: str | None = _flag(
         "HPU_ATTN_CPU_BUILD", _one_of("baseline", "avx2", "avx512", "avx512_bf16", "auto")
     )
+    record_steps: str | None = _flag("HPU_ATTN_RECORD_STEPS", TEXT)
 
     @classmethod
     def from_env(cls, environ: Mapping[str, str] = os.environ) -> "Settings":

@@ -5,11 +5,11 @@ import argparse
 from hpu_attn.cli.arguments import positive
 from hpu_attn.planning.buckets.limits import Limits
 
-_NAMES = ("max_num_seqs", "max_model_len", "max_num_batched_tokens", "num_blocks")
+NAMES = ("max_num_seqs", "max_model_len", "max_num_batched_tokens", "num_blocks")
 
 
 def add_arguments(parser: argparse.ArgumentParser, defaults: Limits) -> None:
-    for name in _NAMES:
+    for name in NAMES:
         flag, default = f"--{name.replace('_', '-')}", getattr(defaults, name)
         parser.add_argument(flag, type=positive, default=default, help=f"default: {default}")
 

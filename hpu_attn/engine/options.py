@@ -42,9 +42,12 @@ class Options:
         if cache_dtype == FP8:
             fp8_max(profile)
         graphs = not enforce_eager and settings.captures(device.graphs.by_default)
-        # Only a slice pays for holes, and the fused kernel skips them even then.
+        bucketing = settings.pads(graphs, device.graphs.by_default)
+        # Only a slice pays for holes, and the fused kernel skips them even then. But a file's
+        # buckets are sized for a short span.
+        holes_cost = kernel == "portable" or (bucketing and settings.bucket_file is not None)
         slices = profile.prefers_contiguous if settings.contiguous is None else settings.contiguous
-        remaps = slices and kernel == "portable" if settings.defrag is None else settings.defrag
+        remaps = slices and holes_cost if settings.defrag is None else settings.defrag
         return cls(
             device,
             settings,
@@ -53,7 +56,7 @@ class Options:
             arithmetic_for(device, settings.precision(model_type)),
             cache_dtype,
             graphs,
-            settings.pads(graphs, device.graphs.by_default),
+            bucketing,
             remaps,
             prefix_caching,
         )

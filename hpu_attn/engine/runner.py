@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from hpu_attn.graphs.eager import Eager
 from hpu_attn.graphs.graph_set import GraphSet
 from hpu_attn.planning.batch import Batch, Ints
 from hpu_attn.planning.buckets.design import design_buckets
+from hpu_attn.planning.buckets.fitting.recording import Recorder
 from hpu_attn.planning.buckets.limits import Limits
 from hpu_attn.planning.planner import PartPlan, Planner, StepPlan
 from hpu_attn.planning.windows import following
@@ -70,9 +72,10 @@ class Runner:
         spans, sampler_sizes = [], []
         if self.buckets:
             self._graphs = GraphSet(device, settings, options.graphs, self._ranks.agree)
-            plain = [shape for shape in self.buckets.decode if not shape.shared]
-            spans = sorted({shape.sliced for shape in plain if not shape.gathered})
-            count = len(plain) // _DECODE_GRAPHS_PER_SAMPLER_SIZE
+            spans = sorted({shape.sliced for shape in self.buckets.decode if not shape.gathered})
+            count = (
+                sum(not x.shared for x in self.buckets.decode) // _DECODE_GRAPHS_PER_SAMPLER_SIZE
+            )
             sampler_sizes = _padded_sizes(limits.decode_tokens, 4)[-max(count, 1) :]
         allocated = replace(limits, num_blocks=allocated_blocks or limits.num_blocks)
         self.caches = Caches(model.layers, options, allocated, tables, spans)
@@ -102,6 +105,9 @@ class Runner:
         self._transfer_sizes = (
             _padded_sizes(limits.max_num_batched_tokens, 2) if self.buckets else []
         )
+        self._recorder = None
+        if settings.record_steps and self._ranks.is_first and not allocated_blocks:
+            self._recorder = Recorder(settings.record_steps, limits, groups[0].window)
         self._scheduled: Scheduled | None = None
         self._last_decode: tuple[StepPlan, Tokens] | None = None  # while the next may follow it
         self.proposed_drafts: dict[str, list[int]] = {}
@@ -158,6 +164,9 @@ class Runner:
             for parts in [[part] for part in plan.parts] if self.buckets else [plan.parts]:
                 self._run_pass(parts, batches, tokens, slots)
             self._ranks.send(self.passes.results, size)
+            if self._recorder:  # Last, while the device is busy.
+                batch = partial(self._requests.batch, self._scheduled, self.caches.groups[0], None)
+                self._recorder.record(_decoding(self._scheduled), batch)
 
     def sample(self, grammar: Grammar | None = None) -> Callable[[], StepOutput]:
         """Returns what waits for the step's output. The next step may start before it is called."""
@@ -210,8 +219,7 @@ class Runner:
         step = scheduled.step
         physical = self.caches.physical if self._options.remaps_blocks else None
         batches = [self._requests.batch(scheduled, x, physical) for x in self.caches.groups]
-        decoding = step.counts == 1 + scheduled.draft_counts
-        plan = self._planner.plan(batches[0], decoding, batches[1:])
+        plan = self._planner.plan(batches[0], _decoding(scheduled), batches[1:])
         positions, slots = batches[0].positions_and_slots()
         cells = self.table.cells_at(scheduled.rows.repeat(step.counts), positions)
         return plan, Tokens(cells, positions, slots, np.arange(len(cells))), batches
@@ -242,6 +250,11 @@ class Runner:
         started = time.perf_counter() - self._graphs.program_seconds
         yield
         self._seconds += time.perf_counter() - self._graphs.program_seconds - started
+
+
+def _decoding(scheduled: Scheduled) -> np.ndarray:
+    """Marks the requests that compute one token and their drafts."""
+    return np.equal(scheduled.step.counts, 1 + scheduled.draft_counts)
 
 
 def _padded_sizes(most: int, factor: int) -> list[int]:

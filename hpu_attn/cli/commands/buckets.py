@@ -1,4 +1,4 @@
-"""Show the buckets for an engine's limits, without a model or a card."""
+"""Show the buckets for an engine's limits, or fit them to its traffic. It needs no model."""
 
 import argparse
 import json
@@ -6,21 +6,34 @@ import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
+from shlex import quote
 from typing import Any
 
 from hpu_attn.cli import limits as limit_arguments
+from hpu_attn.cli import traffic as traffic_arguments
 from hpu_attn.cli.arguments import positive
-from hpu_attn.planning.buckets.design import design_buckets
+from hpu_attn.cli.measuring import prepare_output
+from hpu_attn.errors import InputError
+from hpu_attn.planning.buckets.design import as_listed, design_buckets
+from hpu_attn.planning.buckets.fitting.fit import fit_buckets
+from hpu_attn.planning.buckets.fitting.recording import read_recording
+from hpu_attn.planning.buckets.fitting.replay import replay
+from hpu_attn.planning.buckets.fitting.samples import Traffic
 from hpu_attn.planning.buckets.limits import Limits
 from hpu_attn.planning.buckets.padding import decode_padding, prompt_padding
 from hpu_attn.planning.decode import DecodeShape
+from hpu_attn.planning.planner import Buckets
 from hpu_attn.planning.step_time import Shape, blocks_of
-from hpu_attn.profiles import load_profile
+from hpu_attn.profiles import Profile, load_profile
 from hpu_attn.settings import Settings
+
+_DEFAULT_LIMITS = Limits(128, 8192, 8192, 4096, 128)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    limit_arguments.add_arguments(parser, Limits(128, 8192, 8192, 4096, 128))
+    limit_arguments.add_arguments(parser, _DEFAULT_LIMITS)
+    parser.set_defaults(**dict.fromkeys(limit_arguments.NAMES))  # A recording has its own.
     parser.add_argument("--block-size", type=positive, help="default: the profile's")
     parser.add_argument("--num-speculative-tokens", type=positive, default=0)
     parser.add_argument("--no-prefix-caching", action="store_true")
@@ -32,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--profile", help="default: HPU_ATTN_PROFILE, or else gaudi3")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    traffic_arguments.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -42,13 +56,61 @@ def run(args: argparse.Namespace) -> None:
         prompt_graphs=args.prompt_graphs or settings.prompt_graphs,
     )
     profile = load_profile(args.profile or settings.profile or "gaudi3")
-    limits = Limits(
-        *limit_arguments.sizes(args),
-        args.block_size or profile.block_size,
-        tokens_per_decode=1 + args.num_speculative_tokens,
-        shared_blocks=not args.no_prefix_caching,
+    limits, traffic = _limits_and_traffic(args, profile)
+    # What a server warms up if no flag but those of the path is set.
+    usual = partial(design_buckets, limits, Settings(contiguous=settings.contiguous), profile)
+    if traffic and args.output:
+        prepare_output(args.output)
+        budgets = (
+            settings.decode_graphs or len(usual().decode),
+            settings.prompt_graphs or len(usual().prompt),
+        )
+        listed = fit_buckets(traffic, limits, settings, profile, *budgets)
+        args.output.write_text(listed.text())
+        buckets = as_listed(limits, settings, profile, listed)
+    else:
+        buckets = design_buckets(limits, settings, profile)
+    result = _summary(buckets, limits, profile)
+    texts = [_as_text(result)]
+    if traffic:
+        sets = {"default": usual()} | ({"these": buckets} if buckets != usual() else {})
+        costs = {name: replay(traffic, x, limits, settings, profile) for name, x in sets.items()}
+        result["traffic"] = {
+            name: {phase: cost._asdict() for phase, cost in own.items()}
+            for name, own in costs.items()
+        }
+        texts.append(traffic_arguments.as_text(costs))
+    if args.output:
+        texts.append(f"To serve with these, set VLLM_BUCKETING_FROM_FILE={quote(str(args.output))}")
+    if settings.bucketing is False:
+        print("VLLM_ENABLE_BUCKETING is false, so an engine would not use these.", file=sys.stderr)
+    for notice in (*limit_arguments.notices(limits), *settings.notices()):
+        print(notice, file=sys.stderr)
+    print(json.dumps(result, indent=2) if args.json else "\n\n".join(texts))
+
+
+def _limits_and_traffic(
+    args: argparse.Namespace, profile: Profile
+) -> tuple[Limits, Traffic | None]:
+    """An argument outranks the recorded server's limit, and that the default."""
+    description, traffic = traffic_arguments.description_of(args), None
+    limits = replace(_DEFAULT_LIMITS, block_size=profile.block_size)
+    if args.recording:
+        limits, traffic = read_recording(str(args.recording))
+        if args.output and args.output.exists() and args.output.samefile(args.recording):
+            raise InputError(f"--output {args.output} would overwrite the recording.")
+    names = (*limit_arguments.NAMES, "block_size")
+    limits = replace(
+        limits,
+        **{name: getattr(args, name) for name in names if getattr(args, name)},
+        shared_blocks=limits.shared_blocks and not args.no_prefix_caching,
     )
-    buckets = design_buckets(limits, settings, profile)
+    if args.num_speculative_tokens:
+        limits = replace(limits, tokens_per_decode=1 + args.num_speculative_tokens)
+    return limits, description.traffic(limits) if description else traffic
+
+
+def _summary(buckets: Buckets, limits: Limits, profile: Profile) -> dict[str, Any]:
     kinds: dict[str, Sequence[Shape]] = {}
     padding = {}
     for path in ("contiguous", "gather"):
@@ -58,7 +120,7 @@ def run(args: argparse.Namespace) -> None:
             kinds[path], padding[path] = shapes, decode_padding(limits, pure, path != "gather")
     kinds["prompt"], padding["prompt"] = buckets.prompt, prompt_padding(limits, buckets.prompt)
     graphs = len(buckets.decode) + len(buckets.prompt)
-    result = {
+    return {
         "profile": profile.name,
         "limits": asdict(limits),
         "decode_graphs": len(buckets.decode),
@@ -73,11 +135,6 @@ def run(args: argparse.Namespace) -> None:
             for kind, shapes in kinds.items()
         },
     }
-    if settings.bucketing is False:
-        print("VLLM_ENABLE_BUCKETING is false, so an engine would not use these.", file=sys.stderr)
-    for notice in (*limit_arguments.notices(limits), *settings.notices()):
-        print(notice, file=sys.stderr)
-    print(json.dumps(result, indent=2) if args.json else _as_text(result))
 
 
 def _described(shape: Shape, block_size: int) -> dict[str, int]:
@@ -104,7 +161,8 @@ def _as_text(result: dict[str, Any]) -> str:
     lines.append(
         f"\n{result['decode_graphs']} decode and {result['prompt_graphs']} prompt graphs. a+b is a "
         "sliced and b gathered blocks; s marks shared ones, which are read once for all rows.\n"
-        "Times are modelled, for a model like Llama 3 8B.\n"
+        "Each kind's figures are over steps of every size. Times are modelled, for a model like "
+        "Llama 3 8B.\n"
         f"Estimated warm-up: {result['estimated_warm_up_seconds'] / 60:.1f} minutes, from the "
         f"{result['profile']} profile's seconds_per_graph."
     )

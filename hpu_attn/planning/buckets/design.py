@@ -1,5 +1,6 @@
 """Decides the set of buckets, from the limits, the profile and the user's flags."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import product
 
@@ -8,15 +9,15 @@ from hpu_attn.planning.buckets import for_decode, for_prompts, for_sharing
 from hpu_attn.planning.buckets.file import read_bucket_file
 from hpu_attn.planning.buckets.for_decode import GATHER, HEAVY_SHARING, LIGHT_SHARING, SLICE, Family
 from hpu_attn.planning.buckets.limits import Limits
+from hpu_attn.planning.buckets.listed import Listed, decode_within
 from hpu_attn.planning.buckets.ranges import check_count, is_spaced_by_hand, ladder
 from hpu_attn.planning.decode import DecodeShape
-from hpu_attn.planning.narrowing import by_group
 from hpu_attn.planning.planner import Buckets
-from hpu_attn.planning.step_time import Shape, time_of
+from hpu_attn.planning.step_time import Shape
 from hpu_attn.profiles import Profile
 from hpu_attn.settings import Settings
 
-_Listed = list[tuple[int, int, int]]  # vllm-gaudi's (batch, query, blocks)
+_Sizes = list[tuple[int, int, int]]  # vllm-gaudi's (batch, query, blocks)
 _LEAST_BUDGET_FOR_LIGHT_SHARING = 20
 _LEAST_BUDGET_TO_DIVIDE = 10
 _USUAL_QUERIES = 4  # a token and three drafts
@@ -24,15 +25,59 @@ _USUAL_QUERIES = 4  # a token and three drafts
 
 def design_buckets(limits: Limits, settings: Settings, profile: Profile) -> Buckets:
     listed = read_bucket_file(settings.bucket_file) if settings.bucket_file else []
+    if isinstance(listed, Listed):
+        return as_listed(limits, settings, profile, listed)
     decode = _decode(limits, settings, profile, [size for size in listed if size[1] == 1])
     prompt = _prompt(limits, settings, profile, [size for size in listed if size[1] > 1])
     by_hand = any(is_spaced_by_hand(settings, phase) for phase in ("DECODE", "PROMPT"))
     if limits.undeclared_drafts and not (listed or by_hand or settings.decode_graphs):
         decode |= _for_undeclared_drafts(limits, settings, profile)
+    return _cheapest_first(limits, decode, prompt)
 
+
+def as_listed(limits: Limits, settings: Settings, profile: Profile, listed: Listed) -> Buckets:
+    """These very shapes, cut down to the limits, and those that it takes to cover every step."""
+    widths = [shape.queries for shape in listed.decode]
+    covering = covering_decodes(limits, settings, profile, [*widths, limits.tokens_per_decode])
+    if mismatch := _mismatch(limits, listed, {shape.path for shape in covering}):
+        raise InputError(
+            f"Bucket file {settings.bucket_file} {mismatch}. Fit it again for this engine's flags."
+        )
+    decode = {*covering, *(decode_within(limits, shape) for shape in listed.decode)}
+    prompt = {*for_prompts.completed(limits, listed.prompt)}
+    _check_budget("DECODE", settings.decode_graphs, len(decode), True)
+    _check_budget("PROMPT", settings.prompt_graphs, len(prompt), True)
+    return _cheapest_first(limits, decode, prompt)
+
+
+def covering_decodes(
+    limits: Limits, settings: Settings, profile: Profile, widths: Iterable[int]
+) -> list[DecodeShape]:
+    """The largest bucket of each path that may run, for rows of each of these many queries."""
+    largest = [(limits.decode_tokens, limits.num_blocks)]
+    families = _families(limits, settings.contiguous, profile)
+    shapes = (
+        for_decode.fitted(limits, family, largest)[0]
+        for queries in sorted(set(widths))
+        for family in _of_width(families, queries)
+    )
+    return [*dict.fromkeys(shapes)]
+
+
+def _mismatch(limits: Limits, listed: Listed, paths: set[str]) -> str | None:
+    if listed.block_size != limits.block_size:
+        return f"is for blocks of {listed.block_size} tokens, not of {limits.block_size}"
+    for shape in listed.decode:
+        if shape.path not in paths:
+            return f"has {shape.path} buckets, which VLLM_CONTIGUOUS_PA or the profile rules out"
+        if shape.queries > limits.tokens_per_decode:
+            return f"is for {shape.queries - 1} drafts, not for {limits.tokens_per_decode - 1}"
+    return None
+
+
+def _cheapest_first(limits: Limits, decode: set[DecodeShape], prompt: set[Shape]) -> Buckets:
     def cost(shape: Shape) -> tuple[float, str]:
-        groups = by_group(shape, further, size)
-        return sum(share * time_of(own, size) for own, share in groups), str(shape)
+        return limits.time_of(shape), str(shape)
 
     size, further = limits.block_size, limits.further_groups
     return Buckets(sorted(decode, key=cost), sorted(prompt, key=cost), size, further)
@@ -48,7 +93,7 @@ def _families(limits: Limits, contiguous: bool | None, profile: Profile) -> list
 
 
 def _decode(
-    limits: Limits, settings: Settings, profile: Profile, listed: _Listed
+    limits: Limits, settings: Settings, profile: Profile, listed: _Sizes
 ) -> set[DecodeShape]:
     families = _families(limits, settings.contiguous, profile)
     sizes = [(batch, blocks) for batch, _, blocks in listed]
@@ -102,7 +147,7 @@ def _unshared(limits: Limits, families: list[Family], budget: int) -> set[Decode
     return {x for share in budgets.items() for x in for_decode.cheapest(limits, *share)}
 
 
-def _prompt(limits: Limits, settings: Settings, profile: Profile, sizes: _Listed) -> set[Shape]:
+def _prompt(limits: Limits, settings: Settings, profile: Profile, sizes: _Sizes) -> set[Shape]:
     if not sizes and is_spaced_by_hand(settings, "PROMPT"):
         sizes = _prompt_grid(limits, settings)
     if sizes:
@@ -137,7 +182,7 @@ def _decode_grid(limits: Limits, settings: Settings) -> for_decode.Sizes:
     return list(product(tokens, blocks))
 
 
-def _prompt_grid(limits: Limits, settings: Settings) -> _Listed:
+def _prompt_grid(limits: Limits, settings: Settings) -> _Sizes:
     size, longest = limits.block_size, limits.longest_chunk
     context = limits.blocks_per_sequence - 1
     axes = (

@@ -1,14 +1,17 @@
-"""vllm-gaudi's bucket file: one `(batch, query, blocks)` a line. It is parsed, never evaluated."""
+"""Reads a bucket file: ours, or vllm-gaudi's with one `(batch, query, blocks)` a line.
+
+Those lines are parsed, never evaluated.
+"""
 
 import ast
-import codecs
 import math
 import re
 from collections.abc import Sequence
 from itertools import product
 
 from hpu_attn.errors import InputError
-from hpu_attn.files import read_at_most
+from hpu_attn.files import read_at_most, text_of
+from hpu_attn.planning.buckets.listed import Listed
 from hpu_attn.planning.buckets.ranges import MOST_BUCKETS, check_count
 
 _MOST_KIB = 1024
@@ -24,18 +27,18 @@ _FAULTS = (
 )
 
 
-def read_bucket_file(path: str) -> list[tuple[int, int, int]]:
+def read_bucket_file(path: str) -> list[tuple[int, int, int]] | Listed:
     try:
-        content = read_at_most(path, _MOST_KIB)
+        # A comment may be in any encoding; a bad byte elsewhere fails its line.
+        text = text_of(read_at_most(path, _MOST_KIB))
+        if text.lstrip().startswith("{"):
+            return Listed.parse(text.encode())
     except OSError as error:
         raise InputError(
             f"VLLM_BUCKETING_FROM_FILE={path!r} cannot be read: {error.strerror}."
         ) from None
     except InputError as error:
         raise InputError(f"Bucket file {path}: {error}") from None
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # A comment may be in any encoding; a bad byte elsewhere fails its line.
-    text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
     buckets: list[tuple[int, int, int]] = []
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         if not (spec := " ".join(line.partition("#")[0].split())):

@@ -11,25 +11,30 @@ import numpy as np
 
 from hpu_attn.planning.batch import Ints
 from hpu_attn.planning.buckets.limits import Limits
+from hpu_attn.planning.buckets.listed import prompt_within
 from hpu_attn.planning.buckets.optimiser import UNSERVED, choose, sizes_up_to
 from hpu_attn.planning.decode import DecodeShape
 from hpu_attn.planning.packing import BOUNDED_FROM, MOST_WASTE, PromptBuckets
 from hpu_attn.planning.prefill import LARGEST_TILE, PrefillShape
 from hpu_attn.planning.step_time import Shape, needed_pairs, prefill_time
 
-_MOST_FLAT_PAIRS = 2**21  # of a decode with several queries to a row: its logits are held whole
+MOST_FLAT_PAIRS = 2**21  # of a decode with several queries to a row: its logits are held whole
 
 
 def fitted(limits: Limits, sizes: Iterable[tuple[int, int, int]]) -> list[Shape]:
     """vllm-gaudi's (batch, query, context blocks), and one for the longest context if none is."""
-    shapes, longest = [], limits.longest_sequence - 1
-    for rows, queries, blocks in sizes:
-        queries = min(queries, limits.longest_chunk)
-        rows = min(rows, limits.max_num_seqs, -(-limits.max_num_batched_tokens // queries))
-        shapes.append(PrefillShape(rows, queries, min(blocks * limits.block_size, longest)))
-    if max(shape.context for shape in shapes) < longest:
-        shapes.append(PrefillShape(1, max(shape.queries for shape in shapes), longest))
-    return list(shapes)
+    size = limits.block_size
+    return completed(limits, (PrefillShape(rows, n, blocks * size) for rows, n, blocks in sizes))
+
+
+def completed(limits: Limits, shapes: Iterable[Shape]) -> list[Shape]:
+    """Cut the shapes down to the limits, and add one for the longest context if none is."""
+    kept, longest = [prompt_within(limits, shape) for shape in shapes], limits.longest_sequence - 1
+    dense = [shape for shape in kept if isinstance(shape, PrefillShape)]
+    if all(shape.context < longest for shape in dense):
+        queries = max((shape.queries for shape in dense), default=limits.longest_chunk)
+        kept.append(PrefillShape(1, queries, longest))
+    return kept
 
 
 @lru_cache
@@ -38,7 +43,7 @@ def cheapest(limits: Limits, budget: int) -> list[Shape]:
     candidates = PromptBuckets(list(dict.fromkeys(_candidates(limits))), limits.block_size)
     table = np.array(list(_steps(limits)))
     count, queries, context = table[:, :3].astype(np.int64).T
-    time, pairs = _served_by_one(candidates, count, queries, context)
+    time, pairs = served_by_one(candidates, count, queries, context)
     needed = count * needed_pairs(queries, context)
     slowdown = time / prefill_time(count * queries, count * (context + queries), needed)[:, None]
     waste = np.where((count * queries >= BOUNDED_FROM)[:, None], pairs / needed[:, None], 1)
@@ -50,7 +55,7 @@ def cheapest(limits: Limits, budget: int) -> list[Shape]:
     return [candidates.shapes[i] for i in choose(losses, budget)]
 
 
-def _served_by_one(
+def served_by_one(
     candidates: PromptBuckets, count: Ints, queries: Ints, context: Ints
 ) -> tuple[np.ndarray, np.ndarray]:
     """[steps, candidates]: the time and the pairs of each step in each candidate.
@@ -83,7 +88,7 @@ def _candidates(limits: Limits) -> Iterator[Shape]:
             yield PrefillShape(1, queries, context)
     for queries in (2, 4, 8, 16, 32):
         for rows in (8, 32, 64):
-            top = min(limits.decode_blocks(rows), _MOST_FLAT_PAIRS // (queries * size))
+            top = min(limits.decode_blocks(rows), MOST_FLAT_PAIRS // (queries * size))
             if top and 128 <= rows * queries <= min(most, 1024):
                 for blocks in sizes_up_to(top, 1, rows).tolist():
                     yield DecodeShape(rows, 0, blocks, queries)

@@ -15,7 +15,7 @@ from hpu_attn.planning.buckets.traffic import sharing_steps
 from hpu_attn.planning.decode import DecodeShape
 from hpu_attn.planning.step_time import WEIGHTS, needed_pairs, prefill_time, shared_time
 
-_MOST_PAIRS = 2**25  # of a query and a shared key: their mask is held whole
+MOST_PAIRS = 2**25  # of a query and a shared key: their mask is held whole
 
 
 @lru_cache
@@ -66,7 +66,7 @@ def _grid(steps: Ints, per_doubling: tuple[int, ...], pairs_each: int) -> Ints:
         for top, n in zip(steps.max(1), per_doubling, strict=True)
     ]
     sizes = np.reshape(np.meshgrid(*axes), (3, -1))
-    return sizes[:, sizes[0] * sizes[2] * pairs_each <= _MOST_PAIRS]
+    return sizes[:, sizes[0] * sizes[2] * pairs_each <= MOST_PAIRS]
 
 
 def _cheapest(

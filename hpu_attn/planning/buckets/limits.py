@@ -4,7 +4,8 @@ from dataclasses import dataclass, fields, replace
 
 from hpu_attn.errors import positive_int
 from hpu_attn.planning.batch import ceil_div
-from hpu_attn.planning.narrowing import FurtherGroups
+from hpu_attn.planning.narrowing import FurtherGroups, by_group
+from hpu_attn.planning.step_time import Shape, time_of
 
 
 @dataclass(frozen=True)
@@ -49,3 +50,8 @@ class Limits:
     @property
     def longest_chunk(self) -> int:
         return min(self.max_num_batched_tokens, self.longest_sequence)
+
+    def time_of(self, shape: Shape) -> float:
+        """The modelled time of a pass, in which each cache group has its own shape."""
+        groups = by_group(shape, self.further_groups, self.block_size)
+        return sum(share * time_of(own, self.block_size) for own, share in groups)

@@ -1,0 +1,90 @@
+"""A server's traffic as arguments of `buckets`, and the table of what buckets cost it."""
+
+import argparse
+import os
+from collections.abc import Mapping
+from dataclasses import MISSING, fields
+from pathlib import Path
+
+from hpu_attn.cli.arguments import positive
+from hpu_attn.errors import InputError
+from hpu_attn.planning.buckets.fitting.description import Description, Range
+from hpu_attn.planning.buckets.fitting.replay import Cost
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "traffic", "Give a recording, or describe it. RANGE is a number, or two as in 200-3000."
+    )
+    group.add_argument("--recording", type=_path, metavar="FILE", help="from HPU_ATTN_RECORD_STEPS")
+    for flag, meaning in {
+        "--concurrency": "requests that run at once",
+        "--prompt-len": "tokens of a prompt, after its prefix",
+        "--output-len": "tokens that a request generates",
+    }.items():
+        group.add_argument(flag, type=_range, metavar="RANGE", help=meaning)
+    group.add_argument(
+        "--prefix-len",
+        type=lambda text: Range(0, 0) if text == "0" else _range(text),
+        metavar="RANGE",
+        help="tokens that prompts have in common; default: 0",
+    )
+    group.add_argument(
+        "--prefixes", type=positive, metavar="N", help="how many different ones; default: 1"
+    )
+    group.add_argument(
+        "--output",
+        type=_path,
+        metavar="FILE",
+        help="fit buckets to the traffic, and write them to this file",
+    )
+
+
+def description_of(args: argparse.Namespace) -> Description | None:
+    given = {x.name: getattr(args, x.name) for x in fields(Description) if getattr(args, x.name)}
+    if given and args.recording:
+        raise InputError(f"Give either --recording or {_flag(next(iter(given)))}, not both.")
+    if args.recording or not (given or args.output):
+        return None
+    needed = [x.name for x in fields(Description) if x.default is MISSING]
+    needed += ["prefix_len"] * ("prefixes" in given)
+    if missing := [_flag(name) for name in needed if name not in given]:
+        raise InputError(f"Without --recording, describing the traffic takes {', '.join(missing)}.")
+    return Description(**given)
+
+
+def as_text(costs: Mapping[str, Mapping[str, Cost]]) -> str:
+    """`costs` is by set of buckets and by phase. Times are relative to those of the first set."""
+    first = next(iter(costs.values()))
+    lines = [
+        f"{'On this traffic':16}{'graphs':>8}{'passes a step':>15}{'padding tokens':>16}"
+        f"{'blocks read / needed':>22}{'modelled time':>15}"
+    ]
+    for phase in first:
+        for name, cost in ((name, own[phase]) for name, own in costs.items()):
+            lines.append(
+                f"{phase + ', ' + name:16}{cost.graphs:8}{cost.passes / cost.steps:15.2f}"
+                f"{cost.padded_tokens / cost.tokens - 1:16.1%}"
+                f"{cost.blocks_read / cost.blocks:22.2f}{cost.time / first[phase].time:15.2f}"
+            )
+    return "\n".join(lines)
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
+def _range(text: str) -> Range:
+    try:
+        low, high = map(positive, text.split("-") if "-" in text else [text] * 2)
+        if low <= high:
+            return Range(low, high)
+    except (argparse.ArgumentTypeError, ValueError):
+        pass
+    raise argparse.ArgumentTypeError(
+        f"{text!r} must be a whole number from 1 up, or two with the lower first, as in 200-3000"
+    )

@@ -1,0 +1,1 @@
+"""Buckets fitted to a server's traffic, which is recorded or described."""

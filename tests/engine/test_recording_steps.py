@@ -1,0 +1,59 @@
+"""A runner records its steps, and serves with the buckets that are fitted to them."""
+
+import json
+from unittest.mock import patch
+
+import pytest
+
+from hpu_attn.cli.main import main
+from hpu_attn.engine.model import Ranks
+from hpu_attn.planning.buckets.fitting import fit
+from hpu_attn.planning.buckets.fitting.recording import read_recording
+from tests.engine.tiny import (
+    FULL_LAYERS,
+    LAYERS,
+    Scheduler,
+    assert_greedy,
+    new_runner,
+    random_requests,
+)
+
+PADDED = {"VLLM_ENABLE_BUCKETING": "true", "HPU_ATTN_PROFILE": "gaudi3"}
+FEW = {"HPU_ATTN_DECODE_GRAPHS": "3", "HPU_ATTN_PROMPT_GRAPHS": "2"}
+
+
+@pytest.mark.parametrize("layers", [LAYERS, FULL_LAYERS], ids=["planned", "steady"])
+def test_a_recording_holds_every_token_and_its_buckets_serve_other_requests(
+    tmp_path, capsys, layers
+):
+    steps, buckets = str(tmp_path / "steps"), str(tmp_path / "buckets")
+    runner, _ = new_runner(PADDED | FEW | {"HPU_ATTN_RECORD_STEPS": steps}, layers=layers)
+    Scheduler(runner).run(random_requests(0))
+    counters, (_, traffic) = runner.report()["counters"], read_recording(steps)
+    assert sum(x.queries.sum() for x in (*traffic.decode, *traffic.prompt)) == counters["tokens"]
+    assert sum((x.contexts // 4 + 1).sum() for x in traffic.decode) == counters["blocks_in_use"]
+
+    budgets = ["--decode-graphs=4", "--prompt-graphs=2"]
+    with patch.multiple(fit, _NEARBY_STEPS=20, _ANY_STEPS=20):
+        assert main(["buckets", "--recording", steps, "--output", buckets, "--json", *budgets]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["limits"]["num_blocks"] == 20
+    warmed = {"HPU_ATTN_GRAPHS": "true", "VLLM_FULL_WARMUP": "true"}
+    flags = PADDED | (warmed if layers is FULL_LAYERS else {})
+    runner, model = new_runner(flags | {"VLLM_BUCKETING_FROM_FILE": buckets}, layers=layers)
+    Scheduler(runner).run(random_requests(0))  # The same steps again, as the command foretold them.
+    counters, costs = runner.report()["counters"], result["traffic"]["these"].values()
+    assert counters["forward_passes"] == sum(cost["passes"] for cost in costs)
+    Scheduler(runner, seed=1).run(requests := random_requests(1))
+    for request in requests:
+        assert_greedy(model, request)
+    assert (len(runner.buckets.decode), len(runner.buckets.prompt)) == (4, 2)
+
+
+def test_only_the_first_rank_records(tmp_path):
+    class Second(Ranks):
+        is_first = False
+
+    runner, _ = new_runner({"HPU_ATTN_RECORD_STEPS": str(tmp_path / "steps")}, ranks=Second())
+    Scheduler(runner).run(random_requests(0, count=1))
+    assert not list(tmp_path.iterdir())
