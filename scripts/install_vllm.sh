@@ -1,9 +1,16 @@
 #!/usr/bin/env bash
 # Installs official vLLM, without its GPU kernels, beside the torch that PYTHON already has.
-# Usage: scripts/install_vllm.sh PYTHON [VERSION]
+# Usage: scripts/install_vllm.sh PYTHON [VERSION]. docs/serving.md lists the tested versions.
 set -euo pipefail
 python=$(command -v "${1:?Give the python to install into.}")
 version=${2:-0.27.1}
+case $version in
+# These set no upper bound themselves, and cannot read how 5.15 describes Gemma 4's layers.
+0.26.* | 0.27.*) transformers="transformers<5.15" ;;
+# vLLM's own range holds: from 5.16.1 to 5.25 for 0.35.
+[0-9]*.[0-9]*.[0-9]*) transformers=transformers ;;
+*) echo "Give a version of vLLM in full, such as 0.35.0, not '$version'." >&2 && exit 2 ;;
+esac
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
@@ -17,6 +24,4 @@ install "setuptools>=77.0.3,<81" setuptools-scm setuptools-rust wheel packaging 
 PATH="$(dirname "$python"):/usr/bin:/bin" VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$version \
     "$python" -m pip wheel --quiet --no-build-isolation --no-deps --no-binary vllm \
     --wheel-dir "$work" "vllm==$version"
-# vLLM sets no upper bound itself. From 5.15, transformers describes Gemma 4's layers in a way that
-# vLLM 0.26 and 0.27 cannot read.
-install "$work"/vllm-*.whl "transformers<5.15"
+install "$work"/vllm-*.whl "$transformers"

@@ -31,7 +31,7 @@ FAMILIES = {
         | {"hidden_size_per_layer_input": 0},
     ),
     "GLM-4": ("glm4", _HEAD),
-    "GPT-J": ("gptj", {"rotary_dim": 8}),
+    "GPT-J": ("gptj", _FULL_HEADS | {"rotary_dim": 8}),
     "GPT-NeoX": ("gpt_neox", _FULL_HEADS),
     "GPTBigCode": ("gpt_bigcode", {"num_key_value_heads": 1}),
     "Granite": ("granite", _GRANITE | {"logits_scaling": 2.0}),

@@ -104,7 +104,8 @@ def _grammar_rows(scheduled: Scheduled, firsts: Ints, grammar: Grammar) -> tuple
     order = {id: i for i, id in enumerate(scheduled.step.ids)}
     constrained = np.array([order[id] for id in grammar.ids], np.int64)
     counts = scheduled.sample_counts[constrained]
-    masks = ranges(starts_of(1 + scheduled.draft_counts[constrained]), counts)
+    own = 1 + scheduled.draft_counts[constrained]
+    masks = ranges(starts_of(np.full_like(own, grammar.stride) if grammar.stride else own), counts)
     return ranges(firsts[constrained], counts), grammar.bitmask[masks]
 
 

@@ -49,6 +49,7 @@ class Grammar(NamedTuple):
 
     ids: Sequence[str]
     bitmask: NDArray[np.int32]
+    stride: int | None = None  # If set, each one's rows are padded to so many.
 
 
 class TokenLogprobs(NamedTuple):

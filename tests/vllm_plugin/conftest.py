@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
@@ -41,6 +42,14 @@ def tiny_model(tmp_path_factory):
         return folders[key]
 
     return folder
+
+
+@pytest.fixture
+def our_log(caplog, monkeypatch):
+    """`caplog` for our own lines. vLLM resets the handlers of its logger, which is their parent."""
+    monkeypatch.setattr(logging.getLogger("hpu_attn"), "handlers", [caplog.handler])
+    monkeypatch.setattr(logging.getLogger("hpu_attn"), "propagate", False)
+    return caplog
 
 
 def _leave_no_process_group(failure, *_):

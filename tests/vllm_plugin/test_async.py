@@ -1,9 +1,8 @@
 """Asynchronous scheduling gives the synchronous run's tokens, whatever befalls a request."""
 
-import logging
-
 import pytest
 
+from hpu_attn.vllm_plugin.versions import since
 from tests.engines import vllm_metric
 from tests.models import SMOLLM2, random_prompts
 from tests.pool.pooled import pool
@@ -77,11 +76,17 @@ def test_the_pool_changes_no_token(engine, model, expected, tmp_path):
             assert running.pool_counters()["hit_blocks" if saved_before else "saved_bytes"] > 0
 
 
-def test_pipeline_parallelism_turns_it_off_and_says_so_once(tiny_model, caplog, monkeypatch):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"pipeline_parallel_size": 2, "async_scheduling": True},
+        {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+    ],
+)
+def test_pipeline_stages_and_drafts_turn_it_off_and_say_so_once(tiny_model, our_log, options):
     from vllm import EngineArgs
 
-    monkeypatch.setattr(logging.getLogger("hpu_attn"), "propagate", True)
-    options = {"pipeline_parallel_size": 2, "async_scheduling": True, "skip_tokenizer_init": True}
-    config = EngineArgs(tiny_model(), **options).create_engine_config()
+    config = EngineArgs(tiny_model(), skip_tokenizer_init=True, **options).create_engine_config()
     assert not config.scheduler_config.async_scheduling
-    assert len({id(x) for x in caplog.records if "scheduling is turned off" in x.message}) == 1
+    is_ours_to_say = since("0.35") or "speculative_config" not in options
+    assert len({id(x) for x in our_log.records if "is turned off" in x.message}) == is_ours_to_say

@@ -160,7 +160,7 @@ def changed(part, **changes):
         (Format(CT).described() | {"transform_config": {"config_groups": {}}}, "transforms"),
         (Format(CT).described() | {"sparsity_config": {"targets": ["Linear"]}}, "sparsity"),
         (Format("fp8").described() | {"fmt": "e5m2"}, "fmt e5m2"),
-        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        ({"quant_method": "torchao"}, "torchao"),
     ],
 )
 def test_other_quantizations_are_refused_by_name(engine, tiny_model, tmp_path, described, named):

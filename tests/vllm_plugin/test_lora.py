@@ -191,7 +191,7 @@ def test_the_pool_tells_quantizations_apart(model, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "arguments", "message"),
     [
-        ("gpt2", {}, "GPT2LMHeadModel cannot be served.*LoRA"),
+        ("gpt2", {}, "GPT2LMHeadModel cannot be served.*LoRA|LoRA is not supported for GPT2"),
         ("llama", {"lora_dtype": "bfloat16"}, "--lora-dtype"),
     ],
 )

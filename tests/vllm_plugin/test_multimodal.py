@@ -3,6 +3,7 @@
 import pytest
 
 from hpu_attn.errors import InputError
+from hpu_attn.vllm_plugin.versions import since
 from tests.engines import check_greedy, check_prompt_logprobs, vllm_metric
 from tests.models import random_prompts
 from tests.multimodal import (
@@ -71,9 +72,14 @@ def test_ministral_alone_gets_its_scales_too(engine, tiny_model):
 def test_an_image_is_a_mistake_of_the_client_and_the_engine_goes_on(engine, tmp_path):
     from PIL import Image
     from vllm import SamplingParams
-    from vllm.entrypoints.chat_utils import parse_chat_messages
-    from vllm.entrypoints.serve.utils.error_response import create_error_response
     from vllm.inputs import mm_input
+
+    if since("0.35"):
+        from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+        from vllm.renderers.chat_utils.chat_message import parse_chat_messages
+    else:
+        from vllm.entrypoints.chat_utils import parse_chat_messages
+        from vllm.entrypoints.serve.utils.error_response import create_error_response
 
     model, image = save_multimodal_model(tmp_path, "Gemma 3"), Image.new("RGB", (28, 28))
     chat = [{"role": "user", "content": [{"type": "image_pil", "image_pil": image}]}]

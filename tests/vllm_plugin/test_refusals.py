@@ -2,15 +2,17 @@
 
 import logging
 import sys
-from contextlib import closing
+from contextlib import closing, nullcontext
 from unittest.mock import patch
 
 import pytest
 import torch
 
 from hpu_attn.errors import InputError
-from tests.engines import GRAPHS_ON_DEMAND
+from hpu_attn.vllm_plugin.versions import since
+from tests.engines import GRAPHS_ON_DEMAND, check_greedy
 from tests.families import FAMILIES
+from tests.models import random_prompts
 from tests.pool.pooled import pool
 
 
@@ -34,7 +36,7 @@ def save_config(folder, kind, architecture, **changes):
         ("whisper", "WhisperForConditionalGeneration", "multimodal"),
         ("gemma3", "Gemma3ForConditionalGeneration", "multimodal"),  # It imports torchvision.
         ("bert", "BertModel", "encoder"),
-        ("mamba", "MambaForCausalLM", "state-space"),
+        ("mamba2", "Mamba2ForCausalLM", "state-space"),
     ],
 )
 def test_a_missing_kind_of_model(tmp_path, kind, architecture, message):
@@ -54,10 +56,12 @@ def test_a_model_whose_code_needs_a_missing_package(tmp_path, monkeypatch):
         configure(save_config(tmp_path, "llama", "NeedyForCausalLM"))
 
 
-def test_sizes_by_layer_as_later_releases_of_transformers_give_them(tmp_path):
-    by_layer = {"per_layer_config": {1: {"head_dim": 64}}}
-    with pytest.raises(InputError, match=rf"{tmp_path} .*Install 'transformers<5\.15'"):
-        configure(save_config(tmp_path, "llama", "LlamaForCausalLM", **by_layer))
+def test_sizes_by_layer_in_a_family_whose_code_has_one_size(engine, tiny_model):
+    model = tiny_model()
+    by_layer = {"hf_overrides": {"per_layer_config": {1: {"head_dim": 64}}}}
+    message = r"^LlamaForCausalLM .*head_dim" if since("0.35") else r"Install 'transformers<5\.15'"
+    with pytest.raises(InputError, match=message), engine(model, **by_layer):
+        pass
 
 
 @pytest.mark.parametrize(
@@ -121,17 +125,23 @@ def test_layers_that_share_a_cache(engine, tiny_model):
 
 def test_graphs_of_a_rope_that_reads_positions_on_the_host(engine, tiny_model):
     model = tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0})
+    longer = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}  # Within its own length, 0.35 makes it static.
     with (
         pytest.raises(InputError, match=r"^LlamaForCausalLM .*dynamic RoPE.*--enforce-eager"),
-        engine(model, GRAPHS_ON_DEMAND, model_impl="transformers"),
+        engine(model, GRAPHS_ON_DEMAND | longer, model_impl="transformers", max_model_len=300),
     ):
         pass
 
 
-def test_a_yarn_scale_that_vllm_would_ignore(tiny_model):
-    rope = {"rope_type": "yarn", "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0}
-    with pytest.raises(InputError, match=r"^LlamaForCausalLM .*mscale.*impl transformers"):
-        configure(tiny_model(rope_parameters=rope))
+def test_a_yarn_scale_is_refused_where_vllm_would_ignore_it(engine, tiny_model):
+    rope = {"rope_type": "yarn", "factor": 4.0, "mscale": 2.0, "mscale_all_dim": 1.0}
+    model = tiny_model(rope_parameters=rope | {"original_max_position_embeddings": 64})
+    served = nullcontext() if since("0.35") else None
+    with (
+        served or pytest.raises(InputError, match=r"^LlamaForCausalLM .*mscale.*impl transformers"),
+        engine(model) as running,
+    ):
+        check_greedy(running, model, random_prompts([30]))
 
 
 def test_a_scaling_of_logits_that_vllm_would_ignore(engine, tiny_model):
@@ -142,14 +152,23 @@ def test_a_scaling_of_logits_that_vllm_would_ignore(engine, tiny_model):
         pass
 
 
-def test_a_pool_that_would_take_different_ranks_for_copies(engine, tiny_model, tmp_path):
+def test_a_pool_never_takes_different_ranks_for_copies(engine, tiny_model, tmp_path):
     kind, changes = FAMILIES["Gemma 4"]
-    heads = {"num_key_value_heads": 1, "num_global_key_value_heads": 2}
+    model = tiny_model(
+        kind, **changes | {"num_key_value_heads": 1, "num_global_key_value_heads": 2}
+    )
+    arguments = pool(tmp_path / "pool") | {"tensor_parallel_size": 2}
+    if since("0.35"):  # Its configuration names the most heads that any layer has.
+        with engine(model, enable_prefix_caching=False, **arguments) as running:
+            for _ in range(2):
+                check_greedy(running, model, random_prompts([30]))
+            assert running.pool_counters()["hit_blocks"] > 0
+        return
     with (
         closing(logging.FileHandler(tmp_path / "log")) as workers_log,
         patch.object(logging.getLogger("vllm"), "handlers", [workers_log]),
         pytest.raises(RuntimeError, match="initialization failed"),
-        engine(tiny_model(kind, **changes | heads), tensor_parallel_size=2, **pool(tmp_path)),
+        engine(model, **arguments),
     ):
         pass
     assert "Gemma4ForCausalLM has up to 2 KV heads" in (tmp_path / "log").read_text()

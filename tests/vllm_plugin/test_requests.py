@@ -8,6 +8,7 @@ from itertools import count
 import pytest
 
 from hpu_attn.errors import InputError
+from hpu_attn.vllm_plugin.versions import since
 from tests.engines import check_greedy, vllm_metric
 from tests.faulty_model import EOS, POISON, save_faulty_model
 from tests.models import VOCABULARY, assert_greedy
@@ -81,8 +82,12 @@ def test_a_fault_ends_its_request_alone_and_says_why(
     other, failing = add(running, [7, 8, 9], ignore_eos=True), add(running, prompt, **options)
     results = finish(running)
     failed = results[failing][0]
-    assert (failed.finish_reason, failed.text[: len(output)]) == ("error", output)
-    assert cause in failed.stop_reason
+    assert failed.text[: len(output)] == output
+    if since("0.35") and options.get("ignore_eos"):  # vLLM goes on without the grammar.
+        assert failed.finish_reason == "length"
+    else:
+        assert failed.finish_reason == "error"
+        assert cause in failed.stop_reason
     assert options.get("ignore_eos") or len(failed.token_ids) == len(output)
     assert_greedy(model, [[7, 8, 9]], [results[other][0].token_ids], 8)
 
@@ -110,6 +115,16 @@ def test_no_draft_escapes_a_grammar(running):
     result = finish(running)[id][0]
     assert (result.text, result.finish_reason) == ("!abc", "stop")
     assert vllm_metric(running, "vllm:prefix_cache_hits") == hits + 16
+
+
+def test_requests_with_unequal_counts_of_drafts_each_get_their_own_grammar(running):
+    wanted = ["defg" * 3, "abc" * 4, "zyxw" * 3]
+    ids = [
+        add(running, prompt, regex=regex, max_tokens=20)
+        for prompt, regex in zip(([5], [A, B, C] * 3, [6]), wanted, strict=True)
+    ]
+    results = finish(running)
+    assert [results[id][0].text for id in ids] == wanted
 
 
 NUMBERS = [0, 1, -1, 2, 0.5, 1e-4, 1e-30, 1e-300, 3e38, 1e300, math.inf, -math.inf, math.nan]
@@ -210,7 +225,11 @@ def test_the_scheduler_refuses_what_the_front_end_has_not_seen(running, model):
     for _ in range(2):  # Each piece fits the model, but both do not.
         core.add(core.request(session, piece, resumable=True, max_tokens=1))
         [(tokens, output)] = core.answers()
-    assert "A prompt of 140 tokens" in output.stop_reason
+    if since("0.35"):  # vLLM drops the piece, and the session stays.
+        assert (tokens, str(output.finish_reason)) == ([], "length")
+        core.client.abort_requests([session])
+    else:
+        assert "A prompt of 140 tokens" in output.stop_reason
     check_greedy(running, model, [[7, 8, 9]])
 
 

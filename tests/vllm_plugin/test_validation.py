@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 
+from hpu_attn.vllm_plugin.versions import since
 from tests.models import SMOLLM2, VOCABULARY
 
 LAST = VOCABULARY - 1
@@ -56,6 +57,10 @@ def test_an_id_outside_the_models_vocabulary_is_refused_by_name(submit, field, t
 
 
 def test_a_stop_id_of_another_model_is_harmless_without_min_tokens(submit):
+    if since("0.35"):  # vLLM itself then refuses it.
+        with refused(r"\[999\] in stop_token_ids"):
+            submit(False, stop_token_ids=[999])
+        return
     assert 999 in submit(False, stop_token_ids=[999]).sampling_params.stop_token_ids
     for id in (-1, 2**70):
         with refused(f"Token id {id} in stop_token_ids"):
@@ -87,16 +92,36 @@ def test_prompt_logprobs_cannot_come_from_the_prefix_cache(submit):
 def test_each_engine_of_a_process_has_its_own_vocabulary(submit):
     submit(False)
     submit(False, [300], model={"vocab_size": 512})
-    with refused("Token id 300 in prompt"):
+    with refused("Token id 300 (in prompt|is out of vocabulary)"):
         submit(False, [300])
 
 
-def test_a_thinking_budget_is_the_clients_error():
+# Our sampler reads the first of these, and vLLM's front end or scheduler serves the others.
+SERVED = """temperature top_k top_p min_p presence_penalty frequency_penalty repetition_penalty seed
+logit_bias allowed_token_ids bad_words min_tokens stop_token_ids logprobs logprob_token_ids
+prompt_logprobs n stop ignore_eos max_tokens flat_logprobs detokenize skip_special_tokens
+spaces_between_special_tokens include_stop_str_in_output output_kind skip_clone stream_interval
+output_text_buffer_length structured_outputs extra_args skip_reading_prefix_cache
+repetition_detection routed_experts_prompt_start"""
+REFUSED = {
+    "thinking_token_budget": 5,
+    "watermarking": True,
+    "prompt_logprob_token_ids": [[5]],
+    "prompt_logprob_start": 1,
+    "trace_decode_token_ids": [5],
+}
+
+
+def test_each_sampling_parameter_of_this_release_is_served_or_refused_by_name():
     from vllm import SamplingParams
     from vllm.platforms import current_platform
 
-    with refused("does not support thinking_token_budget"):
-        current_platform.validate_request({}, SamplingParams(thinking_token_budget=5))
+    names = {name for name in SamplingParams.__struct_fields__ if not name.startswith("_")}
+    others = names - set(SERVED.split())
+    assert others == (REFUSED.keys() if since("0.35") else {"thinking_token_budget"})
+    for name in others:
+        with refused(f"does not support {name}"):
+            current_platform.validate_request({}, SamplingParams(**{name: REFUSED[name]}))
 
 
 @pytest.mark.parametrize(
@@ -109,7 +134,7 @@ def test_a_thinking_budget_is_the_clients_error():
         ({"prompt": [5.5]}, "wrong type.*float"),
         ({"request": {"priority": -(2**70)}}, f"priority={-(2**70)}"),
         ({"min_tokens": 255, "max_tokens": 300}, "min_tokens=255.*max_model_len=256"),
-        ({"min_tokens": 255, "max_tokens": None}, "min_tokens=255.*max_model_len=256"),
+        ({"min_tokens": 255, "max_tokens": None}, "min_tokens.*255"),
         ({"prompt_logprobs": 1, "request": {"resumable": True}}, "streaming input"),
     ],
 )

@@ -80,10 +80,12 @@ class Fp8ExpertsMethod(UnquantizedExperts):
         scales = take_scales(layer, f"{name}_{self._scheme.scale_name}", layer.layer_name)
         experts = [
             self._scheme.served(matrix, None if scales is None else scales[n], self._parts[name])
-            for n, matrix in enumerate(loaded)
+            for n, matrix in enumerate(loaded[:1] if loaded.is_meta else loaded)
         ]
         values = torch.stack([expert.values for expert in experts])
         scales = torch.stack([expert.scale for expert in experts])
+        if loaded.is_meta:  # Only the shapes count, and the first expert has given them.
+            values, scales = (x.new_empty(len(loaded), *x.shape[1:]) for x in (values, scales))
         set_parameters(layer, **{f"{name}_weight": values, f"{name}_weight_scale": scales})
         # Other ranks' experts may still follow in the checkpoint. The loader passes over them.
         getattr(layer, f"{name}_weight").weight_loader = layer.weight_loader

@@ -24,6 +24,7 @@ from hpu_attn.vllm_plugin.layers.fp8_experts import Fp8ExpertsMethod
 from hpu_attn.vllm_plugin.layers.fp8_linears import Fp8Linears
 from hpu_attn.vllm_plugin.layers.fp8_scheme import Scheme
 from hpu_attn.vllm_plugin.translation.config import options_of
+from hpu_attn.vllm_plugin.versions.models import convert_to_fp8_by
 
 _KV_SCALE = re.compile(r"\.self_attn\.(?:mla_attn\.)*attn\.([qkv]_(?:scale|zero_point))$")
 
@@ -87,6 +88,7 @@ class CompressedTensorsFormat(_LatentScales, CompressedTensorsConfig):
 def register_formats() -> None:
     register_quantization_config("fp8")(Fp8Format)
     register_quantization_config("compressed-tensors")(CompressedTensorsFormat)
+    convert_to_fp8_by(Fp8Format)
 
 
 def _unquantized(layer: Any) -> Any:

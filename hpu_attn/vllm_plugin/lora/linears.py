@@ -1,6 +1,6 @@
 """Adds LoRA to a model's linear layers, over whatever method they multiply by."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from hpu_attn.ops.lora import LowRank
 from hpu_attn.vllm_plugin.layers.trial import TRIAL_TOKENS
 from hpu_attn.vllm_plugin.lora.files import Factors, read_adapter
 from hpu_attn.vllm_plugin.lora.registry import Outcome
+from hpu_attn.vllm_plugin.versions.models import names_in
 
 # Not their subclasses, which may divide their weights among the ranks in another way.
 _LINEARS = (
@@ -58,10 +59,7 @@ class AdaptedModel:
     ) -> None:
         lora, packed = config.lora_config, get_packed_modules_mapping(model)
         self._rank, self._dtype = lora.max_lora_rank, config.model_config.dtype
-        mapper = getattr(model, "hf_to_vllm_mapper", None)
-        self._rename: Callable[[list[str]], list[str]] = (
-            mapper.get_unstacked_mapper().apply_list if mapper else list
-        )
+        self._rename = names_in(model)
         self._shares: dict[str, list[_Share]] = {}
         self.adapters = Adapters(lora.max_loras, [])
         for name, layer in layers.items():

@@ -8,7 +8,7 @@ from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.translation import experts, pool
 from hpu_attn.vllm_plugin.translation.lora import lora_features
 from hpu_attn.vllm_plugin.translation.quantization import check_quantization
-from hpu_attn.vllm_plugin.versions import options
+from hpu_attn.vllm_plugin.versions import options, scaling
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -25,7 +25,7 @@ def check_model(model: "ModelConfig") -> None:
         )
     check_quantization(model)
     rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
-    unread = [] if model.is_deepseek_mla else ["mscale"]  # vLLM's DeepSeek has its own YaRN.
+    unread = [] if scaling.reads_mscale(model) else ["mscale"]
     ignored = [key for key in (*unread, "llama_4_scaling_beta") if rope.get(key)]
     if rope.get("rope_type") == "yarn" and ignored and not model.using_transformers_backend():
         raise InputError(

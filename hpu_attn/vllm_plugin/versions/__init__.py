@@ -1,5 +1,6 @@
 """All that depends on the release of vLLM, and every patch of it."""
 
+import os
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 
@@ -16,7 +17,8 @@ def check_version() -> None:
             "This command needs vLLM, which is not installed. In a checkout of hpu_attn, run "
             "scripts/install_vllm.sh with the path of this environment's python."
         ) from None
-    if _release(installed) not in map(_release, TESTED_VERSIONS):
+    is_on_trial = installed == os.environ.get("HPU_ATTN_TRY_VLLM")  # as by scripts/test_vllm.sh
+    if _release(installed) not in map(_release, TESTED_VERSIONS) and not is_on_trial:
         *earlier, newest = TESTED_VERSIONS
         raise InputError(
             f"vLLM {installed} is not supported. hpu_attn is tested with {', '.join(earlier)} and "

@@ -45,7 +45,7 @@ class _Patched(str):
 
 @cache
 def _patch_process() -> _Patched:
-    models.keep_llamas_on_vllms_code()
+    models.adapt_choice_of_classes()
     _wrap(SchedulerConfig, "get_scheduler_cls", lambda choose, self: corrected(choose(self)))
     _wrap(InputProcessor, "process_inputs", _process_inputs)
     _wrap(RequestOutputCollector, "put", _put)

@@ -47,19 +47,49 @@ def check_each_model(check: Callable[[Any], None]) -> None:
     EngineArgs.create_model_config = checked
     _inspect_models_in_this_process()
     multimodal.register_text_models()
-    keep_llamas_on_vllms_code()
+    adapt_choice_of_classes()
     # All that these entries do is to force one of the GPU's attention backends.
     for architecture in ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"):
         MODELS_CONFIG_MAP.pop(architecture, None)
 
 
-def keep_llamas_on_vllms_code() -> None:
+def adapt_choice_of_classes() -> None:
     """Call it in every process. A class that another plugin has registered stays."""
+    if not since("0.35"):
+        return
     from vllm import ModelRegistry
+    from vllm.config import model
 
+    # To learn whether a model transcribes speech, vLLM would import its image processor.
+    model.processor_has_attr = lambda *args, **kwargs: False
     for name in _LLAMAS:
         if getattr(ModelRegistry.models[name], "class_name", "") == "TransformersForCausalLM":
             ModelRegistry.register_model(name, f"{__package__}.llamas:{name}")
+
+
+def convert_to_fp8_by(kind: Any) -> None:
+    """For an unquantized checkpoint, vLLM 0.35 would pass over the class registered for "fp8"."""
+    if not since("0.35"):
+        return
+    from vllm.model_executor.model_loader import weight_utils
+
+    read = weight_utils.get_quant_config
+
+    def read_or_convert(model: Any, load_config: Any) -> Any:
+        if model.quantization != "fp8" or model.model_arch_config.quantization_config:
+            return read(model, load_config)
+        config = kind()
+        config.is_checkpoint_fp8_serialized = False
+        return config
+
+    weight_utils.get_quant_config = read_or_convert
+
+
+def names_in(model: Any) -> Callable[[list[str]], list[str]]:
+    """Turns a checkpoint's names of weights into the model's, but joins no projections."""
+    if not (mapper := getattr(model, "hf_to_vllm_mapper", None)):
+        return list
+    return (mapper.get_rename_mapper if since("0.35") else mapper.get_unstacked_mapper)().apply_list
 
 
 def pre_norm_stacks() -> dict[type, type]:

@@ -3,6 +3,13 @@
 import math
 from typing import Any
 
+from hpu_attn.vllm_plugin.versions import since
+
+
+def reads_mscale(model: Any) -> bool:
+    """Whether vLLM's YaRN heeds it. Up to 0.27 only that of DeepSeek does."""
+    return since("0.35") or model.is_deepseek_mla
+
 
 def follow_configured_scales(model: Any) -> None:
     """Restate them in the ModelConfig, under the names that vLLM reads."""
@@ -24,7 +31,8 @@ def _restate_ministral(text: Any) -> None:
     if beta := rope.pop("llama_4_scaling_beta", None):
         length = rope["original_max_position_embeddings"]
         text.llama_4_scaling = {"beta": beta, "original_max_position_embeddings": length}
-    if rope["rope_type"] == "yarn" and rope.get("mscale") and rope.get("mscale_all_dim"):
+    is_scaled = rope["rope_type"] == "yarn" and rope.get("mscale") and rope.get("mscale_all_dim")
+    if is_scaled and not since("0.35"):
         growth = 0.1 * math.log(max(rope["factor"], 1))
         ratio = (1 + growth * rope.pop("mscale")) / (1 + growth * rope.pop("mscale_all_dim"))
         rope.update(apply_yarn_scaling=False, attn_factor=rope.get("attention_factor") or ratio)

@@ -66,7 +66,10 @@ def step_of(output: SchedulerOutput) -> Step:
 
 
 def grammar_of(output: GrammarOutput | None) -> Grammar | None:
-    return output and Grammar(output.structured_output_request_ids, output.grammar_bitmask)
+    if not output:
+        return None
+    ids, bitmask = output.structured_output_request_ids, output.grammar_bitmask
+    return Grammar(ids, bitmask, len(bitmask) // len(ids) if since("0.35") else None)
 
 
 @contextmanager
