@@ -10,6 +10,7 @@ from hpu_attn.bench.results import QUICK_MARK, Results, Row
 from hpu_attn.bench.table import grid, in_common, listed, number
 
 _COUNTED_SUITES = ("placement", "perplexity")  # They time nothing, so they have no noise.
+_CONTROLS = ("read", "sdpa", "arithmetic", "loops", "peer")  # They run none of our attention.
 _ROUNDING = 1e-6
 _SIZES = ("kv_over_caches", "block_size_in_l2")  # These describe a case, and are no results.
 
@@ -80,7 +81,7 @@ def comparison(old: Results, new: Results, drift: float) -> str:
         suite = compare_suite(old.suites[name], new.suites[name], _ROUNDING if exact else drift)
         lines += _suite_text(name, suite)
         changes += suite.changes
-    return "\n".join([*lines, *_changed_verdicts(old, new), "", _summary(changes)])
+    return "\n".join([*lines, *_changed_verdicts(old, new), "", *_summary(changes, drift)])
 
 
 def _by_case(rows: list[Row], keys: list[str]) -> dict[tuple[str, int], Row]:
@@ -168,19 +169,22 @@ def _changed_verdicts(old: Results, new: Results) -> Iterator[str]:
             )
 
 
-def _summary(changes: list[Change]) -> str:
+def _summary(changes: list[Change], drift: float) -> Iterator[str]:
     if not changes:
-        return "The files have no row in common, so nothing was compared."
-    real = [change for change in changes if change.is_real]
-    slower, faster = (
-        sum(x.is_time and (x.new > x.old) == up for x in real) for up in (True, False)
-    )
-    text = f"Nothing changed beyond the noise, in {len(changes)} values."
-    if real:
-        text = (
-            f"{len(real)} of {len(changes)} values changed beyond the noise: {slower} times are "
-            f"slower, {faster} are faster, and {len(real) - slower - faster} other figures moved."
+        yield "The files have no row in common, so nothing was compared."
+        return
+    controls = [x.new / x.old for x in changes if x.is_time and x.name in _CONTROLS]
+    if controls and max(moved := median(controls), 1 / moved) > 1 + drift:
+        yield (
+            f"The rivals that are not ours moved too, by {moved - 1:+.0%} in the median. So the "
+            "machine or its load differs: go by the ratios, which are taken within a run."
         )
-    # A busier machine moves all times alike.
-    ratios = [change.new / change.old for change in changes if change.is_time]
-    return text + (f" The median time moved by {median(ratios) - 1:+.1%}." if ratios else "")
+    real = [change for change in changes if change.is_real]
+    times = [change.new > change.old for change in real if change.is_time]
+    noise = f"the noise (in the median, {median(change.noise for change in changes):.0%})"
+    yield (
+        f"{len(real)} of {len(changes)} values changed beyond {noise}. Slower times: {sum(times)}, "
+        f"faster times: {len(times) - sum(times)}, other figures: {len(real) - len(times)}."
+        if real
+        else f"Nothing changed beyond {noise}, in {len(changes)} values."
+    )

@@ -1,7 +1,7 @@
 """What the sweep says: gather or contiguous, and the setting to use."""
 
 from collections import defaultdict
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 from hpu_attn.bench.crossover import crossover, span_line
 from hpu_attn.bench.question import SERVED_SPAN
@@ -9,6 +9,7 @@ from hpu_attn.bench.results import Row, Verdict
 
 _FLAGS = {"gather": "false", "contiguous": "true"}
 _LEVEL = 1.03  # Times that are closer than this are level.
+_NOISY = 0.1  # of half the interquartile range
 
 
 def verdicts(rows: list[Row]) -> list[Verdict]:
@@ -42,6 +43,8 @@ def _verdict(model: str, dtype: str, rows: list[Row]) -> Verdict:
     else:
         flag = "auto"
         reason += f"The default, auto, takes {loss:.2f} times as long as {better}."
+    if (spread := median(row.ms[path].spread for row in served for path in _FLAGS)) > _NOISY:
+        reason += f" The times are noisy (±{spread:.0%}): stop other work, or raise --repeats."
     return Verdict(model, dtype, better if clear else "level", f"VLLM_CONTIGUOUS_PA={flag}", reason)
 
 

@@ -114,7 +114,7 @@ class Workload:
         """Hold the last queries of the first and last sequence against the oracle."""
         heads = torch.linspace(0, self.heads - 1, min(self.heads, _HEADS_CHECKED)).round().long()
         kv_heads = heads // (self.heads // self.case.layer.kv_heads)
-        if self.case.dtype == "fp8" and not output.is_cpu:
+        if self.case.dtype == "fp8" and self.cache.device.ops.hpu is not None:
             slack *= 8  # A card also rounds the queries and the weights to FP8.
         for i in {0, self.case.batch - 1}:
             stop = (i + 1) * self.case.queries

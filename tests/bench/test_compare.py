@@ -65,6 +65,15 @@ def test_a_released_file_is_compared_with_rows_that_record_more(printed):
     assert "Nothing changed beyond the noise" in printed(RELEASED, RELEASED)
 
 
+@pytest.mark.parametrize("read", [5, 10])
+def test_a_slower_machine_is_told_from_a_slower_kernel(printed, read):
+    ms = {"fused": Timing(20, 20, 20), "read": Timing(read, read, read)}
+    rows = row(10), Row.with_ratios({"batch": 1}, ms, "fused/read")
+    text = printed(*(replace(RELEASED, suites={"s": [x]}) for x in rows))
+    assert ("the machine or its load differs" in text) == (read == 10)
+    assert ("fused/read" in text) == (read == 5)
+
+
 def test_what_is_not_alike_is_said(printed):
     verdict = Verdict("m", "fp8", "gather", "A=1", "")
     old = replace(RELEASED, suites={"s": [row(10), row(10, batch=2)]}, verdicts=[verdict])

@@ -130,3 +130,4 @@ def test_the_verdict_names_the_path_and_forces_it_only_if_auto_misses(
     [verdict] = verdicts(rows)
     assert (verdict.faster, verdict.setting) == (faster, f"VLLM_CONTIGUOUS_PA={flag}")
     assert ("tie at a span of 1.50" in verdict.reason) == (gather == 15)
+    assert ("noisy" in verdict.reason) == bool(spread)
