@@ -23,6 +23,7 @@ class Arithmetic:
 
     tile_elements = 2**28  # the most in a gathered copy of K or V, or twice the most logits
     reads_slices_whole = merges_by_product = True
+    has_cpu_flash = False
 
     def __init__(self, device: Device, precision: Precision) -> None:
         self._device, self._precision = device, precision
@@ -91,6 +92,7 @@ class CpuArithmetic(Arithmetic):
 
     tile_elements = 2**20  # A gathered or widened tile is read again while it is still in cache.
     reads_slices_whole = merges_by_product = False
+    has_cpu_flash = True
 
     def products(self, query: Tensor, keys: Tensor, key_scale: float | Tensor = 1.0) -> Tensor:
         # One matmul over blocks and heads would first copy K or V into head-major order. One per

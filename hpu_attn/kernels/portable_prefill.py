@@ -9,9 +9,9 @@ from torch import Tensor
 
 from hpu_attn.cache.fp8 import is_one
 from hpu_attn.cache.storage import KVCache
-from hpu_attn.kernels import dense, fused_sdpa
+from hpu_attn.kernels import cpu_flash, dense, fused_sdpa
 from hpu_attn.kernels.arithmetic import Arithmetic
-from hpu_attn.kernels.prefill_masks import Piece, PrefillMasks, Tile, distances_of
+from hpu_attn.kernels.prefill_masks import Piece, PrefillMasks, Tile, distances_of, uses_cpu_flash
 from hpu_attn.kernels.scoring import Scoring
 from hpu_attn.kernels.softmax import Attended, Partial, joined, merge
 from hpu_attn.planning.prefill import PrefillIndex, PrefillShape
@@ -41,6 +41,9 @@ def prefill(
     def attend(tile: Tile, piece: Piece) -> Partial:
         queries, (keys, values) = query[:, :, tile.start : tile.stop], fetch(*piece[:2])
         mask = None if piece.mask is None else masks.masks[piece.mask]
+        if uses_cpu_flash(shape, layout, scoring, arithmetic):
+            causal = piece.start == shape.context + tile.start
+            return cpu_flash.attend(queries, keys, values, mask, causal, scale)
         distances = None
         if scoring.slopes is not None:
             distances = distances_of(shape.context, tile, piece, query.device).float()

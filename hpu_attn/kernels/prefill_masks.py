@@ -43,6 +43,14 @@ def uses_fused_sdpa(layout: CacheLayout, scoring: Scoring, arithmetic: Arithmeti
     return arithmetic.hpu_ops is not None and _is_plain_attention(layout, scoring)
 
 
+def uses_cpu_flash(
+    shape: PrefillShape, layout: CacheLayout, scoring: Scoring, arithmetic: Arithmetic
+) -> bool:
+    """A window's edge is left to plain operators, which hide a bad key by selection."""
+    sees_all = not scoring.chunked and (scoring.window or math.inf) >= shape.context + shape.queries
+    return arithmetic.has_cpu_flash and sees_all and _is_plain_attention(layout, scoring)
+
+
 def _is_plain_attention(layout: CacheLayout, scoring: Scoring) -> bool:
     """Whether the logits are just scaled products, and the values as wide as the keys."""
     return scoring.slopes is None and scoring.softcap is None and layout.kv_lora_rank is None
@@ -87,10 +95,13 @@ def prefill_masks(
 ) -> PrefillMasks:
     context, device, window = shape.context, index.slots.device, scoring.window or math.inf
     tile_size, by_fused_sdpa = shape.query_tile, uses_fused_sdpa(layout, scoring, arithmetic)
-    if not by_fused_sdpa:
-        square = math.isqrt(arithmetic.tile_elements // shape.rows // (2 * heads))
-        tile_size = min(tile_size, max(_SHORTEST_PIECE, square))
-    piece_size = keys_in_a_piece(shape.rows, tile_size, layout, heads, scoring, arithmetic)
+    if by_flash := uses_cpu_flash(shape, layout, scoring, arithmetic):
+        tile_size, piece_size = _flash_sizes(shape, layout, heads, arithmetic)
+    else:
+        if not by_fused_sdpa:
+            square = math.isqrt(arithmetic.tile_elements // shape.rows // (2 * heads))
+            tile_size = min(tile_size, max(_SHORTEST_PIECE, square))
+        piece_size = keys_in_a_piece(shape.rows, tile_size, layout, heads, scoring, arithmetic)
     masks: list[Tensor] = []
     numbers: dict[tuple[int, ...], int] = {}
 
@@ -100,7 +111,7 @@ def prefill_masks(
         own = None
         if windows is not None:
             banded, own = True, windows.view(shape.rows, 1, -1, 1, 1)[:, :, tile.start : tile.stop]
-        if not (banded or padded):
+        if not (padded if by_flash else banded or padded):  # Flash has a causal mode.
             return piece
         band = (first - start, last - first) if banded else (0, -1)
         key = (start if padded or own is not None else -1, stop - start, *band)
@@ -114,7 +125,7 @@ def prefill_masks(
                 hidden = padding if hidden is None else hidden | padding
             assert hidden is not None
             numbers[key] = len(masks)
-            masks.append(as_mask(hidden, dtype, by_fused_sdpa))
+            masks.append(as_mask(hidden, dtype, by_fused_sdpa or by_flash))
         return Piece(start, stop, numbers[key])
 
     tiles = []
@@ -130,6 +141,16 @@ def prefill_masks(
         pieces = [piece_of(tile, edges[i - 1], edges[i]) for i in range(len(edges) - 1, 0, -1)]
         tiles.append(Tile(tile.start, tile.stop, tuple(pieces)))
     return PrefillMasks(tuple(tiles), tuple(masks))
+
+
+def _flash_sizes(
+    shape: PrefillShape, layout: CacheLayout, heads: int, arithmetic: Arithmetic
+) -> tuple[int, int]:
+    """The queries in a tile and the keys in a piece. Only their float32 copies take memory."""
+    vectors = arithmetic.tile_elements // (shape.rows * layout.head_size)
+    # A whole prompt has few pieces to each tile, so larger tiles spare most of its merges.
+    queries = (1 if shape.context else 4) * vectors // heads
+    return max(_SHORTEST_PIECE, queries), max(_SHORTEST_PIECE, vectors // layout.num_kv_heads)
 
 
 def keys_in_a_piece(
