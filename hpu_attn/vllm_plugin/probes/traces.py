@@ -8,7 +8,6 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-import torch
 
 from hpu_attn.planning.batch import Ints
 
@@ -32,19 +31,13 @@ class TraceReplay:
 
     def __init__(self, traffic: Traffic, prefix_caching: bool) -> None:
         from vllm.utils.hashing import sha256
-        from vllm.v1.core.kv_cache_manager import KVCacheManager
         from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
-        from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
+
+        from hpu_attn.vllm_plugin.versions.block_manager import block_manager
 
         init_none_hash(sha256)
         self._hasher = get_request_block_hasher(_BLOCK_SIZE, sha256)
-        spec = FullAttentionSpec(
-            block_size=_BLOCK_SIZE, num_kv_heads=1, head_size=1, dtype=torch.bfloat16
-        )
-        config = KVCacheConfig(traffic.num_blocks, [], [KVCacheGroupSpec(["layer"], spec)])
-        self._manager = KVCacheManager(
-            config, 8192, _BLOCK_SIZE, _BLOCK_SIZE, enable_caching=prefix_caching
-        )
+        self._manager = block_manager(traffic.num_blocks, _BLOCK_SIZE, 8192, prefix_caching)
         self._traffic, self._random = traffic, random.Random(traffic.seed)
         self._waiting: deque[Any] = deque()
         self._running: dict[Any, list[int]] = {}  # each request's blocks
