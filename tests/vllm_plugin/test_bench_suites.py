@@ -42,8 +42,10 @@ def test_the_serving_suite_runs(tmp_path):
     tokenizer.save_pretrained(tmp_path)
     model = save_tiny_model(tmp_path, vocab_size=len(tokenizer), max_position_embeddings=512)
     baseline, *ours = serving.serving(replace(QUICK, model=model))
-    assert [set(row.ms) for row in ours] == [{"first_token", "inter_token"}] * 2
-    assert baseline.case == {"engine": "transformers"}
+    assert [set(row.ms) for row in ours] == [{"first_token", "inter_token"}] * 3
+    assert baseline.case["engine"] == "transformers"
+    assert [row.case["kernel"] for row in ours] == ["portable", "portable", "fused"]
+    assert [row.figures["sliced_share"] for row in ours[:2]] == [0, 1]
 
 
 @pytest.mark.usefixtures("_in_this_process")
