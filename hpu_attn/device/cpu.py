@@ -16,11 +16,22 @@ from hpu_attn.device.operators import Linear, Operators
 from hpu_attn.device.runtime import Runtime
 
 _TYPICAL_ROWS = 32
+# oneDNN builds a kernel of about half a MiB for each shape of a product, so for each number of
+# tokens. It and torch's wrapper each keep 1,024, though a step needs only those of one layer.
+_KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+_KEPT_KERNELS = 32
 
 
 class CpuDevice(Device):
     def __init__(self, where: torch.device) -> None:
-        super().__init__(where, Runtime(), _Memory(), GraphBackend(), _Operators())
+        super().__init__(where, _Runtime(), _Memory(), GraphBackend(), _Operators())
+
+
+class _Runtime(Runtime):
+    def select(self, local_rank: int) -> None:
+        """The caches read their sizes once, at the process's first product by oneDNN."""
+        for name in _KERNEL_CACHES:
+            os.environ.setdefault(name, str(_KEPT_KERNELS))
 
 
 class _Memory(Memory):
