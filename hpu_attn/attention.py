@@ -146,7 +146,7 @@ class PagedAttention:
         """
         self._check(query, cache, plan, out)
         query = query.detach() if query.requires_grad else query
-        if plan._order is None and len(plan._parts) == 1:
+        if plan._spread is None and len(plan._parts) == 1:
             output, lse = self._run_part(query, cache, plan._parts[0], return_lse, out)
         else:
             output, lse = self._run_parts(query, cache, plan, return_lse)
@@ -217,8 +217,8 @@ class PagedAttention:
         return plan
 
     def _run_parts(self, query: Tensor, cache: KVCache, plan: Plan, with_lse: bool) -> Attended:
-        if plan._order is not None:
-            query = query.index_select(0, plan._order[0])
+        if plan._spread is not None:
+            query = query.index_select(0, plan._spread.sources)
         results, start = [], 0
         for part in plan._parts:
             own = query[start : start + part.shape.tokens]
@@ -229,7 +229,7 @@ class PagedAttention:
 
         def in_order(pieces: list[Any]) -> Tensor:
             whole = joined(pieces)
-            return whole if plan._order is None else whole.index_select(0, plan._order[1])
+            return whole if plan._spread is None else whole.index_select(0, plan._spread.places)
 
         lse = in_order([result.lse for result in results]) if with_lse else None
         return Attended(in_order([result.output for result in results]), lse)

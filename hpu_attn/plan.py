@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from hpu_attn.cache.layout import CacheLayout
+from hpu_attn.device.uploads import uploaded
 from hpu_attn.kernels.kernel import Part
-from hpu_attn.planning.batch import ranges, starts_of
+from hpu_attn.planning.batch import Spread, ranges, starts_of
 from hpu_attn.planning.planner import StepPlan
 from hpu_attn.planning.step_time import blocks_of
 from hpu_attn.planning.tables import Tables
@@ -27,8 +27,7 @@ class Plan:
     _window: int | None = field(repr=False)
     _tokens: int = field(repr=False)
     _parts: tuple[Part, ...] = field(repr=False)
-    # The query for each of the parts' tokens, and the reverse. None if the queries just come first.
-    _order: tuple[Tensor, Tensor] | None = field(repr=False)
+    _spread: Spread | None = field(repr=False)  # None if the queries just come first
     _has_empty_rows: bool = field(repr=False)  # Their queries come after the parts' tokens there.
 
 
@@ -39,13 +38,12 @@ def plan_of(step: StepPlan, tables: Tables, layout: CacheLayout, window: int | N
     sliced = sum(plan.shape.sliced for plan in step.decode)
     tokens, empty = int(tables.query_lens.sum()), not tables.seq_lens.all()
     plain = not (step.prompt or empty) and [part.shape.queries for part in parts] == [1]
-    order = None if plain else _order(step, tables, device)
+    spread = None if plain else uploaded(_spread(step, tables), device)
     facts = step.path, step.reason, read, sliced, read - sliced
-    return Plan(*facts, layout, window, tokens, parts, order, empty)
+    return Plan(*facts, layout, window, tokens, parts, spread, empty)
 
 
-def _order(step: StepPlan, tables: Tables, device: torch.device) -> tuple[Tensor, Tensor] | None:
-    """The query for each of the parts' tokens, and the reverse, unless the queries come first."""
+def _spread(step: StepPlan, tables: Tables) -> Spread | None:
     counts, has_keys = tables.query_lens, tables.seq_lens > 0
     planned = np.append(ranges(starts_of(counts)[has_keys], counts[has_keys]), -1)
     padded = planned[np.concatenate([[], *(x.token_indices for x in step.parts)]).astype(int)]
@@ -53,4 +51,4 @@ def _order(step: StepPlan, tables: Tables, device: torch.device) -> tuple[Tensor
         return None
     reverse = np.full(counts.sum(), len(padded))
     reverse[padded[padded >= 0]] = (padded >= 0).nonzero()[0]
-    return torch.from_numpy(padded.clip(min=0)).to(device), torch.from_numpy(reverse).to(device)
+    return Spread(padded.clip(min=0), reverse)

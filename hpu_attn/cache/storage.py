@@ -126,9 +126,9 @@ class KVCache:
 
         The slots are int64 and on the device. Padding goes to the scratch slot, `layout.num_slots`.
         """
-        # Zero times a finite number is zero, and times anything else is NaN.
         if rank := self.layout.kv_lora_rank:
             key, value = key[..., rank:], key[..., :rank]
+        # Zero times a finite number is zero, and times anything else is NaN.
         poison = (value * 0).sum(-1, keepdim=True)
         key, value = key + poison, value.masked_fill(poison != 0, 0)
         if self._fp8_max is not None:

@@ -1,7 +1,7 @@
 """What the engine needs of a model, and of the ranks that share it."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,15 +15,9 @@ from hpu_attn.engine.options import Options
 from hpu_attn.errors import positive_float
 from hpu_attn.kernels.kernel import Kernel, Part
 from hpu_attn.kernels.scoring import Scoring
+from hpu_attn.planning.batch import Spread
 
 Activations = dict[str, Tensor]  # each is [tokens, ...]
-
-
-class Spread(NamedTuple):
-    """Where only attention is padded, as when its rows differ in their number of queries."""
-
-    sources: Any  # for each of the parts' tokens, one of the model's
-    places: Any  # the reverse
 
 
 class GroupInputs:

@@ -3,10 +3,9 @@
 import time
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 
+from hpu_attn.device.uploads import uploaded
 from hpu_attn.graphs.graph_set import Graph
 
 
@@ -20,7 +19,7 @@ class Eager:
         self.program_seconds = 0.0
 
     def run(self, graph: Graph, inputs: Any) -> None:
-        tensors = tree_map_only(np.ndarray, lambda x: torch.from_numpy(x).to(self._device), inputs)
+        tensors = uploaded(inputs, self._device)
         started = time.perf_counter()
         graph.program(tensors)
         self.program_seconds += time.perf_counter() - started

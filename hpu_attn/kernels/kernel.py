@@ -13,6 +13,7 @@ from hpu_attn.cache.layout import CacheLayout
 from hpu_attn.cache.storage import KVCache
 from hpu_attn.device import native
 from hpu_attn.device.base import Device
+from hpu_attn.device.uploads import uploaded
 from hpu_attn.errors import InputError
 from hpu_attn.kernels.arithmetic import Arithmetic
 from hpu_attn.kernels.fused import fused, fused_costs
@@ -42,13 +43,7 @@ class Part(NamedTuple):
     @classmethod
     def on(cls, device: torch.device, shape: Shape, index: Any) -> "Part":
         """Upload an index of arrays."""
-        return cls(shape, _uploaded(index, device), {})
-
-
-def _uploaded(index: Any, device: torch.device) -> Any:
-    if isinstance(index, tuple):
-        return type(index)(*(_uploaded(x, device) for x in index))
-    return None if index is None else torch.from_numpy(index).to(device)
+        return cls(shape, uploaded(index, device), {})
 
 
 @dataclass(frozen=True)

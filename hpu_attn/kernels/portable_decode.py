@@ -16,7 +16,16 @@ from hpu_attn.kernels.arithmetic import Arithmetic
 from hpu_attn.kernels.dense import with_key_scale
 from hpu_attn.kernels.scoring import Scoring
 from hpu_attn.kernels.shared_blocks import SharedPiece, attend_shared
-from hpu_attn.kernels.softmax import HIDDEN, TINY, Attended, Partial, joined, max_by_row, sum_by_row
+from hpu_attn.kernels.softmax import (
+    HIDDEN,
+    TINY,
+    Attended,
+    Sums,
+    add_piece,
+    joined,
+    max_by_row,
+    sum_by_row,
+)
 from hpu_attn.planning.decode import DecodeIndex, DecodeShape
 
 
@@ -66,18 +75,15 @@ def decode(
 ) -> Attended:
     """The query is [shape.tokens, heads, head_size]."""
     if index.shared is None:
-        row_max, row_sum, values = _entries(query, cache, shape, index, masks, scoring, arithmetic)
+        sums = _entries(query, cache, shape, index, masks, scoring, arithmetic)
     else:
         shared = attend_shared(query, cache, shape, index.shared, masks.shared, scoring, arithmetic)
         if shape.entries:
             own = _entries(query, cache, shape, index, masks, scoring, arithmetic)
-            row_max, row_sum, values = _with_shared(*own, shared)
+            sums = add_piece(own, shared)
         else:
-            row_max, row_sum, values = (
-                shared.row_max,
-                shared.row_sum,
-                shared.output * shared.row_sum,
-            )
+            sums = Sums(shared.row_max, shared.row_sum, shared.output * shared.row_sum)
+    row_max, row_sum, values = sums
     lse = scoring.log_sum_exp(row_max, row_sum) if with_lse else None
     if scoring.sinks is not None:
         row_sum = row_sum + scoring.sink_weights(row_max)
@@ -85,14 +91,6 @@ def decode(
         row_sum = row_sum / cache.value_scale
     output = (values / row_sum).to(query.dtype).transpose(1, 2)
     return Attended(output.reshape(shape.tokens, -1, cache.layout.value_size), lse)
-
-
-def _with_shared(
-    row_max: Tensor, row_sum: Tensor, values: Tensor, shared: Partial
-) -> tuple[Tensor, Tensor, Tensor]:
-    larger = torch.maximum(row_max.float(), shared.row_max)
-    of_own, of_shared = (row_max - larger).exp(), shared.row_sum * (shared.row_max - larger).exp()
-    return larger, row_sum * of_own + of_shared, values * of_own + shared.output * of_shared
 
 
 def _entries(
@@ -103,8 +101,8 @@ def _entries(
     masks: DecodeMasks,
     scoring: Scoring,
     arithmetic: Arithmetic,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's maximum, its sum, and its weighted values, not yet divided by that sum."""
+) -> Sums:
+    """Each row's attention over its own entries."""
     layout, dtype, rows = cache.layout, query.dtype, index.rows
     in_fp8 = arithmetic.multiplies_in_fp8(dtype, layout.dtype)
     query, scale = (query, scoring.scale) if in_fp8 else with_key_scale(query, cache, scoring)
@@ -159,8 +157,8 @@ def _entries(
     if routes is not None:  # A query that was not finite still gives NaN.
         row_sum = row_sum + (query * 0).sum(-1, keepdim=True)
     if masks.one_hot is None:
-        return row_max, row_sum, sum_by_row(values, rows, shape.rows)
+        return Sums(row_max, row_sum, sum_by_row(values, rows, shape.rows))
     # 0 * NaN would reach every row, so only finite numbers enter the product. A row that saw a NaN
     # still has it in its sum.
     merged = masks.one_hot @ values.nan_to_num_().flatten(1)
-    return row_max, row_sum, merged.view(-1, *values.shape[1:])
+    return Sums(row_max, row_sum, merged.view(-1, *values.shape[1:]))

@@ -24,6 +24,14 @@ class Partial(NamedTuple):
     output: Tensor  # [..., head_size]
 
 
+class Sums(NamedTuple):
+    """As `Partial`, but the weighted values are not yet divided by the row's sum."""
+
+    row_max: Tensor
+    row_sum: Tensor
+    values: Tensor
+
+
 class Attended(NamedTuple):
     output: Tensor  # [tokens, heads, head_size]
     lse: Tensor | None = None  # [tokens, heads], float32: the log-sum-exp, if it was asked for
@@ -31,10 +39,23 @@ class Attended(NamedTuple):
 
 def merge(a: Partial, b: Partial) -> Partial:
     """Two pieces of the same queries' keys, each weighted by its share of the log-sum-exp."""
-    row_max = torch.maximum(a.row_max, b.row_max)
-    of_a, of_b = (x.row_sum * (x.row_max - row_max).exp() for x in (a, b))
+    row_max, shrink, of_b = _under_one_maximum(a.row_max, b)
+    of_a = a.row_sum * shrink
     row_sum = of_a + of_b
     return Partial(row_max, row_sum, a.output * (of_a / row_sum) + b.output * (of_b / row_sum))
+
+
+def add_piece(sums: Sums, piece: Partial) -> Sums:
+    """As `merge`, but without its divisions, since a decode divides once at the end."""
+    row_max, shrink, of_piece = _under_one_maximum(sums.row_max.float(), piece)
+    values = sums.values * shrink + piece.output * of_piece
+    return Sums(row_max, sums.row_sum * shrink + of_piece, values)
+
+
+def _under_one_maximum(row_max: Tensor, piece: Partial) -> tuple[Tensor, Tensor, Tensor]:
+    """The larger maximum, by how much it shrinks sums under `row_max`, and the piece's sum."""
+    larger = torch.maximum(row_max, piece.row_max)
+    return larger, (row_max - larger).exp(), piece.row_sum * (piece.row_max - larger).exp()
 
 
 def max_by_row(maxima: Tensor, rows: Tensor, num_rows: int) -> Tensor:

@@ -11,6 +11,13 @@ Ints = NDArray[np.int64]
 _Count = TypeVar("_Count", int, Ints)
 
 
+class Spread(NamedTuple):
+    """How a step's tokens become those of its parts, which are padded or in another order."""
+
+    sources: Any  # for each of the parts' tokens, one of the step's
+    places: Any  # the reverse
+
+
 def ceil_div(count: _Count, size: int) -> _Count:
     return (count + (size - 1)) // size
 
