@@ -106,6 +106,11 @@ def test_vllms_own_file_gives_flags(read):
     assert recipe.arguments == ["--max-num-seqs", "32", "--enforce-eager"]
 
 
+def test_a_scenario_of_the_peers_container_gives_variables(read):
+    recipe = read("small:\n  MODEL: org/model\n  MAX_NUM_SEQS: 4", "scenario.yaml")
+    assert recipe.variables == {"MODEL": "org/model", "MAX_NUM_SEQS": "4"}
+
+
 def assert_as_in_bash(read, text):
     spy = 'vllm() { shift; printf \'%s\\0\' "$VLLM_X" "$@"; }\n'
     seen = subprocess.run(["bash", "-c", spy + text], capture_output=True, text=True, env={})
@@ -120,6 +125,7 @@ def assert_as_in_bash(read, text):
         'A=(--a "b c" # it\'s\n d); A+=(e); vllm serve "${A[@]}" "$@"',
         'VLLM_X="${NONE:-${NEITHER:-"4"}}"; B=1; vllm serve "${B:-2}" "" ${NONE:-}',
         "cat <<EOF >/dev/null\nit's VLLM_X=2\nEOF\nvllm serve m 2>&1 </dev/null --a",
+        'N=$(echo $((1 + (2)))); C="VLLM_X=1 vllm serve \'a b\'"; eval "$C c"',
         "VLLM_X=1; VLLM_X=2 true; vllm serve m",
         "export VLLM_X=1; unset VLLM_X; vllm serve m",
         'f() {\n local N=3\n vllm serve --n=$N \'{"a": 1}\' "{\\"a\\": $N}"\n}\nf',
@@ -160,6 +166,7 @@ def test_nothing_is_run(read, tmp_path):
         ("a.sh", "vllm serve m\n  --api-key hunter2", "line 2 begins with a flag"),
         ("a.txt", "VLLM_API_KEY: hunter2", "name ends in .yaml"),
         ("a.yaml", "a: 1\n---\nenv:\n  A: 1\n HF_TOKEN: [hunter2", "before line 5"),
+        ("a.yaml", "small: {MODEL: hunter2}\nlarge: {MODEL: b}", "holds 2 sets"),
         ("a.sh", "hunter2", "sets no variable and starts no server"),
         ("a.sh", "A=hunter2\n" + "A=$A$A\n" * 40, "expands to more than"),
         ("a.sh", "A=hunter2\n" + "A=$A$A\n" * 13 + "A+=$A\n" * 9, "expands to more than"),
@@ -167,7 +174,7 @@ def test_nothing_is_run(read, tmp_path):
         ("a.sh", 'A=\'sh -c "$A"\'; sh -c "$A"', "nests more than"),
         ("a.sh", "#" * 200_000, "larger than the limit"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_file_is_refused_without_quoting_it(read, name, text, message):
     with pytest.raises(InputError, match=message) as refusal:

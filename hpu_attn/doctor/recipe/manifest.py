@@ -7,7 +7,7 @@ from typing import Any
 
 from hpu_attn import strict_yaml
 from hpu_attn.doctor.recipe.contents import UNKNOWN, Recipe
-from hpu_attn.doctor.recipe.script import Reader
+from hpu_attn.doctor.recipe.script import READS_ANOTHER_FILE, Reader
 from hpu_attn.doctor.recipe.shell import commands, expand
 from hpu_attn.errors import InputError
 
@@ -22,17 +22,27 @@ def read_manifest(text: str, recipe: Recipe) -> None:
     for mapping in mappings:
         if mapping.get("kind") == "ConfigMap":
             recipe.variables |= _variables(mapping.get("data"), recipe)
-    if not containers and not recipe.variables and len(documents) == 1 and mappings:
-        keys = [str(key) for key in mappings[0]]
-        if all(key.isupper() for key in keys):
-            recipe.variables |= _variables(mappings[0], recipe)
-        elif "kind" not in keys:
-            recipe.arguments = [*_as_flags(mappings[0]), *(recipe.arguments or [])]
+    if mappings and not containers and not any("kind" in mapping for mapping in mappings):
+        _read_settings(mappings, recipe)
     found = [_container(container, recipe) for container in containers]
-    for own in [x for x in found if x.arguments is not None] or found:
+    servers = [own for own in found if own.arguments is not None]
+    if len(found) > 1 and not servers:
+        recipe.note("No container plainly starts a server, so the variables of all are read.")
+    for own in servers or found:
         recipe.variables |= own.variables
         if own.arguments is not None:
             recipe.serve(own.arguments)
+
+
+def _read_settings(mappings: list[dict[Any, Any]], recipe: Recipe) -> None:
+    """A scenario of vllm-gaudi's container has variables. vLLM's --config has flags."""
+    scenarios = [x for x in mappings if x and all(str(key).isupper() for key in x)]
+    if len(scenarios) > 1:
+        raise InputError(f"it holds {len(scenarios)} sets of variables. Give a file with one.")
+    if scenarios:
+        recipe.variables |= _variables(scenarios[0], recipe)
+    else:
+        recipe.arguments = [*_as_flags(mappings[0]), *(recipe.arguments or [])]
 
 
 def _documents(text: str) -> Iterator[Any]:
@@ -45,7 +55,10 @@ def _documents(text: str) -> Iterator[Any]:
             # A message that names a line also quotes it, and it may hold a secret.
             if not (lines := re.findall(r"\b(?:at|on) line (\d+)", str(error))):
                 raise
-            raise InputError(f"it is not valid YAML, at or before line {lines[-1]}.") from None
+            raise InputError(
+                f"it is not valid YAML, at or before line {lines[-1]}. Look for a tab, a no-break "
+                "space, a wrong indent, an open quote or a repeated key."
+            ) from None
         lines_before += part.count("\n")
 
 
@@ -63,7 +76,7 @@ def _container(container: dict[Any, Any], outer: Recipe) -> Recipe:
     for key in _LISTS_OF_VARIABLES:
         recipe.variables |= _variables(container.get(key), recipe)
     if "env_file" in container:
-        recipe.note("The recipe reads another file. Give that one first, with --recipe.")
+        recipe.note(READS_ANOTHER_FILE)
     words: list[str] = []
     for part in (container.get(key) for key in _COMMAND_PARTS):
         if isinstance(part, str):

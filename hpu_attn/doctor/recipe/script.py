@@ -11,6 +11,7 @@ from hpu_attn.doctor.recipe.shell import NAME, commands, expand
 from hpu_attn.errors import InputError
 from hpu_attn.files import MOST_LEVELS, TOO_DEEP
 
+READS_ANOTHER_FILE = "The recipe reads another file. Give that one first, with --recipe."
 _MOST_WORDS = 4096  # in an array
 _ASSIGNMENT = re.compile(rf"({NAME})(\+?)=(.*)", re.DOTALL)
 _DECLARING = ("export", "declare", "typeset", "local", "readonly")
@@ -112,11 +113,14 @@ class Reader:
 
     def run(self, words: list[str], depth: int = 0) -> bool:
         """Take what one expanded command says. Returns whether it bears on the server."""
+        if words[:1] == ["eval"]:
+            self.read(" ".join(words[1:]), depth + 1)
+            return True
         if words[:1] == ["unset"]:
             for name in words[1:]:
                 self._recipe.variables.pop(name, None)
         if words[:1] in (["source"], ["."]) or any(x.startswith("--env-file") for x in words):
-            self._recipe.note("The recipe reads another file. Give that one first, with --recipe.")
+            self._recipe.note(READS_ANOTHER_FILE)
         in_docker = bool({"docker", "podman"} & {*words[:3]}) and "run" in words[:4]
         for at, (before, word) in enumerate(pairwise(["", *words]), 1):
             if in_docker and (before in ("-e", "--env") or word.startswith("--env=")):

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping
 
 from hpu_attn.doctor.recipe.contents import UNKNOWN
 from hpu_attn.errors import InputError
+from hpu_attn.files import MOST_LEVELS
 
 NAME = r"[A-Za-z_]\w*"
 _LONGEST_WORD = 65_536  # characters, once it is expanded
 
-_IN_BRACKETS = r"\((?:[^()]|\([^()]*\))*\)"
+_IN_BRACKETS = r"\((?:[^()]|" * MOST_LEVELS + r"\(\)" + r")*\)" * MOST_LEVELS
 _DOLLAR = rf"\${_IN_BRACKETS}|\$\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}}|\$(?![({{])(?:{NAME}|[\d@*])?"
 _SUBSTITUTION = rf"{_DOLLAR}|`[^`]*`"
 _PIECE = rf"""'[^']*'|"(?:\\.|{_SUBSTITUTION}|[^"\\$`])*"|\\.|{_SUBSTITUTION}|[^\s;&|()<>'"\\$`]"""
