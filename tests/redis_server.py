@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import time
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import redis
@@ -17,9 +18,13 @@ def free_port():
 
 
 class RedisServer:
-    """`with RedisServer(folder) as server`. With `tls` it makes itself a certificate."""
+    """`with RedisServer(folder) as server`. With `tls` it makes itself a certificate.
 
-    def __init__(self, folder, password=None, tls=False):
+    That is for 127.0.0.1, or for the name that `tls` gives, as in "DNS:elsewhere".
+    """
+
+    def __init__(self, folder, password=None, tls=False, flags=""):
+        self._flags, self._certified = flags.split(), "IP:127.0.0.1" if tls is True else tls
         self.port, self._folder, self._password = free_port(), Path(folder), password
         self.certificate = self._folder / "certificate.pem" if tls else None
         self.url = f"redis{'s' if tls else ''}://127.0.0.1:{self.port}"
@@ -37,6 +42,7 @@ class RedisServer:
         command = [program, "--bind", "127.0.0.1", "--save", "", "--dir", self._folder]
         command += ["--requirepass", self._password] if self._password else []
         command += self._tls_flags() if self.certificate else ["--port", str(self.port)]
+        command += self._flags
         log = self._folder / "redis.log"
         with log.open("w") as output:
             self._process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT)
@@ -55,16 +61,39 @@ class RedisServer:
         self._process.send_signal(signal.SIGCONT)
 
     def client(self):
-        return redis.Redis("127.0.0.1", self.port, password=self._password, protocol=2)
+        tls = {"ssl": True, "ssl_cert_reqs": "none"} if self.certificate else {}
+        return redis.Redis("127.0.0.1", self.port, password=self._password, protocol=2, **tls)
 
     def _tls_flags(self):
         key = self._folder / "key.pem"
-        request = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=127.0.0.1"
-        names = ["-addext", "subjectAltName=IP:127.0.0.1"]
+        request = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=test"
+        names = ["-addext", f"subjectAltName={self._certified}"]
         files = ["-keyout", key, "-out", self.certificate]
         subprocess.run([*request.split(), *names, *files], check=True, capture_output=True)
         flags = f"--port 0 --tls-port {self.port} --tls-auth-clients no".split()
         return [*flags, "--tls-cert-file", self.certificate, "--tls-key-file", key]
+
+
+@contextmanager
+def redis_cluster(folder, count=3, tls=False, flags=""):
+    """Gives its servers, which have equal shares of the slots."""
+    with ExitStack() as stack:
+        servers, buses = [], [free_port() for _ in range(count)]
+        for i, bus in enumerate(buses):
+            (own := Path(folder, f"node{i}")).mkdir()
+            joining = f"--cluster-enabled yes --cluster-port {bus} --cluster-announce-ip 127.0.0.1"
+            joining += f" --tls-cluster yes --tls-ca-cert-file {own}/certificate.pem" * bool(tls)
+            server = stack.enter_context(RedisServer(own, tls=tls, flags=f"{joining} {flags}"))
+            slots = 16384 * i // count, 16384 * (i + 1) // count - 1
+            server.client().execute_command("CLUSTER", "SET-CONFIG-EPOCH", i + 1)
+            server.client().execute_command("CLUSTER", "ADDSLOTSRANGE", *slots)
+            for other, its_bus in zip(servers, buses, strict=False):
+                server.client().execute_command("CLUSTER", "MEET", "127.0.0.1", other.port, its_bus)
+            servers.append(server)
+        eventually(
+            lambda: all(x.client().cluster("INFO")["cluster_state"] == "ok" for x in servers)
+        )
+        yield servers
 
 
 def eventually(condition, patience=60):

@@ -75,7 +75,9 @@ def conclusion(results: Results) -> str:
     for verdict in results.verdicts:
         reason = textwrap.fill(verdict.reason, 100)
         faster = (
-            "neither is clearly faster" if verdict.faster == "level" else f"{verdict.faster} is faster"
+            "neither is clearly faster"
+            if verdict.faster == "level"
+            else f"{verdict.faster} is faster"
         )
         lines += [f"\n{verdict.model}, {verdict.dtype}: {faster}.", reason]
         lines.append(f"Use {verdict.setting}")

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from hpu_attn.device import habana
@@ -68,15 +67,15 @@ class HpuRuntime(Runtime):
         self.launch()
         self.hpu.synchronize()
 
-    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
+    def to_host(self, tensors: Sequence[Tensor], copy: bool) -> Callable[[], list[Tensor]]:
         self.launch()
-        copies = [x.to("cpu", non_blocking=True, copy=True) for x in tensors]
+        copies = [x.to("cpu", non_blocking=True, copy=copy) for x in tensors]
         copied = self.hpu.Event()
         copied.record()
 
-        def wait() -> list[np.ndarray]:
+        def wait() -> list[Tensor]:
             copied.synchronize()
-            return [x.numpy() for x in copies]
+            return copies
 
         return wait
 

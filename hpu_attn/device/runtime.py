@@ -25,13 +25,18 @@ class Runtime:
     def synchronize(self) -> None:
         """Wait for all work to finish."""
 
-    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
+    def to_host(self, tensors: Sequence[Tensor], copy: bool) -> Callable[[], list[Tensor]]:
         """Start to copy tensors to the host, as the work queued so far leaves them.
 
-        The result waits for that copy alone.
+        The result waits for that copy alone. Without `copy`, nothing may write to them later.
         """
-        copies = [x.to("cpu", copy=True) for x in tensors]
-        return lambda: [x.numpy() for x in copies]
+        copies = [x.to("cpu", copy=copy) for x in tensors]
+        return lambda: copies
+
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
+        """As `to_host`, for arrays."""
+        wait = self.to_host(tensors, copy=True)
+        return lambda: [x.numpy() for x in wait()]
 
     def host_fallbacks(self) -> dict[str, int]:
         """The operators that the device has left to the host so far, and how often."""

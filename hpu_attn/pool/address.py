@@ -35,8 +35,13 @@ def _seconds(text: str) -> float:
     return seconds
 
 
-_COMMON = {"timeout": Syntax(_seconds, "seconds, above 0 and up to 3600"), "layerwise": BOOLEAN}
-_FOLDER = _COMMON | {"max_size": Syntax(_size, "a size such as 500MB or 20GiB")}
+_SIZE = Syntax(_size, "a size such as 500MB or 20GiB")
+_COMMON = {
+    "timeout": Syntax(_seconds, "seconds, above 0 and up to 3600"),
+    "layerwise": BOOLEAN,
+    "max_pending": _SIZE,
+}
+_FOLDER = _COMMON | {"max_size": _SIZE}
 _CLIENT = ("db", "username", "password")
 _TLS = ("ca_certs", "ca_path", "certfile", "keyfile", "password", "cert_reqs", "check_hostname")
 
@@ -50,6 +55,7 @@ class Address:
     timeout: float = 5.0
     layerwise: bool = False
     max_size: int = 16 * 2**30
+    max_pending: int = 4 * 2**30
 
 
 def parse_address(url: str) -> Address:

@@ -10,28 +10,28 @@ from typing import TypeVar
 from hpu_attn.errors import InputError
 from hpu_attn.pool.address import Address
 from hpu_attn.pool.directory import DirectoryStore
-from hpu_attn.pool.store import Data, Store, StoreDownError, StoreError
+from hpu_attn.pool.store import Backend, Data, Stamps, StoreDownError, StoreError, Usage
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 _SECONDS_BETWEEN_PROBES = 0.25
 _SECONDS_FOR_A_HUNG_CALL = 30
+_ROUND_TRIPS_TO_OPEN = 4  # Each may take the timeout.
 
 
 def connect(address: Address) -> "Connection":
-    connection = Connection(_store_at(address), address)
+    store = _store_at(address)
     try:
-        connection.ping()
+        notices = _result(_in_background(store.open), _ROUND_TRIPS_TO_OPEN * address.timeout)
     except StoreError as error:
-        connection.close()
+        store.close()
         raise InputError(
-            f"The KV pool {address.name} cannot be reached: {error}. "
-            "Check the URL and the store, or start without a pool."
+            f"The KV pool {address.name} cannot be reached: {error}. Check the URL and the store."
         ) from None
-    return connection
+    return Connection(store, address, notices)
 
 
-def _store_at(address: Address) -> Store:
+def _store_at(address: Address) -> Backend:
     if address.folder:
         return DirectoryStore(address.folder, address.max_size)
     if not find_spec("redis"):
@@ -42,57 +42,71 @@ def _store_at(address: Address) -> Store:
 
 
 class Connection:
-    """A store whose every call ends within the timeout.
+    """A store whose every call ends within the timeout. Any thread may use it.
 
     Once a call goes unanswered, later ones fail at once, until a probe in the background gets
-    through. So requests do not each wait for the timeout.
+    through. So requests do not each wait for the timeout. Reads and writes fail apart, since a
+    store whose writes hang may still serve loads.
     """
 
-    def __init__(self, store: Store, address: Address) -> None:
-        self._store, self._address = store, address
-        self._outage: str | None = None
-        self._closed = threading.Event()
-
-    def ping(self) -> None:
-        self._call(self._store.ping)
+    def __init__(self, backend: Backend, address: Address, notices: list[str]) -> None:
+        self.backend, self._address = backend, address
+        self.notices = notices  # what start-up found that the store cannot do
+        self._outages: dict[str, str] = {}  # the cause, for "reads" and for "writes"
+        self._closed, self._lock = threading.Event(), threading.Lock()
 
     def holds(self, groups: Sequence[Sequence[str]]) -> list[bool]:
-        return self._call(lambda: self._store.holds(groups))
+        return self._call("reads", lambda: self.backend.holds(groups))
 
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
-        return self._call(lambda: self._store.get(keys))
+        return self._call("reads", lambda: self.backend.get(keys))
 
-    def put(self, entries: Mapping[str, Data]) -> None:
-        self._call(lambda: self._store.put(entries))
+    def put(self, entries: Mapping[str, Data], stamps: Stamps) -> int:
+        return self._call("writes", lambda: self.backend.put(entries, stamps))
+
+    def promote(self, stamps: Stamps) -> int:
+        return self._call("writes", lambda: self.backend.promote(stamps))
+
+    def label(self, labels: Mapping[str, bytes]) -> None:
+        self._call("writes", lambda: self.backend.label(labels))
+
+    def usage(self) -> Usage:
+        return self._call("writes", self.backend.usage)
 
     def close(self) -> None:
         self._closed.set()
-        self._store.close()
+        self.backend.close()
 
-    def _call(self, call: Callable[[], T]) -> T:
-        if outage := self._outage:
+    def _call(self, kind: str, call: Callable[[], T]) -> T:
+        if outage := self._outages.get(kind):
             raise StoreDownError(outage)
         outcome = _in_background(call)
         try:
-            if not futures.wait([outcome], self._address.timeout).done:
-                raise StoreDownError(f"No answer within {self._address.timeout:g} s")
-            return outcome.result()
+            return _result(outcome, self._address.timeout)
         except StoreDownError as error:
-            self._outage = str(error) or "No answer"
-            _in_background(lambda: self._probe(outcome))
+            with self._lock:
+                if kind not in self._outages:
+                    self._outages[kind] = str(error) or "No answer"
+                    _in_background(lambda: self._probe(kind, outcome))
             raise
 
-    def _probe(self, unanswered: futures.Future[T]) -> None:
+    def _probe(self, kind: str, unanswered: futures.Future[T]) -> None:
         # A store may answer pings while it hangs, as a folder does whose lock is held.
         futures.wait([unanswered], _SECONDS_FOR_A_HUNG_CALL)
         while not self._closed.wait(_SECONDS_BETWEEN_PROBES):
             try:
-                self._store.ping()
+                self.backend.ping()
             except StoreError:
                 continue
-            logger.info("The KV pool %s answers again.", self._address.name)
-            self._outage = None
+            logger.info("The KV pool %s answers again, so %s resume.", self._address.name, kind)
+            del self._outages[kind]
             return
+
+
+def _result(outcome: futures.Future[T], seconds: float) -> T:
+    if not futures.wait([outcome], seconds).done:
+        raise StoreDownError(f"No answer within {seconds:g} s")
+    return outcome.result()
 
 
 def _in_background(call: Callable[[], T]) -> futures.Future[T]:

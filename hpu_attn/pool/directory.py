@@ -4,18 +4,26 @@ import fcntl
 import hashlib
 import os
 import re
+import tempfile
 import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hpu_attn.pool.store import Data, StoreError
+from hpu_attn.pool.folder_index import SHARDS, Index, locked_index, tallied_bytes
+from hpu_attn.pool.header import key_in
+from hpu_attn.pool.stamps import now
+from hpu_attn.pool.store import Data, Listed, Stamps, StoreError, Usage
 
 # Nothing else in the folder is counted or removed.
-_OWN_FILE = re.compile(r"[0-9a-f]{64}\.kv(?P<unfinished>\.[0-9a-f]{32})?")
+_OWN_FILE = re.compile(r"(?P<name>[0-9a-f]{64})\.kv(?P<unfinished>\.[0-9a-f]{32})?")
+_UNFINISHED = "hpu_attn.unfinished"  # a subfolder
 _ABANDONED_AFTER = 3600  # seconds
-_EVICT_TO = 0.9  # of the cap, so that one scan of the folder serves many writes
+_EVICT_TO = 0.9  # of the cap, so that the next writes find room
+# These keep a write's cost from growing with the folder.
+_MOST_EVICTED_AHEAD, _MOST_EVICTED, _MOST_SWEPT = 32, 4096, 2048
+_LONGEST_LABEL = 65536  # bytes
 
 
 @contextmanager
@@ -27,14 +35,22 @@ def _as_store_error() -> Iterator[None]:
 
 
 class DirectoryStore:
-    """One file per key, named by the key's hash. A file's modification time is its last use."""
+    """One file per key, named by the key's hash. Lookups and loads take no lock."""
 
     def __init__(self, folder: Path, max_size: int) -> None:
         self._folder, self._max_size = folder, max_size
 
     def path_of(self, key: str) -> Path:
-        name = hashlib.sha256(key.encode()).hexdigest()
-        return Path(self._folder, name[:2], f"{name}.kv")
+        return Path(self._path(_name_of(key)))
+
+    def open(self) -> list[str]:
+        self.ping()
+        try:
+            with tempfile.TemporaryFile(dir=self._folder) as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError as error:
+            return [f"A file cannot be written and locked ({error.strerror}), so nothing is saved"]
+        return []
 
     @_as_store_error()
     def ping(self) -> None:
@@ -44,82 +60,175 @@ class DirectoryStore:
 
     @_as_store_error()
     def holds(self, groups: Sequence[Sequence[str]]) -> list[bool]:
-        # Backwards, so that a prefix is evicted from its end and what remains still hits.
         return [all(map(self._touch, group)) for group in reversed(groups)][::-1]
 
     @_as_store_error()
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
-        return [self._read(key) for key in keys]
+        return [_content(self._path(_name_of(key))) for key in keys]
 
-    def put(self, entries: Mapping[str, Data]) -> None:
-        self.ping()  # Removing the folder is how one empties the pool.
-        written: list[tuple[Path, Path, int]] = []
-        with _as_store_error():
-            try:
-                for key, data in entries.items():
-                    if len(data) > self._max_size:
-                        raise StoreError(f"An entry of {len(data)} bytes is above max_size")
-                    path = self.path_of(key)
-                    unfinished = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
-                    path.parent.mkdir(exist_ok=True)
-                    written.append((unfinished, path, len(data)))
-                    # No fsync: what a power cut tears fails its checksum, and is computed again.
-                    unfinished.write_bytes(data)
-                self._publish(written)
-            except OSError:
-                for unfinished, _, _ in written:
-                    unfinished.unlink(missing_ok=True)
-                raise
+    @_as_store_error()
+    def put(self, entries: Mapping[str, Data], stamps: Stamps) -> int:
+        if (largest := max(map(len, entries.values()))) > self._max_size:
+            raise StoreError(f"An entry of {largest} bytes is above max_size")
+        self.ping()  # Removing the folder is one way to empty the pool.
+        contents = {f"{_name_of(key).hex()}.kv": data for key, data in entries.items()}
+        with self._written(contents) as files, locked_index(self._folder) as index:
+            self._sweep(index)
+            # Until the sweep ends only some entries are known, and they must not bear all the loss.
+            cap = max(self._max_size, index.used if index.unswept else 0)
+            index.expect(sum(map(len, entries.values())))
+            for (key, data), file in zip(entries.items(), files, strict=True):
+                if stamps[key] < index.floor:
+                    file.unlink()
+                    continue
+                path = self.path_of(key)
+                path.parent.mkdir(exist_ok=True)
+                file.replace(path)
+                os.utime(path, ns=(stamps[key] * 1000,) * 2)  # A lost index is built from dates.
+                index.add(_name_of(key), stamps[key], len(data))
+            refused = sum(stamps[key] < index.floor for key in entries)
+            return refused + (self._evict(index, cap) if index.used > cap else 0)
+
+    @_as_store_error()
+    def promote(self, stamps: Stamps) -> int:
+        with locked_index(self._folder) as index:
+            for key, stamp in stamps.items():
+                if not index.promote(name := _name_of(key), stamp):
+                    with suppress(FileNotFoundError):
+                        index.adopt([(name, stamp, os.stat(self._path(name)).st_size)])
+                        index.unswept = index.unswept or SHARDS  # Files were copied in.
+            return index.highest_stamp()
+
+    @_as_store_error()
+    def label(self, labels: Mapping[str, bytes]) -> None:
+        with self._written({f"{_name_of(x).hex()}.kv": labels[x] for x in labels}) as files:
+            for space, file in zip(labels, files, strict=True):
+                file.replace(self._label_path(space))
+
+    @_as_store_error()
+    def usage(self) -> Usage:
+        return Usage(tallied_bytes(self._folder), self._max_size)
 
     def close(self) -> None:
         """Nothing stays open between calls."""
 
+    def listing(self) -> Iterator[Listed]:
+        with _as_store_error():
+            for shard in range(SHARDS):
+                for name, (_, size) in self._files(self._folder / f"{shard:02x}").items():
+                    with suppress(FileNotFoundError), open(self._path(name), "rb") as file:
+                        key = key_in(file)
+                        yield Listed(
+                            name.hex(), key if key and _name_of(key) == name else None, size
+                        )
+
+    @_as_store_error()
+    def read(self, entries: Sequence[Listed]) -> list[bytes | None]:
+        return [_content(self._path(bytes.fromhex(entry.name))) for entry in entries]
+
+    @_as_store_error()
+    def remove(self, entries: Sequence[Listed]) -> None:
+        with locked_index(self._folder) as index:
+            for entry in entries:
+                self._remove(index, bytes.fromhex(entry.name), entry.size)
+
+    @_as_store_error()
+    def labels(self) -> dict[str, bytes]:
+        files = self._folder.glob(self._label_path("*").name)
+        return {x.name.split(".")[1]: _content(x, _LONGEST_LABEL) or b"" for x in files}
+
+    @_as_store_error()
+    def unlabel(self, spaces: Sequence[str]) -> None:
+        for space in spaces:
+            self._label_path(space).unlink(missing_ok=True)
+
+    def _path(self, name: bytes) -> str:
+        return f"{self._folder}/{name[0]:02x}/{name.hex()}.kv"
+
+    def _label_path(self, space: str) -> Path:
+        return self._folder / f"hpu_attn.{space}.json"
+
     def _touch(self, key: str) -> bool:
-        path = self.path_of(key)
+        """A server of the first release evicts by the files' dates."""
+        path = self._path(_name_of(key))
         try:
             os.utime(path)
         except FileNotFoundError:
             return False
         except OSError:  # A folder that we may only read still hits.
-            return path.exists()
+            return os.path.exists(path)
         return True
 
-    def _read(self, key: str) -> bytes | None:
+    @contextmanager
+    def _written(self, contents: Mapping[str, Data]) -> Iterator[list[Path]]:
+        """Whole files, for the caller to rename. Those that it leaves are removed."""
+        folder = self._folder / _UNFINISHED
+        folder.mkdir(exist_ok=True)
+        self._files(folder, tidies=True)
+        files = [folder / f"{name}.{uuid.uuid4().hex}" for name in contents]
         try:
-            return self.path_of(key).read_bytes()
+            for file, data in zip(files, contents.values(), strict=True):
+                # No fsync: what a power cut tears fails its checksum, and is computed again.
+                file.write_bytes(data)
+            yield files
+        except OSError:
+            for file in files:
+                file.unlink(missing_ok=True)
+            raise
+
+    def _files(self, folder: Path, tidies: bool = False) -> dict[bytes, tuple[int, int]]:
+        """The stamp and size of each entry. `tidies` removes what a writer has abandoned."""
+        files, latest = {}, now()
+        with suppress(FileNotFoundError), os.scandir(folder) as found:
+            for file in found:
+                if own := _OWN_FILE.fullmatch(file.name):
+                    with suppress(FileNotFoundError):
+                        status = file.stat()
+                        if own["unfinished"]:
+                            if tidies and status.st_mtime < time.time() - _ABANDONED_AFTER:
+                                os.unlink(file)
+                        elif file.name.startswith(folder.name):
+                            stamp = min(status.st_mtime_ns // 1000, latest)
+                            files[bytes.fromhex(own["name"])] = stamp, status.st_size
+        return files
+
+    def _sweep(self, index: Index) -> None:
+        count = 0
+        while index.unswept and count < _MOST_SWEPT:
+            files = self._files(self._folder / f"{index.shard:02x}", tidies=True)
+            index.sweep(files)
+            count += len(files)
+
+    def _evict(self, index: Index, cap: int) -> int:
+        evicted, ahead = 0, 0 if index.unswept else _MOST_EVICTED_AHEAD
+        for _ in range(_MOST_EVICTED):
+            ahead -= index.used <= cap
+            if ahead < 0 or index.used <= cap * _EVICT_TO or not (lowest := index.lowest()):
+                break
+            name, stamp, size = lowest
+            index.floor = max(index.floor, stamp)
+            evicted += self._remove(index, name, size)
+        return evicted
+
+    def _remove(self, index: Index, name: bytes, size: int) -> bool:
+        try:
+            os.unlink(self._path(name))
+            was_there = True
         except FileNotFoundError:
-            return None
+            was_there = False
+        index.drop(name)
+        if was_there or not index.unswept:  # Otherwise whoever removed it has corrected the tally.
+            index.used -= size
+        return was_there
 
-    def _publish(self, written: list[tuple[Path, Path, int]]) -> None:
-        """The tally bounds the bytes in the folder from above, and each scan makes it exact."""
-        descriptor = os.open(self._folder / "hpu_attn.tally", os.O_RDWR | os.O_CREAT, 0o666)
-        with open(descriptor, "r+b", buffering=0) as tally:
-            fcntl.flock(tally, fcntl.LOCK_EX)
-            text = tally.read(20)
-            used = int(text) if text.isdigit() else self._max_size
-            used += sum(size for _, _, size in written)
-            os.pwrite(descriptor, b"%020d" % used, 0)  # First, so that a crash counts too much.
-            for unfinished, path, _ in written:
-                unfinished.replace(path)
-            if used > self._max_size:
-                os.pwrite(descriptor, b"%020d" % self._evict(), 0)
 
-    def _evict(self) -> int:
-        """Remove the least recently used entries, and return the bytes that remain."""
-        files = []
-        for path in self._folder.glob("[0-9a-f][0-9a-f]/*"):
-            if own := _OWN_FILE.fullmatch(path.name):
-                with suppress(FileNotFoundError):
-                    status = path.stat()
-                    if not own["unfinished"]:
-                        files.append((status.st_mtime_ns, status.st_size, path))
-                    elif status.st_mtime < time.time() - _ABANDONED_AFTER:
-                        path.unlink()
-        used = sum(size for _, size, _ in files)
-        if used > self._max_size:
-            for _, size, path in sorted(files):
-                path.unlink(missing_ok=True)
-                used -= size
-                if used <= self._max_size * _EVICT_TO:
-                    break
-        return used
+def _name_of(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="surrogatepass")).digest()
+
+
+def _content(path: str | Path, most: int = -1) -> bytes | None:
+    try:
+        with open(path, "rb") as file:
+            return file.read(most)
+    except FileNotFoundError:
+        return None

@@ -1,66 +1,64 @@
-"""The stored form of one block of one rank. docs/kv-pool.md specifies it.
+"""The stored form of one block of one rank.
 
-Every later release must read format 1: a change of layout takes a new version and a new branch in
-`decode`.
+The work is NumPy's, since it runs beside the model: torch would start threads of its own.
 """
 
-import json
-import struct
-import zlib
+from functools import cache
+from math import prod
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hpu_attn.cache.layout import FLOATS, FP8
+from hpu_attn.pool.header import EntryError, opened, sealed
 from hpu_attn.pool.store import Data
 
-_MAGIC, _VERSION = b"HPUATTKV", 1
-_PREFIX = struct.Struct("<8sIII")  # magic, version, checksum, length of the header
-_CHECKED_FROM = 16
-_ALIGNMENT = 64
-_LONGEST_HEADER = 65536  # bytes
-
-
-class EntryError(Exception):
-    """An entry that cannot be used. The message continues "An entry ..."."""
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*FLOATS, FP8)}
+_MISFIT = "was written for another key, type or shape"
 
 
 def encode(key: str, block: Tensor) -> bytearray:
     """`block` is one of `Staging`'s, or some of its layers, contiguous and on the host."""
-    header = json.dumps(_header(key, block)).encode()
-    header += b" " * (-(_PREFIX.size + len(header)) % _ALIGNMENT)
-    entry = bytearray(_PREFIX.pack(_MAGIC, _VERSION, 0, len(header)) + header)
-    entry += _bytes_of(block).data
-    checksum = zlib.crc32(memoryview(entry)[_CHECKED_FROM:])
-    _PREFIX.pack_into(entry, 0, _MAGIC, _VERSION, checksum, len(header))
-    return entry
+    return sealed(_header(key, block), _bytes_of(block).data)
 
 
 def decode(key: str, entry: Data, block: Tensor, kv_lora_rank: int | None = None) -> None:
     """Fill `block`. The entry has no say in sizes or types: they are only compared with ours."""
-    if len(entry) < _PREFIX.size or not entry.startswith(_MAGIC):
-        raise EntryError("is truncated or is not ours")
-    _, version, checksum, length = _PREFIX.unpack_from(entry)
-    if version != _VERSION:
-        raise EntryError(f"has format {version}, and this release reads only {_VERSION}")
-    if zlib.crc32(memoryview(entry)[_CHECKED_FROM:]) != checksum:
-        raise EntryError("fails its checksum")
-    if length > _LONGEST_HEADER:
-        raise EntryError(f"has a malformed header, of more than {_LONGEST_HEADER} bytes")
-    start = _PREFIX.size + length
-    try:
-        header = json.loads(entry[_PREFIX.size : start])
-        fits = all(header[name] == value for name, value in _header(key, block).items())
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise EntryError("has a malformed header") from None
-    if not fits or len(entry) - start != block.nbytes:
-        raise EntryError("was written for another key, type or shape")
-    _bytes_of(block)[:] = np.frombuffer(entry, np.uint8, offset=start)
-    # Kernels multiply masked values by zero, so one NaN there would reach other requests.
-    values = block[:, -1, ..., :kv_lora_rank]
-    values = values.bfloat16() if block.itemsize == 1 else values
-    if not (values.amin().isfinite() and values.amax().isfinite()):
+    header, numbers = opened(entry)
+    if header != _header(key, block) or len(numbers) != block.nbytes:
+        raise EntryError(_MISFIT)
+    _check_values(numbers, block.dtype, [*block.shape], kv_lora_rank)
+    _bytes_of(block)[:] = np.frombuffer(numbers, np.uint8)
+
+
+def verify(key: str | None, entry: Data) -> None:
+    """All that `decode` checks and that needs no model. That leaves out the values of latents."""
+    header, numbers = opened(entry)
+    dtype, shape = _DTYPES.get(str(header["dtype"])), header["shape"]
+    sizes = isinstance(shape, list) and [type(x) is int and x > 0 for x in shape] == [True] * 5
+    if not (dtype and sizes and header["key"] == key):
+        raise EntryError(_MISFIT)
+    if len(numbers) != prod(shape) * dtype.itemsize:
+        raise EntryError(_MISFIT)
+    if shape[1] == 2:
+        _check_values(numbers, dtype, shape, None)
+
+
+def _check_values(
+    numbers: memoryview, dtype: torch.dtype, shape: list[int], kv_lora_rank: int | None
+) -> None:
+    """Kernels multiply masked values by zero, so one NaN there would reach other requests."""
+    values = np.frombuffer(numbers, f"<u{dtype.itemsize}").reshape(shape)[:, -1, ..., :kv_lora_rank]
+    # Without its sign, a float that is not finite has higher bits than any that is.
+    if (values & (2 ** (8 * dtype.itemsize - 1) - 1)).max() > _bits_of_the_largest(dtype):
         raise EntryError("holds values that are not finite")
+
+
+@cache
+def _bits_of_the_largest(dtype: torch.dtype) -> int:
+    largest = torch.tensor([torch.finfo(dtype).max], dtype=torch.float64, device="cpu").to(dtype)
+    return int.from_bytes(_bytes_of(largest).tobytes(), "little")
 
 
 def _header(key: str, block: Tensor) -> dict[str, object]:

@@ -2,12 +2,21 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import product
 
 import numpy as np
+
+_KEY = re.compile(r"hpu_attn:([0-9a-f]{32}):\d+:\d+:(?:\d+|all):[0-9a-f]+")
+
+
+def space_in(key: str | None) -> str | None:
+    """The name of an entry's key space, or None if the key is not an entry's."""
+    found = _KEY.fullmatch(key or "")
+    return found[1] if found else None
 
 
 def digest_of(fields: object) -> str:
@@ -67,8 +76,8 @@ class KeySpace:
     def _keys(self, block_hash: str, pp_rank: int, head_rank: int) -> list[str]:
         first = sum(self.stage_layers[:pp_rank])
         layers = range(first, first + self.stage_layers[pp_rank]) if self.layerwise else ["all"]
-        return [f"hpu_attn:{self._name}:{pp_rank}:{head_rank}:{i}:{block_hash}" for i in layers]
+        return [f"hpu_attn:{self.name}:{pp_rank}:{head_rank}:{i}:{block_hash}" for i in layers]
 
     @cached_property
-    def _name(self) -> str:
+    def name(self) -> str:
         return digest_of(asdict(self))[:32]

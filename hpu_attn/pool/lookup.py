@@ -1,17 +1,103 @@
-"""How much of a sequence the pool can supply."""
+"""How much of a sequence the pool can supply. The store is asked in the background."""
 
-from collections.abc import Sequence
+import logging
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from itertools import islice
 
+from hpu_attn.pool.batcher import Batcher
 from hpu_attn.pool.keys import KeySpace
-from hpu_attn.pool.store import Store
+from hpu_attn.pool.stamps import Clock
+from hpu_attn.pool.store import Stamps, Store, StoreError, Usage
+
+logger = logging.getLogger(__name__)
+Held = list[KeySpace | None]  # for each block, the first key space that has all of it
+_KEYS_PER_CALL = 16384
+_MOST_PROMOTIONS_WAITING = 4096
+_SECONDS_BETWEEN_LABELS = 60  # Someone may have emptied the store.
 
 
-def held_blocks(store: Store, space: KeySpace, hashes: Sequence[str]) -> list[bool]:
-    """For each block, whether every stage, head rank and layer has it. One call to the store."""
-    return store.holds([space.keys_of_block(hash) for hash in hashes]) if hashes else []
+def held_blocks(store: Store, spaces: Sequence[KeySpace], hashes: Sequence[str]) -> Held:
+    """A block is held if every stage, head rank and layer has it. One call to the store."""
+    found = iter(store.holds([space.keys_of_block(hash) for hash in hashes for space in spaces]))
+    rows = ([*islice(found, len(spaces))] for _ in hashes)
+    return [spaces[row.index(True)] if any(row) else None for row in rows]
 
 
-def hit_tokens(held: Sequence[bool], block_size: int, num_tokens: int, first_block: int = 0) -> int:
+def hit_tokens(
+    held: Sequence[object], block_size: int, num_tokens: int, first_block: int = 0
+) -> int:
     """Where the run of held blocks from `first_block` ends. One token is always left to compute."""
     end = next((i for i in range(first_block, len(held)) if not held[i]), len(held))
     return min(max(end, first_block) * block_size, num_tokens - 1)
+
+
+class Lookups:
+    """What a lookup finds is promoted afterwards, so no answer waits for a writer."""
+
+    def __init__(
+        self, store: Store, spaces: Sequence[KeySpace], labels: Mapping[str, bytes]
+    ) -> None:
+        self._store, self._spaces, self._labels = store, spaces, labels
+        self._keys_per_block = sum(len(space.keys_of_block("")) for space in spaces)
+        self._clock, self._labels_due, self._usage_due = Clock(), 0.0, 0.0
+        self._usage: list[Usage] = []  # the last one read, until it is taken
+        self._asking = Batcher(self._look_up, _KEYS_PER_CALL, threads=2)
+        self._promoting = Batcher(self._promote, _KEYS_PER_CALL)
+        self._promote([])
+
+    def ask(self, hashes: Sequence[str]) -> tuple[Future[Held], int]:
+        """Also gives the sequence's stamp. The future may end with a StoreError."""
+        stamp = self._clock.draw(len(hashes))
+        if not hashes:  # A short prompt need not wait for anything.
+            answered: Future[Held] = Future()
+            answered.set_result([])
+            return answered, stamp
+        return self._asking.submit(([*hashes], stamp), len(hashes) * self._keys_per_block), stamp
+
+    def new_usage(self) -> Usage | None:
+        return self._usage.pop() if self._usage else None
+
+    def close(self) -> None:
+        self._asking.close()
+        self._promoting.close()
+
+    def _look_up(self, questions: list[tuple[list[str], int]]) -> list[Held]:
+        distinct = [*{hash: None for hashes, _ in questions for hash in hashes}]
+        held = dict(zip(distinct, held_blocks(self._store, self._spaces, distinct), strict=True))
+        stamps = {
+            key: stamp - number
+            for hashes, stamp in questions
+            for number, hash in enumerate(hashes)
+            if (space := held[hash])
+            for key in space.keys_of_block(hash)
+        }
+        if len(self._promoting) < _MOST_PROMOTIONS_WAITING:
+            with _as_housekeeping(RuntimeError):  # Python is exiting.
+                self._promoting.submit(stamps, len(stamps))
+        return [[held[hash] for hash in hashes] for hashes, _ in questions]
+
+    def _promote(self, batches: list[Stamps]) -> list[None]:
+        pairs = sorted((stamp, key) for stamps in batches for key, stamp in stamps.items())
+        with _as_housekeeping():
+            self._clock.highest_in_store = self._store.promote({key: x for x, key in pairs})
+        if (now := time.monotonic()) >= self._labels_due:
+            self._labels_due = now + _SECONDS_BETWEEN_LABELS
+            with _as_housekeeping():
+                self._store.label(self._labels)
+        if now >= self._usage_due:
+            self._usage_due = now + 1
+            with _as_housekeeping():
+                self._usage[:] = [self._store.usage()]
+        return [None] * len(batches)
+
+
+@contextmanager
+def _as_housekeeping(kind: type[Exception] = StoreError) -> Iterator[None]:
+    """A store that takes no writes is no fault for a reader. Start-up and the saves report it."""
+    try:
+        yield
+    except kind as error:
+        logger.debug("The KV pool's housekeeping has failed: %s", error)

@@ -1,65 +1,150 @@
-"""A store in Redis or Valkey. The server's maxmemory settings are its cap and its eviction."""
+"""A store in Redis or Valkey, on one server or a cluster. Its cap is the servers' maxmemory."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import redis
+from redis.exceptions import NoPermissionError
 
-from hpu_attn.errors import InputError
 from hpu_attn.pool.address import Address
-from hpu_attn.pool.store import Data, StoreDownError, StoreError
+from hpu_attn.pool.keys import space_in
+from hpu_attn.pool.redis_client import PROBE, RedisClient
+from hpu_attn.pool.redis_eviction import ORDER, Eviction, stamping
+from hpu_attn.pool.store import Data, Listed, Stamps, StoreDownError, StoreError, Usage
+
+_LABELS = "hpu_attn:labels"
+_NO_SET, _HASH = f"{PROBE}:set", f"{PROBE}:hash"
+# The commands that an engine uses, with arguments that leave no trace.
+_TO_LOAD = {"TOUCH": (PROBE,), "MGET": (PROBE,)}
+_TO_SAVE = {"MSET": (PROBE, "")}
+_TO_LABEL = {"HSET": (_HASH, "", "")}
+_TO_EVICT = {
+    "ZADD": (_NO_SET, "XX", "GT", 0, ""),
+    "ZCARD": (_NO_SET,),
+    "ZMSCORE": (_NO_SET, ""),
+    "ZPOPMIN": (_NO_SET,),
+    "ZRANGE": (_NO_SET, 0, 0),
+    "OBJECT IDLETIME": (_NO_SET,),
+    "DEL": (PROBE,),
+}
+_OF_A_SERVER = {"INFO": (), "SCAN": (0,)}  # also to evict. A cluster takes none in a pipeline.
 
 
 class RedisStore:
     def __init__(self, address: Address) -> None:
-        self._secrets = address.secrets
-        try:
-            self._client: Any = redis.Redis.from_url(
-                address.redis_url,
-                socket_timeout=address.timeout,
-                socket_connect_timeout=address.timeout,
-                socket_read_size=2**20,
-                protocol=2,  # Every server speaks it, and none can push anything through it.
-            )
-        except ValueError as error:
-            raise InputError(f"The KV pool {address.name}: {self._describe(error)}.") from None
+        self._client = RedisClient(address)
+        self._eviction: Eviction | None = None
+        self._saves_refused = ""
+
+    def open(self) -> list[str]:
+        self._client.find_cluster()
+        errors = self._try_commands()
+        missing = [name for name, error in errors.items() if _is_lasting(error)]
+
+        def lacking(*needed: str) -> str:
+            names = ", ".join(name for name in needed if name in missing)
+            return names and f"The server lacks or does not allow {names} on the keys hpu_attn:*"
+
+        for name in errors.keys() & _TO_LOAD:
+            raise StoreError(lacking(*_TO_LOAD) or self._client.describe(errors[name]))
+        self._saves_refused, unordered = lacking(*_TO_SAVE), lacking(*_TO_EVICT, *_OF_A_SERVER)
+        self._eviction = None if unordered else Eviction(self._client)
+        if self._saves_refused:
+            return [f"{self._saves_refused}, so nothing is saved"]
+        refusal = "MSET" in errors and self._client.describe(errors["MSET"])
+        notices = [
+            (refusal, "{}. Loads work, and saves will when the server takes writes again"),
+            (unordered, "{}, so it evicts by its own order, which breaks prefixes"),
+            (lacking(*_TO_LABEL), "{}, so `hpu-attn pool` cannot name this model"),
+        ]
+        return [text.format(cause) for cause, text in notices if cause]
 
     def ping(self) -> None:
-        with self._as_store_error():
-            self._client.ping()
+        self._client.run([("TOUCH", PROBE)])  # After a failed snapshot, a server refuses PING.
 
     def holds(self, groups: Sequence[Sequence[str]]) -> list[bool]:
-        pipeline = self._client.pipeline(transaction=False)
-        for group in groups:
-            pipeline.touch(*group)  # It counts as EXISTS does, and also keeps the keys recent.
-        with self._as_store_error():
-            counts = pipeline.execute()
-        return [count == len(group) for count, group in zip(counts, groups, strict=True)]
+        # TOUCH counts as EXISTS does, and keeps the keys recent in the server's own order.
+        commands = [self._client.over("TOUCH", [(key,) for key in group]) for group in groups]
+        counts = iter(self._client.run([command for own in commands for command in own]))
+        found = [sum(islice(counts, len(own))) for own in commands]
+        return [count == len(group) for count, group in zip(found, groups, strict=True)]
 
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
-        with self._as_store_error():
-            return self._client.mget(keys)
+        replies = self._client.run(self._client.over("MGET", [(key,) for key in keys]))
+        return [value for reply in replies for value in reply]
 
-    def put(self, entries: Mapping[str, Data]) -> None:
-        with self._as_store_error():
-            self._client.mset({key: memoryview(data) for key, data in entries.items()})
+    def put(self, entries: Mapping[str, Data], stamps: Stamps) -> int:
+        if self._saves_refused:
+            raise StoreError(self._saves_refused)
+        sizes = {key: len(data) for key, data in entries.items()}
+        keys, evicted = self._eviction.make_room(sizes, stamps) if self._eviction else (sizes, 0)
+        try:
+            self._client.run(self._client.over("MSET", [(x, memoryview(entries[x])) for x in keys]))
+        except StoreDownError as error:
+            if "timeout" in str(error).lower():
+                raise
+            self.ping()
+            raise StoreError(
+                f"The server answers, but broke off a write of entries of {max(sizes.values())} "
+                "bytes. Raise its proto-max-bulk-len and client-query-buffer-limit, or add "
+                "layerwise=true to the URL"
+            ) from None
+        return evicted
+
+    def promote(self, stamps: Stamps) -> int:
+        if not self._eviction:
+            return 0
+        *_, highest = self._client.run([*stamping(stamps), ("ZRANGE", ORDER, -1, -1, "WITHSCORES")])
+        return int(float(highest[1])) if highest else 0
+
+    def label(self, labels: Mapping[str, bytes]) -> None:
+        self._client.run([("HSET", _LABELS, *pair) for pair in labels.items()])
+
+    def usage(self) -> Usage:
+        infos = self._client.infos()
+        return Usage(*(sum(x.get(name, 0) for x in infos) for name in ("used_memory", "maxmemory")))
 
     def close(self) -> None:
-        self._client.close()
+        self._client.redis.close()
 
-    @contextmanager
-    def _as_store_error(self) -> Iterator[None]:
-        # The cause is dropped, since a traceback would print it with its secrets.
-        try:
-            yield
-        except redis.ResponseError as error:
-            raise StoreError(self._describe(error)) from None
-        except (redis.RedisError, OSError, ValueError) as error:
-            raise StoreDownError(self._describe(error)) from None
+    def listing(self) -> Iterator[Listed]:
+        keys, seen = filter(space_in, self._client.keys()), set[str]()
+        while found := dict.fromkeys(islice(keys, 512)):
+            batch = [key for key in found if key not in seen]  # SCAN may give a key twice.
+            seen.update(batch)
+            sizes = self._client.run([("STRLEN", key) for key in batch])
+            yield from map(Listed, batch, batch, sizes)
 
-    def _describe(self, error: Exception) -> str:
-        text = str(error).rstrip(".")
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return text
+    def read(self, entries: Sequence[Listed]) -> list[bytes | None]:
+        return self.get([entry.name for entry in entries])
+
+    def remove(self, entries: Sequence[Listed]) -> None:
+        keys = [entry.name for entry in entries]
+        self._client.run([*self._client.over("DEL", [(x,) for x in keys]), ("ZREM", ORDER, *keys)])
+
+    def labels(self) -> dict[str, bytes]:
+        [labels] = self._client.run([("HGETALL", _LABELS)])
+        return {space.decode(errors="replace"): label for space, label in labels.items()}
+
+    def unlabel(self, spaces: Sequence[str]) -> None:
+        self._client.run([("HDEL", _LABELS, space) for space in spaces])
+
+    def _try_commands(self) -> dict[str, Exception]:
+        tried = _TO_LOAD | _TO_SAVE | _TO_LABEL | _TO_EVICT
+        commands = [(name, *arguments) for name, arguments in tried.items()]
+        *answers, _ = self._client.attempt([*commands, ("DEL", _HASH)])
+        replies: dict[str, Any] = dict(zip(tried, answers, strict=True))
+        with self._client.errors():
+            for name, arguments in _OF_A_SERVER.items():
+                try:
+                    self._client.redis.execute_command(name, *arguments)
+                except redis.ResponseError as error:
+                    replies[name] = error
+        return {name: reply for name, reply in replies.items() if isinstance(reply, Exception)}
+
+
+def _is_lasting(error: Exception) -> bool:
+    """As against the refusals of a server that is full, is a replica, or has failed a snapshot."""
+    unknown = ("unknown command", "unknown subcommand", "syntax error")
+    return isinstance(error, NoPermissionError) or str(error).lower().startswith(unknown)

@@ -1,6 +1,6 @@
 """Moves whole blocks between a rank's caches and the host, in two fixed shapes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from hpu_attn.cache.storage import KVCache
 from hpu_attn.errors import InputError
 
-_RUN_BYTES = 2**24
+BATCH_BYTES = 2**24
 _MOST_BLOCKS = 16
 Physical = int | Sequence[int]  # a block in all the caches, or one in each
 
@@ -37,8 +37,8 @@ class Staging:
             layout.num_kv_heads,
             layout.head_size,
         )
-        block_bytes = len(self._stored) * layout.block_elements * layout.dtype.itemsize
-        self._wide = min(max(_RUN_BYTES // block_bytes, 1), _MOST_BLOCKS)
+        self.block_bytes = len(self._stored) * layout.block_elements * layout.dtype.itemsize
+        self._wide = min(max(BATCH_BYTES // self.block_bytes, 1), _MOST_BLOCKS)
 
     def batches(self, count: int) -> Iterator[slice]:
         """Cuts `count` blocks into pieces of a bounded size, for one call to the store each."""
@@ -48,13 +48,15 @@ class Staging:
         return torch.empty((count, *self._shape), dtype=self._layout.dtype, device="cpu")
 
     @torch.inference_mode()
-    def read(self, physical: Sequence[Physical]) -> list[Tensor]:
-        blocks: list[Tensor] = []
+    def read(self, physical: Sequence[Physical]) -> Callable[[], list[Tensor]]:
+        """Start to copy blocks to the host. The result waits for them, in any thread."""
+        packed = []
         for run in self._runs(len(physical)):
             slots, count = self._slots(physical[run]), len(physical[run])
             rows = [x.index_select(0, slots[i]).view(count, -1) for i, x in enumerate(self._stored)]
-            blocks += self._padded(torch.cat(rows, 1).cpu()).view(count, *self._shape).unbind()
-        return blocks
+            packed.append(torch.cat(rows, 1))
+        copies = self._device.runtime.to_host(packed, copy=False)
+        return lambda: [x for run in copies() for x in self._padded(run).view(-1, *self._shape)]
 
     @torch.inference_mode()
     def write(self, physical: Sequence[Physical], blocks: Tensor) -> None:
@@ -71,7 +73,7 @@ class Staging:
         """Copies the scratch block onto itself in each shape, so that none compiles later."""
         for count in {1, self._wide}:
             physical = [self._layout.num_blocks] * count
-            self.write(physical, torch.stack(self.read(physical)))
+            self.write(physical, torch.stack(self.read(physical)()))
         self._device.runtime.synchronize()
 
     def _padded(self, packed: Tensor) -> Tensor:

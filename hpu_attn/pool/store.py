@@ -1,9 +1,10 @@
 """What the pool asks of a store, and how that can fail."""
 
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 Data = bytes | bytearray
+Stamps = Mapping[str, int]  # by key. The entry with the lowest is evicted first; see `stamps.py`.
 
 
 class StoreError(OSError):
@@ -14,19 +15,60 @@ class StoreDownError(StoreError):
     """The store does not answer."""
 
 
-class Store(Protocol):
-    """Bytes under text keys. Each call is one round trip, and a key may be evicted at any time."""
+class Usage(NamedTuple):
+    size_bytes: int
+    capacity_bytes: int  # 0 if there is no cap
 
-    def ping(self) -> None:
-        """Raise StoreError unless the store can be reached."""
+
+class Listed(NamedTuple):
+    """An entry as a listing finds it."""
+
+    name: str  # its file's, or its key
+    key: str | None  # None if the file does not tell
+    size: int
+
+
+class Store(Protocol):
+    """What an engine uses: bytes under text keys. A key may be evicted at any time."""
 
     def holds(self, groups: Sequence[Sequence[str]]) -> list[bool]:
-        """For each group, whether all of its keys are there. Asking counts as a use."""
+        """For each group, whether all of its keys are there. It is one round trip."""
 
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
         """None stands for a key that is not there."""
 
-    def put(self, entries: Mapping[str, Data]) -> None:
-        """A reader sees a key's old value or its new one, never a part."""
+    def put(self, entries: Mapping[str, Data], stamps: Stamps) -> int:
+        """Returns how many entries were evicted for these, which may be among them.
+
+        A reader sees a key's old value or its new one, never a part.
+        """
+
+    def promote(self, stamps: Stamps) -> int:
+        """Raise the stamps of these entries, and return the highest in the store."""
+
+    def label(self, labels: Mapping[str, bytes]) -> None:
+        """Keep a description for each of these key spaces."""
+
+    def usage(self) -> Usage: ...
 
     def close(self) -> None: ...
+
+
+class Backend(Store, Protocol):
+    """A kind of store, with what start-up and `hpu-attn pool` need as well."""
+
+    def open(self) -> list[str]:
+        """Try all that we use. Raise StoreError if loads cannot work, and name what else cannot."""
+
+    def ping(self) -> None:
+        """Raise StoreError unless the store answers a read."""
+
+    def listing(self) -> Iterator[Listed]: ...
+
+    def read(self, entries: Sequence[Listed]) -> list[bytes | None]: ...
+
+    def remove(self, entries: Sequence[Listed]) -> None: ...
+
+    def labels(self) -> dict[str, bytes]: ...
+
+    def unlabel(self, spaces: Sequence[str]) -> None: ...

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from hpu_attn.pool.entry import EntryError
-from hpu_attn.pool.store import StoreError
+from hpu_attn.pool.header import EntryError
+from hpu_attn.pool.store import StoreError, Usage
 
 logger = logging.getLogger(__name__)
 QUIET_SECONDS = 60
@@ -17,6 +17,7 @@ QUIET_SECONDS = 60
 class Tally:
     counts: Counter[str] = field(default_factory=Counter)
     faults: dict[str, str] = field(default_factory=dict)  # the first cause of each kind
+    usage: Usage | None = None  # the latest
 
     def fault(self, error: StoreError | EntryError) -> None:
         kind, cause = ("entry", f"An entry {error}")
@@ -28,6 +29,7 @@ class Tally:
     def add(self, other: "Tally") -> None:
         self.counts += other.counts
         self.faults = other.faults | self.faults
+        self.usage = other.usage or self.usage
 
 
 class Alarm:

@@ -74,9 +74,16 @@ def test_any_missing_entry_ends_the_hit_at_its_block(tp, stage_layers, kv_heads,
     store = Keys(key for _, key in written)
     per_block = min(tp, kv_heads) * (5 if layerwise else len(stage_layers))
     assert len(written) == len(store) == 5 * per_block
-    assert hit_tokens(held_blocks(store, space, hashes), 4, 22) == 20
+    assert hit_tokens(held_blocks(store, [space], hashes), 4, 22) == 20
     for number, key in written:
-        assert hit_tokens(held_blocks(Keys(store - {key}), space, hashes), 4, 22) == 4 * number
+        assert hit_tokens(held_blocks(Keys(store - {key}), [space], hashes), 4, 22) == 4 * number
+
+
+def test_each_block_comes_from_the_first_key_space_that_has_all_of_it():
+    old = replace(SPACE, model="as released")
+    keys = [*old.keys_of_block("a"), *SPACE.keys_of_block("b"), *old.keys_of_block("b")]
+    keys += [*SPACE.keys_of_block("c")[:2], *old.keys_of_block("c")[2:]]
+    assert held_blocks(Keys(keys), [SPACE, old], ["a", "b", "c"]) == [old, SPACE, None]
 
 
 def test_ranks_with_the_same_heads_share_keys_and_take_turns():

@@ -15,7 +15,7 @@ def test_layers_of_different_sizes_come_back_as_they_were(sizes, dtype):
     old, new = ([KVCache(CacheLayout(BLOCKS, SIZE, *x, dtype)) for x in sizes] for _ in range(2))
     for cache, size in zip(old, sizes, strict=True):
         cache.write(*torch.randn(2, BLOCKS * SIZE, *size).bfloat16(), [*range(BLOCKS * SIZE)])
-    blocks = torch.stack(Staging(old).read(range(BLOCKS)))
+    blocks = torch.stack(Staging(old).read(range(BLOCKS))())
     assert blocks[0].numel() == len(sizes) * 2 * SIZE * max(heads * n for heads, n in sizes)
     Staging(new).write(range(BLOCKS)[::-1], blocks)
     for before, after in zip(old, new, strict=True):

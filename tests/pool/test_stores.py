@@ -1,7 +1,11 @@
+import errno
+import fcntl
 import os
+import re
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -14,12 +18,8 @@ from hpu_attn.pool.directory import DirectoryStore
 from hpu_attn.pool.keys import KeySpace
 from hpu_attn.pool.lookup import held_blocks
 from hpu_attn.pool.store import StoreDownError, StoreError
-from tests.pool.pooled import entry_files
-from tests.redis_server import RedisServer, eventually, free_port
-
-
-def opened(url):
-    return closing(connect(parse_address(str(url))))
+from tests.pool.pooled import opened, put
+from tests.redis_server import RedisServer, eventually, free_port, redis_cluster
 
 
 def answers(store):
@@ -27,10 +27,19 @@ def answers(store):
         return store.holds([["key"]])
 
 
-@pytest.fixture(params=["folder", "redis", "password", "tls"])
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with redis_cluster(tmp_path_factory.mktemp("cluster")) as servers:
+        yield servers
+
+
+@pytest.fixture(params=["folder", "redis", "password", "tls", "cluster"])
 def url(request, tmp_path):
     if request.param == "folder":
         yield tmp_path / "pool"
+        return
+    if request.param == "cluster":
+        yield request.getfixturevalue("cluster")[0].url
         return
     password = None if request.param == "redis" else "hunter/2@"
     with RedisServer(tmp_path, password, tls=request.param == "tls") as server:
@@ -41,7 +50,7 @@ def url(request, tmp_path):
 def test_another_client_reads_what_was_put(url):
     entries = {"a": b"1", "../../b": bytearray(range(256)) * 9000, "é\r\n*": b""}
     with opened(url) as writer, opened(url) as reader:
-        writer.put(entries)
+        put(writer, entries)
         assert reader.get([*entries, "c"]) == [*entries.values(), None]
         assert reader.holds([[*entries], ["a", "c"], ["c"], ["a"]]) == [True, False, False, True]
 
@@ -52,7 +61,8 @@ def test_two_writers_of_one_key_never_show_a_mixture(url):
     def write_and_read(value):
         with opened(url) as store:
             return all(
-                store.put({"key": value}) or store.get(["key"])[0] in values for _ in range(30)
+                not put(store, {"key": value}) and store.get(["key"])[0] in values
+                for _ in range(30)
             )
 
     with ThreadPoolExecutor() as threads:
@@ -64,48 +74,11 @@ def test_a_lookup_over_all_ranks_and_layers_is_one_round_trip(tmp_path):
     hashes = [f"{i:064x}" for i in range(64)]
     send = redis.Connection.send_packed_command
     with RedisServer(tmp_path) as server, opened(server.url) as store:
-        store.put({key: b"1" for hash in hashes[:50] for key in space.keys_of_block(hash)})
+        put(store, {key: b"1" for hash in hashes[:50] for key in space.keys_of_block(hash)})
         with patch.object(redis.Connection, "send_packed_command", autospec=True) as sends:
             sends.side_effect = send
-            assert held_blocks(store, space, hashes) == [True] * 50 + [False] * 14
+            assert held_blocks(store, [space], hashes) == [space] * 50 + [None] * 14
     assert sends.call_count == 1
-
-
-def test_a_folder_evicts_the_least_recently_used_and_nothing_foreign(tmp_path):
-    stores = [DirectoryStore(tmp_path, 1000) for _ in range(2)]
-    for i in range(10):
-        stores[i % 2].put({str(i): bytes(100)})
-        os.utime(stores[0].path_of(str(i)), (i, i))
-    first = stores[0].path_of("0")
-    foreign, abandoned, in_progress = (
-        first.with_name(name)
-        for name in ("notes.kv", f"{first.name}.{'0' * 32}", f"{first.name}.{'1' * 32}")
-    )
-    for file in (foreign, abandoned, in_progress):
-        file.write_bytes(bytes(500))
-    os.utime(foreign, (0, 0))
-    os.utime(abandoned, (0, 0))
-    assert stores[0].holds([["0"]]) == [True]
-    stores[1].put({"10": bytes(100)})
-    assert [i for i in range(11) if stores[0].get([str(i)]) == [None]] == [1, 2]
-    assert [file.exists() for file in (foreign, abandoned, in_progress)] == [True, False, True]
-
-
-def test_the_cap_holds_with_many_writers_and_a_damaged_tally(tmp_path):
-    def fill(writer):
-        store = DirectoryStore(tmp_path, 5000)
-        for i in range(60):
-            store.put({f"{writer}-{i}": bytes(100)})
-
-    with ThreadPoolExecutor() as threads:
-        [*threads.map(fill, range(4))]
-    assert 45 <= len(entry_files(tmp_path)) <= 50
-    (tmp_path / "hpu_attn.tally").write_text("damaged")
-    DirectoryStore(tmp_path, 5000).put({"large": bytes(1000)})
-    assert sum(file.stat().st_size for file in entry_files(tmp_path)) <= 5000
-    with pytest.raises(StoreError, match="5001 bytes is above max_size"):
-        DirectoryStore(tmp_path, 5000).put({"small": b"1", "larger": bytes(5001)})
-    assert sorted(tmp_path.glob("*/*")) == entry_files(tmp_path)
 
 
 def test_a_new_folder_is_private_and_comes_back_when_removed(tmp_path):
@@ -113,16 +86,16 @@ def test_a_new_folder_is_private_and_comes_back_when_removed(tmp_path):
         assert (tmp_path / "pool").stat().st_mode & 0o777 == 0o700
         (tmp_path / "pool").rmdir()
         assert store.holds([["key"]]) == [False]
-        store.put({"key": b"1"})
+        put(store, {"key": b"1"})
         assert store.get(["key"]) == [b"1"]
 
 
 def test_a_full_server_refuses_writes_and_still_reads(tmp_path):
     with RedisServer(tmp_path) as server, opened(server.url) as store:
-        store.put({"key": b"1"})
+        put(store, {"key": b"1"})
         server.client().config_set("maxmemory", 1)
         with pytest.raises(StoreError, match="maxmemory"):
-            store.put({"other": b"2"})
+            put(store, {"other": b"2"})
         assert store.get(["key"]) == [b"1"]
 
 
@@ -132,12 +105,12 @@ def test_an_outage_is_met_once_and_ends_by_itself(tmp_path, fail, recover):
         getattr(server, fail)()
         with pytest.raises(StoreDownError):
             store.get(["key"])
-        with patch.object(redis.Redis, "mget") as mget, pytest.raises(StoreDownError):
+        with patch.object(redis.Redis, "pipeline") as pipeline, pytest.raises(StoreDownError):
             store.get(["key"])
-        mget.assert_not_called()
+        pipeline.assert_not_called()
         getattr(server, recover)()
         eventually(lambda: answers(store))
-        store.put({"key": b"1"})
+        put(store, {"key": b"1"})
         assert store.get(["key"]) == [b"1"]
 
 
@@ -170,3 +143,118 @@ def test_a_store_that_cannot_be_reached_is_refused_at_the_start(tmp_path):
         assert "uthentication" in refusal(server.url)
     with RedisServer(tmp_path, tls=True) as server:
         assert "certificate verify failed" in refusal(server.url)
+
+
+@pytest.mark.parametrize("is_cluster", [False, True])
+def test_tls_checks_the_host_name_whatever_the_clients_default(tmp_path, is_cluster):
+    start = redis.SSLConnection.__init__
+
+    def as_in_redis_py_5(self, ssl_check_hostname=False, **options):
+        start(self, ssl_check_hostname=ssl_check_hostname, **options)
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(redis.SSLConnection, "__init__", as_in_redis_py_5))
+        if is_cluster:
+            [server] = stack.enter_context(redis_cluster(tmp_path, 1, "DNS:elsewhere"))
+        else:
+            server = stack.enter_context(RedisServer(tmp_path, tls="DNS:elsewhere"))
+        url = f"{server.url}?ssl_ca_certs={server.certificate}"
+        assert "mismatch" in refusal(url)
+        for waived in ("ssl_check_hostname=false", "ssl_cert_reqs=none"):
+            with opened(f"{url}&{waived}") as store:
+                put(store, {"a": b"1", "b": b"2"})
+                assert store.get(["a", "b"]) == [b"1", b"2"]
+
+
+def test_a_cluster_spreads_a_prefix_and_follows_a_slot_that_moves(cluster):
+    entries = {f"moving-{i}": bytes([i]) for i in range(30)}
+    with opened(cluster[1].url) as store:
+        put(store, entries)
+        nodes = [server.client() for server in cluster]
+        assert all(node.keys("moving-*") for node in nodes)
+        key = nodes[0].keys("moving-*")[0]
+        slot, (old, new, _) = nodes[0].cluster("KEYSLOT", key), (x.cluster("MYID") for x in nodes)
+        nodes[1].execute_command("CLUSTER", "SETSLOT", slot, "IMPORTING", old)
+        nodes[0].execute_command("CLUSTER", "SETSLOT", slot, "MIGRATING", new)
+        nodes[0].migrate("127.0.0.1", cluster[1].port, [key], 0, 60_000)
+        assert store.get([*entries]) == [*entries.values()]
+        for node in (nodes[1], nodes[0], nodes[2]):
+            node.execute_command("CLUSTER", "SETSLOT", slot, "NODE", new)
+        assert store.holds([[*entries], ["moving-none"]]) == [True, False]
+
+
+def documented_acl():
+    page = (Path(__file__).parents[2] / "docs/kv-pool.md").read_text()
+    return re.search(r"ACL SETUSER pool on >PASSWORD (.*)", page)[1].split()
+
+
+def test_the_documented_acl_is_enough_and_start_up_names_each_command_that_it_lacks(tmp_path):
+    rules = documented_acl()
+    with RedisServer(tmp_path) as server:
+        url = server.url.replace("//", "//pool:hunter2@")
+
+        def allow(rules):
+            server.client().execute_command("ACL", "SETUSER", "pool", "reset", "on", ">hunter2")
+            server.client().execute_command("ACL", "SETUSER", "pool", *rules)
+
+        allow(rules)
+        with opened(url) as store:
+            assert store.notices == []
+        assert server.client().keys() == []
+        for rule in rules[1:]:
+            allow([other for other in rules if other != rule])
+            name = rule[1:].upper().replace("|", " ")
+            if name in ("TOUCH", "MGET"):
+                assert f"does not allow {name} on" in refusal(url)
+                continue
+            with opened(url) as store:
+                [notice] = store.notices
+                assert f"does not allow {name} on" in notice
+                assert store.holds([["hpu_attn:none"]]) == [False]
+        allow(["~hpu_attn:*", "+ping", "+touch", "+mget", "+mset"])  # all that the release needed
+        with opened(url) as store:
+            put(store, {"hpu_attn:key": b"1"})
+            assert store.get(["hpu_attn:key"]) == [b"1"]
+
+
+def test_a_server_that_has_failed_a_snapshot_serves_loads(tmp_path):
+    with RedisServer(tmp_path) as server, opened(server.url) as before:
+        put(before, {"key": b"1"})
+        (tmp_path / "dump.rdb").mkdir()  # The snapshot cannot take its place.
+        server.client().config_set("save", "3600 1")
+        server.client().bgsave()
+        eventually(lambda: server.client().info()["rdb_last_bgsave_status"] == "err")
+        with opened(server.url) as store:
+            assert "MISCONF" in store.notices[0]
+            with pytest.raises(StoreError, match="MISCONF"):
+                put(store, {"other": b"2"})
+            store.backend.ping()  # So an outage would end.
+            assert (store.holds([["key"]]), store.get(["key"])) == ([True], [b"1"])
+            server.client().config_set("save", "")
+            put(store, {"other": b"2"})
+
+
+def test_an_entry_above_the_servers_limit_is_no_outage(tmp_path):
+    flags = "--proto-max-bulk-len 1mb"
+    with RedisServer(tmp_path, flags=flags) as server, opened(server.url) as store:
+        for size in (2**20 + 1, 2**24):
+            with pytest.raises(StoreError, match=f"of {size} bytes. Raise its proto-max-bulk-len"):
+                put(store, {"large": bytes(size)})
+        put(store, {"key": b"1"})
+        assert store.get(["key", "large"]) == [b"1", None]
+
+
+def test_a_folder_that_cannot_be_written_is_named_at_the_start(tmp_path):
+    error = OSError(errno.EROFS, "Read-only file system")
+    with patch("tempfile.TemporaryFile", side_effect=error), opened(tmp_path) as store:
+        assert "Read-only file system" in store.notices[0]
+
+
+def test_lookups_and_loads_go_on_while_a_writer_holds_the_folder(tmp_path):
+    with opened(tmp_path) as writer, opened(f"file://{tmp_path}?timeout=1") as store:
+        put(writer, {"key": b"1"})
+        with (tmp_path / "hpu_attn.tally").open() as tally:
+            fcntl.flock(tally, fcntl.LOCK_EX)
+            with pytest.raises(StoreDownError):
+                put(store, {"other": b"2"})
+            assert (store.holds([["key"]]), store.get(["key"])) == ([True], [b"1"])

@@ -1,4 +1,5 @@
 import logging
+import threading
 from unittest.mock import patch
 
 import torch
@@ -9,22 +10,65 @@ from torch.utils._pytree import tree_leaves
 
 from hpu_attn import CacheLayout, KVCache
 from hpu_attn.cache.layout import FLOATS, FP8
+from hpu_attn.pool.block import Block
 from hpu_attn.pool.keys import KeySpace
+from hpu_attn.pool.loads import Loads
+from hpu_attn.pool.saves import Saves
 from hpu_attn.pool.staging import Staging
 from hpu_attn.pool.tally import QUIET_SECONDS, Alarm, Tally
-from hpu_attn.pool.transfers import Block, Transfers
 
 BLOCKS, SIZE, LAYERS = 40, 2, 3
 
 
 class Entries(dict):
-    put = dict.update
+    def put(self, entries, stamps):
+        self.update(entries)
+        return 0
 
     def get(self, keys):
         return [dict.get(self, key) for key in keys]
 
+    def usage(self):
+        return None
 
-def rank(store, seed, dtype=torch.float32, layerwise=False):
+
+class Gated(Entries):
+    """It answers only once the gate is open."""
+
+    def __init__(self):
+        self.gate = threading.Event()
+
+    def put(self, entries, stamps):
+        assert self.gate.wait(60)
+        return super().put(entries, stamps)
+
+    def get(self, keys):
+        assert self.gate.wait(60)
+        return super().get(keys)
+
+
+class Rank:
+    def __init__(self, store, staging, space, max_pending):
+        self.physical, self._space = [*range(BLOCKS)], space
+        self.loads = Loads(store, staging, self._locate, 0, 0)
+        self.saves = Saves(store, staging, self._locate, 0, 0, max_pending)
+
+    def blocks(self, ids):
+        return [Block(self._space, f"{i:02x}", i, (id,), 100 - i) for i, id in enumerate(ids)]
+
+    def save(self, ids, tally):
+        self.saves.start([("request", block) for block in self.blocks(ids)], tally)
+        assert self.saves.collect(tally, 60) == 1
+
+    def load(self, ids, tally):
+        self.loads.start(7, self.blocks(ids))
+        return self.loads.advance(tally, 60, waits=True)[7]
+
+    def _locate(self, blocks):
+        return [self.physical[block.ids[0]] for block in blocks]
+
+
+def rank(store, seed, dtype=torch.float32, layerwise=False, max_pending=2**30):
     caches = [KVCache(CacheLayout(BLOCKS, SIZE, 2, 4, dtype)) for _ in range(LAYERS)]
     generator = torch.Generator().manual_seed(seed)
     for cache in caches:
@@ -37,16 +81,12 @@ def rank(store, seed, dtype=torch.float32, layerwise=False):
     space = KeySpace("model", "", "", SIZE, 2, 1, (LAYERS,), layerwise)
     staging = Staging(caches)
     staging.warm_up()
-    return Transfers(store, staging, space, 0, 0), caches
+    return Rank(store, staging, space, max_pending), caches
 
 
 def by_place(caches):
     stored = torch.stack([t.float() for cache in caches for t in (cache.key, cache.value)], 1)
     return stored.view(BLOCKS + 1, -1)
-
-
-def blocks_at(places):
-    return [Block(f"{i:02x}", i, place) for i, place in enumerate(places)]
 
 
 @given(
@@ -61,15 +101,50 @@ def test_a_load_fills_the_blocks_before_a_lost_entry_and_no_others(
 ):
     store, tally = Entries(), Tally()
     (saver, theirs), (loader, ours) = (rank(store, seed, dtype, layerwise) for seed in range(2))
-    saver.save(blocks_at(sources), tally)
+    saver.save(sources, tally)
     assert len(store) == BLOCKS * (LAYERS if layerwise else 1)
     if lost < BLOCKS:
         del store[[key for key in store if key.endswith(f":{lost:02x}")][-1]]
     expected = by_place(ours)
     expected[targets[:lost]] = by_place(theirs)[sources[:lost]]
-    assert loader.load(blocks_at(targets), tally) == lost
+    assert loader.load(targets, tally) == lost
     assert torch.equal(by_place(ours), expected)
     assert tally.counts["entry_errors"] == (lost < BLOCKS)
+
+
+def test_blocks_may_move_and_change_while_their_entries_are_on_the_way():
+    store, tally = Gated(), Tally()
+    (saver, theirs), (loader, ours) = (rank(store, seed) for seed in range(2))
+    saved, expected = by_place(theirs)[:20], by_place(ours)
+    saver.saves.start([("request", block) for block in saver.blocks(range(20))], tally)
+    assert saver.saves.collect(tally) == 0
+    for cache in theirs:
+        cache.key.zero_()
+    store.gate.set()
+    assert saver.saves.collect(tally, 60) == 1
+    store.gate.clear()
+    loader.loads.start(1, loader.blocks(range(20, 25)))
+    loader.loads.start(2, loader.blocks(range(20)))
+    assert loader.loads.advance(tally, 60, waits=False) == {}
+    loader.loads.cancel(1)
+    loader.physical.reverse()
+    store.gate.set()
+    assert loader.loads.advance(tally, 60, waits=True) == {2: 20}
+    expected[loader.physical[:20]] = saved
+    assert torch.equal(by_place(ours), expected)
+
+
+def test_a_store_that_falls_behind_costs_a_requests_tail_and_no_more_memory():
+    store, tally = Gated(), Tally()
+    saver, _ = rank(store, 0, max_pending=5 * LAYERS * 2 * SIZE * 2 * 4 * 4)
+    blocks = saver.blocks(range(12))
+    saver.saves.start([("long", block) for block in blocks[:8]], tally)
+    store.gate.set()
+    assert saver.saves.collect(tally, 60) == 1
+    saver.saves.start([("long", blocks[8]), ("other", blocks[11])], tally)
+    assert saver.saves.collect(tally, 60) == 1
+    assert [key[-2:] for key in store] == ["00", "01", "02", "03", "04", "0b"]
+    assert "max_pending" in tally.faults["store"]
 
 
 class Shapes(TorchDispatchMode):
@@ -94,8 +169,8 @@ def test_the_device_meets_no_shape_that_was_not_warmed_up():
 
     def transfer():
         for count in (1, 2, 15, 16, 17, 35):
-            transfers.save(blocks_at(range(count)), Tally())
-            transfers.load(blocks_at(range(count)), Tally())
+            transfers.save(range(count), Tally())
+            transfers.load(range(count), Tally())
 
     transfers, caches = rank(Entries(), 0)
     warmed = shapes(Staging(caches).warm_up)

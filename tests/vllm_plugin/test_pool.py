@@ -2,10 +2,10 @@
 
 import os
 import shutil
+from unittest.mock import ANY
 
 import pytest
 
-from hpu_attn.errors import InputError
 from hpu_attn.pool.keys import block_hashes, first_parent
 from tests.engines import GRAPHS, counters, greedy, vllm_metric
 from tests.families import FAMILIES
@@ -42,6 +42,9 @@ def test_a_second_engine_skips_the_prefill(engine, tiny_model, url):
             "saved_bytes": 0,
             "store_errors": 0,
             "entry_errors": 0,
+            "evictions": 0,
+            "size_bytes": ANY if "redis" in url else saved,
+            "capacity_bytes": 0 if "redis" in url else 16 * 2**30,
         }
 
 
@@ -214,36 +217,17 @@ def test_only_the_same_weights_and_layout_hit(engine, tiny_model, tmp_path):
         assert hits(model, **change) == 0, change
 
 
-def test_a_hub_model_is_known_by_its_commit(tiny_model, tmp_path):
-    from vllm.engine.arg_utils import EngineArgs
-
-    from hpu_attn.vllm_plugin.connector.identity import key_space
-
-    config = EngineArgs(tiny_model(), skip_tokenizer_init=True).create_engine_config()
-    config.kv_transfer_config = _transfer()
-    config.model_config.model, config.load_config.download_dir = "owner/model", str(tmp_path)
-    with pytest.raises(InputError, match="cannot tell which weights owner/model holds"):
-        key_space(config, False)
-    repository = tmp_path / "models--owner--model"
-    (repository / "refs").mkdir(parents=True)
-
-    def space(main, revision=None):
-        (repository / "snapshots" / main).mkdir(parents=True, exist_ok=True)
-        (repository / "refs" / "main").write_text(main)
-        config.model_config.revision = revision
-        return key_space(config, False)
-
-    old, new = "a" * 40, "b" * 40
-    assert space(old) != space(new)
-    assert space(old) == space(new, revision=old)
-    config.kv_transfer_config = _transfer(weights="ours")
-    assert space(old) == space(new)
-
-
-def _transfer(**options):
-    from vllm.config import KVTransferConfig
-
-    return KVTransferConfig(**pool("unused", **options)["kv_transfer_config"])
+def test_a_full_folder_keeps_a_prefixs_head_and_counts_its_evictions(engine, tiny_model, tmp_path):
+    model, (a, b) = tiny_model(), random_prompts([16 * 8 + 1, 6 * 8 + 1])
+    entry_bytes = 4096 + 192  # two layers of 8 tokens, and the header
+    url = f"file://{tmp_path}?max_size={20 * entry_bytes}"
+    with engine(model, enable_prefix_caching=False, max_model_len=136, **pool(url)) as running:
+        computed(running, model, [a])
+        computed(running, model, [b])
+        totals, kept = running.pool_counters(), len(entry_files(tmp_path))
+        assert (totals["evictions"], totals["size_bytes"]) == (22 - kept, kept * entry_bytes)
+        assert kept == 18
+        assert computed(running, model, [a]) == len(a) - 12 * 8
 
 
 def test_a_consumer_never_saves_and_a_producer_never_loads(engine, tiny_model, tmp_path):

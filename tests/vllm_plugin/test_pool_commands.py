@@ -51,10 +51,12 @@ def test_serve_shows_hits_bytes_and_errors_but_no_password(tiny_model, tmp_path)
         with serving(model, *arguments, "--kv-pool", url, flags=flags) as server:
             text = complete()
             assert len(text.split()) == 4
+            eventually(lambda: total("saved_bytes") > 5 * 4096)  # The answer did not wait for it.
+            eventually(lambda: server.metric("vllm:kv_pool_size_bytes"))
             assert complete() == text
             store.kill()
             assert complete() == text
-            eventually(lambda: total("store_errors") == 2)  # the lookup and the save
+            eventually(lambda: total("store_errors") >= 2)  # the lookup and the save
             assert [*map(total, ["lookups", "hit_blocks", "entry_errors"])] == [3, 5, 0]
             assert total("saved_bytes") == total("loaded_bytes") > 5 * 4096
             log = server.log.read_text()

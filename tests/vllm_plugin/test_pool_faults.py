@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import pytest
 
+from hpu_attn.cli.main import main
 from hpu_attn.pool.connection import Connection
 from tests.engines import greedy
 from tests.models import random_prompts
@@ -136,3 +137,17 @@ def test_a_store_that_fails_in_mid_request_costs_only_computation(
         eventually(lambda: computed(running, model, [LONG]) == 3)
     [warning] = warnings
     assert server.url in warning
+
+
+def test_a_reset_of_the_pool_is_refused_with_the_way_to_do_it(
+    engine, tiny_model, tmp_path, warnings
+):
+    model = tiny_model()
+    with engine(model, **pool(tmp_path)) as running:
+        computed(running, model, [LONG])
+        assert not running.llm.reset_prefix_cache(reset_connector=True)
+        assert computed(running, model, [LONG]) == 3
+    [warning] = warnings
+    assert f"hpu-attn pool purge URL --model {model}`" in warning
+    assert main(["pool", "purge", str(tmp_path), "--model", model]) == 0
+    assert not entry_files(tmp_path)

@@ -1,5 +1,7 @@
 """vLLM's connector interface, passed on to the half that this process plays."""
 
+import logging
+import shlex
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -10,17 +12,20 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from hpu_attn.engine.caches import Caches
 from hpu_attn.pool.address import parse_address
+from hpu_attn.vllm_plugin.connector.identity import model_name
 from hpu_attn.vllm_plugin.connector.messages import Orders, Receipt
 from hpu_attn.vllm_plugin.connector.scheduler import SchedulerHalf
 from hpu_attn.vllm_plugin.connector.stats import Exporter, Totals
 from hpu_attn.vllm_plugin.connector.worker import WorkerHalf
 from hpu_attn.vllm_plugin.versions.cache_specs import narrowest_window
 
+logger = logging.getLogger(__name__)
+
 
 class PoolConnector(KVConnectorBase_V1, SupportsHMA):
     """An entry holds a block of every layer, whichever block tables those layers have."""
 
-    _scheduler: SchedulerHalf
+    scheduler_half: SchedulerHalf
     _worker: WorkerHalf
     requires_kv_delivery = False  # A lost save is only a later miss.
 
@@ -28,44 +33,53 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self._address = parse_address(self._kv_transfer_config.kv_connector_extra_config["url"])
         if role == KVConnectorRole.SCHEDULER:
-            self._scheduler = SchedulerHalf(
+            self.scheduler_half = SchedulerHalf(
                 vllm_config, self._address, narrowest_window(kv_cache_config)
             )
 
     def shutdown(self) -> None:
-        if half := getattr(self, "_scheduler", None) or getattr(self, "_worker", None):
+        if half := getattr(self, "scheduler_half", None) or getattr(self, "_worker", None):
             half.close()
 
-    # In the scheduler
+    # In the scheduler. `versions/pool.py` has the calls for which vLLM has no hook.
+
+    def on_new_request(self, request: Any) -> None:
+        self.scheduler_half.add(request)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        count = self._scheduler.tokens_to_load(request, num_computed_tokens)
+        count = self.scheduler_half.tokens_to_load(request, num_computed_tokens)
         return count, bool(count)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.allocated(request, [*blocks.get_block_ids()], num_external_tokens)
+        self.scheduler_half.allocated(request, [*blocks.get_block_ids()], num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Orders:
-        return self._scheduler.orders(scheduler_output)
+        return self.scheduler_half.orders(scheduler_output)
 
-    def update_connector_output(self, connector_output: Any) -> None:
-        self._scheduler.receive(connector_output)
+    def has_pending_push_work(self) -> bool:
+        return self.scheduler_half.is_saving
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        self._scheduler.forget(request)
+        self.scheduler_half.forget(request)
         return False, None
 
     request_finished_all_groups = request_finished
 
     def reset_cache(self) -> bool:
-        """Refused: the pool belongs to other servers too."""
+        logger.warning(
+            "The KV pool %s is not reset: other servers share it, and an entry cannot go stale, "
+            "since its key names the weights. To remove this model's entries, run `hpu-attn pool "
+            "purge URL --model %s`.",
+            self._address.name,
+            shlex.quote(model_name(self._vllm_config)),
+        )
         return False
 
     def get_kv_connector_stats(self) -> Totals | None:
         in_scheduler = self.role == KVConnectorRole.SCHEDULER
-        return Totals(dict(self._scheduler.tally.counts)) if in_scheduler else None
+        return Totals.of(self.scheduler_half.tally) if in_scheduler else None
 
     # In each worker
 
@@ -73,7 +87,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker = WorkerHalf(self._vllm_config, self._address, kv_caches)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        self._worker.load(self._get_connector_metadata())
+        self._worker.before_forward(self._get_connector_metadata())
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A replayed graph would skip this call."""
@@ -82,16 +96,11 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         """A replayed graph would skip this call."""
 
     def wait_for_save(self) -> None:
-        self._worker.save(self._get_connector_metadata())
-
-    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
-        return None, set(self._get_connector_metadata().loads)
-
-    def get_block_ids_with_load_errors(self) -> set[int]:
-        return self._worker.failed_ids
+        self._worker.after_forward(self._get_connector_metadata())
 
     def build_connector_worker_meta(self) -> Receipt | None:
-        return Receipt(self._worker.tally) if self._worker.tally.counts else None
+        receipt = self._worker.receipt
+        return receipt if receipt.tally.counts or receipt.loads or receipt.steps_saved else None
 
     # In the server
 

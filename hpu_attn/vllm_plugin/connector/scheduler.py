@@ -1,166 +1,261 @@
 """The scheduler's half of the connector: it looks requests up, and orders loads and saves.
 
-To vLLM every load is asynchronous: the request waits until all ranks have reported, and only then
-do its blocks enter the prefix cache. So no token is ever computed on a block that failed to load,
-by this request or by one that shares its prefix, in this step or in one already in the pipeline.
+A request waits for its lookup and then for its load, while the others go on. Only when all ranks
+have reported do its blocks enter the prefix cache. So no token is ever computed on a block that
+failed to load, by this request or by one that shares its prefix.
 """
 
+import logging
+import multiprocessing
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections import OrderedDict
+from concurrent.futures import wait
+from dataclasses import dataclass
+from itertools import count, islice
 from typing import Any
 
+from vllm import envs
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from hpu_attn.planning.batch import ceil_div
 from hpu_attn.pool.address import Address
+from hpu_attn.pool.block import Block
 from hpu_attn.pool.connection import connect
-from hpu_attn.pool.keys import block_hashes, first_parent
-from hpu_attn.pool.lookup import held_blocks, hit_tokens
+from hpu_attn.pool.labels import label_of
+from hpu_attn.pool.lookup import Lookups, hit_tokens
+from hpu_attn.pool.saves import Save
 from hpu_attn.pool.store import StoreError
 from hpu_attn.pool.tally import Alarm, Tally
-from hpu_attn.vllm_plugin.connector.identity import key_space
-from hpu_attn.vllm_plugin.connector.messages import BlockOrder, Orders
-from hpu_attn.vllm_plugin.versions.cache_specs import NULL_BLOCK
-from hpu_attn.vllm_plugin.versions.lora import digest_of_adapter
+from hpu_attn.vllm_plugin.connector.identity import key_spaces, model_name
+from hpu_attn.vllm_plugin.connector.messages import LoadOrder, Orders, Receipt
+from hpu_attn.vllm_plugin.connector.sequence import PooledSequence
+from hpu_attn.vllm_plugin.versions.pool import resumed_ids
 
-# vLLM asks about a request that waits for memory in every step. An answer stands this long.
-_ANSWER_SECONDS = 1.0
+logger = logging.getLogger(__name__)
+_ANSWER_SECONDS = 1.0  # An older answer is asked for again, and stands until the new one comes.
+_KEPT_FRESH = 8  # That is done for so many requests at the head of the queue.
+_SAVES_REMEMBERED = 65536  # blocks
+_SERVERS_PATIENCE = 0.005  # seconds of a step in which nothing runs. A new request waits for it.
 
 
 @dataclass
-class _Sequence:
-    request: Request
-    hashes: list[str] = field(default_factory=list)  # of its full blocks
-    tables: list[list[int]] = field(default_factory=list)  # vLLM's ids of all its blocks
-    held: list[bool] = field(default_factory=list)  # by the pool, at the last lookup
-    answer_expires: float = 0.0
-    cached_blocks: int = 0  # in vLLM's own prefix cache, at the last lookup
-    offered_blocks: int = 0  # these leading ones are held, or were ordered saved
-    load_failed: bool = False
-
-    def order(self, number: int) -> BlockOrder:
-        ids = (-1 if table[number] == NULL_BLOCK else table[number] for table in self.tables)
-        return BlockOrder(self.hashes[number], number, tuple(ids))
+class _Load:
+    sequence: PooledSequence
+    blocks: list[Block]
+    loaded: int  # the fewest leading blocks that a rank has reported
+    ranks_left: int
 
 
 class SchedulerHalf:
     def __init__(self, config: Any, address: Address, window: int | None) -> None:
         """`window` is the narrowest from which blocks are freed."""
-        self._window = window
+        self._window, self._ranks = window, config.parallel_config.world_size
         self._store, self._alarm = connect(address), Alarm(address.name)
-        self._space = key_space(config, address.layerwise)
-        self._size = self._space.block_size
         self._loads_allowed = config.kv_transfer_config.is_kv_consumer
         self._saves_allowed = config.kv_transfer_config.is_kv_producer
+        for notice in self._store.notices:
+            level = logging.WARNING if self._saves_allowed else logging.INFO
+            logger.log(level, "KV pool %s: %s.", address.name, notice)
+        spaces, name = key_spaces(config, address.layerwise), model_name(config)
+        self._space, self._size = spaces[0], spaces[0].block_size
+        self._lookups = Lookups(self._store, spaces, {x.name: label_of(x, name) for x in spaces})
         self._shares_blocks = config.cache_config.enable_prefix_caching
-        self._sequences: dict[str, _Sequence] = {}
-        self._new_loads: dict[str, list[BlockOrder]] = {}
-        self._loads_in_flight: dict[str, list[BlockOrder]] = {}
+        self._looked_ahead = max(config.scheduler_config.max_num_seqs, _KEPT_FRESH)
+        self.is_in_caller = not (
+            envs.VLLM_ENABLE_V1_MULTIPROCESSING or multiprocessing.parent_process()
+        )
+        self._patience = address.timeout if self.is_in_caller else _SERVERS_PATIENCE
+        self._waits_until = 0.0  # in this step
+        self._sequences: dict[str, PooledSequence] = {}
+        self._queue: dict[PooledSequence, None] = {}  # those without blocks, oldest first
+        self._asking: set[PooledSequence] = set()
+        self._tickets, self._loads = count(), dict[int, _Load]()
+        self._new_loads: dict[str, LoadOrder] = {}
+        self._cancelled: list[int] = []
+        self._ended: set[str] = set()  # requests, of which vLLM has yet to hear
         self._hashes_in_flight: set[str] = set()
         self._someone_waits = False
+        self._saving_steps = self._reported_saves = 0  # The latter counts steps x ranks.
+        self._ordered: OrderedDict[str, tuple[int, int]] = OrderedDict()  # by hash: step and stamp
         self.tally = Tally()
+
+    @property
+    def is_saving(self) -> bool:
+        return self._reported_saves < self._saving_steps * self._ranks
+
+    def add(self, request: Request) -> None:
+        sequence = self._sequences[request.request_id] = PooledSequence(request, self._space)
+        self._queue[sequence] = None
+        if len(self._queue) <= self._looked_ahead:
+            self._ask(sequence)
+
+    def begin_step(self, nothing_runs: bool) -> None:
+        """Only while nothing runs does a step wait for the store."""
+        self._waits_until = time.monotonic() + self._patience if nothing_runs else 0.0
+        for sequence in [*self._asking]:
+            self._take_answer(sequence)
+        for place, sequence in enumerate(islice(self._queue, self._looked_ahead)):
+            if sequence.held is None or place < _KEPT_FRESH:
+                self._ask(sequence)
 
     def tokens_to_load(self, request: Request, cached_tokens: int) -> int | None:
         """None asks vLLM to come back in the next step."""
-        sequence = self._sequences.setdefault(request.request_id, _Sequence(request))
-        self._hash(sequence, request.num_tokens // self._size)
+        sequence = self._sequences[request.request_id]
+        self._ask(sequence)
+        if sequence.lookup and self._waits_until:
+            wait([sequence.lookup], self._waits_until - time.monotonic())
+        self._take_answer(sequence)
+        if sequence.held is None:
+            return None
         first = sequence.cached_blocks = cached_tokens // self._size
         # Prompt logprobs need every token computed. A failed load is not tried twice.
-        wanted = self._loads_allowed and not (
-            request.skip_reading_prefix_cache or sequence.load_failed
-        )
+        scores = request.sampling_params.skip_reading_prefix_cache
+        if not self._loads_allowed or scores or sequence.load_failed:
+            return 0
         arriving = self._hashes_in_flight.intersection(sequence.hashes[first : first + 1])
-        if wanted and self._shares_blocks and arriving:
+        if self._shares_blocks and arriving:
             self._someone_waits = True  # It will find the other request's copy in the cache.
             return None
-        if not sequence.load_failed and time.monotonic() >= sequence.answer_expires:
-            self._look_up(sequence)
         hit = hit_tokens(sequence.held, self._size, request.num_tokens, first)
-        count = max(0, hit - cached_tokens) if wanted else 0
+        tokens = max(0, hit - cached_tokens)
         # A load that overtook a waiting request could hold the very blocks that it needs.
-        return None if count and self._someone_waits else count
+        return None if tokens and self._someone_waits else tokens
 
     def allocated(self, request: Request, tables: list[list[int]], loaded_tokens: int) -> None:
         sequence = self._sequences[request.request_id]
+        self._leave_the_queue(sequence)
         sequence.tables, sequence.offered_blocks, sequence.answer_expires = tables, 0, 0.0
+        sequence.waits_with_a_load = bool(loaded_tokens)
         if loaded_tokens:
-            first = sequence.cached_blocks
+            first, ticket = sequence.cached_blocks, next(self._tickets)
             numbers = range(first, first + ceil_div(loaded_tokens, self._size))
-            blocks = [block for block in map(sequence.order, numbers) if max(block.ids) >= 0]
-            self._new_loads[request.request_id] = self._loads_in_flight[request.request_id] = blocks
+            blocks = [block for block in map(sequence.block, numbers) if max(block.ids) >= 0]
+            self._loads[ticket] = _Load(sequence, blocks, len(blocks), self._ranks)
+            self._new_loads[request.request_id] = LoadOrder(ticket, blocks)
             self._hashes_in_flight.update(block.hash for block in blocks)
 
     def orders(self, output: SchedulerOutput) -> Orders:
+        self._follow(output)
+        for id in output.preempted_req_ids or ():
+            if sequence := self._sequences.get(id):
+                self._ask(sequence)
+        saves = self._saves(output) if self._saves_allowed else []
+        self._saving_steps += bool(saves)
+        idle = self._waits_until and not output.num_scheduled_tokens
+        loads, self._new_loads, self._someone_waits = self._new_loads, {}, False
+        cancelled, self._cancelled = self._cancelled, []
+        return Orders(loads, cancelled, saves, output.finished_req_ids, self._patience * bool(idle))
+
+    def receive(self, receipt: Receipt | None) -> tuple[set[str], set[int]]:
+        """The requests whose loads have ended, and the ids of the blocks that failed."""
+        receipt, failed_ids = receipt or Receipt(), set[int]()
+        self.tally.usage = self._lookups.new_usage() or self.tally.usage
+        self._record(receipt.tally)
+        self._reported_saves += receipt.steps_saved
+        for ticket, loaded in receipt.loads:
+            if load := self._loads.get(ticket):
+                load.loaded, load.ranks_left = min(load.loaded, loaded), load.ranks_left - 1
+                if not load.ranks_left:
+                    failed_ids.update(self._complete(ticket))
+        ended, self._ended = self._ended, set()
+        return ended, failed_ids
+
+    def give_up_loads(self) -> list[tuple[Request, bool]]:
+        """Each request that waits with a load, and whether vLLM has heard of that load's end."""
+        waiting = [x for x in self._sequences.values() if x.waits_with_a_load]
+        for sequence in waiting:
+            self._cancel(sequence)
+            sequence.load_failed, sequence.waits_with_a_load = True, False
+        return [(x.request, x.request.request_id not in self._ended) for x in waiting]
+
+    def forget(self, request: Request) -> None:
+        sequence = self._sequences.pop(request.request_id)
+        self._leave_the_queue(sequence)
+        self._cancel(sequence)
+
+    def close(self) -> None:
+        self._lookups.close()
+        self._store.close()
+
+    def _ask(self, sequence: PooledSequence) -> None:
+        """Start a lookup if one is due, unless the store already has its share of them."""
+        due = not sequence.load_failed and time.monotonic() >= sequence.answer_expires
+        if not due or sequence.lookup or len(self._asking) >= 2 * self._looked_ahead:
+            return
+        sequence.hash_up_to(sequence.request.num_tokens)
+        sequence.lookup, sequence.stamp = self._lookups.ask(sequence.hashes)
+        sequence.saves_before_lookup = self._reported_saves // self._ranks
+        self._asking.add(sequence)
+        self.tally.counts["lookups"] += bool(sequence.hashes)
+
+    def _take_answer(self, sequence: PooledSequence) -> None:
+        if not (sequence.lookup and sequence.lookup.done()):
+            return
+        try:
+            sequence.held = sequence.lookup.result()
+        except StoreError as error:
+            sequence.held, tally = [], Tally()
+            tally.fault(error)
+            self._record(tally)
+        sequence.lookup, sequence.answer_expires = None, time.monotonic() + _ANSWER_SECONDS
+        sequence.saves_before_answer = sequence.saves_before_lookup
+        self._asking.discard(sequence)
+
+    def _leave_the_queue(self, sequence: PooledSequence) -> None:
+        self._queue.pop(sequence, None)
+        self._asking.discard(sequence)
+        sequence.lookup = None
+
+    def _follow(self, output: SchedulerOutput) -> None:
+        """Keep the block tables up to date. Those of a request that resumes came to `allocated`."""
         for new in output.scheduled_new_reqs:
             sequence = self._sequences[new.req_id]
             sequence.tables = [list(table) for table in new.block_ids]
             # A streaming session comes again as a new request, with other tokens from here on.
             del sequence.hashes[new.num_computed_tokens // self._size :]
-        known = output.scheduled_cached_reqs
+        known, resumed = output.scheduled_cached_reqs, resumed_ids(output)
         for id, added in zip(known.req_ids, known.new_block_ids, strict=True):
-            if added and id not in known.resumed_req_ids:
+            if added and id not in resumed:
                 for table, ids in zip(self._sequences[id].tables, added, strict=True):
                     table += ids
-        saves = {
-            block.hash: block
-            for id, count in output.num_scheduled_tokens.items()
-            if self._saves_allowed
-            for block in self._to_save(self._sequences[id], count)
-        }
-        loads, self._new_loads, self._someone_waits = self._new_loads, {}, False
-        return Orders(self._space, loads, [*saves.values()])
 
-    def receive(self, output: KVConnectorOutput) -> None:
-        if receipt := output.kv_connector_worker_meta:
-            self._record(receipt.tally)
-        for id in output.finished_recving or ():
-            blocks = self._loads_in_flight.pop(id)
-            self._hashes_in_flight.difference_update(block.hash for block in blocks)
-            failed = [x.number for x in blocks if output.invalid_block_ids.intersection(x.ids)]
-            self.tally.counts["hit_blocks"] += len(blocks) - len(failed)
-            if failed and (sequence := self._sequences.get(id)):
-                sequence.load_failed = True
-                del sequence.held[failed[0] :]  # So what is computed again replaces the entries.
+    def _saves(self, output: SchedulerOutput) -> list[Save]:
+        """A lookup cannot see the saves that are under way, so those are not ordered again."""
+        saves = []
+        for id, tokens in output.num_scheduled_tokens.items():
+            sequence = self._sequences[id]
+            for block in sequence.blocks_to_save(tokens, self._window):
+                step, stamp = self._ordered.get(block.hash, (-1, 0))
+                if step >= sequence.saves_before_answer:  # What follows must stand below it.
+                    sequence.stamp = min(sequence.stamp, stamp + block.number)
+                else:
+                    self._ordered[block.hash] = self._saving_steps, block.stamp
+                    saves.append((id, block))
+        while len(self._ordered) > _SAVES_REMEMBERED:
+            self._ordered.popitem(last=False)
+        return saves
 
-    def forget(self, request: Request) -> None:
-        self._sequences.pop(request.request_id, None)
+    def _complete(self, ticket: int) -> list[int]:
+        load = self._end(ticket)
+        self.tally.counts["hit_blocks"] += load.loaded
+        if failed := load.blocks[load.loaded :]:
+            load.sequence.load_failed = True
+            # So what is computed again replaces the entries.
+            load.sequence.held = (load.sequence.held or [])[: failed[0].number]
+        return [id for block in failed for id in block.ids if id >= 0]
 
-    def close(self) -> None:
-        self._store.close()
+    def _cancel(self, sequence: PooledSequence) -> None:
+        """The ranks hear of it before any step can use the blocks again, so it ends at once."""
+        for ticket in [ticket for ticket, x in self._loads.items() if x.sequence is sequence]:
+            self._end(ticket)
+            self._cancelled.append(ticket)
 
-    def _look_up(self, sequence: _Sequence) -> None:
-        tally = Tally()
-        tally.counts["lookups"] += bool(sequence.hashes)
-        try:
-            sequence.held = held_blocks(self._store, self._space, sequence.hashes)
-        except StoreError as error:
-            sequence.held = []
-            tally.fault(error)
-        sequence.answer_expires = time.monotonic() + _ANSWER_SECONDS
-        self._record(tally)
-
-    def _to_save(self, sequence: _Sequence, scheduled: int) -> Iterator[BlockOrder]:
-        """The blocks that will be full after this step. num_tokens leaves the drafts out."""
-        request, held = sequence.request, sequence.held
-        full = min(request.num_computed_tokens + scheduled, request.num_tokens) // self._size
-        self._hash(sequence, full)
-        # An entry holds every layer, so a block that has left a window can no longer be saved.
-        seen = request.num_computed_tokens - self._window + 1 if self._window else 0
-        for i in range(max(sequence.offered_blocks, seen // self._size), full):
-            if i >= len(held) or not held[i]:
-                yield sequence.order(i)
-        sequence.offered_blocks = max(full, sequence.offered_blocks)
-
-    def _hash(self, sequence: _Sequence, blocks: int) -> None:
-        request, hashes = sequence.request, sequence.hashes
-        if blocks > len(hashes):
-            adapter = digest_of_adapter(request)
-            parent = hashes[-1] if hashes else first_parent(request.cache_salt, adapter)
-            tokens = request.all_token_ids[len(hashes) * self._size : blocks * self._size]
-            hashes += block_hashes(parent, tokens, self._size)
+    def _end(self, ticket: int) -> _Load:
+        load = self._loads.pop(ticket)
+        self._hashes_in_flight.difference_update(block.hash for block in load.blocks)
+        self._ended.add(load.sequence.request.request_id)
+        return load
 
     def _record(self, tally: Tally) -> None:
         self._alarm.report(tally.faults)

@@ -1,5 +1,6 @@
-"""A worker's half of the connector: it carries out the orders, each within its step."""
+"""A worker's half of the connector: it starts what is ordered, and reports what has ended."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,15 +10,19 @@ from vllm.distributed import get_pp_group, get_tp_group
 from hpu_attn.engine.caches import Caches
 from hpu_attn.errors import InputError
 from hpu_attn.pool.address import Address
+from hpu_attn.pool.block import Block
 from hpu_attn.pool.connection import connect
+from hpu_attn.pool.loads import Loads
+from hpu_attn.pool.saves import Saves
 from hpu_attn.pool.staging import Staging
-from hpu_attn.pool.tally import Tally
-from hpu_attn.pool.transfers import Block, Transfers
-from hpu_attn.vllm_plugin.connector.messages import BlockOrder, Orders
+from hpu_attn.vllm_plugin.connector.messages import Orders, Receipt
+
+_SHARE_FOR_LOADS = 0.05  # of a step's time, to copy blocks in beyond the first batch
+_LONGEST_STEP = 1.0  # seconds. A longer time since the last step was mostly idle.
 
 
 class WorkerHalf:
-    """`failed_ids` and `tally` describe the current step."""
+    """`receipt` is the current step's."""
 
     def __init__(self, config: Any, address: Address, caches: Caches) -> None:
         layers = config.model_config.get_num_layers(config.parallel_config)
@@ -27,31 +32,44 @@ class WorkerHalf:
                 "cannot name them by layer. Remove layerwise from its URL."
             )
         self._store, self._caches = connect(address), caches
-        self._ranks = get_pp_group().rank_in_group, get_tp_group().rank_in_group
         table_of = {name: group.table for group in caches.groups for name in group.layers}
         self._tables = [table_of[name] for name in caches.by_layer]
-        self._staging = Staging([*caches.by_layer.values()])
-        self._staging.warm_up()
-        self.failed_ids: set[int] = set()
-        self.tally = Tally()
+        staging = Staging([*caches.by_layer.values()])
+        staging.warm_up()
+        ranks = get_pp_group().rank_in_group, get_tp_group().rank_in_group
+        self._loads = Loads(self._store, staging, self._locate, *ranks)
+        self._saves = Saves(self._store, staging, self._locate, *ranks, address.max_pending)
+        self._last_step = time.monotonic()
+        self.receipt = Receipt()
 
-    def load(self, orders: Orders) -> None:
-        self.failed_ids, self.tally = set(), Tally()
-        for blocks in orders.loads.values():
-            loaded = self._transfers(orders).load(self._in_caches(blocks), self.tally)
-            self.failed_ids.update(id for block in blocks[loaded:] for id in block.ids if id >= 0)
+    def before_forward(self, orders: Orders) -> None:
+        self.receipt, now = Receipt(), time.monotonic()
+        last_step, self._last_step = min(now - self._last_step, _LONGEST_STEP), now
+        self._saves.forget(orders.finished)
+        for ticket in orders.cancelled:
+            self._loads.cancel(ticket)
+        for load in orders.loads.values():
+            self._loads.start(*load)
+        if self._loads:
+            seconds = orders.patience or _SHARE_FOR_LOADS * last_step
+            ended = self._loads.advance(self.receipt.tally, seconds, bool(orders.patience))
+            self.receipt.loads = [*ended.items()]
 
-    def save(self, orders: Orders) -> None:
+    def after_forward(self, orders: Orders) -> None:
         if orders.saves:
-            self._transfers(orders).save(self._in_caches(orders.saves), self.tally)
+            self._saves.start(orders.saves, self.receipt.tally)
+        someone_waits = self._loads or self.receipt.loads
+        patience = 0 if someone_waits else orders.patience
+        self.receipt.steps_saved = self._saves.collect(self.receipt.tally, patience)
 
     def close(self) -> None:
+        self._loads.close()
+        self._saves.close()
         self._store.close()
 
-    def _transfers(self, orders: Orders) -> Transfers:
-        return Transfers(self._store, self._staging, orders.space, *self._ranks)
-
-    def _in_caches(self, blocks: Sequence[BlockOrder]) -> list[Block]:
+    def _locate(self, blocks: Sequence[Block]) -> list[list[int]]:
         """What a window no longer needs goes to the scratch block, which follows the others."""
-        physical = np.append(self._caches.physical, len(self._caches.physical))
-        return [Block(x.hash, x.number, physical[[*x.ids]][self._tables].tolist()) for x in blocks]
+        if not blocks:
+            return []
+        ids, physical = np.array([x.ids for x in blocks])[:, self._tables], self._caches.physical
+        return np.where(ids < 0, len(physical), physical[ids]).tolist()

@@ -1,7 +1,83 @@
 """The part of our scheduler that deals with the KV pool's transfers, which outlast a step."""
 
+from collections.abc import Collection
+from typing import Any
+
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import RequestStatus
+
+from hpu_attn.vllm_plugin.versions import since
+
+_Outputs = dict[int, EngineCoreOutputs]  # by client
+
+
+def requested_revision(model_config: Any) -> str | None:
+    """As the user gave it. From 0.35, vLLM replaces a hub model's with the hub's own object."""
+    return getattr(model_config.revision, "initial", model_config.revision)
+
+
+def resumed_ids(output: SchedulerOutput) -> Collection[str]:
+    """Of the requests that vLLM counts as known. From 0.35, one that resumes counts as new."""
+    return () if since("0.35") else output.scheduled_cached_reqs.resumed_req_ids
 
 
 class PoolScheduler(Scheduler):
     """It stands first among our scheduler's bases."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._pool = self.connector and self.connector.scheduler_half
+        self._held_outputs: _Outputs = {}
+        # vLLM keeps a freed block from a load until the steps in flight have ended, which also
+        # makes a reset fail. Our loads reach the cache in the order of the steps.
+        self.defer_block_free = self.defer_async_loads = False
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        if self._pool:
+            self._pool.begin_step(nothing_runs=not self.running)
+        return super().schedule(*args, **kwargs)
+
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> _Outputs:
+        if not self._pool:
+            return super().update_from_output(scheduler_output, model_runner_output)
+        # vLLM's own count of the ranks' reports goes by request, and so cannot cancel a load.
+        transfers = model_runner_output.kv_connector_output
+        ended = self._pool.receive(transfers.kv_connector_worker_meta)
+        transfers.finished_recving, transfers.invalid_block_ids = ended
+        return self._after_the_saves(
+            super().update_from_output(scheduler_output, model_runner_output)
+        )
+
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """A request that waits with the blocks of a load gives them up, as if it had failed."""
+        if self._pool and reset_running_requests:
+            for request, had_ended in self._pool.give_up_loads():
+                self.kv_cache_manager.free(request)
+                request.num_computed_tokens = 0
+                request.status = RequestStatus.WAITING_FOR_REMOTE_KVS
+                self.failed_recving_kv_req_ids.add(request.request_id)
+                if had_ended:
+                    self.finished_recving_kv_req_ids.add(request.request_id)
+        return super().reset_prefix_cache(reset_running_requests, reset_connector)
+
+    def _after_the_saves(self, outputs: _Outputs) -> _Outputs:
+        """An engine in its caller's process takes no more steps once its last request is answered.
+
+        So that answer waits for the saves, which are then in the store and in the counters.
+        """
+        for client, held in self._held_outputs.items():
+            if newer := outputs.get(client):
+                held.outputs += newer.outputs
+                if held.scheduler_stats and (stats := newer.scheduler_stats):
+                    held.scheduler_stats.kv_connector_stats = stats.kv_connector_stats
+        outputs, self._held_outputs = outputs | self._held_outputs, {}
+        if self._pool.is_in_caller and self._pool.is_saving and not self.has_unfinished_requests():
+            outputs, self._held_outputs = {}, outputs
+        return outputs

@@ -1,0 +1,109 @@
+"""One rank's loads. Threads fetch entries to the host; the engine's thread copies them in.
+
+A block's physical place is looked up only for that copy, within a step. So remapping may move it
+while its entry is on the way, and ranks need not copy in the same step.
+"""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from hpu_attn.pool.block import Block, Locate
+from hpu_attn.pool.entry import decode
+from hpu_attn.pool.header import EntryError
+from hpu_attn.pool.staging import Staging
+from hpu_attn.pool.store import Store, StoreError
+from hpu_attn.pool.tally import Tally
+
+_THREADS = 4
+_MOST_FETCHED_AHEAD = 8  # batches, which bounds the host's memory
+
+
+@dataclass
+class _Load:
+    blocks: Sequence[Block]
+    unfetched: deque[slice]
+    fetching: deque[tuple[slice, Future[tuple[Tensor, Tally]]]] = field(default_factory=deque)
+
+
+class Loads:
+    """Each is known by a ticket. Faults go to the tally, and never to the caller."""
+
+    def __init__(
+        self, store: Store, staging: Staging, locate: Locate, pp_rank: int, tp_rank: int
+    ) -> None:
+        self._store, self._staging, self._locate = store, staging, locate
+        self._ranks = pp_rank, tp_rank
+        self._loads: dict[int, _Load] = {}
+        self._threads = ThreadPoolExecutor(_THREADS, "kv-pool")
+
+    def __len__(self) -> int:
+        return len(self._loads)
+
+    def start(self, ticket: int, blocks: Sequence[Block]) -> None:
+        self._loads[ticket] = _Load(blocks, deque(self._staging.batches(len(blocks))))
+
+    def cancel(self, ticket: int) -> None:
+        """Nothing more of it is written."""
+        if load := self._loads.pop(ticket, None):
+            for _, future in load.fetching:
+                future.cancel()
+
+    def advance(self, tally: Tally, seconds: float, waits: bool) -> dict[int, int]:
+        """Copy in what has arrived: one batch, and more for up to `seconds`.
+
+        With `waits`, that time is also spent waiting for the store. Returns how many leading blocks
+        are in the caches, for each load that has ended.
+        """
+        ended, deadline = {}, time.monotonic() + seconds
+        while next_of := self._fetch_ahead():
+            done = wait(next_of, waits * (deadline - time.monotonic()), FIRST_COMPLETED).done
+            if not done:
+                break
+            ticket = min(next_of[future] for future in done)
+            load = self._loads[ticket]
+            piece, future = load.fetching.popleft()
+            staged, own_tally = future.result()
+            tally.add(own_tally)
+            count = piece.start + len(staged)
+            self._staging.write(self._locate(load.blocks[piece.start : count]), staged)
+            if count < piece.stop or count == len(load.blocks):
+                ended[ticket] = count
+                self.cancel(ticket)
+            if time.monotonic() >= deadline:
+                self._fetch_ahead()
+                break
+        return ended
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _fetch_ahead(self) -> dict[Future[tuple[Tensor, Tally]], int]:
+        """The oldest load goes first. Returns the next batch of each, with its ticket."""
+        room = _MOST_FETCHED_AHEAD - sum(len(load.fetching) for load in self._loads.values())
+        for load in self._loads.values():
+            while room and load.unfetched:
+                piece, room = load.unfetched.popleft(), room - 1
+                load.fetching.append((piece, self._threads.submit(self._fetch, load.blocks[piece])))
+        return {x.fetching[0][1]: ticket for ticket, x in self._loads.items() if x.fetching}
+
+    def _fetch(self, batch: Sequence[Block]) -> tuple[Tensor, Tally]:
+        """The blocks before the first that is lost."""
+        staged, tally, count = self._staging.empty(len(batch)), Tally(), 0
+        parts = [[*x.parts(tensor, *self._ranks)] for x, tensor in zip(batch, staged, strict=True)]
+        try:
+            entries = iter(self._store.get([key for own in parts for key, _ in own]))
+            for own in parts:
+                for key, part in own:
+                    if (entry := next(entries)) is None:
+                        raise EntryError("was evicted between its lookup and its load")
+                    decode(key, entry, part, self._staging.kv_lora_rank)
+                    tally.counts["loaded_bytes"] += len(entry)
+                count += 1
+        except (StoreError, EntryError) as error:
+            tally.fault(error)
+        return staged[:count], tally

@@ -1,0 +1,210 @@
+"""A full store gives up the tails of its least recently used prefixes."""
+
+import os
+import random
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
+
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from hpu_attn.pool.directory import DirectoryStore
+from hpu_attn.pool.stamps import Clock
+from hpu_attn.pool.store import StoreError
+from tests.pool.pooled import Client, entry_files, keys_of, opened, put, put_as_released
+from tests.redis_server import RedisServer, redis_cluster
+
+LARGE = 60_000  # bytes, so that entries outweigh what a server needs for itself
+
+
+def size_of(folder):
+    return sum(file.stat().st_size for file in entry_files(folder))
+
+
+def with_room(servers, entries):
+    for client in (server.client() for server in servers):
+        room = entries * 2**16 // len(servers)
+        client.config_set("maxmemory", int((client.info()["used_memory"] + room) / 0.9))
+        client.config_set("maxmemory-policy", "allkeys-lru")
+
+
+def conversations(count, seed=0):
+    """Prompts that share prefixes of every length."""
+    generator, prompts = random.Random(seed), [[]]
+    for _ in range(count):
+        earlier = generator.choice(prompts)[: generator.randrange(40)]
+        prompts.append(earlier + generator.choices(range(10**6), k=generator.randint(1, 30)))
+    return prompts[1:]
+
+
+@pytest.mark.parametrize("chunk", [1, 4, 16])
+def test_a_folder_takes_the_tail_though_the_clock_stands_still(tmp_path, chunk):
+    client, a, b = Client(DirectoryStore(tmp_path, 2000), 100, chunk), range(16), range(50, 56)
+    with patch("time.time_ns", return_value=10**18):
+        client.request(a)
+        client.request(b)
+    assert (client.hits(a), client.hits(b)) == (16 - client.evicted, 6)
+    assert client.evicted in (3, 4)  # down to 90%, from the write that passed the cap
+
+
+@settings(max_examples=15, phases=[Phase.generate])
+@given(
+    st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=14), max_size=12),
+    st.lists(st.integers(1, 4), min_size=12, max_size=12),
+)
+def test_every_block_that_a_folder_keeps_hits_whatever_two_clocks_say(prompts, times):
+    with TemporaryDirectory() as folder, opened(f"file://{folder}?max_size=1000") as store:
+        clients = [Client(store, 100, chunk) for chunk in (1, 3)]
+        for i, (prompt, time) in enumerate(zip(prompts, times, strict=False)):
+            with patch("time.time_ns", return_value=time * 10**17):
+                clients[i % 2].request(prompt)
+            kept, hitting = clients[0].kept_and_hitting(prompts)
+            assert kept == hitting <= 10
+
+
+def test_a_clock_passes_the_highest_stamp_in_the_store():
+    clock = Clock()
+    clock.highest_in_store = far_ahead = 2 * clock.draw(0)
+    assert far_ahead < clock.draw(5) - 5 < clock.draw(0)
+
+
+@pytest.mark.parametrize("nodes", [1, 3])
+def test_redis_keeps_prefixes_whole(tmp_path, nodes):
+    with ExitStack() as stack:
+        if nodes == 1:
+            servers = [stack.enter_context(RedisServer(tmp_path))]
+        else:
+            servers = stack.enter_context(redis_cluster(tmp_path, nodes))
+        client = Client(stack.enter_context(opened(servers[0].url)), LARGE)
+        with_room(servers, 84)
+        long, prompts = range(100), conversations(30)
+        client.request(long)
+        kept, hitting = client.kept_and_hitting([long])
+        assert 50 < kept < 100
+        assert hitting >= 0.9 * kept
+        for prompt in prompts:
+            client.request(prompt)
+        kept, hitting = client.kept_and_hitting([long, *prompts])
+        assert hitting >= 0.9 * kept > 45
+        assert client.hits(prompts[-1]) == len(prompts[-1])
+        assert client.evicted > 300
+
+
+def test_redis_adopts_what_the_release_wrote_and_evicts_nothing_foreign(tmp_path):
+    with RedisServer(tmp_path) as server, opened(server.url) as store:
+        with_room([server], 60)
+        client, redis, old, used = Client(store, LARGE), server.client(), range(30), range(50, 70)
+        redis.mset({key: bytes(LARGE) for key in [*keys_of(old), *keys_of(used), "foreign"]})
+        client.request(used)
+        client.request(range(100, 130))
+        assert (client.hits(used), client.hits(range(100, 130))) == (20, 30)
+        assert client.kept_and_hitting([old])[0] < 10
+        assert redis.exists("foreign")
+        assert redis.info()["evicted_keys"] == 0
+
+
+def test_a_server_that_is_full_of_foreign_keys_makes_the_room_itself(tmp_path):
+    with RedisServer(tmp_path) as server, opened(server.url) as store:
+        with_room([server], 60)
+        server.client().mset({f"foreign-{i}": bytes(LARGE) for i in range(60)})
+        client = Client(store, LARGE)
+        client.request(range(8))
+        assert client.evicted == 0
+
+
+def test_a_folder_of_the_release_is_adopted_whole_and_shared_with_it(tmp_path):
+    old, later = keys_of(range(8)), keys_of(range(20, 24))
+    put_as_released(tmp_path, dict.fromkeys(old, bytes(100)))
+    store = DirectoryStore(tmp_path, 1000)
+    for age, key in enumerate(old):
+        os.utime(store.path_of(key), (100 - age, 100 - age))
+    first = store.path_of(old[0])
+    names = ("notes.kv", f"{first.name}.{'0' * 32}", f"{first.name}.{'1' * 32}")
+    foreign, abandoned, in_progress = files = [first.with_name(name) for name in names]
+    for file in files:
+        file.write_bytes(bytes(500))
+    for file in (foreign, abandoned):
+        os.utime(file, (0, 0))
+    assert put(store, {"a": bytes(100), "b": bytes(100)}) == 0
+    assert put(store, {"c": bytes(100)}) == 2
+    assert [data is not None for data in store.get(old)] == [True] * 6 + [False] * 2
+    assert [file.exists() for file in (foreign, abandoned, in_progress)] == [True, False, True]
+    foreign.unlink()
+    # The release writes as much as it evicts, so the tally's number alone does not show it.
+    for key in old[2:6]:
+        store.path_of(key).unlink()
+    (tmp_path / "hpu_attn.tally").write_text(f"{500:020d}")
+    put_as_released(tmp_path, dict.fromkeys(later, bytes(100)))
+    for i in range(12):
+        put(store, {f"new-{i}": bytes(100)})
+        assert int((tmp_path / "hpu_attn.tally").read_text()) == size_of(tmp_path) <= 1000
+    assert store.get([*old, *later]) == [None] * 12
+
+
+def test_a_large_folder_is_swept_over_several_writes_and_then_never_listed(tmp_path):
+    put_as_released(tmp_path, {str(i): bytes(10) for i in range(600)})
+    store, listed = DirectoryStore(tmp_path, 6000), []
+    with patch("hpu_attn.pool.directory._MOST_SWEPT", 100):
+        for i in range(12):
+            with patch("os.scandir", side_effect=os.scandir) as scandir:
+                assert put(store, {f"new-{i}": bytes(10)}) <= 33
+            listed.append(scandir.call_count - 1)  # One is of the unfinished files.
+            assert 5600 < size_of(tmp_path) <= 6000
+    assert (sum(listed), listed[-5:]) == (256, [0] * 5)
+    assert max(listed) < 80
+    assert None not in store.get([f"new-{i}" for i in range(12)])
+
+
+def test_the_cap_holds_with_many_writers(tmp_path):
+    def fill(writer):
+        for i in range(40):
+            put(DirectoryStore(tmp_path, 5000), {f"{writer}-{i}": bytes(100)})
+
+    with ThreadPoolExecutor() as threads:
+        [*threads.map(fill, range(4))]
+    assert 4500 <= DirectoryStore(tmp_path, 5000).usage().size_bytes == size_of(tmp_path) <= 5000
+    with pytest.raises(StoreError, match="5001 bytes is above max_size"):
+        put(DirectoryStore(tmp_path, 5000), {"small": b"1", "larger": bytes(5001)})
+    assert sorted(tmp_path.glob("*/*")) == entry_files(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["hpu_attn.tally", "hpu_attn.index"])
+@pytest.mark.parametrize("content", [None, "damaged " * 100])
+def test_a_lost_index_or_tally_is_built_again_in_the_same_order(tmp_path, name, content):
+    store = DirectoryStore(tmp_path, 2000)
+    client = Client(store, 100)
+    with patch("time.time_ns", return_value=10**18):
+        client.request(range(16))
+    (tmp_path / name).unlink()
+    if content:
+        (tmp_path / name).write_text(content)
+    if content and "index" in name:
+        with pytest.raises(StoreError, match="will be built again"):
+            store.promote({})
+    client.request(range(50, 56))
+    assert (client.hits(range(16)), size_of(tmp_path)) == (12, 1800)
+
+
+def test_a_writer_that_dies_before_the_index_knows_its_files_leaks_nothing(tmp_path):
+    store = DirectoryStore(tmp_path, 1000)
+    put(store, {"first": bytes(100)})
+    dies = patch("hpu_attn.pool.folder_index.Index.finish", side_effect=SystemExit)
+    with dies, pytest.raises(SystemExit):
+        put(store, {"orphan": bytes(100)})
+    for i in range(12):
+        put(store, {str(i): bytes(100)})
+    assert store.get(["orphan"]) == [None]
+
+
+def test_an_index_of_a_later_format_is_left_alone(tmp_path):
+    store = DirectoryStore(tmp_path, 1000)
+    put(store, {"key": b"1"})
+    with closing(sqlite3.connect(tmp_path / "hpu_attn.index")) as database:
+        database.execute("PRAGMA user_version = 2")
+    with pytest.raises(StoreError, match="index has format 2"):
+        put(store, {"other": b"2"})
+    assert store.get(["key", "other"]) == [b"1", None]
