@@ -2,6 +2,7 @@
 
 The runner and the HTTP server are different processes, and vLLM's statistics have no room for a
 plugin's. So the first rank counts in a small memory-mapped file, which the server reads.
+The file loses its name once both have it open, so that nothing is left when they are killed.
 """
 
 import atexit
@@ -36,19 +37,30 @@ def _file(config: "VllmConfig") -> Path:
 def shared_counters(config: "VllmConfig") -> tuple[Counters, Path]:
     """For the first rank: counters that the server can read, and the file to remove at the end."""
     file = _file(config)
-    file.touch(0o600, exist_ok=False)
-    return Counters(np.asarray(np.memmap(file, np.int64, "r+", shape=len(NAMES)))), file
+    return Counters(_mapped(file)), file
+
+
+def _mapped(file: Path) -> np.ndarray:
+    try:
+        file.touch(0o600, exist_ok=False)
+        is_second = False
+    except FileExistsError:
+        is_second = True
+    numbers = np.asarray(np.memmap(file, np.int64, "r+", shape=len(NAMES)))
+    if is_second:
+        file.unlink()
+    return numbers
 
 
 class _Exporter(Collector):
     file: Path | None = None
+    numbers: np.ndarray
     labels: tuple[str, ...] = ()  # the values of _LABELS
 
     def collect(self) -> Iterator[Metric]:
-        numbers = np.fromfile(self.file, np.int64) if self.file and self.file.exists() else ()
-        if len(numbers) != len(NAMES):  # The worker has not started, or has stopped.
+        if not self.file or self.file.exists():  # No worker of this host has opened it.
             return
-        values = dict(zip(NAMES, map(float, numbers), strict=True))
+        values = dict(zip(NAMES, map(float, self.numbers), strict=True))
         steps = CounterMetricFamily(
             "hpu_attn:steps", "Decode steps, by path.", labels=[*_LABELS, "path"]
         )
@@ -74,6 +86,8 @@ REGISTRY.register(_EXPORTER)
 
 def export(config: "VllmConfig") -> None:
     """Serve the engine's counters from this process."""
-    _EXPORTER.file = file = _file(config)
+    if (file := _file(config)) == _EXPORTER.file:
+        return
+    _EXPORTER.numbers, _EXPORTER.file = _mapped(file), file
     _EXPORTER.labels = config.model_config.served_model_name, "0"  # There is one engine.
-    atexit.register(file.unlink, missing_ok=True)  # A worker that is killed leaves it.
+    atexit.register(file.unlink, missing_ok=True)  # The worker may never start.

@@ -37,7 +37,7 @@ def _adapt_process() -> None:
     patches.declare_flags(_AT_LOADING.given)
     patches.filter_logged_arguments(pool.mask_url)
     patches.skip_emptying_of_caches()
-    multimodal.hide_warning_of_text_model()
+    multimodal.hide_idle_warnings()
     # Log through vLLM's handlers, at its level.
     ours, theirs = logging.getLogger("hpu_attn"), logging.getLogger("vllm")
     if patches.vllm_has_a_log_handler() and not ours.handlers:

@@ -49,6 +49,7 @@ def our_log(caplog, monkeypatch):
     """`caplog` for our own lines. vLLM resets the handlers of its logger, which is their parent."""
     monkeypatch.setattr(logging.getLogger("hpu_attn"), "handlers", [caplog.handler])
     monkeypatch.setattr(logging.getLogger("hpu_attn"), "propagate", False)
+    caplog.set_level(logging.WARNING, "hpu_attn")
     return caplog
 
 

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 
 import httpx
 import openai
@@ -67,7 +68,15 @@ def test_sigterm_drains_the_open_requests_under_a_shutdown_timeout(start):
     with start("--shutdown-timeout", "100") as server:
         stream = complete(server, 300, stream=True, stream_options={"include_usage": True})
         next(stream)
+        [engine] = descendants(server, "EngineCore")
+        engine.suspend()  # So the drain lasts until we have looked at it.
+        assert server.is_up()  # /health does not ask the engine.
         server.process.terminate()
+        wait_until(lambda: httpx.get(f"{server.url}/health").status_code == 503)
+        for streams in (False, True):
+            with pytest.raises(openai.InternalServerError, match=r"503.*is shutting down"):
+                complete(server, 1, stream=streams)
+        engine.resume()
         *_, last, usage = stream
         assert (last.choices[0].finish_reason, usage.usage.completion_tokens) == ("length", 300)
         assert server.process.wait(60) == 0
@@ -89,30 +98,35 @@ def test_sigterm_in_warm_up_ends_every_rank(start):
 
 def test_the_status_is_1_when_the_engine_dies(start):
     with start() as server:
+        assert server.metric("hpu_attn:tokens_total") == 0
+        # It has lost its name by now, so no kill can leave it behind.
+        maps = Path(f"/proc/{server.process.pid}/maps").read_text()
+        assert ".counters (deleted)" in maps
         stream = complete(server, LONGEST, stream=True)
         next(stream)
         [engine] = descendants(server, "EngineCore")
         engine.kill()
-        with pytest.raises(openai.APIError, match="EngineCore"):
+        with pytest.raises(openai.APIError, match="EngineCore|The server had an error"):
             list(stream)
         assert server.process.wait(60) == 1
         assert "Application shutdown complete" in server.log.read_text()
 
 
-def refuse_an_id(config):
+def refuse_a_word(config):
     from vllm import SamplingParams
     from vllm.v1.engine.input_processor import InputProcessor
 
-    inputs = {"type": "token", "prompt_token_ids": [5, 256]}
-    with pytest.raises(ValueError, match="Token id 256 in prompt"):
-        InputProcessor(config).process_inputs("id", inputs, SamplingParams(), ("generate",))
+    inputs = {"type": "token", "prompt_token_ids": [5, 6]}
+    params = SamplingParams(bad_words=["a"])
+    with pytest.raises(ValueError, match="bad_words needs a tokenizer"):
+        InputProcessor(config).process_inputs("id", inputs, params, ("generate",))
 
 
 def test_the_check_of_requests_follows_a_configuration_into_another_process(tiny_model):
     from vllm import EngineArgs
 
     config = EngineArgs(tiny_model(), skip_tokenizer_init=True).create_engine_config()
-    assert Forked(refuse_an_id, config).wait(300) == 0
+    assert Forked(refuse_a_word, config).wait(300) == 0
 
 
 def test_lora_adapters_come_and_go_while_the_server_runs(tiny_model, tmp_path):

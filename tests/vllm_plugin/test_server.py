@@ -9,6 +9,7 @@ import openai
 import psutil
 import pytest
 
+from hpu_attn.vllm_plugin.versions import since
 from tests.faulty_model import POISON, save_faulty_model
 from tests.models import SMOLLM2, VOCABULARY, reference_logprobs
 from tests.servers import FORKING, PLAIN_VLLM, serving, wait_until
@@ -140,7 +141,7 @@ def assert_refuses(complete, id):
     ("fields", "message"),
     [
         ({"top_k": 2**70}, f"top_k={2**70}"),
-        ({"max_tokens": 4, "vllm_xargs": {"size": -(2**70)}}, f"{-(2**70)}"),
+        ({"max_tokens": 4, "vllm_xargs": {"size": -(2**70)}}, f"{-(2**70)}|extra_args integers"),
         ({"priority": 2**70}, "priority"),
         ({"stop": ["\ud800"]}, "stop"),
         ({"repetition_penalty": 1e-300}, "repetition_penalty=1e-300"),
@@ -160,14 +161,24 @@ def test_a_bad_value_is_a_400_that_names_it(server, fields, message):
         assert re.search(message, reply.json()["error"]["message"])
 
 
+def test_a_bad_value_is_a_400_in_a_stream_of_responses_too(server):
+    create = partial(server.client().responses.create, model="smol", input="Hi", stream=True)
+    with pytest.raises(openai.BadRequestError, match="repetition_penalty=1e-300"):
+        create(extra_body={"repetition_penalty": 1e-300})
+    assert "response.output_text.delta" in [event.type for event in create(max_output_tokens=2)]
+
+
 def test_constraints_that_leave_no_token_end_the_request_with_the_cause(server, complete):
     choice = {"structured_outputs": {"choice": ["yes", "no"]}}
     with pytest.raises(openai.BadRequestError, match=r"No token is left.*min_tokens"):
         complete(extra_body=choice | {"min_tokens": 6}, n=2, temperature=1)
     with pytest.raises(openai.APIError, match="No token is left"):
         list(complete(extra_body=choice | {"allowed_token_ids": [5]}, stream=True))
-    with pytest.raises(openai.BadRequestError, match="Leave out ignore_eos"):
-        complete(extra_body=choice | {"ignore_eos": True})
+    if since("0.35"):  # vLLM goes on without the grammar.
+        assert complete(extra_body=choice | {"ignore_eos": True}).usage.completion_tokens == 8
+    else:
+        with pytest.raises(openai.BadRequestError, match="Leave out ignore_eos"):
+            complete(extra_body=choice | {"ignore_eos": True})
     streamed = complete(extra_body=choice, stream=True)
     assert "".join(chunk.choices[0].text for chunk in streamed) in ("yes", "no")
     wait_until(lambda: server.metric("vllm:num_requests_running") == 0)
@@ -184,6 +195,9 @@ def test_sleep_and_new_weights_are_refused_by_name_and_a_pause_works(server, com
             reply = client.post(route, json=body)
             assert reply.status_code == 400
             assert f"does not support {name}" in reply.json()["error"]["message"]
+        if since("0.35"):
+            assert "not support release_kv_cache" in client.post("release_kv_cache_memory").text
+            client.get("health_generate").raise_for_status()
         assert client.get("is_sleeping").json() == {"is_sleeping": False}
         for route, sleeping in (("sleep?level=0", True), ("wake_up", False)):
             client.post(route).raise_for_status()

@@ -15,7 +15,13 @@ _WEIGHT_UPDATES = (
     "start_draft_weight_update",
     "update_weights",
     "finish_weight_update",
+    "shutdown_weight_transfer_engine",
 )
+MEMORY_CALLS = ("release_kv_cache_memory", "checkpoint_prepare", "compute_weight_checksums")
+
+
+def refuse_memory_call(name: str, *args: Any, **kwargs: Any) -> None:
+    raise RequestError(f"hpu_attn does not support {name}.")
 
 
 def check_sleep(engine: Any, level: int = 1, *args: Any, **kwargs: Any) -> None:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from http import HTTPStatus
 from typing import Any
 
@@ -26,6 +26,7 @@ from hpu_attn.vllm_plugin.versions import lora, models, since
 from hpu_attn.vllm_plugin.versions.scheduler import corrected
 
 ENGINE_DIED = threading.Event()  # vLLM's server returns in the same way as after a signal.
+_SHUTTING_DOWN = "The server is shutting down."
 
 
 def install(config: VllmConfig) -> None:
@@ -52,6 +53,9 @@ def _patch_process() -> _Patched:
     _wrap(AsyncLLM, "shutdown", _shutdown)
     _wrap(engine_start, "wait_for_engine_startup", _wait_for_start)
     _precede(AsyncLLM, "generate", _check_stream)
+    _precede(AsyncLLM, "__init__", lambda *args, **kwargs: _patch_responses_route())
+    _precede(AsyncLLM, "generate", _refuse_while_draining)
+    _precede(AsyncLLM, "check_health", _fail_while_draining)
     _precede(InputProcessor, "__init__", _start_front_end)
     for engine in (AsyncLLM, LLMEngine):
         _precede(engine, "sleep", controls.check_sleep)
@@ -62,6 +66,12 @@ def _patch_process() -> _Patched:
     for method in (lora.add_lora, lora.remove_lora, lora.pin_lora, lora.list_loras):
         setattr(EngineCore, method.__name__, method)
     _wrap(kv_cache_utils, "_gen_lora_extra_hash_keys", lambda _, request: lora.hash_keys(request))
+    if since("0.35"):
+        # vLLM would refuse an id that has stood for other files. Our caches go by the weights.
+        _wrap(LLMEngine, "_register_lora", lambda *args: None)
+        for engine in (AsyncLLM, LLMEngine):
+            for name in filter(partial(hasattr, engine), controls.MEMORY_CALLS):
+                _precede(engine, name, partial(controls.refuse_memory_call, name))
     return _Patched("installed")
 
 
@@ -71,6 +81,17 @@ def _patch_lora_routes() -> None:
 
     _wrap(OpenAIServingModels, "load_lora_adapter", lora.load_route)
     _wrap(OpenAIServingModels, "unload_lora_adapter", lora.unload_route)
+
+
+@cache
+def _patch_responses_route() -> None:
+    """It calls the engine only once its stream has begun."""
+    from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
+
+    def check(route: Any, engine_input: Any, **options: Any) -> None:
+        _check_stream(route.engine_client, engine_input, **options)
+
+    _precede(OpenAIServingResponses, "_generate_with_builtin_tools", check)
 
 
 def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
@@ -155,11 +176,23 @@ def _shutdown(shutdown: Callable[..., None], self: Any, timeout: float | None = 
     return _fail_open_requests(self)
 
 
+def _refuse_while_draining(engine: AsyncLLM, *args: Any, **kwargs: Any) -> None:
+    """vLLM would answer a new request with a 200 and no text."""
+    if hasattr(engine, "_is_shut_down"):
+        raise _server_error(_SHUTTING_DOWN, HTTPStatus.SERVICE_UNAVAILABLE)
+
+
+def _fail_while_draining(engine: AsyncLLM) -> None:
+    """/health turns this error into a 503, which tells a load balancer to send no more."""
+    if hasattr(engine, "_is_shut_down"):
+        raise engine.dead_error
+
+
 def _fail_open_requests(engine: AsyncLLM) -> None:
     """They would wait for ever for an engine that has stopped, and the server for them."""
     loop, outputs = engine.output_handler.get_loop(), engine.output_processor
     if outputs.has_unfinished_requests() and not loop.is_closed():
-        error = _server_error("The server is shutting down.", HTTPStatus.SERVICE_UNAVAILABLE)
+        error = _server_error(_SHUTTING_DOWN, HTTPStatus.SERVICE_UNAVAILABLE)
         loop.call_soon_threadsafe(outputs.propagate_error, InputStreamError(error))
 
 

@@ -73,8 +73,14 @@ def refuse_media(*arguments: Any, **keywords: Any) -> NoReturn:
     raise RequestError("hpu_attn serves text only. Leave out the request's image, video or audio.")
 
 
-def hide_warning_of_text_model() -> None:
-    """Each process would warn that a replaced model class is meant for debugging."""
+def hide_idle_warnings() -> None:
+    """Each process would warn that a replaced model class is meant for debugging.
+
+    vLLM 0.35 would also print a traceback because a decoder of video is not installed.
+    """
+    logging.getLogger("vllm.utils.import_utils").addFilter(
+        lambda record: "torchcodec" not in record.getMessage()
+    )
     logging.getLogger("vllm.config.model").addFilter(
         lambda record: _TEXT_MODEL not in record.getMessage()
     )

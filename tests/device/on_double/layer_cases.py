@@ -79,7 +79,7 @@ def test_a_norm_over_some_channels_or_one_that_is_switched_off_is_not_fused(vllm
 def test_a_rotary_embedding_with_its_own_forward_pass_is_not_replaced(vllm_layers):
     from vllm.model_executor.custom_op import op_registry_oot
 
-    own = {vllm_layers[1].FourierRotaryEmbedding, vllm_layers[1].XDRotaryEmbedding}
+    own = {vllm_layers[1].FourierRotaryEmbedding, vllm_layers[1].DeepseekV4ScalingRotaryEmbedding}
     assert not {kind.__name__ for kind in own} & set(op_registry_oot)
     assert "LinearScalingRotaryEmbedding" in op_registry_oot
 
