@@ -36,7 +36,7 @@ class Step:
     block_tables: Mapping[str, Blocks] = field(default_factory=dict)
     histories: _Ids = field(default_factory=dict)
     added_blocks: Mapping[str, Blocks] = field(default_factory=dict)  # of running requests
-    # Which the KV pool fills in this step; -1 where a table's window has passed.
+    # Which the KV pool starts to fill in this step; -1 where a table's window has passed.
     loaded_blocks: Mapping[str, Blocks] = field(default_factory=dict)
     # Tokens from a request's start on, for the pipeline stages that did not sample them.
     relayed_tokens: _Ids = field(default_factory=dict)

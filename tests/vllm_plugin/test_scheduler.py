@@ -7,9 +7,10 @@ from unittest.mock import patch
 
 import pytest
 
+from hpu_attn.vllm_plugin.versions import since
 from tests.engines import vllm_metric
 from tests.models import VOCABULARY, assert_greedy, random_prompts
-from tests.pool.pooled import computed, entry_files, flip_last_byte, pool
+from tests.pool.pooled import await_lookups, computed, entry_files, flip_last_byte, pool
 
 # vLLM keeps one block for itself, so the longest sequence fills the cache.
 SMALL_CACHE = {
@@ -120,7 +121,11 @@ def test_an_urgent_request_overtakes_loaded_ones_while_others_run(engine, tiny_m
         traffic.step()
         traffic.step()
         urgent = traffic.add(new, priority=0)
-        assert traffic.finish() == [quick, urgent, last, slow]
+        await_lookups(running)
+        middle = (
+            [last, urgent] if since("0.35") else [urgent, last]
+        )  # 0.35 starts loaded ones first.
+        assert traffic.finish() == [quick, *middle, slow]
 
 
 def save_tiny_tokenizer(folder):

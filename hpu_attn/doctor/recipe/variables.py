@@ -42,7 +42,9 @@ _NO_WINDOW = "it is for FusedSDPA's own sliding window, and ours is a mask"
 _CONTAINER_FILES = "it is for vllm-gaudi's container; give the flags to hpu-attn serve"
 # The verdicts that do not follow from whose variable it is.
 _VERDICTS: dict[str, tuple[Verdict, str]] = {
-    **dict.fromkeys(BUCKET_FLAGS, ("changed", "it puts a grid in place of our buckets; see the graphs")),
+    **dict.fromkeys(
+        BUCKET_FLAGS, ("changed", "it puts a grid in place of our buckets; see the graphs")
+    ),
     "VLLM_BUCKETING_FROM_FILE": (
         "changed",
         "each decode size is warmed for every path that may run, and a missing largest is added",

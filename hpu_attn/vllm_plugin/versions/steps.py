@@ -74,7 +74,7 @@ def grammar_of(output: GrammarOutput | None) -> Grammar | None:
 
 @contextmanager
 def pool_transfers(output: SchedulerOutput) -> Iterator[KVConnectorOutput | None]:
-    """Loads blocks on entry, and saves them on exit unless the forward pass has failed."""
+    """Advances the loads on entry, and starts the saves on exit unless the forward pass failed."""
     if not has_kv_transfer_group():
         yield None
         return
@@ -83,8 +83,6 @@ def pool_transfers(output: SchedulerOutput) -> Iterator[KVConnectorOutput | None
     connector.start_load_kv(None)
     yield transfers
     connector.wait_for_save()
-    _, transfers.finished_recving = connector.get_finished(output.finished_req_ids)
-    transfers.invalid_block_ids = connector.get_block_ids_with_load_errors()
     transfers.kv_connector_worker_meta = connector.build_connector_worker_meta()
     connector.clear_connector_metadata()
 
