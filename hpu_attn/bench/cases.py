@@ -66,6 +66,7 @@ class Case:
             "heads": layer.head_counts,
             "head_size": layer.head_size,
         }
+        facts |= {"window": layer.window} if layer.window else {}
         return {key: value for key, value in facts.items() if key not in omitted}
 
     def sizes(self, *omitted: str) -> dict[str, Any]:

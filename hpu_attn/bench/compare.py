@@ -81,7 +81,10 @@ def comparison(old: Results, new: Results, drift: float) -> str:
         suite = compare_suite(old.suites[name], new.suites[name], _ROUNDING if exact else drift)
         lines += _suite_text(name, suite)
         changes += suite.changes
-    return "\n".join([*lines, *_changed_verdicts(old, new), "", *_summary(changes, drift)])
+    lines += [*_changed_verdicts(old, new), ""]
+    if not (old.estimated or new.estimated):
+        lines += _moved_controls(changes, drift)
+    return "\n".join([*lines, _summary(changes)])
 
 
 def _by_case(rows: list[Row], keys: list[str]) -> dict[tuple[str, int], Row]:
@@ -169,20 +172,22 @@ def _changed_verdicts(old: Results, new: Results) -> Iterator[str]:
             )
 
 
-def _summary(changes: list[Change], drift: float) -> Iterator[str]:
-    if not changes:
-        yield "The files have no row in common, so nothing was compared."
-        return
+def _moved_controls(changes: list[Change], drift: float) -> Iterator[str]:
     controls = [x.new / x.old for x in changes if x.is_time and x.name in _CONTROLS]
     if controls and max(moved := median(controls), 1 / moved) > 1 + drift:
         yield (
             f"The rivals that are not ours moved too, by {moved - 1:+.0%} in the median. So the "
             "machine or its load differs: go by the ratios, which are taken within a run."
         )
+
+
+def _summary(changes: list[Change]) -> str:
+    if not changes:
+        return "The files have no row in common, so nothing was compared."
     real = [change for change in changes if change.is_real]
     times = [change.new > change.old for change in real if change.is_time]
     noise = f"the noise (in the median, {median(change.noise for change in changes):.0%})"
-    yield (
+    return (
         f"{len(real)} of {len(changes)} values changed beyond {noise}. Slower times: {sum(times)}, "
         f"faster times: {len(times) - sum(times)}, other figures: {len(real) - len(times)}."
         if real

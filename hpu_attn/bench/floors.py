@@ -16,8 +16,14 @@ from hpu_attn.bench.workload import Workload
 from hpu_attn.device import native
 
 _MODELS = ("llama3-8b", "llama3-70b-tp8")
-_RATIOS = ("fused/read", "fused/arithmetic", "arithmetic/read", "in L2/read")
-_RATIOS += ("sdpa/fused", "fused/fp8")
+_RATIOS = (
+    "fused/read",
+    "fused/arithmetic",
+    "arithmetic/read",
+    "in L2/read",
+    "sdpa/fused",
+    "fused/fp8",
+)
 _LEAST_BYTES, _MOST_BYTES = 2**28, 2**31
 
 

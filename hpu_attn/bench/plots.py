@@ -109,7 +109,7 @@ def _case_title(rows: list[Row], width: int) -> str:
     """What the rows that are drawn have in common."""
     common = in_common(rows)
     names = ", ".join(str(common[key]) for key in ("model", "dtype", "kernel") if key in common)
-    sizes = {key: common[key] for key in ("batch", "context", "heads") if key in common}
+    sizes = {key: x for key, x in common.items() if key in ("batch", "context", "heads")}
     return "\n".join(textwrap.fill(line, width) for line in (names, listed(sizes)) if line)
 
 

@@ -60,10 +60,10 @@ def check_memory(cases: list[Case], free: int) -> None:
 def _asked(question: Question, on_cpu: bool, quick: bool) -> list[Case]:
     """Every batch size with every context, on a compact cache and on one as it is served."""
     usual = ((1, 8, 32), (512, 2048)) if on_cpu else ((1, 32, 128), (1024, 4096, 8192))
-    batches, contexts = ((2,), (256,)) if quick else usual
-    batches = sorted(question.batch_sizes or batches)
+    sizes, lengths = ((2,), (256,)) if quick else usual
+    batches = sorted(question.batch_sizes or sizes)
     # Only the blocks within a window are read.
-    contexts = sorted(min(x, question.model.window or x) for x in question.contexts or contexts)
+    contexts = sorted(min(x, question.model.window or x) for x in question.contexts or lengths)
     base = Case(question.model, question.dtype, block_size=question.block_size)
     grid = [replace(base, batch=b, context=c) for b, c in product(batches, contexts)]
     if (largest := grid[-1]).distinct_blocks > _MOST_BLOCKS:

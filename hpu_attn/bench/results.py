@@ -149,4 +149,5 @@ def _from_json(content: bytes) -> Results:
         cells += len(rows) * len({key for r in rows for key in (*r.case, *r.ms, *r.figures)})
     if cells > _MOST_CELLS:
         raise InputError(f"its tables have more than {_MOST_CELLS} cells.")
-    return Results(**msgspec.structs.asdict(stored) | {"suites": suites})
+    stored.suites = suites
+    return Results(**msgspec.structs.asdict(stored))

@@ -24,8 +24,8 @@ def fit_shared(
     That gives the unit for what reading it once adds. A line through those costs, by the number
     of readers, gives the two figures. There are none if the timings are too noisy.
     """
-    counts, prefix = ((2, 8, 32), 16) if harness.on_cpu else ((2, 16, 128), 32)
-    counts, prefix = ((2, 8), 4) if harness.quick else (counts, prefix)
+    usual = ((2, 8, 32), 16) if harness.on_cpu else ((2, 16, 128), 32)
+    counts, prefix = ((2, 8), 4) if harness.quick else usual
     by_sdpa = harness.device.ops.hpu is not None
     keys = [f"{'sdpa_' * by_sdpa}shared_{part}_cost" for part in ("block", "query")]
     free: dict = dict.fromkeys(keys, 0.0)

@@ -18,7 +18,7 @@ _LEGENDS = {
 
 def heading(results: Results) -> str:
     how = (
-        "Times are in ms for one layer: the meter's bytes at the profile's bandwidth and costs."
+        "Times are estimates in ms, for one layer."
         if results.estimated
         else "Times are medians in ms, ± half the interquartile range."
     )
