@@ -8,11 +8,11 @@ import numpy as np
 
 from hpu_attn.cache.groups import CacheGroup
 from hpu_attn.engine.adapters import AdapterSlots
-from hpu_attn.engine.model import Model, Spread
+from hpu_attn.engine.model import Model
 from hpu_attn.engine.token_table import TokenTable
 from hpu_attn.graphs.graph_set import Graph
 from hpu_attn.kernels.kernel import Part
-from hpu_attn.planning.batch import Ints
+from hpu_attn.planning.batch import Ints, Spread
 from hpu_attn.planning.narrowing import narrowed
 from hpu_attn.planning.planner import PartPlan
 from hpu_attn.planning.step_time import Shape
