@@ -228,7 +228,7 @@ def test_a_users_scheduler_gets_our_corrections_or_is_refused(tiny_model):
     ("arguments", "message"),
     [
         ({"max_num_scheduled_tokens": 200}, "=200 must be at most max_num_batched_tokens=96"),
-        ({"max_num_scheduled_tokens": 0}, "=0 must be .* at least 1 "),
+        ({"max_num_scheduled_tokens": 0}, "=0 must be .* at least 1 |greater than or equal to 1"),
         ({"max_num_scheduled_tokens": 32, "enable_chunked_prefill": False}, "at least 64 "),
         (
             {
