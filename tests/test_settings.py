@@ -106,7 +106,8 @@ def test_graphs_without_buckets_are_refused():
 
 
 def test_the_manual_lists_every_flag():
-    page = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
+    docs = Path(__file__).parents[1] / "docs"
+    page = (docs / "configuration.md").read_text() + (docs / "buckets.md").read_text()
     listed = re.findall(r"`([A-Z][\w*]+)`", page)
     assert set(Settings.flags()) <= set(listed)
     assert [name for name in IDLE_FLAGS if not any(fnmatch(name, x) for x in listed)] == []
