@@ -42,6 +42,19 @@ EXAMPLES = """
 --weight-transfer-config '{"backend": "ipc"}'
 --enable-lora --fully-sharded-loras
 --enable-lora --specialize-active-lora
+--enable-lora --default-mm-loras '{"image": "a"}'
+--enable-lora --enable-tower-connector-lora
+--quantization-config '{"linear": "fp8_per_tensor"}'
+--profiler-config.profiler cuda
+--moe-backend triton
+--expert-placement-strategy round_robin
+--watermark-config '{"key": 1}'
+--enable-trace-replay
+--return-sampling-mask
+--masked-token-ids 5
+--checkpoint-prepare-on-startup
+--enable-batch-sharded-sampling
+--async-scheduling-depth 3
 --runner pooling
 --max_num_seq 4
 --use-v2-block-manager

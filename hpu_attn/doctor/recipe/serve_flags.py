@@ -36,6 +36,11 @@ def _refused(feature: str, values: str = ".*") -> Rule:
     return Rule(values, "drop", f"hpu_attn does not support {feature}")
 
 
+def _for_experts(feature: str, values: str) -> Rule:
+    """Whether it stops the start depends on the model."""
+    return Rule(values, "drop", f"for a model with experts, {feature} are refused", False)
+
+
 _ABOVE_1, _ABOVE_0 = r"(?!1$)\d+", r".*[1-9].*"
 _NGRAM = """use --speculative-config '{"method": "ngram", "num_speculative_tokens": N}'"""
 RULES = {
@@ -87,6 +92,19 @@ RULES = {
     "--weight-transfer-config": [_refused("weight transfer")],
     "--fully-sharded-loras": [_refused("fully sharded adapters")],
     "--specialize-active-lora": [_refused("graphs for each number of adapters")],
+    "--default-mm-loras": [_refused("multimodal adapters")],
+    "--enable-tower-connector-lora": [_refused("multimodal adapters")],
+    "--quantization-config": [_refused("it: use --quantization fp8")],
+    "--profiler-config": [_refused("profilers other than torch", r""".*["'](cuda|proton)["'].*""")],
+    "--moe-backend": [_for_experts("other backends", "(?!auto$).+")],
+    "--expert-placement-strategy": [_for_experts("other placements", "(?!linear$).+")],
+    "--watermark-config": [_refused("watermarks")],
+    "--enable-trace-replay": [_refused("replaying traces")],
+    "--return-sampling-mask": [_refused("returning the sampling mask")],
+    "--masked-token-ids": [_refused("it: use logit_bias")],
+    "--checkpoint-prepare-on-startup": [_refused("checkpoints of a process")],
+    "--enable-batch-sharded-sampling": [_refused("sharded sampling")],
+    "--async-scheduling-depth": [_refused("a depth above 2", r"(?![12]$)\d+")],
     "--runner": [_refused("pooling models", "pooling")],
 }
 
