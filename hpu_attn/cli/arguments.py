@@ -16,6 +16,13 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def sizes(text: str) -> list[int]:
+    words = text.replace(",", " ").split() or [text]
+    if any(word.startswith("0") for word in words[1:]):
+        raise argparse.ArgumentTypeError(f"{text!r} must list sizes as in 1024,4096")
+    return [positive(word) for word in words]
+
+
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device",

@@ -1,9 +1,11 @@
 """The fused operators that Habana's runtime has for the layers around attention."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from hpu_attn.device.hpu import HpuDevice
+from hpu_attn.device.meta import MetaDevice
 from hpu_attn.device.registry import device_for
 
 _BLOCKWISE, _PAIRWISE = 0, 1  # the runtime's RotaryPosEmbeddingMode
@@ -12,7 +14,17 @@ _BLOCKWISE, _PAIRWISE = 0, 1  # the runtime's RotaryPosEmbeddingMode
 @torch.compiler.assume_constant_result
 def has_fused_layers(device: torch.device) -> bool:
     """Whether tensors on this device can be given to the functions below."""
-    return isinstance(device_for(device), HpuDevice)
+    return device_for(device).ops.hpu is not None
+
+
+def hpu_ops(device: torch.device) -> Any:
+    """The device's `ops.hpu`, in a way that torch.compile can follow."""
+    return torch.ops.hpu_attn_shapes if _has_only_shapes(device) else torch.ops.hpu
+
+
+@torch.compiler.assume_constant_result
+def _has_only_shapes(device: torch.device) -> bool:
+    return isinstance(device_for(device), MetaDevice)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -21,7 +33,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     rows = x.reshape(1, -1, x.shape[-1])
     if x.dtype == torch.float16:
         rows, weight = rows.float(), weight.float()
-    normed, _ = torch.ops.hpu.rms_norm(rows, weight, eps)
+    normed, _ = hpu_ops(x.device).rms_norm(rows, weight, eps)
     return normed.to(x.dtype).view(x.shape)  # It gives float32 where the two dtypes differ.
 
 
@@ -43,4 +55,4 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, neox_style: bool) -> Tensor:
     if rotary_dim < x.shape[-1]:
         rotated = rotate(x[..., :rotary_dim], cos, sin, neox_style)
         return torch.cat((rotated, x[..., rotary_dim:]), -1)
-    return torch.ops.hpu.rotary_pos_embedding(x, sin, cos, None, 0, mode)
+    return hpu_ops(x.device).rotary_pos_embedding(x, sin, cos, None, 0, mode)

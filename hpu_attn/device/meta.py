@@ -4,6 +4,8 @@ It takes the branches that a Gaudi takes, so the cost meter can count a card's w
 For that it knows the shapes that Habana's operators return, and nothing else of them.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -28,18 +30,50 @@ def _product(left: Tensor, right: Tensor, dtype: torch.dtype = torch.float32) ->
     return left.new_empty((*left.shape[:-1], right.shape[-1]), dtype=dtype)
 
 
+def _fp8_product(
+    left: Tensor, _: bool, right: Tensor, transposed: bool, __: None, dtype: torch.dtype, *___: Any
+) -> Tensor:
+    return _product(left, right.mT if transposed else right, dtype)
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    dtype = x.dtype if x.dtype == weight.dtype else torch.float32
+    return x.new_empty(x.shape, dtype=dtype), x.new_empty((*x.shape[:-1], 1), dtype=dtype)
+
+
+def _experts(x: Tensor, ids: Tensor, weights: Tensor, *_: object, **__: object) -> Tensor:
+    return weights.new_empty(x.shape)
+
+
+_CAST = "bool stochastic_rounding, bool is_amax, ScalarType dtype) -> (Tensor, Tensor)"
+_GEMM = "(Tensor A, bool trans_A, Tensor B, bool trans_B, Tensor? D, ScalarType out_dtype"
+_ROUTED = "(Tensor x, Tensor ids, Tensor weights, Tensor[] w12, Tensor[] w3"
+_SCALES = "Tensor d_scale_hidden_states, Tensor[] d_scale_w12, Tensor[] d_scale_w3"
+_RANGE = "bool permuted_weights, int experts_min, int experts_max) -> Tensor"
 _SHAPES = torch.library.Library("hpu_attn_shapes", "DEF")
 for _schema, _function in {
     "sdpa_recomp_fwd(Tensor q, Tensor k, Tensor v, Tensor? attention_mask, float p, float scale, "
     "bool is_causal, bool requires_backward, str softmax_mode, Tensor? valid_seq_len, "
     "str seq_padding_type) -> (Tensor, Tensor, Tensor, Tensor)": _sdpa,
-    "cast_to_fp8_v2(Tensor input, float scale, bool stochastic_rounding, bool is_amax, "
-    "ScalarType dtype) -> (Tensor, Tensor)": _to_fp8,
-    "fp8_gemm_v2(Tensor A, bool trans_A, Tensor B, bool trans_B, Tensor? D, ScalarType out_dtype, "
-    "float A_scale_inv, float B_scale_inv) -> Tensor": lambda a, _, b, *x: _product(a, b, x[2]),
+    f"cast_to_fp8_v2(Tensor input, Tensor scale, {_CAST}": _to_fp8,
+    f"cast_to_fp8_v2.scalar(Tensor input, float scale, {_CAST}": _to_fp8,
+    f"fp8_gemm_v2{_GEMM}, Tensor A_scale_inv, Tensor B_scale_inv, Tensor? bias=None, "
+    "bool accumulate=False) -> Tensor": _fp8_product,
+    f"fp8_gemm_v2.scalar{_GEMM}, float A_scale_inv, float B_scale_inv) -> Tensor": _fp8_product,
     "matmul(Tensor left, Tensor right) -> Tensor": _product,
+    "rms_norm(Tensor data_in, Tensor gamma, float epsilon) -> (Tensor, Tensor)": _rms_norm,
+    "rotary_pos_embedding(Tensor input, Tensor sin, Tensor cos, Tensor? position_ids, int offset, "
+    "int mode) -> Tensor": lambda x, *_: x.new_empty(x.shape),
+    f"mixture_of_experts.fused_weights{_ROUTED}, *, str activation, {_RANGE}": _experts,
+    f"mixture_of_experts.bias_fused_weights{_ROUTED}, *, Tensor[] w12_bias, Tensor[] w3_bias, "
+    f"{_RANGE}": _experts,
+    f"mixture_of_experts.fp8_fused_weights_dynamic{_ROUTED}, *, {_SCALES}, str activation, "
+    f"{_RANGE}": _experts,
+    f"mixture_of_experts.fp8_fused_weights{_ROUTED}, *, {_SCALES}, "
+    f"Tensor[] d_scale_intermediate_hidden_states, str activation, {_RANGE}": _experts,
 }.items():
-    _SHAPES.impl(_SHAPES.define(_schema), _function, "Meta")
+    _SHAPES.define(_schema)
+    _SHAPES.impl(_schema.partition("(")[0], _function, "Meta")
 
 
 class MetaDevice(Device):

@@ -64,8 +64,9 @@ class Caches:
 
         `in_use` are the first group's. `fresh` has a row for each table, with -1 for no block.
         """
-        own, held = fresh[self.groups[0].table], fresh[fresh >= 0]
-        self._remapping.keep(held)
+        own = fresh[self.groups[0].table]
+        if len(self.tables) > 1:
+            self._remapping.keep(fresh[fresh >= 0])
         return self._move(self._remapping.arrange(in_use, own[own >= 0]), graphs)
 
     def extend(self, fresh: Ints, graphs: GraphSet | Eager) -> int | None:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
+from hpu_attn.device.hpu_layers import has_fused_layers, hpu_ops
 from hpu_attn.device.native import define_operator
-from hpu_attn.device.registry import device_for
 
 # Takes x [tokens, hidden], and the experts' ids and weights [tokens, top_k]. Gives the weighted sum
 # of the results of those experts that this rank holds. Each format of weights has its own.
@@ -43,8 +43,8 @@ def unquantized_products(
     Without biases, an expert's gate rows precede its up rows, and the activation is SwiGLU. With
     them the rows alternate, and it is gpt-oss's clamped SwiGLU. Habana's operator has these two.
     """
-    on_gaudi = device_for(gate_up.device).ops.hpu is not None
-    return (_OnGaudi if on_gaudi else _Portable)(gate_up, down, first, biases)
+    kind = _OnGaudi if has_fused_layers(gate_up.device) else _Portable
+    return kind(gate_up, down, first, biases)
 
 
 def sum_of_chosen(
@@ -79,7 +79,7 @@ class _OnGaudi:
         }
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        operator, arguments = torch.ops.hpu.mixture_of_experts, {**self._weights, **self._fixed}
+        operator, arguments = hpu_ops(x.device).mixture_of_experts, {**self._weights, **self._fixed}
         if "w12_bias" in arguments:
             return operator.bias_fused_weights(x, ids, weights, **arguments)
         return operator.fused_weights(x, ids, weights, activation="silu", **arguments)

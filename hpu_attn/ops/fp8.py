@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from hpu_attn.cache.fp8 import quantise
 from hpu_attn.cache.layout import FP8
-from hpu_attn.device.hpu_layers import has_fused_layers
+from hpu_attn.device.hpu_layers import has_fused_layers, hpu_ops
 
 _LEAST_PEAK = 1e-12  # A row of zeros needs a scale too.
 
@@ -31,7 +31,8 @@ class Fp8Weight(NamedTuple):
 def to_fp8(x: Tensor, scale: Tensor, maximum: float) -> Tensor:
     """x / scale, saturated at the device's largest FP8 number."""
     if has_fused_layers(x.device):
-        return torch.ops.hpu.cast_to_fp8_v2.default(x, scale.reciprocal(), False, False, FP8)[0]
+        cast = hpu_ops(x.device).cast_to_fp8_v2.default
+        return cast(x, scale.reciprocal(), False, False, FP8)[0]
     return quantise(x, scale, maximum)
 
 
@@ -68,7 +69,7 @@ def fp8_linear(
     if rows.dtype != FP8:
         rows = to_fp8(rows, scale, maximum)
     if has_fused_layers(x.device):
-        result = torch.ops.hpu.fp8_gemm_v2.default(
+        result = hpu_ops(x.device).fp8_gemm_v2.default(
             rows, False, weight.values, True, None, dtype, scale, weight.scale, bias, False
         )
     else:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from hpu_attn.device.hpu_layers import has_fused_layers
+from hpu_attn.device.hpu_layers import has_fused_layers, hpu_ops
 from hpu_attn.device.native import define_operator
 from hpu_attn.ops.experts import Products, sum_of_chosen
 from hpu_attn.ops.fp8 import Fp8Weight, fp8_linear, row_scales, to_fp8
@@ -53,7 +53,7 @@ class _OnGaudi:
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         # Each overload is named, since one that does not match would print a scale, and so wait.
-        operator, scale = torch.ops.hpu.mixture_of_experts, self._input_scale
+        operator, scale = hpu_ops(x.device).mixture_of_experts, self._input_scale
         if self._maximum is None:
             gate_up, down = self._widened("w12", x.dtype), self._widened("w3", x.dtype)
             return operator.fused_weights(x, ids, weights, gate_up, down, **self._fixed)

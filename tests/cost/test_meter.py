@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from hpu_attn.bench.counts import flat_pa_cost
-from hpu_attn.cost.meter import measure
+from hpu_attn.cost.known_shapes import KnownShapes
+from hpu_attn.cost.meter import Meter, measure
 from hpu_attn.device.registry import device_for
+from hpu_attn.ops.experts import unquantized_products
 from hpu_attn.planning.decode import DecodeShape
 from tests.peers import model
 
@@ -63,3 +65,38 @@ def test_the_peers_decode_has_its_known_counts(shape, figures, operators):
         cost = flat_pa_cost(model.flat_pa, shape, name)
         assert round(cost.bytes_moved / (1024 * 128 * kv_heads * 128 * 4), 2) == figure
         assert cost.operators == operators
+
+
+def test_bytes_are_told_apart_by_the_tensor_that_they_belong_to():
+    meter = Meter()
+    meter.name("table", [A])
+    cost = meter.measure(lambda: A.index_copy_(0, ROWS, A[1:].index_select(0, ROWS) * 2) @ B)
+    assert cost.bytes_by_kind == {"table": 4 * (16 + 16 + 32)}
+
+
+@pytest.mark.parametrize(
+    ("tokens", "real", "chosen"),
+    [(1, 1, 4 / 4), (2, 2, 4 * 7 / 16), (64, 1, 4 * 7 / 16), (64, 64, 4)],
+)
+def test_only_the_experts_that_tokens_choose_are_read(tokens, real, chosen):
+    """This rank has 4 of 8 experts, and a token chooses 2. All padding chooses alike."""
+    gate_up, down = torch.empty(4, 32, 8, device="meta"), torch.empty(4, 8, 16, device="meta")
+    x, ids = gate_up.new_empty(tokens, 8), gate_up.new_empty(tokens, 2, dtype=torch.int64)
+    meter, products = Meter(experts=8), unquantized_products(gate_up, down, 0)
+    meter.name("weights", [gate_up, down])
+    meter.real_tokens = real
+    cost = meter.measure(lambda: products(x, ids, x[:, :2]))
+    assert cost.bytes_by_kind["weights"] == chosen * 3 * 128 * 4
+    assert cost.multiplications == tokens * 3 * 128
+
+
+def test_known_shapes_are_those_that_torch_works_out():
+    def results():
+        for dtype in (torch.bfloat16, torch.int32):
+            x = torch.empty(4, 8, dtype=dtype, device="meta")
+            for y in (x + 1, x + 1.0, x.T + 1, x.sum(0), x.sum(1), x.float(), x.mul_(2), x[1:]):
+                yield y.shape, y.stride(), y.dtype, y.untyped_storage() is x.untyped_storage()
+
+    expected = [*results()]
+    with KnownShapes():
+        assert [*results()] == [*results()] == expected

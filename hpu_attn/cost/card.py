@@ -1,0 +1,107 @@
+"""A stand-in for the card that a profile describes: the meta device, with memory of a given size.
+
+An engine starts and steps on it as on the card, but its tensors have no numbers.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpu_attn.cost.meter import Meter
+from hpu_attn.device.graphs import GraphBackend, Program
+from hpu_attn.device.memory import Memory, MemoryState
+from hpu_attn.device.meta import MetaDevice
+from hpu_attn.device.registry import device_for
+from hpu_attn.device.runtime import Runtime
+from hpu_attn.profiles import Profile
+
+# The runtime keeps some memory: the log in vllm-gaudi's manual has 94.62 GiB for a Gaudi 2's 96.
+_KEPT_BY_RUNTIME = 1.38
+
+
+def is_host(profile: Profile) -> bool:
+    """Whether it describes a CPU, which has no memory of its own."""
+    return profile.memory_gb is None
+
+
+def memory_of(profile: Profile) -> int:
+    """The bytes that a process finds free. A card's GB are GiB."""
+    if profile.memory_gb is None:
+        return device_for("cpu").memory.state().free
+    return int(max(0, profile.memory_gb - _KEPT_BY_RUNTIME) * 2**30)
+
+
+def bytes_of(tensors: Iterable[Tensor]) -> int:
+    """Memory that several of them share counts once."""
+    return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in tensors})
+
+
+class Card(MetaDevice):
+    memory: "_Memory"
+    graphs: "_Graphs"
+
+    def __init__(self, profile: Profile, memory: int, experts: int) -> None:
+        super().__init__(torch.device("meta"))
+        self.meter, self.runtime = Meter(experts, strict=False), _Runtime(profile.name)
+        self.memory = (_HostMemory if is_host(profile) else _Memory)(memory, self.meter)
+        self.graphs = _Graphs(by_default=not is_host(profile))
+
+    def load(self, weights: Sequence[Tensor]) -> None:
+        self.memory.weights = bytes_of(weights)
+        self.meter.name("weights", weights)
+
+
+class _Runtime(Runtime):
+    def __init__(self, profile_name: str) -> None:
+        self._profile_name = profile_name
+
+    def profile_name(self) -> str:
+        return self._profile_name
+
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
+        return lambda: [torch.zeros_like(x, device="cpu").numpy() for x in tensors]
+
+
+class _Memory(Memory):
+    def __init__(self, total: int, meter: Meter) -> None:
+        self.total, self._meter = total, meter
+        self.weights = self.largest_step = 0
+
+    def state(self) -> MemoryState:
+        return MemoryState(max(0, self.total - self.weights), self.total)
+
+    def peak(self, program: Program) -> int:
+        self.largest_step = self._meter.measure(program).peak_bytes
+        return self.largest_step
+
+
+class _HostMemory(_Memory):
+    def usable(self, largest_step: Program, utilization: float, least: int) -> int:
+        as_on_host = device_for("cpu").memory.usable(largest_step, utilization, least)
+        return min(as_on_host, int(self.state().free * utilization))  # The weights come first.
+
+
+class _Graphs(GraphBackend):
+    """Counts the graphs that are captured, and runs none while it only compiles."""
+
+    holds_memory = False
+
+    def __init__(self, by_default: bool) -> None:
+        self.by_default, self.warmed, self._runs = by_default, 0, True
+        if by_default:  # A model is adapted to this mode, which is a Gaudi's default.
+            self.compile_regions = lambda modules: None
+
+    def capture(self, program: Program) -> Program:
+        self.warmed += not self._runs
+        return lambda: program() if self._runs else None
+
+    @contextmanager
+    def compiling_only(self) -> Iterator[None]:
+        self._runs = False
+        try:
+            yield
+        finally:
+            self._runs = True

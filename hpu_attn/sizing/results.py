@@ -1,0 +1,104 @@
+"""What `hpu-attn plan` finds. These fields are also its JSON, so a change needs a new version."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+FORMAT_VERSION = 1
+MOST_TENSOR_RANKS = 64  # that are tried for a model that does not fit
+LABEL = "ESTIMATE from the model's config: no weights were loaded, and nothing ran or was timed"
+
+
+@dataclass(frozen=True)
+class CardMemory:
+    """In bytes, on each card of one pipeline stage."""
+
+    total: int
+    weights: int  # with the rotary tables and the LoRA slots
+    largest_step: int  # with the engine's buffers
+    graphs: int
+    cache: int
+
+    @property
+    def unused(self) -> int:
+        return max(0, self.total - self.weights - self.largest_step - self.graphs - self.cache)
+
+
+@dataclass(frozen=True)
+class Sequences:
+    context: int
+    in_cache: int
+    running: int  # also within --max-num-seqs
+
+
+@dataclass(frozen=True)
+class Cache:
+    blocks: int
+    block_size: int
+    dtype: str
+    block_tables: int  # that each sequence has
+    # These two are the figures of vLLM's log, for sequences of --max-model-len.
+    tokens: int
+    concurrency: float
+    sequences: list[Sequences]
+
+
+@dataclass(frozen=True)
+class Graphs:
+    """The shapes that each rank warms up."""
+
+    decode: int
+    prompt: int
+    others: int  # of the sampler, block moves and other small programs
+    captured: bool
+    warm_up_seconds: float
+
+
+@dataclass(frozen=True)
+class StepCost:
+    """Bytes and multiplications are those of one card of each stage, added up."""
+
+    kind: str  # "decode" or "prompt"
+    sequences: int
+    context: int  # the length of each, this step's tokens included
+    shared_context: int
+    tokens: int
+    path: str | None  # of a decode
+    reason: str | None  # for that path
+    forward_passes: int
+    padded_tokens: int
+    blocks_in_use: int | None  # by a decode, in the layers of the widest window
+    blocks_read: int | None
+    weight_bytes: int
+    cache_bytes: int
+    total_bytes: int
+    multiplications: int
+    ceiling_tokens_per_second: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    model: str
+    architecture: str
+    dtype: str
+    quantization: str | None
+    profile: str
+    bandwidth_gb_s: float
+    tensor_parallel_size: int
+    pipeline_parallel_size: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    memory: list[CardMemory]  # by pipeline stage
+    shortage: str | None  # why the model does not fit
+    smallest_tensor_parallel_size: int | None = None  # that fits, if the one asked for does not
+    cache: Cache | None = None
+    graphs: Graphs | None = None
+    steps: list[StepCost] = field(default_factory=list)
+
+    @property
+    def fits(self) -> bool:
+        return self.shortage is None
+
+    def as_json(self) -> dict[str, Any]:
+        head = {"format_version": FORMAT_VERSION, "estimated": True, "label": LABEL}
+        return head | {"fits": self.fits} | asdict(self)

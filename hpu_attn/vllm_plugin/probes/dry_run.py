@@ -1,0 +1,217 @@
+"""Starts the engine that `vllm serve` would, on stand-ins for its cards and without weights.
+
+It is our worker and vLLM's own start-up, so each size and each refusal is that of serving. The
+first tensor rank of each pipeline stage stands for the others, none of which holds more.
+"""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.attention import Attention
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from hpu_attn.cost.card import Card, bytes_of, is_host
+from hpu_attn.cost.known_shapes import KnownShapes
+from hpu_attn.cost.meter import Cost, Meter
+from hpu_attn.device.registry import device_for
+from hpu_attn.engine.caches import specs_of
+from hpu_attn.engine.step import Step
+from hpu_attn.errors import InputError
+from hpu_attn.planning.buckets.limits import Limits
+from hpu_attn.profiles import Profile
+from hpu_attn.vllm_plugin import platform, worker
+from hpu_attn.vllm_plugin.translation import config as translated
+from hpu_attn.vllm_plugin.versions import dry_start
+from hpu_attn.vllm_plugin.versions.cache_specs import narrowest_window
+
+
+class Shares(NamedTuple):
+    """What a card's memory holds, in bytes."""
+
+    weights: int
+    largest_step: int
+    graphs: int
+    cache: int
+
+
+def config_of(flags: list[str], profile: Profile, tensor_ranks: int | None = None) -> VllmConfig:
+    """HPU_ATTN_PROFILE must name this profile. `tensor_ranks` overrules the flags."""
+    arguments = dry_start.engine_arguments(flags)
+    if tensor_ranks:
+        arguments.tensor_parallel_size = tensor_ranks
+    with patch.object(platform, "_ON_GAUDI", not is_host(profile)):
+        try:
+            return arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        except OSError as error:
+            raise InputError(f"Model {arguments.model!r} cannot be loaded: {error}") from error
+
+
+@contextmanager
+def dry_run(config: VllmConfig, profile: Profile, memory: int) -> Iterator["DryRun"]:
+    """Each card has `memory` bytes."""
+    with dry_start.absent_ranks(config), dry_start.autocast_on_meta(), KnownShapes():
+        stages = range(config.parallel_config.pipeline_parallel_size)
+        experts = config.model_config.get_num_experts()
+        run = DryRun(config, [Stage(config, i, Card(profile, memory, experts)) for i in stages])
+        try:
+            run.start()
+            yield run
+        finally:
+            run.call("shutdown")
+
+
+class DryRun:
+    limits: Limits  # These are set if the model fits.
+    windows: list[int | None]  # for each block table, if it frees the blocks that leave one
+
+    def __init__(self, config: VllmConfig, stages: list["Stage"]) -> None:
+        self.config, self.stages = config, stages
+        self.shortage: str | None = None  # why the model does not fit
+
+    def start(self) -> None:
+        self.call("init_device")
+        self.call("load_model")
+        if shortage := self._overflow("The weights"):
+            self.shortage = shortage
+            return
+        for config in (self.config, *(stage.vllm_config for stage in self.stages)):
+            config.kv_transfer_config = None  # A dry run must not reach the KV pool.
+        try:
+            with patch.object(worker, "of_all_stages", lambda own: self._specs()):
+                caches = dry_start.start_caches(self.config, self.call)
+        except ValueError as error:
+            if isinstance(error, InputError) or "memory" not in str(error):
+                raise
+            self.shortage = " ".join(str(error).partition(" Try increasing")[0].split())
+            return
+        self.shortage = self._overflow("The weights, the largest step and a cache of that size")
+        self.limits = translated.limits_of(self.config, caches.num_blocks)
+        frees = narrowest_window(caches) is not None
+        by_table = {x.table: x.window for stage in self.stages for x in stage.runner.caches.groups}
+        self.windows = [by_table[i] if frees else None for i in range(len(by_table))]
+
+    def call(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
+        results = []
+        for stage in self.stages:
+            with stage.entered():
+                results.append(getattr(stage, method)(*args, **kwargs))
+        return results
+
+    def _specs(self) -> list[Any]:
+        """What the stages would tell each other of their layers."""
+        limits = translated.limits_of(self.config, 1)
+        return [
+            item
+            for x in self.stages
+            for item in specs_of(x.model.layers, x.options, limits).items()
+        ]
+
+    def _overflow(self, what: str) -> str | None:
+        needed, total = max(sum(x.shares()) for x in self.stages), self.stages[0].card.memory.total
+        if needed <= total:
+            return None
+        return f"{what} take {needed / 2**30:,.2f} GiB on a card that has {total / 2**30:,.2f} GiB."
+
+
+class Stage(worker.Worker):
+    def __init__(self, config: VllmConfig, number: int, card: Card) -> None:
+        # Not rank 0, which would show its progress and publish its counters.
+        super().__init__(deepcopy(config), 0, 1 + number, "")
+        self.number, self.card, self._cache_bytes = number, card, 0
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        dry_start.enter_stage(self.number)
+        # A layer finds its device by that of its tensors.
+        with (
+            patch.object(device_for("meta"), "runtime", self.card.runtime),
+            set_current_vllm_config(self.vllm_config),
+        ):
+            yield
+
+    def init_device(self) -> None:
+        self.options = translated.options_of(self.vllm_config, self.card)
+        self.device = self.card.torch_device
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        with dry_start.loading_shapes(self.vllm_config):
+            super().load_model()
+        module, adapters = self.model.module, self.model.adapters
+        slots = tree_leaves(adapters.on_device) if adapters else []
+        self.card.load([*module.parameters(), *module.buffers(), *slots])
+        _count_like_layers_once(module, self.card.meter)
+
+    def determine_available_memory(self) -> int:
+        """A cache of a given size must also leave room for the largest step."""
+        with patch.object(self.cache_config, "kv_cache_memory_bytes", None):
+            derived = super().determine_available_memory()
+        return self.cache_config.kv_cache_memory_bytes or derived
+
+    def initialize_from_config(self, kv_cache_configs: list[KVCacheConfig]) -> None:
+        self.captures = self.options.graphs
+        # The stand-in warms up at no cost only what it captures, and that is how they are counted.
+        settings = replace(self.options.settings, skip_warmup=False)
+        self.options = replace(self.options, graphs=self.options.bucketing, settings=settings)
+        super().initialize_from_config(kv_cache_configs[self.number])
+        stored = [x for cache in self.runner.caches.by_layer.values() for x in cache.stored]
+        self._cache_bytes = bytes_of(stored)
+        self.card.meter.name("cache", stored)
+
+    def shares(self) -> Shares:
+        memory = self.card.memory
+        left = memory.total - memory.weights - memory.largest_step - self._cache_bytes
+        graphs = max(0, min(self._graph_bytes, left))
+        return Shares(memory.weights, memory.largest_step, graphs, self._cache_bytes)
+
+    def count(self, step: Step) -> Cost:
+        """Run a step. Its cost is that of its forward passes, the LM head and the sampler."""
+        self.card.meter.real_tokens = int(step.counts.sum())
+        with self.entered(), torch.inference_mode():
+            self.runner.prepare(step)
+            cost = self.card.meter.measure(self.runner.forward)
+            cost.add(self.card.meter.measure(self.runner.sample))
+        return cost
+
+
+def _count_like_layers_once(model: nn.Module, meter: Meter) -> None:
+    """Shapes are worked out in Python, which would take minutes for all layers and steps."""
+
+    def run(forward: Any, build: int, attentions: list[Any], *args: Any, **kwargs: Any) -> Any:
+        given = tuple(_described(x) for x in tree_leaves((args, kwargs)))
+        plans = tuple(
+            (x.kernel.scoring.window, *(part.shape for part in x.inputs.parts)) for x in attentions
+        )
+        return meter.once((build, given, plans), partial(forward, *args, **kwargs))
+
+    builds: dict[Hashable, int] = {}
+    for stack in (x for x in model.modules() if isinstance(x, nn.ModuleList)):
+        for layer in stack:
+            if attentions := [x.impl.layer for x in layer.modules() if isinstance(x, Attention)]:
+                build = builds.setdefault(_build_of(layer), len(builds))
+                layer.forward = partial(run, layer.forward, build, attentions)
+
+
+def _build_of(layer: nn.Module) -> Hashable:
+    """Equal for layers that run the same operators: their parts, switches and weights' shapes."""
+    parts = tuple(
+        (type(x), type(getattr(x, "quant_method", None)), *_switches(x)) for x in layer.modules()
+    )
+    return parts, tuple(map(_described, layer.parameters()))
+
+
+def _switches(module: nn.Module) -> list[bool]:
+    return [value for value in vars(module).values() if isinstance(value, bool)]
+
+
+def _described(value: object) -> Hashable:
+    return (value.shape, value.dtype) if isinstance(value, Tensor) else type(value)

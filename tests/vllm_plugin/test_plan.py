@@ -1,0 +1,212 @@
+"""`hpu-attn plan`, against real engines on the CPU and against sizes worked out by hand."""
+
+import json
+import os
+from contextlib import redirect_stderr, redirect_stdout
+from tempfile import TemporaryFile
+from unittest.mock import patch
+
+import pytest
+
+from hpu_attn.cli.main import main
+from hpu_attn.cost.meter import Meter
+from tests.attention_kinds import KINDS
+from tests.engines import counters, greedy
+from tests.families import FAMILIES
+from tests.mixtures import MIXTURES
+from tests.models import random_prompts
+from tests.sizing.configs import save_config
+
+GIB = 2**30
+FEW_GRAPHS = {"HPU_ATTN_DECODE_GRAPHS": "4", "HPU_ATTN_PROMPT_GRAPHS": "2"}
+UNWARMED = FEW_GRAPHS | {"HPU_ATTN_GRAPHS": "true", "VLLM_SKIP_WARMUP": "true"}
+LIMITS = {"max_model_len": 256, "max_num_seqs": 8, "max_num_batched_tokens": 32, "block_size": 64}
+ONE_STEP = ("--contexts", "128", "--batch-sizes", "1", "--max-num-seqs", "1")
+
+
+def flags_of(arguments):
+    return [
+        f"--{name}" if value is True else f"--{name}={value}" for name, value in arguments.items()
+    ]
+
+
+def printed(*flags, env=FEW_GRAPHS):
+    """The status, the output and the errors. vLLM needs streams that are real files."""
+    with TemporaryFile("w+") as out, TemporaryFile("w+") as err:
+        with patch.dict(os.environ, env), redirect_stdout(out), redirect_stderr(err):
+            status = main(["plan", *map(str, flags)])
+        out.seek(0)
+        err.seek(0)
+        return status, out.read(), err.read()
+
+
+def plan(*flags, env=FEW_GRAPHS):
+    """The status, and the JSON or else the error."""
+    status, out, err = printed(*flags, "--json", env=env)
+    return status, json.loads(out) if out else err
+
+
+def worker_of(running):
+    return running.llm.llm_engine.model_executor.driver_worker.worker
+
+
+def stored_bytes(tensors):
+    by_address = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}
+    return sum(by_address.values())
+
+
+@pytest.mark.parametrize(
+    ("family", "arguments"),
+    [
+        pytest.param(("gpt2", {}), {}, id="dense, with a tied LM head"),
+        pytest.param(FAMILIES["Gemma 3"], {}, id="windows"),
+        pytest.param(KINDS["DeepSeek V3 with q_lora_rank"], {}, id="MLA"),
+        pytest.param(MIXTURES["Mixtral"], {"quantization": "fp8"}, id="FP8 experts"),
+        pytest.param(("llama", {}), {"kv_cache_dtype": "fp8", "enable_lora": True}, id="FP8, LoRA"),
+    ],
+)
+def test_blocks_weights_and_buckets_are_a_real_engines(engine, tiny_model, family, arguments):
+    model, arguments = tiny_model(family[0], **family[1]), LIMITS | arguments
+    flags = flags_of(arguments | {"dtype": "float32", "profile": "cpu", "contexts": 64})
+    status, found = plan(model, *flags, "--batch-sizes=8", env=UNWARMED)
+    with engine(model, UNWARMED, **arguments, num_gpu_blocks_override=None) as running:
+        worker, real = worker_of(running), running.llm.llm_engine.vllm_config.cache_config
+        module, adapters, buckets = (
+            worker.model.module,
+            worker.model.adapters,
+            worker.runner.buckets,
+        )
+        slots = [x for a, b in adapters.on_device for x in (a, *b)] if adapters else []
+        weights = stored_bytes([*module.parameters(), *module.buffers(), *slots])
+        cache = stored_bytes(x for c in worker.runner.caches.by_layer.values() for x in c.stored)
+    assert (status, found["fits"], found["estimated"]) == (0, True, True)
+    assert found["cache"]["blocks"] == real.num_gpu_blocks
+    assert found["memory"][0]["cache"] == cache
+    assert found["memory"][0]["weights"] == pytest.approx(weights, abs=64)  # A few scales differ.
+    assert found["graphs"]["decode"] == len(buckets.decode)
+    assert found["graphs"]["prompt"] == len(buckets.prompt)
+
+
+def test_a_steps_path_and_padding_are_a_real_engines(engine, tiny_model):
+    env = FEW_GRAPHS | {"HPU_ATTN_GRAPHS": "false", "VLLM_ENABLE_BUCKETING": "true"}
+    env |= {"HPU_ATTN_KERNEL": "portable", "HPU_ATTN_PROFILE": "gaudi3"}
+    limits = LIMITS | {"block_size": 8, "max_num_batched_tokens": 64, "num_gpu_blocks_override": 99}
+    _, found = plan(tiny_model(), *flags_of(limits), "--contexts=20", "--batch-sizes=3", env=env)
+    decode = found["steps"][0]
+    with engine(tiny_model(), env | {"VLLM_SKIP_WARMUP": "true"}, **limits) as running:
+        greedy(running, random_prompts([19] * 3), 1)
+        prompts = counters(running)
+        greedy(running, random_prompts([19] * 3, seed=1), 2)
+        real = {name: x - 2 * prompts[name] for name, x in counters(running).items()}
+    assert real[decode["path"]] == 1
+    assert decode["padded_tokens"] == 3 + real["padding_tokens"]
+    assert (decode["blocks_read"], decode["blocks_in_use"]) == (real["blocks_read"], 3 * 3)
+
+
+def test_llama_3_8b_by_hand(tmp_path):
+    model, picture = save_config(tmp_path / "a$\\b$", "llama3-8b"), tmp_path / "plan.png"
+    flags = "--contexts=1024", "--batch-sizes=64", "--max-num-seqs=64", "--port=1234"
+    status, found = plan(model, *flags, "--gpu-memory-utilization=0.8", "--plot", picture)
+    [memory], decode, block = found["memory"], found["steps"][0], 32 * 2 * 128 * 8 * 128 * 2
+    assert (status, found["format_version"]) == (0, 1)
+    assert memory["weights"] == pytest.approx(2 * 8_030_261_248, rel=2e-4)
+    assert 2048 * 2 * 14336 * 2 < memory["largest_step"] < 3 * GIB  # The MLP's, at the least.
+    usable = 0.8 * (memory["total"] - memory["weights"] - memory["largest_step"])
+    assert found["cache"]["blocks"] == int(0.9 * usable // block) - 1
+    assert found["cache"]["sequences"] == [
+        {"context": 1024, "in_cache": (found["cache"]["blocks"] - 1) // 8, "running": 64}
+    ]
+    # A step reads only a few rows of the embedding.
+    multiplied = 8_030_261_248 - 128256 * 4096
+    assert decode["weight_bytes"] == pytest.approx(2 * multiplied, rel=1e-3)
+    assert decode["cache_bytes"] == pytest.approx(decode["blocks_read"] * block, rel=2e-3)
+    assert decode["ceiling_tokens_per_second"] == pytest.approx(64 * 3.7e12 / decode["total_bytes"])
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_counting_like_layers_once_changes_no_count(tiny_model):
+    kind, changes = MIXTURES["gpt-oss"]  # Its windows alternate.
+    flags = tiny_model(kind, **changes, num_hidden_layers=4), "--memory-gib=0.1", *flags_of(LIMITS)
+    _, once = plan(*flags, "--contexts=200", "--batch-sizes=8")
+    with patch.object(Meter, "once", lambda self, key, part: part()):
+        _, each = plan(*flags, "--contexts=200", "--batch-sizes=8")
+    assert (once["steps"], once["memory"]) == (each["steps"], each["memory"])
+
+
+def test_ranks_and_stages_divide_the_weights_and_the_cache(tmp_path):
+    model = save_config(tmp_path, "mixtral-8x7b", num_hidden_layers=2)
+    flags = "-tp=2", "-pp=2", "--enable-expert-parallel", "--num-gpu-blocks-override=299"
+    status, found = plan(model, *flags, *ONE_STEP)
+    attention, expert, embedding = 4096 * 128 * (32 + 8) * 2, 3 * 4096 * 14336, 32000 * 4096
+    rotary = 32768 * 128 * 2
+    assert status == 0
+    for stage in found["memory"]:
+        # Half of each, in bfloat16. vLLM's Mixtral has its embedding and LM head in every stage.
+        weights = attention + 8 * expert + 2 * embedding + rotary
+        assert stage["weights"] == pytest.approx(weights, rel=1e-4)
+        assert stage["cache"] == 300 * 2 * 128 * 4 * 128 * 2
+    # The one token chooses two experts, of which a rank has one on average.
+    read = 2 * (attention + 2 * expert) + embedding
+    assert found["steps"][0]["weight_bytes"] == pytest.approx(read, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause", "smallest"),
+    [
+        # The weights take 2.8 GiB, and one sequence's cache takes 1 GiB.
+        (["--memory-gib=1.5"], "The weights take 2.80 GiB on a card that has 1.50 GiB", 4),
+        (["--memory-gib=3.5"], "estimated maximum model length is", 2),
+        (["--memory-gib=5", "--kv-cache-memory-bytes=3G"], "a cache of that size take", 2),
+        (["--memory-gib=0.01"], "The weights take", None),
+    ],
+)
+def test_a_model_that_does_not_fit_gets_the_smallest_tp(tmp_path, flags, cause, smallest):
+    model = save_config(tmp_path, "llama3-8b", num_hidden_layers=2, max_position_embeddings=2**17)
+    status, found = plan(model, *flags, *ONE_STEP, "--max-num-batched-tokens=128")
+    assert (status, found["fits"], found["cache"]) == (1, False, None)
+    assert cause in found["shortage"]
+    assert found["smallest_tensor_parallel_size"] == smallest
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "arguments"),
+    [
+        ("llama", {}, {"enable_sleep_mode": True}),
+        ("llama", {}, {"quantization": "inc"}),
+        ("mixtral", MIXTURES["Mixtral"][1], {"enable_lora": True}),
+        ("deepseek_v3", MIXTURES["DeepSeek V3"][1] | {"n_group": 5}, {}),  # while it is built
+    ],
+)
+def test_a_refusal_is_in_the_words_of_serving(engine, tiny_model, kind, changes, arguments):
+    from hpu_attn.cli.mistakes import one_line
+
+    model = tiny_model(kind, **changes)
+    with pytest.raises(ValueError, match="support") as refusal, engine(model, **arguments):
+        pass
+    expected = f"hpu-attn: error: {one_line(refusal.value)}\n"
+    assert plan(model, *flags_of(arguments)) == (2, expected)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--dtype=float16"], "float16 models on a Gaudi"),
+        (["--profile=gaudi1", "--kv-cache-dtype=fp8"], "gaudi1 profile has no FP8"),
+        (["--contexts=257"], "A context of 257 is longer than --max-model-len 256"),
+        (["--max-num-sequences=3"], "unrecognized arguments: --max-num-sequences"),
+        (["--plot=plan.txt"], "must end in .png"),
+    ],
+)
+def test_a_mistake_is_one_line(tiny_model, flags, message):
+    status, error = plan(tiny_model(), *flags)
+    assert (status, len(error.splitlines())) == (2, 1)
+    assert message in error
+
+
+def test_the_text_is_labelled_and_names_the_way_out(tiny_model):
+    status, text, _ = printed(tiny_model(), "--memory-gib=0.1", *ONE_STEP)
+    assert (status, text[:8]) == (0, "ESTIMATE")
+    assert all(words in text for words in ("It fits.", "Decode steps", "Prompt steps", "4 decode"))
+    status, text, _ = printed(tiny_model(), "--memory-gib=0.00001")
+    assert (status, text[:8]) == (1, "ESTIMATE")
+    assert "No --tensor-parallel-size up to 64 fits" in text
