@@ -34,7 +34,8 @@ def _verdict(model: str, dtype: str, rows: list[Row]) -> Verdict:
         f"With a span of up to {SERVED_SPAN} times the blocks in use, as under vLLM, {worse} takes "
         f"{mean[worse] / mean[better]:.2f} times as long as {better} "
         f"({min(ratios):.2f} to {max(ratios):.2f}). Among these cases {better} is "
-        f"clearly faster in {wins[better]} of {len(served)}, and {worse} in {wins[worse]}.{_tie(rows)} "
+        f"clearly faster in {wins[better]} of {len(served)}, and {worse} in {wins[worse]}."
+        f"{_tie(rows)} "
     )
     loss = geometric_mean(timing.median for timing in chosen) / mean[better]
     if clear and loss > _LEVEL:

@@ -106,7 +106,7 @@ def test_the_status_is_1_when_the_engine_dies(start):
         next(stream)
         [engine] = descendants(server, "EngineCore")
         engine.kill()
-        with pytest.raises(openai.APIError, match="EngineCore|The server had an error"):
+        with pytest.raises(openai.APIError, match=r"EngineCore|The server had an error"):
             list(stream)
         assert server.process.wait(60) == 1
         assert "Application shutdown complete" in server.log.read_text()
