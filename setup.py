@@ -9,11 +9,13 @@ from setuptools import Extension, find_packages, setup
 def kernel_library(name: str, *flags: str) -> Extension:
     """A plain C library for ctypes: with no torch headers, one build serves every torch."""
     openmp = ["-fopenmp"] if platform.system() == "Linux" else []
+    # Python's own flags have -fwrapv, which keeps the compiler from simplifying the loops' indices.
+    usual = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-wrapv"]
     return Extension(
         f"hpu_attn.csrc.{name}",
         sources=[f"hpu_attn/csrc/{name}.cpp"],
         depends=[*glob("hpu_attn/csrc/*.h"), "hpu_attn/csrc/baseline.cpp"],
-        extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", *openmp, *flags],
+        extra_compile_args=[*usual, *openmp, *flags],
         extra_link_args=openmp,
         optional=True,  # Without a compiler the portable kernel still runs.
     )
@@ -22,8 +24,9 @@ def kernel_library(name: str, *flags: str) -> Extension:
 libraries = [kernel_library("baseline")]
 if platform.machine().lower() in ("x86_64", "amd64"):
     libraries.append(kernel_library("avx2", "-mavx2", "-mfma", "-mf16c"))
-    avx512 = (f"-mavx512{extension}" for extension in ("f", "bw", "dq", "vl"))
-    libraries.append(kernel_library("avx512", *avx512, "-mfma", "-mf16c"))
+    avx512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"]
+    libraries.append(kernel_library("avx512", *avx512))
+    libraries.append(kernel_library("avx512_bf16", *avx512, "-mavx512bf16"))
 
 setup(
     packages=[*find_packages(include=["hpu_attn*"]), "hpu_attn.configs"],

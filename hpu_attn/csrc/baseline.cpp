@@ -56,12 +56,25 @@ int supports_avx512() {
 #endif
 }
 
+int supports_avx512_bf16() {
+#ifdef __x86_64__
+  return supports_avx512() && __builtin_cpu_supports("avx512bf16");
+#else
+  return 0;
+#endif
+}
+
 int decode(PARAMETERS, const int64_t* gathered_blocks, const int64_t* rows, const int64_t* query_offsets,
            const int64_t* shared_blocks, const int64_t* shared_offsets, int64_t sliced, int64_t entries,
            int64_t queries, int64_t shared, int64_t block_size) {
   const DecodeIndex index{gathered_blocks, rows, query_offsets, sliced, entries, queries, block_size,
                           {shared_blocks, shared_offsets, shared, block_size}};
-  return attend(dtype, PROBLEM, [&](const Problem& p, auto x) { run_decode<decltype(x)>(p, index); });
+  return attend(dtype, PROBLEM, [&](const Problem& p, auto x) {
+#ifdef __AVX512BF16__
+    if (dtype == kBfloat16 && p.narrow) return run_decode<Bf16, Bfloat16Query>(p, index);
+#endif
+    run_decode<decltype(x)>(p, index);
+  });
 }
 
 int prefill(PARAMETERS, const int64_t* slots, const int64_t* first_keys, const int64_t* query_lens,

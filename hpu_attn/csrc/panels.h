@@ -113,7 +113,7 @@ class Panels {
 
   INLINE void widen_row(const T* from, int64_t count, float* to) const {
     for (int64_t d = 0; d < count; d += kChunk) {
-      const Chunk chunk = d + kChunk <= count ? widen(from + d) : widen_tail(from + d, count - d);
+      const Chunk chunk = d + kChunk <= count ? widen(from + d) : widen(padded(from + d, count - d).elements);
       store(to + d, chunk.low), store(to + d + W, chunk.high);
     }
   }
@@ -149,11 +149,11 @@ class Panels {
         row_max = larger(row_max, logit);
       }
       for (int64_t k = 0; k < count; ++k) {
-        const Vec weight = exp_negative(load(column + k * kPanel) - row_max);
+        const Vec weight = exp(load(column + k * kPanel) - row_max);
         store(column + k * kPanel, weight);
         row_sum += weight;
       }
-      const Vec share = exp_negative(before - row_max);
+      const Vec share = exp(before - row_max);
       store(kept + lane, share), store(panel.row_max + lane, row_max);
       store(panel.row_sum + lane, load(panel.row_sum + lane) * share + row_sum);
     }

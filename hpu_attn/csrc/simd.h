@@ -5,6 +5,8 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <functional>
+#include <utility>
 #include <vector>
 #ifdef __AVX2__
 #pragma GCC diagnostic push  // GCC 12 warns of its own AVX-512 header.
@@ -16,7 +18,9 @@
 #pragma GCC diagnostic pop
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
+#define INLINE inline INLINED
+#define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace {
@@ -61,19 +65,17 @@ INLINE Vec splat(float x) { return x - Vec{}; }
 // Keeps `a` where `b` is NaN. Such a logit still reaches the output, through its weight.
 INLINE Vec larger(Vec a, Vec b) { return b > a ? b : a; }
 
-// exp(x) for x <= 0, to within 2 ulp. It gives 0 for -inf and NaN for NaN.
-INLINE Vec exp_negative(Vec x) {
-  const float rounder = 12582912.f;  // 1.5 * 2^23: adding it leaves the integer in the low bits
-  Vec shifted = x * 1.44269504f + rounder, n = shifted - rounder;
-  Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, the first exact
-  Vec series = splat(1.f / 5040);
-  for (float c : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + c;
-  Vec power = (Vec)(((Bits)shifted + 127) << 23);
-  return x < -87.f ? Vec{} : series * power;
+// exp(x) for x < 80, to within 2 ulp and the rounding of x. It gives 0 for -inf and NaN for NaN.
+INLINE Vec exp(Vec x) {
+  const float rounder = 12582912.f + 127;  // 1.5 * 2^23: adding it leaves the integer in the low bits
+  const Vec power = x * 1.44269504f, shifted = power + rounder, rest = power - (shifted - rounder);
+  Vec series = splat(1.32647273e-3f);  // the minimax polynomial of 2^rest
+  for (float c : {9.67151299e-3f, 5.55073358e-2f, 0.240222424f, 0.693147004f, 1.f}) series = series * rest + c;
+  return x < -87.f ? Vec{} : series * (Vec)((Bits)shifted << 23);
 }
 
 INLINE Vec tanh(Vec x) {
-  Vec size = x < 0.f ? -x : x, e = exp_negative(-2.f * size), far = (1.f - e) / (1.f + e);
+  Vec size = x < 0.f ? -x : x, e = exp(-2.f * size), far = (1.f - e) / (1.f + e);
   // 1 - e cancels near zero, where the series is exact enough instead.
   Vec square = x * x, series = splat(62.f / 2835);
   for (float c : {-17.f / 315, 2.f / 15, -1.f / 3, 1.f}) series = series * square + c;
@@ -86,28 +88,59 @@ INLINE float sum_of(Vec v) {
   return sum;
 }
 
-// The lane sums of eight vectors.
-INLINE void sum_lanes(const Vec (&v)[8], float* sums) {
-#if defined(__AVX512F__)
-  auto pairs = [](Vec a, Vec b) -> Vec {
-    return _mm512_mask_blend_ps(0xAAAA, a, b) + _mm512_permute_ps(_mm512_mask_blend_ps(0xAAAA, b, a), 0xB1);
-  };
-  auto quads = [](Vec a, Vec b) -> Vec { return _mm512_mask_blend_ps(0xCCCC, a, b) + _mm512_shuffle_ps(a, b, 0x4E); };
-  Vec a = quads(pairs(v[0], v[1]), pairs(v[2], v[3])), b = quads(pairs(v[4], v[5]), pairs(v[6], v[7]));
-  Vec both = _mm512_shuffle_f32x4(a, b, 0x44) + _mm512_shuffle_f32x4(a, b, 0xEE);
-  Vec total = _mm512_shuffle_f32x4(both, both, 0x08) + _mm512_shuffle_f32x4(both, both, 0x0D);
-  _mm256_storeu_ps(sums, _mm512_castps512_ps256(total));
-#elif defined(__AVX2__)
-  auto pairs = [](Vec a, Vec b) -> Vec {
-    return _mm256_blend_ps(a, b, 0xAA) + _mm256_permute_ps(_mm256_blend_ps(b, a, 0xAA), 0xB1);
-  };
-  auto quads = [](Vec a, Vec b) -> Vec {
-    return _mm256_blend_ps(a, b, 0xCC) + _mm256_shuffle_ps(a, b, 0x4E);
-  };
-  Vec a = quads(pairs(v[0], v[1]), pairs(v[2], v[3])), b = quads(pairs(v[4], v[5]), pairs(v[6], v[7]));
-  store(sums, _mm256_blend_ps(a, b, 0xF0) + _mm256_permute2f128_ps(a, b, 0x21));
+// Lane i of the result is lane `from(i)` of a and b, laid end to end.
+template <class From, int... I>
+INLINE Vec shuffled(Vec a, Vec b, From from, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, from(I)...);
 #else
-  for (int i = 0; i < 8; ++i) sums[i] = (v[i][0] + v[i][1]) + (v[i][2] + v[i][3]);
+  return __builtin_shuffle(a, b, Ints{from(I)...});
+#endif
+}
+template <class From>
+INLINE Vec shuffled(Vec a, Vec b, From from) { return shuffled(a, b, from, std::make_integer_sequence<int, W>{}); }
+
+// Each lane changes places with the one that is `Apart` away.
+template <int Apart>
+INLINE Vec swapped(Vec v) { return shuffled(v, v, [](int i) { return i ^ Apart; }); }
+
+// Runs of `Run` lanes, from a and from b in turns.
+template <int Run>
+INLINE Vec blended(Vec a, Vec b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)  // GCC would pick a shuffle, which competes with the products.
+  return _mm256_blend_ps(a, b, Run == 1 ? 0xAA : Run == 2 ? 0xCC : 0xF0);
+#else
+  return shuffled(a, b, [](int i) { return i & Run ? W + i : i; });
+#endif
+}
+
+// Lane i is the sum of the lanes of v[i].
+template <int Count = W>
+INLINE Vec lane_sums(const Vec* v) {
+  if constexpr (Count == 1) {
+    return *v;
+  } else {
+    constexpr int Half = Count / 2;
+    const Vec a = lane_sums<Half>(v), b = lane_sums<Half>(v + Half);
+    if constexpr (Half == 1 && W < 16) return blended<1>(a, b) + swapped<1>(blended<1>(b, a));
+    else return blended<Half>(a, b) + shuffled(a, b, [](int i) { return (i & Half ? W : 0) + (i ^ Half); });
+  }
+}
+
+// Combines the lanes that are a multiple of `Period` apart. Each of them gets the result.
+template <int Period, class Combine>
+INLINE Vec across(Vec v, Combine combine) {
+  if constexpr (Period == W) return v;
+  else return across<2 * Period>(combine(v, swapped<Period>(v)), combine);
+}
+
+INLINE bool any(Ints mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask((__m512i)mask);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)mask);
+#else
+  return mask[0] | mask[1] | mask[2] | mask[3];
 #endif
 }
 
@@ -167,27 +200,39 @@ INLINE Vec widen_halves(const void* from) {
 
 INLINE Chunk widen(const F16* from) { return {widen_halves(from), widen_halves(from + W)}; }
 
-INLINE Chunk widen(const Fp8* from) {
-  typedef int16_t Shorts __attribute__((vector_size(2 * kChunk)));
+typedef int16_t Shorts __attribute__((vector_size(2 * kChunk)));
+
+// A chunk of FP8 as float16. Only a key can be NaN, since the cache keeps its values finite.
+template <bool Finite>
+INLINE Shorts to_halves(const Fp8* from) {
 #if defined(__AVX512F__)
-  Shorts bytes = (Shorts)_mm512_cvtepi8_epi16(load<__m256i>(from));
+  const Shorts bytes = (Shorts)_mm512_cvtepi8_epi16(load<__m256i>(from));
 #elif defined(__AVX2__)
-  Shorts bytes = (Shorts)_mm256_cvtepi8_epi16(load<__m128i>(from));
+  const Shorts bytes = (Shorts)_mm256_cvtepi8_epi16(load<__m128i>(from));
 #else
   typedef int8_t Bytes __attribute__((vector_size(kChunk)));
-  Shorts bytes = __builtin_convertvector(load<Bytes>(from), Shorts);
+  const Shorts bytes = __builtin_convertvector(load<Bytes>(from), Shorts);
 #endif
-  Shorts halves = (bytes * 128) & int16_t(0xBF80);
-  halves |= (bytes & 0x7F) == 0x7F;  // FP8's one NaN
+  typedef uint16_t Halves __attribute__((vector_size(2 * kChunk)));
+  const Halves moved = (Halves)bytes << 7;  // The sign is now also the exponent's top bit, which must go.
+  if (Finite) return (Shorts)(moved & 0xBFFF);
+  return (Shorts)(moved ^ ((moved + 0x80) & 0x4000));  // The sum carries into it from FP8's NaN alone.
+}
+
+INLINE Chunk widen(const Fp8* from) {
+  const Shorts halves = to_halves<false>(from);
   return widen(reinterpret_cast<const F16*>(&halves));
 }
 
-// The end of a row whose size is no multiple of a chunk.
+// The end of a row whose size is no multiple of a chunk, filled up with zeros.
 template <class T>
-Chunk widen_tail(const T* from, int64_t count) {
-  T padded[kChunk] = {};
-  std::memcpy(padded, from, count * sizeof(T));
-  return widen(padded);
+struct Padded { T elements[kChunk]; };
+
+template <class T>
+NOINLINE Padded<T> padded(const T* from, int64_t count) {
+  Padded<T> chunk{};
+  std::memcpy(chunk.elements, from, count * sizeof(T));
+  return chunk;
 }
 
 INLINE void from_bfloat16(const uint16_t* __restrict from, int64_t count, float* __restrict to) {

@@ -45,7 +45,8 @@ def runnable_builds() -> list[str]:
     """Those that were compiled and that this CPU runs, the fastest first."""
     if (baseline := library()) is None:
         return []
-    supported = [name for name in ("avx512", "avx2") if getattr(baseline, f"supports_{name}")()]
+    wider = ("avx512_bf16", "avx512", "avx2")
+    supported = [name for name in wider if getattr(baseline, f"supports_{name}")()]
     return [*filter(_load, supported), "baseline"]
 
 

@@ -67,7 +67,7 @@ def fused(
     index: DecodeIndex | PrefillIndex,
     scoring: Scoring,
     windows: Tensor | None,
-    build: str | None = None,
+    build: str,
 ) -> Attended:
     """The query is [shape.tokens, heads, head_size]. The index's tensors are contiguous."""
     if isinstance(shape, PrefillShape):
@@ -91,6 +91,6 @@ def fused(
         float(cache.value_scale),
         tensors,
         sizes,
-        build or native.runnable_builds()[0],
+        build,
     )
     return Attended(out.half() if widened else out, lse)

@@ -97,7 +97,7 @@ class Kernel:
 
     def attend(self, query: Tensor, cache: KVCache, part: Part, with_lse: bool = False) -> Attended:
         shape, index, scoring, arithmetic = part.shape, part.index, self.scoring, self.arithmetic
-        if self.name == "fused":
+        if self.build:
             windows = scoring.windows(part.positions)
             return fused(query, cache, shape, index, scoring, windows, self.build)
         masks = self.masks(part, query.dtype, with_lse)

@@ -1,20 +1,114 @@
-"""Each build of the fused kernel gives the oracle's results."""
+"""Each build of the fused kernel gives the oracle's results. The widest also runs emulated."""
+
+import ctypes
+import math
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 
+from hpu_attn import KVCache, PagedAttention
 from hpu_attn.device import native
-from tests.scenes import forking_scenes, scenes
+from hpu_attn.errors import InputError
+from tests.scenes import FLOATS, Scene, forking_scenes, scenes
+
+ROOT, FP8 = Path(__file__).parents[2], torch.float8_e4m3fn
 
 
-@pytest.mark.parametrize("build", native.runnable_builds()[1:])
+@pytest.fixture(scope="module")
+def emulated(tmp_path_factory):
+    """The avx512_bf16 build, from its own source, with vectors that the compiler takes apart."""
+    library = tmp_path_factory.mktemp("emulated") / "avx512_bf16.so"
+    flags = ["-std=c++17", "-O0", "-shared", "-fPIC", "-w", "-Wno-psabi", "-o", library]
+    flags += ["-D__AVX2__", "-D__AVX512F__", "-D__AVX512BF16__", f"-I{ROOT}/tests/doubles/avx512"]
+    subprocess.run(["c++", *flags, ROOT / "hpu_attn/csrc/avx512_bf16.cpp"], check=True)
+    with mock.patch.object(native, "find_spec", return_value=SimpleNamespace(origin=str(library))):
+        return native._load("emulated")
+
+
+@pytest.fixture(params=[*native.runnable_builds(), "emulated"])
+def build(request, monkeypatch):
+    if request.param == "emulated":
+        request.getfixturevalue("emulated")
+        monkeypatch.setattr(native, "build", lambda: "emulated")
+    else:
+        monkeypatch.setenv("HPU_ATTN_CPU_BUILD", request.param)
+    return request.param
+
+
+@settings(max_examples=40)
 @given(scene=scenes() | forking_scenes())
-def test_the_builds_for_older_cpus_match_the_oracle(monkeypatch, build, scene):
-    monkeypatch.setenv("HPU_ATTN_CPU_BUILD", build)
+def test_any_batch_matches_the_oracle(build, scene):
     scene.check(scene.output("fused"))
 
 
+@pytest.mark.parametrize("dtype", [*FLOATS, FP8])
+@pytest.mark.parametrize("group", [1, 2, 3, 4, 7, 16])
+def test_a_decode_is_right_for_every_type_and_number_of_heads(build, dtype, group):
+    """A head of 168 has whole runs of chunks and a tail in every build."""
+    queries = torch.bfloat16 if dtype == FP8 else dtype
+    scene = Scene([83, 16, 37], [1, 1, 3], 2 * group, 2, 168, 32, queries)
+    for dense in (scene.keys, scene.values):
+        dense[:] = [x.to(dtype).to(queries) for x in dense]
+    cache = scene.fill(KVCache(scene.layout(dtype=dtype)), stale=(math.nan, math.inf))
+    scene.check(scene.run(PagedAttention(cache.layout, scene.heads, kernel="fused"), cache))
+
+
+@pytest.mark.parametrize("rise", [-3, 0.05, 0.4, 3])
+def test_logits_may_rise_or_fall_all_along_a_context(build, rise):
+    """The row's maximum is raised only when a logit passes it by a margin."""
+    scene = Scene([300], None, 4, 1, 32, 16, options={"scale": 1.0})
+    scene.keys[0] /= 8
+    scene.queries[0][..., 0] = torch.tensor([1, 0.25, -1 / 64, 0])
+    logits = torch.arange(300) * rise
+    scene.keys[0][:, 0, 0] = logits - logits.max()
+    scene.check(scene.output("fused"))
+
+
+def test_every_fp8_number_is_read_as_itself(build):
+    numbers = torch.arange(256, dtype=torch.uint8).view(FP8).float()
+    scene = Scene([1] * 256, None, 1, 1, 40, 1, options={"scale": 1.0})
+    for i, number in enumerate(numbers):
+        scene.queries[i][:], scene.keys[i][:], scene.values[i][:] = 1, 0, number
+        scene.keys[i][..., i % 40] = number
+    cache = scene.fill(KVCache(scene.layout(dtype=FP8)))
+    attention = PagedAttention(cache.layout, 1, kernel="fused", scale=1.0)
+    plan = attention.plan(scene.tables, scene.seq_lens)
+    out, logits = attention.run(torch.cat(scene.queries), cache, plan, return_lse=True)
+    for read in (out[:, 0, 0], out[:, 0, 39], logits[:, 0]):
+        torch.testing.assert_close(read, numbers, rtol=1e-6, atol=1e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize("build", ["emulated"], indirect=True)
+def test_a_bfloat16_decode_uses_the_dot_products(build, emulated):
+    used = ctypes.c_int.in_dll(emulated, "used_dot_products")
+    used.value = 0
+    Scene([40], dtype=torch.bfloat16).output("fused")
+    assert used.value
+
+
+@pytest.mark.parametrize("name", native.runnable_builds())
+def test_the_flag_picks_the_library_that_runs(monkeypatch, name):
+    monkeypatch.setenv("HPU_ATTN_CPU_BUILD", name)
+    library = native._load(name)
+    assert Path(library._name).name.startswith(f"{name}.")
+    with mock.patch.object(library, "decode", wraps=library.decode) as decode:
+        Scene([9]).output("fused")
+    assert decode.call_count == 1
+
+
+def test_a_build_that_the_cpu_cannot_run_is_refused(monkeypatch):
+    monkeypatch.setattr(native, "runnable_builds", lambda: ["baseline"])
+    monkeypatch.setenv("HPU_ATTN_CPU_BUILD", "avx512_bf16")
+    with pytest.raises(InputError, match=r"BUILD=avx512_bf16 cannot run: .*\. Use baseline\."):
+        Scene([9]).attention("fused")
+
+
 def test_the_widest_build_that_the_cpu_runs_is_the_default():
-    widest = {"AVX2": "avx2", "AVX512": "avx512"}.get(torch.backends.cpu.get_cpu_capability())
-    assert native.build().startswith(widest or "baseline")
+    flags = Path("/proc/cpuinfo").read_text().split()
+    needs = {"avx512_bf16": "avx512_bf16", "avx512": "avx512bw", "avx2": "avx2"}
+    assert native.build() == next((name for name in needs if needs[name] in flags), "baseline")
