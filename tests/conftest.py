@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -62,6 +63,15 @@ def pytest_configure(config):
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the kernel and graph tests run")
+
+
+@pytest.fixture
+def caplog(caplog, monkeypatch):
+    """Once an earlier test has imported vLLM, our log may go to vLLM's, past pytest's handler."""
+    ours = logging.getLogger("hpu_attn")
+    monkeypatch.setattr(ours, "parent", logging.getLogger())
+    ours.setLevel(ours.level)  # Loggers remember which levels their parents let through.
+    return caplog
 
 
 @pytest.fixture(scope="session")

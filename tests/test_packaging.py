@@ -40,8 +40,9 @@ def build_wheel(folder, **environment):
 
 def test_the_wheel_finds_its_profiles_and_kernel_and_generates(tmp_path):
     # Optimising would take most of this test's time. Every other test runs the optimised kernel.
+    # Like an old compiler, this one refuses AVX-512, which must cost only those builds.
     compiler = tmp_path / "c++"
-    compiler.write_text('#!/bin/sh\nexec c++ "$@" -O0\n')
+    compiler.write_text('#!/bin/sh\ncase "$*" in *-mavx512*) exit 1; esac\nexec c++ "$@" -O0\n')
     compiler.chmod(0o755)
     wheel, scripts = build_wheel(tmp_path, CXX=str(compiler)), tmp_path / "venv/bin"
     assert "hpu_attn/py.typed" in zipfile.ZipFile(wheel).namelist()

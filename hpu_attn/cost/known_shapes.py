@@ -1,6 +1,5 @@
 """Speeds up the meta device, where torch works out most results' shapes in Python."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ class KnownShapes(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._known: dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
+        self._known: dict[object, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         first, kwargs = args[0] if args else None, kwargs or {}
@@ -29,7 +28,7 @@ class KnownShapes(TorchDispatchMode):
         return result
 
 
-def _described(value: Any) -> Hashable:
+def _described(value: Any) -> object:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.is_meta
     if isinstance(value, tuple | list):

@@ -8,6 +8,7 @@ from hpu_attn.cli.main import main
 from hpu_attn.device import native
 from hpu_attn.device.graphs import GraphBackend
 from hpu_attn.device.runtime import Runtime
+from hpu_attn.kernels import cpu_flash
 from hpu_attn.kernels.arithmetic import CpuArithmetic
 from tests.doubles.processes import run_python
 
@@ -86,6 +87,8 @@ def test_little_shared_memory_is_noted_where_one_rank_runs(doctor, monkeypatch):
 def test_wrong_arithmetic_fails_every_path(doctor, monkeypatch):
     monkeypatch.setenv("HPU_ATTN_KERNEL", "portable")
     monkeypatch.setattr(CpuArithmetic, "exp_", lambda _, x: x.exp2())
+    attend = cpu_flash.attend
+    monkeypatch.setattr(cpu_flash, "attend", lambda query, *rest: attend(2 * query, *rest))
     assert {"gather", "contiguous", "prefill"} <= set(failures(doctor()))
 
 

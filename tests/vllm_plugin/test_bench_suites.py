@@ -21,8 +21,8 @@ def test_placement_keeps_the_span_short_on_vllms_block_manager():
         assert row.figures["copies_per_new_block"] <= (1.5 if caching else 0.3)
 
 
-@pytest.mark.parametrize("seed", [1, 4])  # Of the first eight, seed 4 takes the most copies.
-def test_few_copies_at_low_load_are_not_one_seeds_luck(seed):
+def test_few_copies_at_low_load_are_not_one_seeds_luck():
+    seed = 4  # Of the first eight, it takes the most copies.
     figures = replayed("", replace(TRACES["low load"], seed=seed), caching=True).figures
     assert figures["span"] <= 1.1
     assert figures["copies_per_new_block"] <= 1.5

@@ -22,8 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     profile = load_profile(args.profile or Settings.from_env().profile or "gaudi3")
 
-    from hpu_attn.bench import counts, sharing_counts
+    from hpu_attn.bench import counts
     from hpu_attn.bench.latent_counts import latent_decode
+    from hpu_attn.bench.sharing_counts import drafts, mixed_steps, sharing, windows
 
     engine = Limits(*limits.sizes(args), block_size=counts.BLOCK_SIZE)
     for notice in limits.notices(engine):
@@ -35,9 +36,8 @@ def run(args: argparse.Namespace) -> None:
         ("warmed decode", counts.warmed_decode.__doc__, counts.warmed_decode(engine, profile)),
         ("prefill", counts.prefill.__doc__, counts.prefill(engine, profile)),
     ]
-    for name in ("sharing", "drafts", "windows", "mixed steps"):
-        count = getattr(sharing_counts, name.replace(" ", "_"))
-        tables.append((name, count.__doc__, count(engine, profile)))
+    for count in (sharing, drafts, windows, mixed_steps):
+        tables.append((count.__name__.replace("_", " "), count.__doc__, count(engine, profile)))
     text = [results.label]
     for name, meaning, rows in tables:
         results.suites[name] = list(rows)

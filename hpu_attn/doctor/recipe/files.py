@@ -1,6 +1,5 @@
 """Opens the files in which users keep a recipe."""
 
-import codecs
 import re
 from collections.abc import Iterable
 
@@ -8,7 +7,7 @@ from hpu_attn.doctor.recipe.contents import Recipe
 from hpu_attn.doctor.recipe.manifest import read_manifest
 from hpu_attn.doctor.recipe.script import read_script
 from hpu_attn.errors import InputError
-from hpu_attn.files import read_at_most
+from hpu_attn.files import read_at_most, text_of
 
 _MOST_KIB = 128
 
@@ -27,9 +26,7 @@ def read_recipe(paths: Iterable[str]) -> Recipe:
 
 
 def _read(path: str, recipe: Recipe) -> None:
-    content = read_at_most(path, _MOST_KIB)
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = re.sub(r"\r\n?", "\n", content.decode("utf-16" if wide else "utf-8-sig", "replace"))
+    text = re.sub(r"\r\n?", "\n", text_of(read_at_most(path, _MOST_KIB)))
     if re.match(r"\w\w+=[^\0]*\0", text):  # /proc/PID/environ, or the output of `env -0`
         recipe.variables |= dict(item.partition("=")[::2] for item in text.split("\0") if item)
     elif "\0" in text:

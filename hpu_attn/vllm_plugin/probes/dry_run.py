@@ -4,7 +4,7 @@ It is our worker and vLLM's own start-up, so each size and each refusal is that 
 first tensor rank of each pipeline stage stands for the others, none of which holds more.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
@@ -193,7 +193,7 @@ def _count_like_layers_once(model: nn.Module, meter: Meter) -> None:
         )
         return meter.once((build, given, plans), partial(forward, *args, **kwargs))
 
-    builds: dict[Hashable, int] = {}
+    builds: dict[object, int] = {}
     for stack in (x for x in model.modules() if isinstance(x, nn.ModuleList)):
         for layer in stack:
             if attentions := [x.impl.layer for x in layer.modules() if isinstance(x, Attention)]:
@@ -201,7 +201,7 @@ def _count_like_layers_once(model: nn.Module, meter: Meter) -> None:
                 layer.forward = partial(run, layer.forward, build, attentions)
 
 
-def _build_of(layer: nn.Module) -> Hashable:
+def _build_of(layer: nn.Module) -> object:
     """Equal for layers that run the same operators: their parts, switches and weights' shapes."""
     parts = tuple(
         (type(x), type(getattr(x, "quant_method", None)), *_switches(x)) for x in layer.modules()
@@ -213,5 +213,5 @@ def _switches(module: nn.Module) -> list[bool]:
     return [value for value in vars(module).values() if isinstance(value, bool)]
 
 
-def _described(value: object) -> Hashable:
+def _described(value: object) -> object:
     return (value.shape, value.dtype) if isinstance(value, Tensor) else type(value)
