@@ -2,10 +2,12 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial, wraps
 from http import HTTPStatus
 from typing import Any
 
+import uvicorn
 from vllm.config import SchedulerConfig, VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import RequestOutputKind
@@ -66,6 +68,8 @@ def _patch_process() -> _Patched:
     for method in (lora.add_lora, lora.remove_lora, lora.pin_lora, lora.list_loras):
         setattr(EngineCore, method.__name__, method)
     _wrap(kv_cache_utils, "_gen_lora_extra_hash_keys", lambda _, request: lora.hash_keys(request))
+    if not since("0.27"):
+        _wrap(uvicorn.Server, "capture_signals", _leave_signals_to_vllm)
     if since("0.35"):
         # vLLM would refuse an id that has stood for other files. Our caches go by the weights.
         _wrap(LLMEngine, "_register_lora", lambda *args: None)
@@ -161,6 +165,12 @@ def _wait_for_start(wait: Callable[..., None], *args: Any) -> None:
             for process in engines.processes:
                 kill_process_tree(process.pid)
         raise SystemExit(130) from None
+
+
+def _leave_signals_to_vllm(capture: Callable[..., Any], server: Any) -> Any:
+    """On a signal uvicorn would stop answering at once, so new calls would hang during a drain."""
+    is_vllms = hasattr(getattr(server.config.app, "state", None), "engine_client")
+    return nullcontext() if is_vllms else capture(server)
 
 
 def _shutdown(shutdown: Callable[..., None], self: Any, timeout: float | None = None) -> None:
