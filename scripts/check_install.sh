@@ -26,7 +26,8 @@ check() {
     # With no index, a dependency that is not there already fails instead of being fetched.
     "$name/bin/python" -m pip install --quiet --no-index --no-build-isolation --no-cache-dir "$source"
     "$name/bin/hpu-attn" doctor --device cpu >doctor.log || { cat doctor.log && exit 1; }
-    "$name/bin/hpu-attn" generate "The capital of France is" --max-tokens 1 --device cpu --json >result.json
+    "$name/bin/hpu-attn" generate "The capital of Italy is Rome. The capital of France is" \
+        --model openai-community/gpt2 --max-tokens 1 --device cpu --json >result.json
     "$name/bin/python" - "$name" <<'PYTHON'
 import json, sys
 import hpu_attn

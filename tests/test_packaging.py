@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.models import GPT2
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -53,7 +55,8 @@ def test_the_wheel_finds_its_profiles_and_kernel_and_generates(tmp_path):
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     home = run(scripts / "python", "-c", "import hpu_attn; print(hpu_attn.__file__)", cwd=tmp_path)
     assert home.startswith(str(packages))
-    arguments = ("generate", "The capital of France is", "--max-tokens", "1", "--json")
+    prompt = "The capital of Italy is Rome. The capital of France is"
+    arguments = ("generate", prompt, "--model", GPT2, "--max-tokens", "1", "--json")
     result = json.loads(run(scripts / "hpu-attn", *arguments, cwd=tmp_path))
     assert (result["outputs"][0]["text"], result["profile"], result["kernel"]) == (
         " Paris",

@@ -9,6 +9,8 @@ DOUBLES = Path(__file__).parent
 ROOT = DOUBLES.parents[1]
 STARTUP = DOUBLES / "startup"  # On PYTHONPATH, it loads the stand-in as Python starts.
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # The tensors are tiny.
+# The CPU stands in for the card. On AMX, torch 2.11's bfloat16 product can leak a NaN across rows.
+NO_AMX = {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE_BF16"}
 
 
 def run_python(*arguments, home, runtime=DOUBLES, **variables):
@@ -17,9 +19,10 @@ def run_python(*arguments, home, runtime=DOUBLES, **variables):
         k: v for k, v in os.environ.items() if not k.startswith(("PT_", "HABANA_", "HLS_"))
     }
     path = os.pathsep.join(str(folder) for folder in (runtime, ROOT) if folder)
+    variables = ONE_THREAD | NO_AMX | variables
     return subprocess.run(
         [sys.executable, *arguments],
-        env=inherited | {"PYTHONPATH": path, "XDG_CACHE_HOME": str(home)} | ONE_THREAD | variables,
+        env=inherited | {"PYTHONPATH": path, "XDG_CACHE_HOME": str(home)} | variables,
         cwd=ROOT,
         capture_output=True,
         text=True,

@@ -4,18 +4,18 @@ import pytest
 
 from hpu_attn.vllm_plugin.versions import since
 from tests.engines import vllm_metric
-from tests.models import SMOLLM2, random_prompts
+from tests.models import GPT2, random_prompts
 from tests.pool.pooled import pool
 
 PROMPTS = random_prompts([3, 40, 1, 22, 9, 30, 5, 14], shared=16)
 PADDED = {"VLLM_ENABLE_BUCKETING": "true", "HPU_ATTN_PROFILE": "gaudi3", "VLLM_DEFRAG": "true"}
-CROWDED = {"num_gpu_blocks_override": 20, "tokenizer": SMOLLM2, "skip_tokenizer_init": False}
+CROWDED = {"num_gpu_blocks_override": 20, "tokenizer": GPT2, "skip_tokenizer_init": False}
 ABORTED, KEPT_OF_ABORTED = "7", 3
 
 
 @pytest.fixture(scope="module")
 def model(tiny_model):
-    return tiny_model(vocab_size=49152)
+    return tiny_model(vocab_size=50257)
 
 
 def run_requests(running):

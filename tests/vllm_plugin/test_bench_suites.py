@@ -8,9 +8,9 @@ from hpu_attn.bench import serving
 from hpu_attn.bench.harness import Harness
 from hpu_attn.bench.placement import TRACES, placement, replayed
 from hpu_attn.device.registry import device_for
-from tests.models import SMOLLM2, save_tiny_model
+from tests.models import GPT2, save_tiny_model
 
-QUICK = Harness(device_for("cpu"), repeats=1, quick=True, model=SMOLLM2)
+QUICK = Harness(device_for("cpu"), repeats=1, quick=True, model=GPT2)
 
 
 def test_placement_keeps_the_span_short_on_vllms_block_manager():
@@ -32,13 +32,17 @@ def test_few_copies_at_low_load_are_not_one_seeds_luck():
 def _in_this_process(monkeypatch):
     monkeypatch.setattr(serving, "_apart", lambda function, *arguments: function(*arguments))
     monkeypatch.setenv("HPU_ATTN_DEVICE", "cpu")
+    yield
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    cleanup_dist_env_and_memory()  # A later model with experts needs other process groups.
 
 
 @pytest.mark.usefixtures("_in_this_process")
 def test_the_serving_suite_runs(tmp_path):
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
+    tokenizer = AutoTokenizer.from_pretrained(GPT2)
     tokenizer.save_pretrained(tmp_path)
     model = save_tiny_model(tmp_path, vocab_size=len(tokenizer), max_position_embeddings=512)
     baseline, *ours = serving.serving(replace(QUICK, model=model))

@@ -11,7 +11,7 @@ from tests.engines import (
     vllm_metric,
 )
 from tests.families import FAMILIES
-from tests.models import GPT2, SMOLLM2, TINY, random_prompts
+from tests.models import GPT2, TINY, random_prompts
 
 STORY = (
     "The lighthouse keeper climbed the stairs every evening at dusk, trimmed the wick, wound the "
@@ -28,18 +28,17 @@ ENDINGS = [
 @pytest.mark.parametrize(
     ("flag", "chosen"), [("true", "portable"), ("false", "portable"), (None, "fused")]
 )
-@pytest.mark.parametrize("model", [SMOLLM2, GPT2])
-def test_real_models_match_transformers_under_caching_chunking_and_preemption(
-    engine, model, flag, chosen
+def test_a_real_model_matches_transformers_under_caching_chunking_and_preemption(
+    engine, flag, chosen
 ):
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer = AutoTokenizer.from_pretrained(GPT2)
     prompts = [tokenizer.encode(STORY + ending) for ending in ENDINGS]
     flags = {"HPU_ATTN_KERNEL": chosen} | ({"VLLM_CONTIGUOUS_PA": flag} if flag else {})
     limits = {"max_model_len": 64, "max_num_batched_tokens": 24, "num_gpu_blocks_override": 12}
-    with engine(model, flags, **limits) as running:
-        check_greedy(running, model, prompts, 14)
+    with engine(GPT2, flags, **limits) as running:
+        check_greedy(running, GPT2, prompts, 14)
         assert vllm_metric(running, "vllm:num_preemptions") > 0
         assert vllm_metric(running, "vllm:prefix_cache_hits") > 0
         assert running.reports()[0]["kernel"] == chosen

@@ -10,7 +10,7 @@ import pytest
 
 from hpu_attn.cli.main import main
 from hpu_attn.vllm_plugin.translation.pool import concealed_flags
-from tests.models import SMOLLM2, random_prompts
+from tests.models import GPT2, random_prompts
 from tests.pool.pooled import pool
 from tests.redis_server import RedisServer, eventually, free_port
 from tests.servers import serving
@@ -24,7 +24,7 @@ def _environment():
 
 def test_generate_loads_what_its_last_run_saved(tmp_path, capfd):
     prompt = "The tide came in over the flats, and the tide went out again. " * 5
-    command = ["generate", prompt, "--model", SMOLLM2, "--max-tokens", "4", "--device", "cpu"]
+    command = ["generate", prompt, "--model", GPT2, "--max-tokens", "4", "--device", "cpu"]
     results = []
     for _ in range(2):
         assert main([*command, "--max-model-len", "128", "--kv-pool", str(tmp_path), "--json"]) == 0

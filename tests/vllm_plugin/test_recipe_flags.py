@@ -1,6 +1,7 @@
 """What doctor says of a serve flag is what vLLM and this plugin do with it."""
 
 import shlex
+from copy import deepcopy
 
 import pytest
 
@@ -80,6 +81,7 @@ def test_doctor_says_that_a_flag_stops_the_start_exactly_when_it_does(parser, ti
     findings = [judge_flag(*flag, known) for flag in parse_flags(words, known).items()]
     try:
         parsed = parser.parse_args(["--model", tiny_model(), "--skip-tokenizer-init", *words])
+        parsed = deepcopy(parsed)  # vLLM 0.35 writes into the parser's defaults.
         EngineArgs.from_cli_args(parsed).create_engine_config()
         refusal = None
     except (ValueError, SystemExit) as error:

@@ -11,18 +11,20 @@ import pytest
 
 from hpu_attn.vllm_plugin.versions import since
 from tests.faulty_model import POISON, save_faulty_model
-from tests.models import SMOLLM2, VOCABULARY, reference_logprobs
+from tests.models import GPT2, VOCABULARY, reference_logprobs
 from tests.servers import FORKING, PLAIN_VLLM, serving, wait_until
 
-PROMPT = "The capital of France is"
-QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+PROMPT = "Rome is in Italy. The capital of Italy is Rome. The capital of France is"
+QUESTION = [{"role": "user", "content": PROMPT}]
+TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"  # GPT-2 has none.
 
 
 @pytest.fixture(scope="module")
 def server():
-    arguments = f"--max-model-len 2048 --model {SMOLLM2} --dtype float32 --served-model-name smol"
+    arguments = f"--model {GPT2} --dtype float32 --served-model-name small".split()
+    arguments += ["--chat-template", TEMPLATE]
     # The flag adds the routes for sleep and for the workers' methods.
-    with serving(*arguments.split(), flags={"VLLM_SERVER_DEV_MODE": "1"}) as up:
+    with serving(*arguments, flags={"VLLM_SERVER_DEV_MODE": "1"}) as up:
         yield up
 
 
@@ -30,13 +32,13 @@ def server():
 def tokenizer():
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(SMOLLM2)
+    return AutoTokenizer.from_pretrained(GPT2)
 
 
 @pytest.fixture
 def complete(server):
     def create(**options):
-        common = {"model": "smol", "prompt": PROMPT, "max_tokens": 8, "temperature": 0}
+        common = {"model": "small", "prompt": PROMPT, "max_tokens": 8, "temperature": 0}
         return server.client().completions.create(**common | options)
 
     return create
@@ -45,7 +47,7 @@ def complete(server):
 def test_a_completion_with_logprobs_matches_transformers(complete, tokenizer):
     [choice] = complete(logprobs=2).choices
     prompt, output = tokenizer.encode(PROMPT), tokenizer.encode(choice.text)
-    best = reference_logprobs(SMOLLM2, prompt + output[:-1])[len(prompt) - 1 :].max(-1)
+    best = reference_logprobs(GPT2, prompt + output[:-1])[len(prompt) - 1 :].max(-1)
     assert choice.text.startswith(" Paris")
     assert output == best.indices.tolist()
     assert choice.logprobs.token_logprobs == pytest.approx(best.values.tolist(), abs=1e-3)
@@ -56,7 +58,7 @@ def test_a_completion_with_logprobs_matches_transformers(complete, tokenizer):
 def test_echo_gives_the_prompts_logprobs(complete, tokenizer, max_tokens):
     [choice] = complete(echo=True, logprobs=1, max_tokens=max_tokens).choices
     prompt = tokenizer.encode(PROMPT)
-    expected = reference_logprobs(SMOLLM2, prompt)[range(len(prompt) - 1), prompt[1:]]
+    expected = reference_logprobs(GPT2, prompt)[range(len(prompt) - 1), prompt[1:]]
     assert choice.text.startswith(PROMPT)
     assert choice.logprobs.token_logprobs[1 : len(prompt)] == pytest.approx(
         expected.tolist(), abs=1e-3
@@ -64,7 +66,7 @@ def test_echo_gives_the_prompts_logprobs(complete, tokenizer, max_tokens):
 
 
 def test_chat_streams_the_same_text(server):
-    options = {"model": "smol", "messages": QUESTION, "temperature": 0, "max_tokens": 12}
+    options = {"model": "small", "messages": QUESTION, "temperature": 0, "max_tokens": 12}
     whole = server.client().chat.completions.create(**options).choices[0].message.content
     chunks = list(server.client().chat.completions.create(**options, stream=True))
     assert "Paris" in whole
@@ -108,7 +110,7 @@ def test_structured_output_follows_its_schema(server):
         "additionalProperties": False,
     }
     reply = server.client().chat.completions.create(
-        model="smol",
+        model="small",
         messages=QUESTION,
         temperature=0,
         max_tokens=60,
@@ -119,7 +121,7 @@ def test_structured_output_follows_its_schema(server):
     assert isinstance(answer["coastal"], bool)
 
 
-@pytest.mark.parametrize("id", [-1, 49152, 2**70])
+@pytest.mark.parametrize("id", [-1, 50257, 2**70])
 def test_an_id_outside_the_vocabulary_is_a_400_and_the_server_lives(complete, id):
     assert_refuses(complete, id)
     assert complete().choices[0].text.startswith(" Paris")
@@ -147,7 +149,7 @@ def assert_refuses(complete, id):
         ({"repetition_penalty": 1e-300}, "repetition_penalty=1e-300"),
         ({"bad_words": [" "]}, "only white space"),
         ({"structured_outputs": {"regex": "(a"}}, "(?i)regex|grammar"),
-        ({"allowed_token_ids": [81], "bad_words": ["a"]}, "No token is left"),
+        ({"allowed_token_ids": [64], "bad_words": ["a"]}, "No token is left"),
     ],
 )
 def test_a_bad_value_is_a_400_that_names_it(server, fields, message):
@@ -162,7 +164,7 @@ def test_a_bad_value_is_a_400_that_names_it(server, fields, message):
 
 
 def test_a_bad_value_is_a_400_in_a_stream_of_responses_too(server):
-    create = partial(server.client().responses.create, model="smol", input="Hi", stream=True)
+    create = partial(server.client().responses.create, model="small", input="Hi", stream=True)
     with pytest.raises(openai.BadRequestError, match="repetition_penalty=1e-300"):
         create(extra_body={"repetition_penalty": 1e-300})
     assert "response.output_text.delta" in [event.type for event in create(max_output_tokens=2)]
@@ -207,11 +209,11 @@ def test_sleep_and_new_weights_are_refused_by_name_and_a_pause_works(server, com
 
 def test_a_client_that_disconnects_frees_its_request(server, complete):
     before = server.metric("hpu_attn:tokens_total")
-    with complete(max_tokens=2000, stream=True, extra_body={"ignore_eos": True}) as stream:
+    with complete(max_tokens=1000, stream=True, extra_body={"ignore_eos": True}) as stream:
         next(iter(stream))
     wait_until(lambda: server.metric("vllm:num_requests_running") == 0)
     assert complete().choices[0].text.startswith(" Paris")
-    assert server.metric("hpu_attn:tokens_total") - before < 1000
+    assert server.metric("hpu_attn:tokens_total") - before < 500
 
 
 def test_our_counters_are_on_the_metrics_page(server, complete):
@@ -227,7 +229,7 @@ def test_our_counters_are_on_the_metrics_page(server, complete):
         before[1] + 4,
     )
     assert server.metric("hpu_attn:blocks_read_per_block_in_use") == 1
-    labels = {"model_name": "smol", "engine": "0"}
+    labels = {"model_name": "small", "engine": "0"}
     for name in ("vllm:prompt_tokens_total", "hpu_attn:steps_total", "hpu_attn:tokens_total"):
         assert server.metric(name, **labels) > 0
     for unused in ("padding_tokens", "block_copies"):

@@ -5,20 +5,24 @@ from functools import cache
 import pytest
 
 from hpu_attn.vllm_plugin.versions import since
-from tests.models import SMOLLM2, VOCABULARY
+from tests.models import GPT2, VOCABULARY
 
 LAST = VOCABULARY - 1
 
 
 @pytest.fixture(scope="module")
-def submit(tiny_model):
-    """Runs vLLM's input processor. The tokenizer has 49,152 tokens, and the model 256."""
+def submit(tiny_model, tmp_path_factory):
+    """Runs vLLM's input processor. The tokenizer has 50,257 tokens, and the model 256."""
+    from transformers import AutoTokenizer
     from vllm import EngineArgs, SamplingParams
     from vllm.v1.engine.input_processor import InputProcessor
 
+    folder = str(tmp_path_factory.mktemp("tokenizer"))
+    AutoTokenizer.from_pretrained(GPT2, eos_token="#").save_pretrained(folder)  # The model has it.
+
     @cache
     def processor(tokenizer, **changes):
-        arguments = {"tokenizer": SMOLLM2} if tokenizer else {"skip_tokenizer_init": True}
+        arguments = {"tokenizer": folder} if tokenizer else {"skip_tokenizer_init": True}
         return InputProcessor(EngineArgs(tiny_model(**changes), **arguments).create_engine_config())
 
     def run(tokenizer, prompt=(5, 6), model=(), request=(), **params):
@@ -80,7 +84,7 @@ def test_bad_words_need_a_tokenizer_and_tokens_that_the_model_has(submit):
         submit(True, bad_words=["Paris"])
     with refused("bad_words needs a tokenizer"):
         submit(False, bad_words=["Paris"])
-    submit(True, bad_words=["a"])
+    submit(True, bad_words=["\x01"])
 
 
 def test_prompt_logprobs_cannot_come_from_the_prefix_cache(submit):

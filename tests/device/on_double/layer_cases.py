@@ -19,8 +19,8 @@ MODELS = {
     "llama3": ("llama", _LLAMA | {"rope_parameters": _SCALED | _LLAMA3}, 5, 4),
     "yarn": ("llama", _LLAMA | {"rope_parameters": _SCALED | {"rope_type": "yarn"}}, 5, 4),
     "longrope": ("llama", _LLAMA | {"rope_parameters": _SCALED | _LONGROPE}, 5, 0),
-    "partial GPT-J": ("gptj", {"rotary_dim": 8}, 0, 4),
-    "partial NeoX": ("gpt_neox", _LLAMA | {"rotary_pct": 0.5}, 0, 4),
+    "partial GPT-J": ("glm4", {"head_dim": 16, "partial_rotary_factor": 0.5}, 9, 4),
+    "partial NeoX": ("nemotron", {"partial_rotary_factor": 0.5}, 0, 4),
     "a norm for each head": ("qwen3", _LLAMA | {"head_dim": 16}, 9, 4),
     "Gemma's norm": ("gemma2", models.TINY["gemma2"], 9, 4),
 }

@@ -21,6 +21,8 @@ class _Recorder(TorchDispatchMode):
         if "c10d" in func.namespace and not machine.lazy_collectives:
             raise RuntimeError("A collective in a graph needs PT_HPU_ENABLE_LAZY_COLLECTIVES.")
         result = func(*args, **(kwargs or {}))
+        if func is torch.ops.aten.promote_types.default:  # It takes types, and gives one as an int.
+            return result
         if isinstance(result, bool | int | float):
             raise RuntimeError(f"{func} reads a value on the host, which a replay would not do.")
         self.steps.append((func, (args, kwargs or {}), result))
