@@ -27,6 +27,7 @@ if platform.machine().lower() in ("x86_64", "amd64"):
     avx512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"]
     libraries.append(kernel_library("avx512", *avx512))
     libraries.append(kernel_library("avx512_bf16", *avx512, "-mavx512bf16"))
+    libraries.append(kernel_library("amx", *avx512, "-mamx-tile", "-mamx-bf16"))
 
 setup(
     packages=[*find_packages(include=["hpu_attn*"]), "hpu_attn.configs"],

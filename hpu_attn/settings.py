@@ -127,7 +127,7 @@ class Settings:
     bucket_ranges: Mapping[str, int] = field(default_factory=dict)  # by the flag's full name
     given: frozenset[str] = frozenset()  # the flags that the environment sets
     cpu_build: str | None = _flag(
-        "HPU_ATTN_CPU_BUILD", _one_of("baseline", "avx2", "avx512", "avx512_bf16", "auto")
+        "HPU_ATTN_CPU_BUILD", _one_of("baseline", "avx2", "avx512", "avx512_bf16", "amx", "auto")
     )
     record_steps: str | None = _flag("HPU_ATTN_RECORD_STEPS", TEXT)
 

@@ -1,9 +1,16 @@
 // The C interface that device/native.py calls. The callers have checked every shape and type.
 #include <new>
+#if defined(__x86_64__) && defined(__linux__)
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 #include "decode.h"
 #include "groups.h"
 #include "prefill.h"
+#ifdef __AMX_BF16__
+#include "matrix.h"
+#endif
 
 namespace {
 
@@ -25,6 +32,10 @@ int attend(int64_t dtype, Problem problem, Kernel kernel) try {
 } catch (const std::bad_alloc&) {
   return false;
 }
+
+// Whether each number of the type is also a bfloat16.
+template <class T>
+constexpr bool kFitsBfloat16 = std::is_same_v<T, Bf16> || std::is_same_v<T, Fp8>;
 
 }  // namespace
 
@@ -64,23 +75,44 @@ int supports_avx512_bf16() {
 #endif
 }
 
+// Linux lets a process use the matrix unit once it has asked, and refuses where there is none.
+int supports_amx() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return supports_avx512_bf16() && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return 0;
+#endif
+}
+
 int decode(PARAMETERS, const int64_t* gathered_blocks, const int64_t* rows, const int64_t* query_offsets,
            const int64_t* shared_blocks, const int64_t* shared_offsets, int64_t sliced, int64_t entries,
            int64_t queries, int64_t shared, int64_t block_size) {
   const DecodeIndex index{gathered_blocks, rows, query_offsets, sliced, entries, queries, block_size,
                           {shared_blocks, shared_offsets, shared, block_size}};
   return attend(dtype, PROBLEM, [&](const Problem& p, auto x) {
-#ifdef __AVX512BF16__
+    using T = decltype(x);
+#if defined(__AMX_BF16__)  // On these CPUs a vector's dot product is slower than two multiply-adds.
+    if constexpr (kFitsBfloat16<T>)
+      if (p.narrow) return run_decode<T, FloatQuery<T>, MatrixPanel>(p, index);
+#elif defined(__AVX512BF16__)
     if (dtype == kBfloat16 && p.narrow) return run_decode<Bf16, Bfloat16Query>(p, index);
 #endif
-    run_decode<decltype(x)>(p, index);
+    run_decode<T>(p, index);
   });
 }
 
 int prefill(PARAMETERS, const int64_t* slots, const int64_t* first_keys, const int64_t* query_lens,
             int64_t queries, int64_t context) {
   const PrefillIndex index{slots, first_keys, query_lens, queries, context};
-  return attend(dtype, PROBLEM, [&](const Problem& p, auto x) { run_prefill<decltype(x)>(p, index); });
+  return attend(dtype, PROBLEM, [&](const Problem& p, auto x) {
+    using T = decltype(x);
+#ifdef __AMX_BF16__
+    if constexpr (kFitsBfloat16<T>)
+      if (p.narrow) return run_prefill<T, MatrixPanel>(p, index);
+#endif
+    run_prefill<T>(p, index);
+  });
 }
 
 // So many multiply-adds of single floats, in twelve chains, which is enough to keep any core busy.

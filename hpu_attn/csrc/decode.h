@@ -60,7 +60,7 @@ template <class T>
 void finish_row(const Problem& p, const Row& row, Partials* states, int64_t count, Partials* shared, float* spare) {
   row.for_heads(p, [&](int64_t i, int64_t q, int64_t head) {
     const Partial total = states->at(i);
-    auto add = [&](Partial x) { total.add(*x.row_max, *x.row_sum, x.values, 1, p.padded_value_size()); };
+    auto add = [&](Partial x) { total.add(*x.row_max, *x.row_sum, x.values, p.padded_value_size()); };
     for (int64_t other = 1; other < count; ++other) add(states[other].at(i));
     if (shared) add(shared->at((row.token + q) * p.heads + head));
     from_lanes<T>(total.values, p.value_size, p.finish(row.token + q, head, *total.row_max, *total.row_sum), spare);
@@ -68,7 +68,7 @@ void finish_row(const Problem& p, const Row& row, Partials* states, int64_t coun
   });
 }
 
-template <class T, class Query = FloatQuery<T>>
+template <class T, class Query = FloatQuery<T>, class Panel = VectorPanel>
 void run_decode(const Problem& p, const DecodeIndex& index) {
   constexpr int64_t kTileBytes = 16384, kLeastTaskBytes = 262144;
   const int64_t slot_bytes = p.slot_size() * sizeof(T), size = p.padded_size();
@@ -78,7 +78,7 @@ void run_decode(const Problem& p, const DecodeIndex& index) {
   std::vector<int64_t> starts;
   list_tiles(p, index, tile_slots, rows, tiles, starts);
   std::optional<Partials> of_shared;
-  if (index.shared.count) read_shared<T>(p, index.shared, of_shared.emplace(p.tokens * p.heads, size));
+  if (index.shared.count) read_shared<T, Panel>(p, index.shared, of_shared.emplace(p.tokens * p.heads, size));
   Partials* shared = of_shared ? &*of_shared : nullptr;
 
   // A row that is more than a small share of the work is cut up, so that all threads help.

@@ -62,8 +62,6 @@ class Decoder {
  private:
   static constexpr bool kIsFp8 = std::is_same_v<T, Fp8>;
   using Read = std::conditional_t<kIsFp8, F16, T>;
-  // A logit may pass the row's maximum by so much, which spares most tiles a rescaling.
-  static constexpr float kSlack = 8;
 
   // Up to four heads of one KV head, or kMostHeads. The vectors' lanes are those of the logits.
   struct Bundle {

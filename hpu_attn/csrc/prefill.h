@@ -14,10 +14,10 @@ struct PrefillIndex {
   int64_t own_key(int64_t token) const { return (token / queries + 1) * context + token; }
 };
 
-template <class T>
+template <class T, class Panel = VectorPanel>
 void run_prefill(const Problem& p, const PrefillIndex& index) {
   const int64_t per_thread = round_up(p.tokens * p.heads / (2 * p.threads) + 1, kPanel);
-  const int64_t most = std::min(Panels<T>::kMostRows, per_thread);
+  const int64_t most = std::min(Panels<T, Panel>::kMostRows, per_thread);
   struct Rows { int64_t kv_head, begin, end; };  // all of one sequence
   std::vector<Rows> tasks;
   for (int64_t begin = 0; begin < p.tokens; begin += index.queries) {
@@ -28,7 +28,7 @@ void run_prefill(const Problem& p, const PrefillIndex& index) {
         tasks.push_back({g, r, std::min(r + most, end * p.group())});
   }
   struct Worker {
-    Panels<T> panels;
+    Panels<T, Panel> panels;
     Floats row;
     explicit Worker(const Problem& p) : panels(p), row(p.size) {}
   };
@@ -38,8 +38,7 @@ void run_prefill(const Problem& p, const PrefillIndex& index) {
   };
   run_tasks<Worker>(p, tasks.size(), [&](Worker& worker, int64_t i) {
     auto write = [&](int64_t token, int64_t head, float row_max, float row_sum, const float* values) {
-      const float factor = p.finish(token, head, row_max, row_sum);
-      for (int64_t d = 0; d < p.value_size; ++d) worker.row[d] = values[lane_of<T>(d) * kPanel] * factor;
+      from_lanes<T>(values, p.value_size, p.finish(token, head, row_max, row_sum), worker.row);
       p.write_row(token, head, worker.row);
     };
     // Backwards: later rows see more keys, and the threads should finish on short tasks.

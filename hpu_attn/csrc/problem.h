@@ -9,6 +9,7 @@
 namespace {
 
 constexpr float kLowest = -3e38f;  // finite, so that row_max - row_max is 0
+constexpr float kSlack = 8;        // A logit may pass its row's maximum by so much, which spares most tiles a rescaling.
 
 struct Problem {
   void* out;               // [tokens, heads, value_size]
@@ -71,10 +72,10 @@ struct Problem {
 struct Partial {
   float *row_max, *row_sum, *values;
 
-  void add(float other_max, float other_sum, const float* other, int64_t pitch, int64_t size) const {
+  void add(float other_max, float other_sum, const float* other, int64_t size) const {
     const float both = std::max(*row_max, other_max);
     const float a = std::exp(*row_max - both), b = std::exp(other_max - both);
-    for (int64_t d = 0; d < size; ++d) values[d] = values[d] * a + other[d * pitch] * b;
+    for (int64_t d = 0; d < size; ++d) values[d] = values[d] * a + other[d] * b;
     *row_sum = *row_sum * a + other_sum * b, *row_max = both;
   }
 };

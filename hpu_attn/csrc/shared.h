@@ -40,13 +40,13 @@ std::vector<Prefix> list_prefixes(const Problem& p, const SharedIndex& index) {
 }
 
 // Adds to `partials`, which has each head of each token. A task owns its heads of its tokens.
-template <class T>
+template <class T, class Panel>
 void read_shared(const Problem& p, const SharedIndex& index, Partials& partials) {
   const std::vector<Prefix> prefixes = list_prefixes(p, index);
   const int64_t shares = p.kv_heads % p.threads ? p.threads : 1, group = p.group();
-  run_tasks<Panels<T>>(p, p.kv_heads * shares, [&](Panels<T>& panels, int64_t task) {
+  run_tasks<Panels<T, Panel>>(p, p.kv_heads * shares, [&](Panels<T, Panel>& panels, int64_t task) {
     auto add = [&](int64_t token, int64_t head, float row_max, float row_sum, const float* values) {
-      partials.at(token * p.heads + head).add(row_max, row_sum, values, kPanel, p.padded_value_size());
+      partials.at(token * p.heads + head).add(row_max, row_sum, values, p.padded_value_size());
     };
     for (const Prefix& prefix : prefixes) {
       auto first_row = [&](int64_t share) {
@@ -54,8 +54,8 @@ void read_shared(const Problem& p, const SharedIndex& index, Partials& partials)
         return group * (std::partition_point(prefix.readers.begin(), prefix.readers.end(), before) - prefix.readers.begin());
       };
       const int64_t end = first_row(task % shares + 1);
-      for (int64_t r = first_row(task % shares); r < end; r += Panels<T>::kMostRows)
-        panels.run(task / shares, r, std::min(r + Panels<T>::kMostRows, end), prefix.slots.data(),
+      for (int64_t r = first_row(task % shares); r < end; r += Panels<T, Panel>::kMostRows)
+        panels.run(task / shares, r, std::min(r + Panels<T, Panel>::kMostRows, end), prefix.slots.data(),
                    prefix.slots.size(), [&](int64_t i) { return prefix.readers[i]; }, add);
     }
   });

@@ -127,6 +127,18 @@ INLINE Vec lane_sums(const Vec* v) {
   }
 }
 
+// Lane i of v[j] changes places with lane j of v[i].
+template <int Apart = W / 2>
+INLINE void transpose(Vec* v) {
+  UNROLL for (int i = 0; i < W; ++i) {
+    if (i & Apart) continue;
+    const Vec a = v[i], b = v[i + Apart];
+    v[i] = shuffled(a, b, [](int lane) { return lane & Apart ? W + lane - Apart : lane; });
+    v[i + Apart] = shuffled(a, b, [](int lane) { return lane & Apart ? W + lane : lane + Apart; });
+  }
+  if constexpr (Apart > 1) transpose<Apart / 2>(v);
+}
+
 // Combines the lanes that are a multiple of `Period` apart. Each of them gets the result.
 template <int Period, class Combine>
 INLINE Vec across(Vec v, Combine combine) {
@@ -150,24 +162,30 @@ constexpr int kChunk = 2 * W;
 struct Chunk { Vec low, high; };
 
 template <class T>
-INLINE int64_t lane_of(int64_t i) { return i; }
+constexpr int lane_of(int i) { return i; }
 template <>
-INLINE int64_t lane_of<Bf16>(int64_t i) { return i / kChunk * kChunk + i % 2 * W + i % kChunk / 2; }
+constexpr int lane_of<Bf16>(int i) { return i / kChunk * kChunk + i % 2 * W + i % kChunk / 2; }
 
-// A row of floats, put into that order and taken out of it. Whole chunks unroll to plain moves.
+// A row of floats, put into that order and taken out of it.
 template <class T>
-INLINE void to_lanes(const float* __restrict row, int64_t size, float* __restrict lanes) {
+INLINE void to_lanes(const float* row, int64_t size, float* lanes) {
   int64_t d = 0;
-  for (; d + kChunk <= size; d += kChunk)
-    UNROLL for (int i = 0; i < kChunk; ++i) lanes[d + lane_of<T>(i)] = row[d + i];
+  for (; d + kChunk <= size; d += kChunk) {
+    const Vec a = load(row + d), b = load(row + d + W);
+    store(lanes + d, std::is_same_v<T, Bf16> ? shuffled(a, b, [](int i) { return 2 * i; }) : a);
+    store(lanes + d + W, std::is_same_v<T, Bf16> ? shuffled(a, b, [](int i) { return 2 * i + 1; }) : b);
+  }
   for (; d < size; ++d) lanes[lane_of<T>(d)] = row[d];
 }
 
 template <class T>
-INLINE void from_lanes(const float* __restrict lanes, int64_t size, float factor, float* __restrict row) {
+INLINE void from_lanes(const float* lanes, int64_t size, float factor, float* row) {
   int64_t d = 0;
-  for (; d + kChunk <= size; d += kChunk)
-    UNROLL for (int i = 0; i < kChunk; ++i) row[d + i] = lanes[d + lane_of<T>(i)] * factor;
+  for (; d + kChunk <= size; d += kChunk) {
+    const Vec a = load(lanes + d) * factor, b = load(lanes + d + W) * factor;
+    store(row + d, shuffled(a, b, [](int i) { return lane_of<T>(i); }));
+    store(row + d + W, shuffled(a, b, [](int i) { return lane_of<T>(W + i); }));
+  }
   for (; d < size; ++d) row[d] = lanes[lane_of<T>(d)] * factor;
 }
 

@@ -45,7 +45,7 @@ def runnable_builds() -> list[str]:
     """Those that were compiled and that this CPU runs, the fastest first."""
     if (baseline := library()) is None:
         return []
-    wider = ("avx512_bf16", "avx512", "avx2")
+    wider = ("amx", "avx512_bf16", "avx512", "avx2")
     supported = [name for name in wider if getattr(baseline, f"supports_{name}")()]
     return [*filter(_load, supported), "baseline"]
 

@@ -1,5 +1,5 @@
-// Stands in for the compiler's header, so that the widest build of the fused kernel runs on any CPU.
-// It has the few AVX-512 instructions that the kernel names, lane by lane, as Intel defines them.
+// Stands in for the compiler's header, so that the widest builds of the fused kernel run on any CPU.
+// It has the few AVX-512 and AMX instructions that the kernel names, lane by lane, as Intel defines them.
 #pragma once
 
 #include <cmath>
@@ -14,7 +14,7 @@ typedef uint16_t __m512bh __attribute__((vector_size(64)));
 typedef uint16_t __m256i __attribute__((vector_size(32)));
 
 extern "C" {
-int used_dot_products;
+int used_dot_products, used_matrix_unit;
 }
 
 inline int _mm512_movepi32_mask(__m512i a) {
@@ -55,4 +55,35 @@ inline __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
   for (int i = 31; i >= 0; --i) sums[i / 2] = flushed(std::fma(widened(a[i]), widened(b[i]), flushed(sums[i / 2])));
   used_dot_products = 1;
   return sums;
+}
+
+// The matrix unit. Only the configuration in which every register has 16 whole rows is emulated.
+inline thread_local __m512 tile_rows[8][16];
+inline thread_local uint8_t tile_config[64];
+
+inline __m512* tile(int i) {
+  if (tile_config[0] != 1 || tile_config[16 + 2 * i] != 64 || tile_config[48 + i] != 16) __builtin_trap();
+  return tile_rows[i];
+}
+inline void _tile_storeconfig(void* to) { std::memcpy(to, tile_config, 64); }
+inline void _tile_loadconfig(const void* from) { std::memcpy(tile_config, from, 64); }
+inline void _tile_zero(int i) { std::memset(tile(i), 0, sizeof *tile_rows); }
+
+inline void _tile_loadd(int i, const void* from, long pitch) {
+  for (int row = 0; row < 16; ++row) std::memcpy(tile(i) + row, static_cast<const char*>(from) + row * pitch, 64);
+}
+#define _tile_stream_loadd _tile_loadd
+
+inline void _tile_stored(int i, void* to, long pitch) {
+  for (int row = 0; row < 16; ++row) std::memcpy(static_cast<char*>(to) + row * pitch, tile(i) + row, 64);
+}
+
+// Word k of a's row meets row k of b.
+inline void _tile_dpbf16ps(int sums, int a, int b) {
+  for (int row = 0; row < 16; ++row)
+    for (int k = 0; k < 16; ++k) {
+      const __m512i word = __m512i{} + ((__m512i)tile(a)[row])[k];
+      tile(sums)[row] = _mm512_dpbf16_ps(tile(sums)[row], (__m512bh)word, (__m512bh)tile(b)[k]);
+    }
+  used_matrix_unit = 1;
 }
