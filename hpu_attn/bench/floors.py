@@ -60,9 +60,10 @@ def _row(harness: Harness, case: Case) -> Row:
         checked["in L2"] = small, small.paged("fused", sharing=False, times=times)
         figures["block_size_in_l2"] = small.case.block_size
     count = 2 * case.batch * case.context * layer.heads * layer.head_size
+    build = native.build() or "baseline"
     rivals: dict[str, Callable[[], Any]] = {
         "read": workload.read,
-        "arithmetic": partial(native.multiply_adds, count, torch.get_num_threads()),
+        "arithmetic": partial(native.multiply_adds, count, torch.get_num_threads(), build),
     }
     for name, (own, rival) in checked.items():
         own.check(name, rival())

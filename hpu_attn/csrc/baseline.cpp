@@ -116,17 +116,19 @@ int prefill(PARAMETERS, const int64_t* slots, const int64_t* first_keys, const i
 }
 
 // So many multiply-adds of single floats, in twelve chains, which is enough to keep any core busy.
-int multiply_adds(int64_t count, int64_t threads) {
-#pragma omp parallel num_threads(threads)
+// `one` must be 1, which the compiler cannot know. Each then adds 1 to `done`.
+int multiply_adds(float* done, float one, int64_t count, int64_t threads) {
+  float total = 0;
+#pragma omp parallel num_threads(threads) reduction(+ : total)
   {
-    volatile float opaque = 1.f;
-    const Vec factor = splat(opaque);
+    const Vec factor = splat(one);
     Vec sums[12];
-    UNROLL for (Vec& sum : sums) sum = splat(opaque);
+    UNROLL for (int i = 0; i < 12; ++i) sums[i] = splat(i);
     for (int64_t left = count / threads; left > 0; left -= 12 * W)
       UNROLL for (Vec& sum : sums) sum = sum * factor + factor;
-    UNROLL for (Vec& sum : sums) opaque = sum_of(sum);
+    UNROLL for (int i = 0; i < 12; ++i) total += sum_of(sums[i] - float(i));
   }
+  *done = total;
   return true;
 }
 

@@ -20,7 +20,7 @@ _SIGNATURES = {
     "prefill": [*_ATTENTION, *_POINTER * 3, *_INT * 2],
     "find_groups": [*_POINTER * 4, *_INT * 3],
     "copy_groups": [*_POINTER * 5, *_INT * 5],
-    "multiply_adds": _INT * 2,
+    "multiply_adds": [*_POINTER, *_FLOAT, *_INT * 2],
 }
 MISSING = "the fused kernel was not built; install a C++ compiler and reinstall hpu_attn"
 
@@ -68,9 +68,11 @@ def call(function: str, *arguments: object, build: str = "baseline") -> bool:
     return bool(getattr(_load(build), function)(*converted))
 
 
-def multiply_adds(count: int, threads: int) -> None:
-    """Do `count` float32 multiply-adds in registers, which is the floor that arithmetic sets."""
-    call("multiply_adds", count, threads, build=build() or "baseline")
+def multiply_adds(count: int, threads: int, build: str) -> float:
+    """Do `count` float32 multiply-adds in registers, the floor of arithmetic, and count them."""
+    done = ctypes.c_float()
+    call("multiply_adds", ctypes.byref(done), 1.0, count, threads, build=build)
+    return done.value
 
 
 _OPERATORS = torch.library.Library("hpu_attn", "DEF")

@@ -137,6 +137,12 @@ def test_the_flag_picks_the_library_that_runs(monkeypatch, name):
     assert decode.call_count == 1
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("name", native.runnable_builds())
+def test_the_floor_of_arithmetic_does_its_multiply_adds(name, threads):
+    assert native.multiply_adds(384_000, threads, name) == 384_000
+
+
 def test_a_build_that_the_cpu_cannot_run_is_refused(monkeypatch):
     monkeypatch.setattr(native, "runnable_builds", lambda: ["baseline"])
     monkeypatch.setenv("HPU_ATTN_CPU_BUILD", "avx512_bf16")
