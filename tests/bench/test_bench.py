@@ -97,7 +97,7 @@ def test_the_read_is_of_as_many_bytes_as_the_cache_holds(dtype, layer):
 
 def test_the_floors_are_of_the_steps_own_work(monkeypatch):
     counts, plans, planned = set(), [], Workload.planned
-    monkeypatch.setattr(native, "multiply_adds", lambda count, _: counts.add(count))
+    monkeypatch.setattr(native, "multiply_adds", lambda count, *_: counts.add(count))
     monkeypatch.setattr(floors, "l2_bytes", lambda: 2**19)
     monkeypatch.setattr(floors, "last_level_bytes", lambda: 2**20)
     monkeypatch.setattr(Workload, "planned", lambda *x: plans.append(planned(*x)) or plans[-1])
