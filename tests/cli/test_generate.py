@@ -10,6 +10,7 @@ import pytest
 from tests.models import GPT2, assert_greedy, save_tiny_model
 
 PROMPTS = ["Once upon a", 'He said "stop", and']
+CAPITALS = "The capital of Italy is Rome. The capital of France is"
 RUN_EACH = """
 import json, os, sys, traceback
 from hpu_attn.cli.main import main
@@ -54,7 +55,7 @@ def done(model, tmp_path_factory):
     commands = {
         "unreadable": ({}, ["Hello", "--model", str(empty)]),
         "too long": ({}, ["Hello", "--model", model, "--max-model-len", "257"]),
-        "text": (flags, ["The capital of France is", "--max-tokens", "4"]),
+        "text": (flags, [CAPITALS, "--model", GPT2, "--max-tokens", "4"]),
         "graphs": (budgets, [*PROMPTS, "--model", model, *options.split()]),
         "fault": ({}, ["Hello", "--model", model]),
     }
@@ -72,7 +73,7 @@ def done(model, tmp_path_factory):
 def test_it_prints_the_text_and_what_ran(done):
     text = done["text"]
     assert text.status == 0, text.err
-    assert text.out.startswith("The capital of France is Paris.")
+    assert text.out.startswith(f"{CAPITALS} Paris.")
     assert "device: cpu, profile: cpu, kernel: fused, path: contiguous, " in text.out
     assert "tokens/s" in text.out
     assert "Traceback" not in text.err
