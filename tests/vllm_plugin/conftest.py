@@ -73,7 +73,6 @@ def engine():
         # The sockets to worker processes can hang the garbage collector of the process that held
         # them, so an engine with workers gets a process of its own.
         flags = {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(ranks > 1))} | dict(flags)
-        flags.setdefault("VLLM_LOGGING_LEVEL", "WARNING")  # 0.35 reads it for each engine.
         restore = ExitStack()
         if ranks > 1:  # OpenMP's threads do not survive a fork, so workers must not ask for them.
             restore.callback(torch.set_num_threads, torch.get_num_threads())

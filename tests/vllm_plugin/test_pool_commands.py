@@ -84,6 +84,7 @@ def test_vllms_own_argument_leaves_no_password_in_log_or_config(
         RedisServer(tmp_path, "it's hunter2") as server,
         caplog.at_level(logging.DEBUG, "vllm"),
         patch.object(logger, "handlers", [caplog.handler]),
+        patch("vllm.logger._configure_vllm_root_logger"),  # 0.35 would replace our handler.
         engine(tiny_model(), **pool(server.url.replace("//", "//:it's hunter2@"))) as running,
     ):
         assert "hunter2" not in repr(running.llm.llm_engine.vllm_config)

@@ -18,11 +18,12 @@ LONG, OTHER = random_prompts([99, 99])
 
 
 @pytest.fixture
-def warnings():
+def warnings(caplog):
     class Collector(logging.Handler):
         def emit(self, record):
             messages.append(record.getMessage())
 
+    caplog.set_level(logging.WARNING, "hpu_attn")  # vLLM 0.35 sets its level for each engine.
     messages, handler = [], Collector(logging.WARNING)
     logging.getLogger("hpu_attn").addHandler(handler)
     yield messages

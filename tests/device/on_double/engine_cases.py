@@ -13,6 +13,7 @@ from hpu_attn.device.memory import MemoryState
 from hpu_attn.graphs.static_inputs import StaticInputs
 from hpu_attn.planning.decode import DecodeShape
 from hpu_attn.planning.prefill import PrefillShape
+from hpu_attn.vllm_plugin.versions import since
 from tests.device.on_double.engines import engine_on_double, greedy_sampler_only
 from tests.doubles.stand_in import DEVICE
 from tests.engines import check_greedy, counters, greedy
@@ -136,7 +137,9 @@ def test_a_model_run_by_transformers_code_is_held_in_graphs(tmp_path):
         check_greedy(engine, model, random_prompts([9], seed=1), count=1)
         served = machine.calls - before
     # The prompt's write, the whole model, the sampler and its token's write.
-    assert served["replay" if machine.lazy else "compiled_run"] == 4
+    # Under 0.35 the model compiles in regions: the embedding, the layer and the norm.
+    in_regions = since("0.35") and not machine.lazy
+    assert served["replay" if machine.lazy else "compiled_run"] == (6 if in_regions else 4)
     assert served["capture"] == served["compile"] == 0
 
 
