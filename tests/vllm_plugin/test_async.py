@@ -61,6 +61,12 @@ def expected(engine, model):
     return results
 
 
+def test_an_eos_id_that_only_the_model_names_ends_a_request(engine, model):
+    with engine(model, **CROWDED) as running:  # The tokenizer's is 50256.
+        [completion] = running.generate(["Hello"], allowed_token_ids=[2], max_tokens=4)
+    assert completion.token_ids == [2]
+
+
 @pytest.mark.parametrize(("flags", "ranks"), [({}, 1), (PADDED, 1), (PADDED, 2)])
 def test_it_is_the_default_and_changes_no_token(engine, model, expected, flags, ranks):
     with engine(model, flags, tensor_parallel_size=ranks, **CROWDED) as running:

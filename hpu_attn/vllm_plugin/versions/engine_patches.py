@@ -128,6 +128,10 @@ def _process_inputs(process: Callable[..., Any], self: Any, *args: Any, **kwargs
         raise RequestError(str(error)) from error
     validation.check_request(request, self.vllm_config, validation.eos_ids_of(self))
     validation.check_message(request)
+    if since("0.35") and (params := request.sampling_params):
+        # vLLM makes this set before it adds the model's further EOS ids. Only a request that goes
+        # to another process gets it made again.
+        params._stop_token_ids_set = frozenset(params.stop_token_ids)
     return request
 
 
