@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.models import GPT2
+from tests.models import CAPITALS, GPT2
 
 ROOT = Path(__file__).parents[1]
 
@@ -55,8 +55,7 @@ def test_the_wheel_finds_its_profiles_and_kernel_and_generates(tmp_path):
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     home = run(scripts / "python", "-c", "import hpu_attn; print(hpu_attn.__file__)", cwd=tmp_path)
     assert home.startswith(str(packages))
-    prompt = "The capital of Italy is Rome. The capital of France is"
-    arguments = ("generate", prompt, "--model", GPT2, "--max-tokens", "1", "--json")
+    arguments = ("generate", CAPITALS, "--model", GPT2, "--max-tokens", "1", "--json")
     result = json.loads(run(scripts / "hpu-attn", *arguments, cwd=tmp_path))
     assert (result["outputs"][0]["text"], result["profile"], result["kernel"]) == (
         " Paris",

@@ -7,10 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.models import GPT2, assert_greedy, save_tiny_model
+from tests.models import CAPITALS, GPT2, assert_greedy, save_tiny_model
 
 PROMPTS = ["Once upon a", 'He said "stop", and']
-CAPITALS = "The capital of Italy is Rome. The capital of France is"
 RUN_EACH = """
 import json, os, sys, traceback
 from hpu_attn.cli.main import main

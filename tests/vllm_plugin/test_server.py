@@ -11,10 +11,10 @@ import pytest
 
 from hpu_attn.vllm_plugin.versions import since
 from tests.faulty_model import POISON, save_faulty_model
-from tests.models import GPT2, VOCABULARY, reference_logprobs
+from tests.models import CAPITALS, GPT2, VOCABULARY, reference_logprobs
 from tests.servers import FORKING, PLAIN_VLLM, serving, wait_until
 
-PROMPT = "Rome is in Italy. The capital of Italy is Rome. The capital of France is"
+PROMPT = CAPITALS
 QUESTION = [{"role": "user", "content": PROMPT}]
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"  # GPT-2 has none.
 
