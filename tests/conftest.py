@@ -27,6 +27,9 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     VLLM_LOOPBACK_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
+    # vLLM's server imports a package of SageMaker's, which sets the root logger and pytest's
+    # handlers to this level for good. Its default is ERROR.
+    SAGEMAKER_CONTAINER_LOG_LEVEL="WARNING",
 )
 
 
@@ -67,10 +70,14 @@ def pytest_addoption(parser):
 
 @pytest.fixture
 def caplog(caplog, monkeypatch):
-    """Once an earlier test has imported vLLM, our log may go to vLLM's, past pytest's handler."""
+    """Gives our own warnings, each once, whatever earlier tests have done to other loggers.
+
+    Once vLLM is imported, its logger is the parent of ours, and it replaces that one's handlers.
+    """
     ours = logging.getLogger("hpu_attn")
-    monkeypatch.setattr(ours, "parent", logging.getLogger())
-    ours.setLevel(ours.level)  # Loggers remember which levels their parents let through.
+    monkeypatch.setattr(ours, "handlers", [caplog.handler])
+    monkeypatch.setattr(ours, "propagate", False)
+    caplog.set_level(logging.WARNING, ours.name)
     return caplog
 
 

@@ -1,5 +1,4 @@
 import gc
-import logging
 import os
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
@@ -42,15 +41,6 @@ def tiny_model(tmp_path_factory):
         return folders[key]
 
     return folder
-
-
-@pytest.fixture
-def our_log(caplog, monkeypatch):
-    """`caplog` for our own lines. vLLM resets the handlers of its logger, which is their parent."""
-    monkeypatch.setattr(logging.getLogger("hpu_attn"), "handlers", [caplog.handler])
-    monkeypatch.setattr(logging.getLogger("hpu_attn"), "propagate", False)
-    caplog.set_level(logging.WARNING, "hpu_attn")
-    return caplog
 
 
 def _leave_no_process_group(failure, *_):

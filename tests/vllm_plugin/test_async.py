@@ -89,10 +89,10 @@ def test_the_pool_changes_no_token(engine, model, expected, tmp_path):
         {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
     ],
 )
-def test_pipeline_stages_and_drafts_turn_it_off_and_say_so_once(tiny_model, our_log, options):
+def test_pipeline_stages_and_drafts_turn_it_off_and_say_so_once(tiny_model, caplog, options):
     from vllm import EngineArgs
 
     config = EngineArgs(tiny_model(), skip_tokenizer_init=True, **options).create_engine_config()
     assert not config.scheduler_config.async_scheduling
     is_ours_to_say = since("0.35") or "speculative_config" not in options
-    assert len({id(x) for x in our_log.records if "is turned off" in x.message}) == is_ours_to_say
+    assert caplog.text.count("is turned off") == is_ours_to_say

@@ -26,7 +26,7 @@ def test_each_profile_is_a_trace_of_its_own_steps(engine, tiny_model, tmp_path):
 
 
 def test_speculation_keeps_the_threads_and_idle_sampling_options_get_a_notice(
-    engine, tiny_model, our_log, request
+    engine, tiny_model, caplog, request
 ):
     threads = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(threads))
@@ -35,5 +35,5 @@ def test_speculation_keeps_the_threads_and_idle_sampling_options_get_a_notice(
     with engine(tiny_model(), speculative_config=ngram, use_fp64_gumbel=True) as running:
         check_greedy(running, tiny_model(), [[5, 6] * 6], 3)
         assert torch.get_num_threads() == 2
-    assert "--use-fp64-gumbel has no effect" in our_log.text
-    assert "rejection_sample_method='block' has no effect" in our_log.text
+    assert "--use-fp64-gumbel has no effect" in caplog.text
+    assert "rejection_sample_method='block' has no effect" in caplog.text

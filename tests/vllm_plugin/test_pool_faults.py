@@ -1,7 +1,6 @@
 """Whatever happens to the store, requests get the right tokens and the log one warning."""
 
 import errno
-import logging
 from pathlib import Path
 from unittest.mock import patch
 
@@ -15,19 +14,6 @@ from tests.pool.pooled import computed, entry_files, flip_last_byte, pool
 from tests.redis_server import RedisServer, eventually
 
 LONG, OTHER = random_prompts([99, 99])
-
-
-@pytest.fixture
-def warnings(caplog):
-    class Collector(logging.Handler):
-        def emit(self, record):
-            messages.append(record.getMessage())
-
-    caplog.set_level(logging.WARNING, "hpu_attn")  # vLLM 0.35 sets its level for each engine.
-    messages, handler = [], Collector(logging.WARNING)
-    logging.getLogger("hpu_attn").addHandler(handler)
-    yield messages
-    logging.getLogger("hpu_attn").removeHandler(handler)
 
 
 def before_the_next(call, action):
@@ -52,7 +38,7 @@ def before_the_next(call, action):
     ids=["corrupt", "truncated", "evicted"],
 )
 def test_bad_entries_are_computed_again_and_replaced(
-    engine, tiny_model, tmp_path, warnings, damage, cause
+    engine, tiny_model, tmp_path, caplog, damage, cause
 ):
     model = tiny_model()
     with engine(model, **pool(tmp_path)) as running:
@@ -68,7 +54,7 @@ def test_bad_entries_are_computed_again_and_replaced(
         assert running.pool_counters()["entry_errors"] > 0
         assert running.llm.reset_prefix_cache()
         assert computed(running, model, [LONG]) == 3
-    [warning] = warnings
+    [warning] = caplog.messages
     assert cause in warning
 
 
@@ -101,7 +87,7 @@ def test_a_failed_forward_pass_saves_nothing(engine, tiny_model, tmp_path):
     assert not entry_files(tmp_path)
 
 
-def test_a_full_disk_stops_saves_but_not_loads(engine, tiny_model, tmp_path, warnings):
+def test_a_full_disk_stops_saves_but_not_loads(engine, tiny_model, tmp_path, caplog):
     def write_half(path, data):
         with path.open("wb") as file:
             file.write(data[: len(data) // 2])
@@ -115,14 +101,14 @@ def test_a_full_disk_stops_saves_but_not_loads(engine, tiny_model, tmp_path, war
             assert computed(running, model, [LONG]) == 3
         assert len([*tmp_path.glob("*/*")]) == 12
         assert [computed(running, model, [OTHER]) for _ in range(2)] == [99, 3]
-    [warning] = warnings
+    [warning] = caplog.messages
     assert "No space left on device" in warning
 
 
 @pytest.mark.parametrize("call", ["holds", "get", "put"])
 @pytest.mark.parametrize(("fail", "recover"), [("kill", "start"), ("stall", "resume")])
 def test_a_store_that_fails_in_mid_request_costs_only_computation(
-    engine, tiny_model, tmp_path, warnings, call, fail, recover
+    engine, tiny_model, tmp_path, caplog, call, fail, recover
 ):
     model = tiny_model()
     with (
@@ -136,19 +122,17 @@ def test_a_store_that_fails_in_mid_request_costs_only_computation(
         assert running.pool_counters()["store_errors"] > 1
         getattr(server, recover)()
         eventually(lambda: computed(running, model, [LONG]) == 3)
-    [warning] = warnings
+    [warning] = caplog.messages
     assert server.url in warning
 
 
-def test_a_reset_of_the_pool_is_refused_with_the_way_to_do_it(
-    engine, tiny_model, tmp_path, warnings
-):
+def test_a_reset_of_the_pool_is_refused_with_the_way_to_do_it(engine, tiny_model, tmp_path, caplog):
     model = tiny_model()
     with engine(model, **pool(tmp_path)) as running:
         computed(running, model, [LONG])
         assert not running.llm.reset_prefix_cache(reset_connector=True)
         assert computed(running, model, [LONG]) == 3
-    [warning] = warnings
+    [warning] = caplog.messages
     assert f"hpu-attn pool purge URL --model {model}`" in warning
     assert main(["pool", "purge", str(tmp_path), "--model", model]) == 0
     assert not entry_files(tmp_path)
