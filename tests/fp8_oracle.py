@@ -19,6 +19,7 @@ CT = "compressed-tensors"
 QWEN3_MOE = {"kind": "qwen3_moe", "head_dim": 16, "moe_intermediate_size": 32}
 QWEN3_MOE |= {"num_experts": 4, "num_experts_per_tok": 2, "norm_topk_prob": True}
 _QUANTIZED = re.compile(r"(.*\.(?:\w+_proj\w*|w[123]))\.weight")
+_STACKED = re.compile(r"(.*_moe\.(?:input|output)_linear)\.weight")  # Granite's experts
 _CUT_BY_COLUMN = ("o_proj", "down_proj", "w2")  # under tensor parallelism
 _JOINED = r"(q|k|v|q_a|kv_a)_proj(_with_mqa)?$|(gate|up)_proj$"
 _NEAR = 1e-5  # Of a row's peak. Float32 sums in another order differ by less.
@@ -89,6 +90,8 @@ class Checkpoint:
         for key, weight in served.items():
             if (match := _QUANTIZED.fullmatch(key)) and match[1] not in form.ignore:
                 served[key] = self._quantize(match[1], weight, stored)
+            elif match := _STACKED.fullmatch(key):
+                served[key] = self._quantize_stack(match[1], weight, stored)
         for layer in range(config["num_hidden_layers"] if form.kv else 0):
             self.kv_scales.append([self._some_scale(5), self._some_scale(4)])
             for name, scale in zip("kv", self.kv_scales[-1], strict=True):
@@ -134,6 +137,12 @@ class Checkpoint:
             shares = weight.chunk(self._cuts(name), 1)
             weight = torch.cat([_rounded_by_row(share, self._maximum) for share in shares], 1)
         return weight
+
+    def _quantize_stack(self, name, stack, stored):
+        experts = [{} for _ in stack]
+        served = [self._quantize(name, *pair) for pair in zip(stack, experts, strict=True)]
+        stored |= {key: torch.stack([expert[key] for expert in experts]) for key in experts[0]}
+        return torch.stack(served)
 
     def _cuts(self, name):
         ranks = self.expert_ranks if ".experts." in name else self._ranks

@@ -88,7 +88,7 @@ def rewrite_config(model, change):
 
 
 _MISTRAL_NAMES = {
-    r"^model\.language_model\.": "",
+    r"^model\.language_model\.|^model\.(?=layers|norm|embed_tokens)": "",
     r"^model\.vision_tower": "vision_encoder",
     r"^model\.multi_modal_projector\.norm": "pre_mm_projector_norm",
     r"^model\.multi_modal_projector\.patch_merger": "patch_merger",
@@ -106,12 +106,17 @@ _MISTRAL_NAMES = {
 
 def add_mistrals_format(model):
     """Mistral publishes both formats in one folder, and vLLM then reads this one."""
-    reference, weights = reference_model(model), {}
-    text = reference.config.text_config
-    for name, weight in reference.state_dict().items():
+    reference = reference_model(model)
+    in_mistrals_format(model, reference.state_dict(), reference.config.text_config)
+
+
+def in_mistrals_format(model, tensors, text, **more_params):
+    """Writes transformers' tensors and text configuration into the folder `model`."""
+    weights = {}
+    for name, weight in tensors.items():
         for pattern, replacement in _MISTRAL_NAMES.items():
             name = re.sub(pattern, replacement, name)
-        if re.match(r"layers.*\.w[qk]\.", name):  # This format rotates neighbouring channels.
+        if re.match(r"layers.*\.w[qk]\.weight", name):  # This format rotates neighbouring channels.
             weight = weight.unflatten(0, (-1, 2, text.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         weights[name] = weight.contiguous()
     save_file(weights, Path(model, "consolidated.safetensors"))
@@ -128,4 +133,4 @@ def add_mistrals_format(model):
         "max_position_embeddings": text.max_position_embeddings,
         "vision_encoder": _IMAGES,
     }
-    Path(model, "params.json").write_text(json.dumps(params))
+    Path(model, "params.json").write_text(json.dumps(params | more_params))

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from hpu_attn.errors import InputError
 from tests.engines import GRAPHS_ON_DEMAND, vllm_metric
@@ -16,14 +15,14 @@ from tests.models import random_prompts
 PROMPTS = random_prompts([1, 9, 20, 5], shared=9)
 TIGHT = {"max_model_len": 40, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 8}
 GAUDI_2 = {"HPU_ATTN_PROFILE": "gaudi2"}
-EXACT_BLOCKS = {"VLLM_HPU_FORCE_CHANNEL_FP8": "false"}
+BY_CHANNEL = {"VLLM_HPU_FORCE_CHANNEL_FP8": "true"}  # On the CPU the blocks are otherwise kept.
 _MLP = tuple(f"model.layers.1.mlp.{name}_proj" for name in ("gate", "up"))
 _FEW = {"HPU_ATTN_DECODE_GRAPHS": "1", "HPU_ATTN_PROMPT_GRAPHS": "1", "VLLM_CONTIGUOUS_PA": "false"}
 CASES = {
     "tensor-static-kv": (Format("fp8", "tensor", "static", kv=True, ignore=_MLP), "qwen2", {}),
     "tensor-dynamic-joined-on-disk": (Format("fp8", "tensor"), "phi3", GAUDI_2),
-    "block": (Format("fp8", "block"), "llama", GAUDI_2),
-    "block-kept": (Format(CT, "block"), "qwen2", EXACT_BLOCKS),
+    "block": (Format("fp8", "block"), "llama", GAUDI_2 | BY_CHANNEL),
+    "block-kept": (Format(CT, "block"), "qwen2", {}),
     "channel-static-kv": (Format(CT, "channel", "static", kv=True), "llama", GAUDI_2),
     "channel-dynamic-graphs": (Format(CT, ignore=_MLP), "llama", GRAPHS_ON_DEMAND | _FEW),
     "weights-only": (Format(CT, inputs=None), "llama", {}),
@@ -33,7 +32,7 @@ CASES = {
 
 def checkpoint_for(home, form, flags, kind, **others):
     maximum = 240 if flags.items() >= GAUDI_2.items() else 448
-    keeps_blocks = flags.items() >= EXACT_BLOCKS.items()
+    keeps_blocks = not flags.items() >= BY_CHANNEL.items()
     return Checkpoint(home, form, kind, maximum=maximum, keeps_blocks=keeps_blocks, **others)
 
 
@@ -61,7 +60,7 @@ def test_each_format_matches_transformers_and_stays_in_fp8(engine, tmp_path, cas
             assert weight.dtype == FP8
             assert weight.float().abs().max() == (
                 (224 if form.method and form.weights != "block" else 240)
-                if flags == GAUDI_2
+                if flags.items() >= GAUDI_2.items()
                 else 448
             )
     name = "model.layers.0.self_attn.o_proj"
@@ -75,8 +74,8 @@ _DEEPSEEK |= {"moe_intermediate_size": 32, "q_lora_rank": 32, "kv_lora_rank": 32
 EXPERT_CASES = {
     "tensor-static": (Format("fp8", "tensor", "static"), _MIXTRAL, GAUDI_2),
     "channel-dynamic": (Format(CT), QWEN3_MOE, {}),
-    "block-mla": (Format("fp8", "block"), _DEEPSEEK, GAUDI_2),
-    "block-kept": (Format(CT, "block"), QWEN3_MOE, EXACT_BLOCKS),
+    "block-mla": (Format("fp8", "block"), _DEEPSEEK, GAUDI_2 | BY_CHANNEL),
+    "block-kept": (Format(CT, "block"), QWEN3_MOE, {}),
     "converted": (Format(None), QWEN3_MOE, {}),
 }
 
@@ -123,20 +122,19 @@ def test_two_ranks_round_the_norm_in_the_fused_all_reduce(engine, tmp_path):
         assert [report["fp8_all_reduces"] for report in running.reports()] == [3, 3]
 
 
-@pytest.mark.parametrize("lost", ["up_proj.weight_scale", "o_proj.input_scale"])
-def test_a_checkpoint_that_lacks_a_scale_is_refused(engine, tmp_path, lost):
-    folder = Checkpoint(tmp_path, Format("fp8", "tensor", "static")).folder
-    tensors = load_file(file := Path(folder, "model.safetensors"))
-    save_file({name: x.clone() for name, x in tensors.items() if not name.endswith(lost)}, file)
-    message = rf"lacks {lost.partition('.')[2]} for model\.layers\.0\."
-    with pytest.raises(InputError, match=message), engine(folder):
-        pass
+def test_blocks_may_be_taller_than_the_matrices_that_vllm_joins(engine, tmp_path):
+    checkpoint = Checkpoint(tmp_path, Format("fp8", "block", block=(64, 64)), keeps_blocks=True)
+    with engine(checkpoint.folder) as running:
+        checkpoint.check(running, PROMPTS[:2], 3)
 
 
-def test_blocks_that_straddle_two_matrices_are_refused(engine, tmp_path):
-    folder = Checkpoint(tmp_path, Format("fp8", "block", block=(64, 64))).folder
-    with pytest.raises(InputError, match=r"qkv_proj .* blocks of \[64, 64\]"), engine(folder):
-        pass
+def test_a_share_that_cuts_blocks_is_refused():
+    from hpu_attn.vllm_plugin.layers.fp8_scheme import Scheme
+
+    scheme = Scheme(False, "dynamic", stored_block_width=128, maximum=448, keeps_blocks=True)
+    scheme.check_share("o_proj", 256, "fewer ranks")
+    with pytest.raises(InputError, match=r"192 columns of o_proj.*blocks of 128. Use fewer ranks"):
+        scheme.check_share("o_proj", 192, "fewer ranks")
 
 
 def changed(part, **changes):

@@ -46,7 +46,10 @@ _NGRAM = """use --speculative-config '{"method": "ngram", "num_speculative_token
 RULES = {
     "--quantization": [
         Rule("inc", "changed", "use --quantization fp8, which needs no calibration"),
-        _refused("this format: serve an FP8 or unquantized checkpoint", "(?!fp8$|compressed-).+"),
+        _refused(
+            "this format: serve an FP8 or unquantized checkpoint",
+            "(?!fp8$|fbgemm_fp8$|modelopt$|compressed-).+",
+        ),
     ],
     "--kv-cache-dtype": [
         Rule("fp8_inc|fp8_e5m2", "changed", "use fp8, with the checkpoint's scales or else 1")

@@ -14,6 +14,8 @@ from hpu_attn.ops.fp8_experts import Fp8Experts
 from hpu_attn.vllm_plugin.layers.experts import UnquantizedExperts, first_expert
 from hpu_attn.vllm_plugin.layers.fp8_scheme import (
     Scheme,
+    StoredWeights,
+    drop_scales,
     set_parameters,
     take_scales,
     unloaded_scales,
@@ -25,9 +27,12 @@ class Fp8ExpertsMethod(UnquantizedExperts):
 
     def __init__(self, layer: Any, scheme: Scheme) -> None:
         if layer.moe_config.has_bias:
-            raise InputError("hpu_attn does not support FP8 experts with biases.")
+            raise InputError(
+                "hpu_attn does not support FP8 experts with biases. Serve an unquantized "
+                "checkpoint, without --quantization."
+            )
         super().__init__(layer.moe_config)
-        self._scheme, self.uses_meta_device = scheme, scheme.weights == "unquantized"
+        self._scheme, self.uses_meta_device = scheme, scheme.converts
 
     def create_weights(
         self,
@@ -39,21 +44,26 @@ class Fp8ExpertsMethod(UnquantizedExperts):
         **attributes: Any,
     ) -> None:
         scheme, inner = self._scheme, intermediate_size_per_partition
-        scheme.check_cuts(layer.layer_name, [inner], [inner] if self.moe.tp_size > 1 else [])
+        if self.moe.tp_size > 1:
+            way_out = "--enable-expert-parallel, or a smaller --tensor-parallel-size"
+            scheme.check_share(layer.layer_name, inner, way_out)
+        self._stored = StoredWeights(layer.layer_name, params_dtype)
+        load = attributes["weight_loader"]
+        # The loader takes from `quant_method` how to cut scales.
+        attributes["quant_method"] = "block" if scheme.stored_block_width else "channel"
 
-        def add(name: str, data: Tensor) -> None:
+        def add(name: str, data: Tensor, loader: Any = load) -> None:
             layer.register_parameter(name, nn.Parameter(data, False))
-            # The loader takes from `quant_method` how to cut scales.
-            set_weight_attrs(getattr(layer, name), attributes | {"quant_method": scheme.weights})
+            set_weight_attrs(getattr(layer, name), attributes | {"weight_loader": loader})
 
-        dtype, device = (params_dtype, "meta") if self.uses_meta_device else (FP8, None)
-        self._parts = {"w13": [inner, inner], "w2": [hidden_size]}
-        for (name, parts), columns in zip(self._parts.items(), (hidden_size, inner), strict=True):
-            shape = num_experts, sum(parts), columns
-            add(f"{name}_weight", torch.empty(shape, dtype=dtype, device=device))
-            if not self.uses_meta_device:
-                scales = unloaded_scales(num_experts, *scheme.scale_shape(parts, columns))
-                add(f"{name}_{scheme.scale_name}", scales)
+        for name, rows, columns in (("w13", 2 * inner, hidden_size), ("w2", hidden_size, inner)):
+            shape = num_experts, rows, columns
+            if scheme.converts:
+                add(f"{name}_weight", torch.empty(shape, dtype=params_dtype, device="meta"))
+                continue
+            add(f"{name}_weight", torch.empty(shape, dtype=FP8), self._stored.watching(load))
+            scales = unloaded_scales(num_experts, rows, scheme.scales_per_row(columns))
+            add(f"{name}_weight_scale", scales)
             if scheme.inputs == "static":
                 add(f"{name}_input_scale", unloaded_scales(num_experts))
         if self.uses_meta_device:
@@ -61,6 +71,10 @@ class Fp8ExpertsMethod(UnquantizedExperts):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if hasattr(layer, "products"):  # vLLM calls twice for a layer that it converts as it loads.
+            return
+        if self._stored.are_unquantized:
+            drop_scales(layer)
+            super().process_weights_after_loading(layer)
             return
         scheme, input_scale, inner_scales = self._scheme, None, None
         if scheme.inputs == "static":
@@ -77,9 +91,9 @@ class Fp8ExpertsMethod(UnquantizedExperts):
     def _served(self, layer: Any, name: str) -> Fp8Weight:
         """Expert by expert, since a whole layer's float32 copy may not fit."""
         loaded = getattr(layer, f"{name}_weight").data
-        scales = take_scales(layer, f"{name}_{self._scheme.scale_name}", layer.layer_name)
+        scales = take_scales(layer, f"{name}_weight_scale", layer.layer_name)
         experts = [
-            self._scheme.served(matrix, None if scales is None else scales[n], self._parts[name])
+            self._scheme.served(matrix, None if scales is None else scales[n])
             for n, matrix in enumerate(loaded[:1] if loaded.is_meta else loaded)
         ]
         values = torch.stack([expert.values for expert in experts])

@@ -24,6 +24,7 @@ from hpu_attn.vllm_plugin.layers.fp8_experts import Fp8ExpertsMethod
 from hpu_attn.vllm_plugin.layers.fp8_linears import Fp8Linears
 from hpu_attn.vllm_plugin.layers.fp8_scheme import Scheme
 from hpu_attn.vllm_plugin.translation.config import options_of
+from hpu_attn.vllm_plugin.translation.quantization import keeps_fp8_blocks
 from hpu_attn.vllm_plugin.versions.models import convert_to_fp8_by
 
 _KV_SCALE = re.compile(r"\.self_attn\.(?:mla_attn\.)*attn\.([qkv]_(?:scale|zero_point))$")
@@ -49,28 +50,27 @@ class Fp8Format(_LatentScales, Fp8Config):
             return super().get_quant_method(layer, prefix)  # It loads the KV scales.
         if is_layer_skipped(prefix, self.ignored_layers, self.packed_modules_mapping):
             return _unquantized(layer)
-        if block := self.weight_block_size:
-            return _quantized(layer, "block", "dynamic", block, "weight_scale_inv")
         if self.is_checkpoint_fp8_serialized:
-            return _quantized(layer, "tensor", self.activation_scheme)
+            return _quantized(layer, self.activation_scheme, self.weight_block_size)
         # A router is small, and its rounding would change which experts a token gets.
-        is_router = prefix.endswith((".gate", ".router"))
-        return _unquantized(layer) if is_router else _quantized(layer, "unquantized", "dynamic")
+        if prefix.endswith((".gate", ".router")):
+            return _unquantized(layer)
+        return _quantized(layer, "dynamic", converts=True)
 
 
 class CompressedTensorsFormat(_LatentScales, CompressedTensorsConfig):
     """`check_quantization` has refused every scheme but those of FP8."""
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
-        if isinstance(layer, VocabParallelEmbedding) and self.get_scheme_dict(layer, prefix):
-            raise InputError(f"hpu_attn does not support a quantized {prefix}.")
+        if isinstance(layer, VocabParallelEmbedding):  # If it is stored in FP8, it is widened.
+            return None
         if not isinstance(layer, LinearBase | RoutedExperts):
             return super().get_quant_method(layer, prefix)
         if not (found := self._scheme_of(layer, prefix)):
             return _unquantized(layer)
         weights, given = found["weights"], found["input_activations"]
         inputs = "unquantized" if given is None else "dynamic" if given.dynamic else "static"
-        return _quantized(layer, weights.strategy, inputs, weights.block_structure)
+        return _quantized(layer, inputs, weights.block_structure)
 
     def _scheme_of(self, layer: Any, prefix: str) -> Any:
         if isinstance(layer, LinearBase):
@@ -95,11 +95,14 @@ def _unquantized(layer: Any) -> Any:
     return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
 
 
-def _quantized(
-    layer: Any, weights: Any, inputs: Any, block: Any = None, scale_name: str = "weight_scale"
-) -> Any:
+def _quantized(layer: Any, inputs: Any, block: Any = None, *, converts: bool = False) -> Any:
     config = get_current_vllm_config()
     options = options_of(config, device_for(config.device_config.device))
-    maximum, keeps_blocks = fp8_max(options.profile), not options.settings.fp8_by_channel
-    scheme = Scheme(weights, inputs, block and tuple(block), scale_name, maximum, keeps_blocks)
+    scheme = Scheme(
+        converts=converts,
+        inputs=inputs,
+        stored_block_width=block[1] if block else None,
+        maximum=fp8_max(options.profile),
+        keeps_blocks=keeps_fp8_blocks(options),
+    )
     return Fp8Linears(scheme) if isinstance(layer, LinearBase) else Fp8ExpertsMethod(layer, scheme)

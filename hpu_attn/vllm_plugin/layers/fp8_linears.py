@@ -7,6 +7,7 @@ from torch import Tensor
 from vllm.model_executor import parameter
 from vllm.model_executor.layers.linear import (
     LinearMethodBase,
+    UnquantizedLinearMethod,
     register_weight_loader_v2_supported_method,
 )
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
@@ -15,17 +16,12 @@ from hpu_attn.cache.layout import FP8
 from hpu_attn.ops.fp8 import Fp8Weight, fp8_linear
 from hpu_attn.vllm_plugin.layers.fp8_scheme import (
     Scheme,
+    StoredWeights,
+    drop_scales,
     set_parameters,
     take_scales,
     unloaded_scales,
 )
-
-# The class of a scale, and the axes along which vLLM's loaders cut it for the ranks.
-_SCALES = {
-    "tensor": (parameter.PerTensorScaleParameter, {}),
-    "channel": (parameter.ChannelQuantScaleParameter, {"output_dim": 0}),
-    "block": (parameter.BlockQuantScaleParameter, {"output_dim": 0, "input_dim": 1}),
-}
 
 
 @register_weight_loader_v2_supported_method
@@ -35,7 +31,7 @@ class Fp8Linears(LinearMethodBase):
     def __init__(self, scheme: Scheme) -> None:
         self.scheme, self._finished = scheme, False
         # vLLM then makes room for one layer's unquantized weight at a time.
-        self.uses_meta_device = scheme.weights == "unquantized"
+        self.uses_meta_device = scheme.converts
 
     def create_weights(
         self,
@@ -47,32 +43,43 @@ class Fp8Linears(LinearMethodBase):
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        scheme, parts, columns = self.scheme, output_partition_sizes, input_size_per_partition
-        rows = parts if sum(parts) < output_size else parts[:-1]
-        scheme.check_cuts(layer.prefix, rows, [columns] if columns < input_size else [])
-        self._parts, layer.weight_block_size = parts, scheme.block
-
-        def add(name: str, data: Tensor, kind: Any, axes: dict[str, int]) -> None:
-            loader = attributes["weight_loader"]
-            layer.register_parameter(name, kind(data=data, weight_loader=loader, **axes))
-
-        dtype, device = (params_dtype, "meta") if self.uses_meta_device else (FP8, None)
-        weight = torch.empty(sum(parts), columns, dtype=dtype, device=device)
-        add("weight", weight, parameter.ModelWeightParameter, {"output_dim": 0, "input_dim": 1})
-        if self.uses_meta_device:
+        scheme = self.scheme
+        rows = sum(output_partition_sizes)
+        columns = input_size_per_partition
+        if columns < input_size:
+            scheme.check_share(layer.prefix, columns, "a smaller --tensor-parallel-size")
+        load = attributes["weight_loader"]
+        self._stored = StoredWeights(layer.prefix, params_dtype)
+        if scheme.converts:
+            layer.weight = _matrix(
+                torch.empty(rows, columns, dtype=params_dtype, device="meta"), load
+            )
             initialize_online_processing(layer)
-        else:
-            scales = unloaded_scales(*scheme.scale_shape(parts, columns))
-            add(scheme.scale_name, scales, *_SCALES[scheme.weights])
+            return
+        layer.weight = _matrix(torch.empty(rows, columns, dtype=FP8), self._stored.watching(load))
+        scales = unloaded_scales(rows, scheme.scales_per_row(columns))
+        if scheme.stored_block_width:
+            layer.weight_scale = _matrix(scales, load)
+        else:  # Ranks that share out the columns have the same scales.
+            layer.weight_scale = parameter.ChannelQuantScaleParameter(
+                data=scales, output_dim=0, weight_loader=load
+            )
         if scheme.inputs == "static":
-            add("input_scale", unloaded_scales(len(parts)), *_SCALES["tensor"])
+            layer.input_scale = parameter.PerTensorScaleParameter(
+                data=unloaded_scales(len(output_partition_sizes)), weight_loader=load
+            )
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if self._finished:  # vLLM calls twice for a layer that it converts during loading.
             return
         self._finished, scheme = True, self.scheme
-        scales = take_scales(layer, scheme.scale_name, layer.prefix)
-        values, scales, _ = scheme.served(layer.weight.data, scales, self._parts)
+        if self._stored.are_unquantized:
+            drop_scales(layer)
+            layer.quant_method = UnquantizedLinearMethod()
+            layer.quant_method.process_weights_after_loading(layer)
+            return
+        scales = take_scales(layer, "weight_scale", layer.prefix)
+        values, scales, _ = scheme.served(layer.weight.data, scales)
         if (input_scale := take_scales(layer, "input_scale", layer.prefix)) is not None:
             input_scale = scheme.served_input_scale(input_scale.amax())  # The parts share an input.
         set_parameters(layer, weight=values, weight_scale=scales, input_scale=input_scale)
@@ -83,3 +90,8 @@ class Fp8Linears(LinearMethodBase):
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         weight, maximum = self.weight_of(layer), self.scheme.input_maximum
         return fp8_linear(x, weight, layer.input_scale, maximum, layer.params_dtype, bias)
+
+
+def _matrix(data: Tensor, load: Any) -> Any:
+    """A parameter that vLLM's loaders cut for the ranks along either axis."""
+    return parameter.ModelWeightParameter(data=data, output_dim=0, input_dim=1, weight_loader=load)

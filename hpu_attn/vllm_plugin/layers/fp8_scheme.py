@@ -1,6 +1,8 @@
 """How a checkpoint stores a layer's FP8 weights, and their way to the form that the device uses."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any, Literal
 
 import torch
@@ -10,14 +12,16 @@ from hpu_attn.cache.layout import FP8
 from hpu_attn.device.registry import device_for
 from hpu_attn.errors import InputError
 from hpu_attn.ops.fp8 import Fp8Weight, rounded_by_row
+from hpu_attn.vllm_plugin.layers.loading import unset_mark
 
 
 @dataclass(frozen=True)
 class Scheme:
-    weights: Literal["tensor", "channel", "block", "unquantized"]  # what has one scale
+    """A weight's scales come as [rows, blocks of columns]: see `fp8_checkpoint`."""
+
+    converts: bool  # whether the checkpoint is unquantized, and is rounded as it loads
     inputs: Literal["static", "dynamic", "unquantized"]
-    block: tuple[int, int] | None  # rows and columns
-    scale_name: str
+    stored_block_width: int | None  # the columns that share a scale, if not all do
     maximum: float  # the device's largest FP8 number
     keeps_blocks: bool  # or else a weight in blocks is rounded again, with a scale for each row
 
@@ -25,45 +29,34 @@ class Scheme:
     def block_width(self) -> int | None:
         """That of the weight as it is served."""
         kept = self.keeps_blocks or self.inputs == "unquantized"
-        return self.block[1] if self.block and kept else None
+        return self.stored_block_width if kept else None
 
     @property
     def input_maximum(self) -> float | None:
         """None where the inputs are not rounded, and the weight is widened in each step instead."""
         return None if self.inputs == "unquantized" or self.block_width else self.maximum
 
-    def scale_shape(self, parts: list[int], columns: int) -> tuple[int, ...]:
-        """`parts` are the rows of the checkpoint's matrices that vLLM joins into one."""
-        if self.weights == "tensor":
-            return (len(parts),)
-        height, width = self.block or (1, columns)
-        return -(-sum(parts) // height), -(-columns // width)
+    def scales_per_row(self, columns: int) -> int:
+        return -(-columns // (self.stored_block_width or columns))
 
-    def check_cuts(self, name: str, rows: list[int], columns: list[int]) -> None:
-        """The sizes are those after which another matrix, or another rank's share, begins."""
-        if self.block and (
-            any(n % self.block[0] for n in rows) or any(n % self.block[1] for n in columns)
-        ):
+    def check_share(self, name: str, columns: int, way_out: str) -> None:
+        """`columns` is one tensor rank's share of a matrix's inputs."""
+        if self.stored_block_width and columns % self.stored_block_width:
             raise InputError(
-                f"{name} is cut into parts of {rows or columns}, across its FP8 blocks of "
-                f"{list(self.block)}. Use a smaller --tensor-parallel-size, or for experts "
-                "--enable-expert-parallel."
+                f"Each rank would get {columns} columns of {name}, which cuts its FP8 blocks of "
+                f"{self.stored_block_width}. Use {way_out}."
             )
 
-    def served(self, values: Tensor, scale: Tensor | None, parts: list[int]) -> Fp8Weight:
+    def served(self, values: Tensor, scale: Tensor | None) -> Fp8Weight:
         """One loaded matrix and its scales, within the device's range."""
         if scale is None:
             return rounded_by_row(values, self.maximum)
-        if self.weights == "tensor":
-            scale = torch.cat([s.expand(n) for s, n in zip(scale.view(-1), parts, strict=True)])
-        elif self.block:
-            scale = scale[:, None].expand(-1, self.block[0], -1).flatten(0, 1)[: len(values)]
-        else:
+        if not self.stored_block_width:
             scale = scale.view(-1)
         if self._shrinks > 1:  # On the host, since a Gaudi 2 reads 256 and above as Inf or NaN.
             values = (values.cpu().float() / self._shrinks).to(FP8).to(values.device)
-        weight = Fp8Weight(values, scale * self._shrinks, self.block[1] if self.block else None)
-        if self.block and not self.block_width:
+        weight = Fp8Weight(values, scale * self._shrinks, self.stored_block_width)
+        if self.stored_block_width and not self.block_width:
             return rounded_by_row(weight.dense(torch.float32), self.maximum)
         return weight
 
@@ -76,6 +69,40 @@ class Scheme:
         return 2 if self.maximum < torch.finfo(FP8).max else 1
 
 
+class StoredWeights:
+    """Learns from a layer's weights, as they load, whether the checkpoint has them in FP8.
+
+    Its quantization_config may not tell: it lists the exceptions under the names of the tool that
+    wrote it, and leaves out a router or experts that were no linear layers to that tool.
+    """
+
+    def __init__(self, layer_name: str, dtype: torch.dtype) -> None:
+        self._layer_name = layer_name
+        self._dtype = dtype
+        self._in_fp8: set[bool] = set()
+
+    @property
+    def are_unquantized(self) -> bool:
+        return False in self._in_fp8
+
+    def watching(self, load: Callable[..., Any]) -> Callable[..., Any]:
+        """Gives a weight loader that widens its parameter for a weight that is not in FP8."""
+
+        @wraps(load)
+        def load_as_stored(param: Tensor, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> Any:
+            self._in_fp8.add(loaded_weight.dtype == FP8)
+            if len(self._in_fp8) > 1:
+                raise InputError(
+                    f"Its checkpoint has only some of the matrices of {self._layer_name} in FP8, "
+                    "but they are multiplied as one."
+                )
+            if self.are_unquantized and param.dtype == FP8:
+                param.data = torch.full_like(param.data, unset_mark(self._dtype), dtype=self._dtype)
+            return load(param, loaded_weight, *args, **kwargs)
+
+        return load_as_stored
+
+
 def unloaded_scales(*shape: int) -> Tensor:
     return torch.full(shape, torch.nan, dtype=torch.float32)
 
@@ -86,11 +113,17 @@ def take_scales(layer: nn.Module, name: str, layer_name: str) -> Any:
         return None
     if scales.cpu().isnan().any():  # vLLM checks a quantized checkpoint for nothing that it lacks.
         raise InputError(
-            f"The checkpoint lacks {name} for {layer_name}, which its quantization_config calls "
-            "for. If the layer is not quantized, list it there among those to ignore."
+            f"Its checkpoint lacks {name} for {layer_name}, though its configuration calls for it."
         )
     delattr(layer, name)
     return scales.data
+
+
+def drop_scales(layer: nn.Module) -> None:
+    """For a layer whose weights turn out to be unquantized."""
+    for name, _ in list(layer.named_parameters(recurse=False)):
+        if name.endswith(("weight_scale", "input_scale")):
+            delattr(layer, name)
 
 
 def set_parameters(layer: nn.Module, **tensors: Tensor | None) -> None:

@@ -63,6 +63,11 @@ class TextModel(nn.Module, SupportsLoRA, SupportsPP):
         """The stack of layers, under the name that it has in a text model."""
         return self.language_model.model
 
+    @staticmethod
+    def is_in_a_tower(name: str) -> bool:
+        """Whether a checkpoint's or an adapter's tensor acts only on images, video or audio."""
+        return name.removeprefix("model.").partition(".")[0] in _TOWERS
+
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.language_model.embed_input_ids(input_ids)
 
@@ -103,4 +108,6 @@ def _text_config(model: Any) -> Any:
     # Qwen's M-RoPE divides the channels among time, height and width. A text token has the same
     # position on all three, so this is plain RoPE, for which a Gaudi has an operator.
     (getattr(text, "rope_parameters", None) or {}).pop("mrope_section", None)
+    if text.model_type == "qwen3_vl_moe_text":  # transformers always does so, and saves no field.
+        text.norm_topk_prob = True
     return text

@@ -3,22 +3,21 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from hpu_attn.device.registry import device_for, profile_for
 from hpu_attn.errors import InputError
+from hpu_attn.settings import Settings
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
-_WAY_OUT = (
-    "Serve an FP8 checkpoint (fp8 or compressed-tensors) or an unquantized one, which "
-    "--quantization fp8 converts as it is loaded. For an FP8 cache, use --kv-cache-dtype fp8."
-)
+    from hpu_attn.engine.options import Options
 
 
 def check_quantization(model: "ModelConfig") -> None:
     if found := list(dict.fromkeys(_unsupported(model))):
         raise InputError(
             f"hpu_attn does not support weight quantization ({'; '.join(found)}), so it cannot "
-            f"serve {model.architectures[0]} this way. {_WAY_OUT}"
+            f"serve {model.architectures[0]} this way. {_way_out(model)}"
         )
 
 
@@ -27,6 +26,62 @@ def choose_cache_dtype(config: "VllmConfig") -> None:
     asked = getattr(config.quant_config, "kv_cache_scheme", None)
     if asked and config.cache_config.cache_dtype == "auto":
         config.cache_config.cache_dtype = "fp8"
+
+
+def fp8_blocks(model: "ModelConfig") -> list[tuple[int, int]]:
+    """The rows and columns of each kind of block that has one scale in the checkpoint."""
+    described = model.model_arch_config.quantization_config or {}
+    blocks = [described.get("weight_block_size")]
+    for group in _groups(described):
+        weights = group.get("weights") or {}
+        if weights.get("strategy") == "block":
+            blocks.append(weights.get("block_structure"))
+    return [_sizes(block) for block in blocks if block]
+
+
+def has_fp8_blocks(model: "ModelConfig") -> bool:
+    return bool(fp8_blocks(model))
+
+
+def has_static_inputs(model: "ModelConfig") -> bool:
+    """Whether the checkpoint must have an input scale for every one of its FP8 weights."""
+    described = model.model_arch_config.quantization_config or {}
+    if groups := _groups(described):
+        inputs = [group.get("input_activations") for group in groups]
+        return all(given and not given.get("dynamic") for given in inputs)
+    return described.get("activation_scheme") == "static"
+
+
+def keeps_fp8_blocks(options: "Options") -> bool:
+    """Only a Gaudi gains by rounding such weights again: its FP8 product takes no blocks."""
+    if options.settings.fp8_by_channel is None:
+        return options.device.torch_device.type == "cpu"
+    return not options.settings.fp8_by_channel
+
+
+def _way_out(model: "ModelConfig") -> str:
+    """FP8 is advised only where both the device and the model's layers can have it."""
+    if model.model_arch_config.quantization_config:
+        advice = "Serve an unquantized checkpoint"
+    else:
+        advice = "Serve it without that flag"
+    settings = Settings.from_env()
+    if profile_for(device_for(settings.device or "hpu"), settings).fp8_max is None:
+        return f"{advice}."
+    if model.hf_text_config.model_type != "gpt_oss":  # Its experts have biases.
+        advice += ", with --quantization fp8 if it is too large, or serve an FP8 checkpoint"
+    return f"{advice}. For an FP8 cache, use --kv-cache-dtype fp8."
+
+
+def _groups(described: dict[str, Any]) -> list[dict[str, Any]]:
+    """compressed-tensors has a scheme for each group of layers."""
+    return list((described.get("config_groups") or {}).values())
+
+
+def _sizes(block: Any) -> tuple[int, int]:
+    """Older releases of compressed-tensors write "128x128"."""
+    rows, columns = block.split("x") if isinstance(block, str) else block
+    return int(rows), int(columns)
 
 
 def _unsupported(model: "ModelConfig") -> Iterator[str]:
@@ -49,7 +104,7 @@ def _unsupported_parts(described: dict[str, Any]) -> Iterator[str]:
     if (described.get("sparsity_config") or {}).get("targets"):
         yield "sparsity"
     yield from _unless_fp8("KV cache", described.get("kv_cache_scheme"), "tensor")
-    for group in (described.get("config_groups") or {}).values():
+    for group in _groups(described):
         yield from _unless_fp8("weights", group.get("weights"), "tensor", "channel", "block")
         inputs = group.get("input_activations") or {}
         dynamic = ("token", "group") if inputs.get("dynamic") else ()
