@@ -38,7 +38,7 @@ def test_the_scale_follows_the_configuration(tmp_path, config, scale):
     ("tensors", "config", "message"),
     [
         (GOOD, {"use_dora": True}, "use_dora=True"),
-        (GOOD, {"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        (GOOD | {"lm_head.weight": torch.ones(5, 6)}, {"modules_to_save": ["lm_head"]}, "lm_head"),
         (GOOD, {"bias": "all"}, "bias='all'"),
         (GOOD, {"peft_type": "IA3"}, "peft_type='IA3'"),
         (GOOD, {"init_lora_weights": "pissa_niter_4"}, "init_lora_weights"),

@@ -3,7 +3,7 @@
 import hashlib
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,14 +18,14 @@ from hpu_attn.files import read_at_most
 from hpu_attn.pool.keys import digest_of
 
 _CONFIG, _WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
-_TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+_PEFTS_PREFIX = "base_model.model."
+_TENSOR_NAME = re.compile(r"(.+)\.lora_([AB])\.weight")
 # With any of these options an adapter is more than a product BA added to a weight.
 _REFUSED_OPTIONS = (
     "alora_invocation_tokens",
     "arrow_config",
     "layer_replication",
     "lora_bias",
-    "modules_to_save",
     "target_parameters",
     "trainable_token_indices",
     "use_bdlora",
@@ -47,8 +47,13 @@ class AdapterFiles(NamedTuple):
     modules: dict[str, Factors]  # by transformers' names
 
 
-def read_adapter(path: str, max_rank: int, dtype: torch.dtype) -> AdapterFiles:
-    """`path` is a folder, or a repository on the Hugging Face Hub."""
+def read_adapter(
+    path: str, max_rank: int, dtype: torch.dtype, is_unused: Callable[[str], bool] | None = None
+) -> AdapterFiles:
+    """`path` is a folder, or a repository on the Hugging Face Hub.
+
+    `is_unused` tells by a tensor's name that it cannot change a result, so that it is left out.
+    """
     folder = Path(path).expanduser()
     if not folder.exists() and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path):
         folder = Path(snapshot_download(path, allow_patterns=[_CONFIG, *_WEIGHTS]))
@@ -58,7 +63,7 @@ def read_adapter(path: str, max_rank: int, dtype: torch.dtype) -> AdapterFiles:
     config, content = _read_config(folder / _CONFIG), file.read_bytes()
     modules = {
         name: _factors(name, pair, config, max_rank, dtype)
-        for name, pair in _pairs(_tensors(file.name, content)).items()
+        for name, pair in _pairs(_tensors(file.name, content), is_unused).items()
     }
     digest = digest_of({"config": config, "weights": hashlib.sha256(content).hexdigest()})
     return AdapterFiles(digest, modules)
@@ -91,18 +96,23 @@ def _tensors(name: str, content: bytes) -> dict[str, Tensor]:
         raise InputError(f"{name} cannot be read ({error!r:.200}).") from None
 
 
-def _pairs(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+def _pairs(
+    tensors: Mapping[str, Tensor], is_unused: Callable[[str], bool] | None
+) -> dict[str, dict[str, Tensor]]:
     """Each module's tensors, under "A" and "B"."""
+    if not tensors:
+        raise InputError("it has no weights.")
     pairs: dict[str, dict[str, Tensor]] = {}
-    for name, tensor in tensors.items():
+    for stored_name, tensor in tensors.items():
+        name = stored_name.removeprefix(_PEFTS_PREFIX)
+        if is_unused and is_unused(name):
+            continue
         if not (match := _TENSOR_NAME.fullmatch(name)):
             raise InputError(
                 f"it has {name}, but only lora_A and lora_B of linear layers are supported. "
                 "Merge the adapter into the model, and serve that."
             )
         pairs.setdefault(match[1], {})[match[2]] = tensor
-    if not pairs:
-        raise InputError("it has no weights.")
     return pairs
 
 

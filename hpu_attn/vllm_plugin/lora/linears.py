@@ -9,11 +9,13 @@ from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.layers import linear
 from vllm.model_executor.models.interfaces import supports_lora
+from vllm.model_executor.models.utils import extract_layer_index
 from vllm.model_executor.utils import get_packed_modules_mapping
 
 from hpu_attn.engine.adapters import Adapters
 from hpu_attn.errors import InputError
 from hpu_attn.ops.lora import LowRank
+from hpu_attn.pool.keys import digest_of
 from hpu_attn.vllm_plugin.layers.trial import TRIAL_TOKENS
 from hpu_attn.vllm_plugin.lora.files import Factors, read_adapter
 from hpu_attn.vllm_plugin.lora.registry import Outcome
@@ -27,6 +29,7 @@ _LINEARS = (
     linear.ReplicatedLinear,
     linear.RowParallelLinear,
 )
+_LM_HEADS = ("lm_head", "embed_out")
 
 
 class _Adapted(NamedTuple):
@@ -60,23 +63,30 @@ class AdaptedModel:
         lora, packed = config.lora_config, get_packed_modules_mapping(model)
         self._rank, self._dtype = lora.max_lora_rank, config.model_config.dtype
         self._rename = names_in(model)
+        self._is_unused = getattr(model, "is_in_a_tower", None)
+        self._text_config = config.model_config.hf_text_config
+        self._keys_may_be_values = getattr(self._text_config, "attention_k_eq_v", False)
         self._shares: dict[str, list[_Share]] = {}
+        self._left_out: set[str] = set()  # by --lora-target-modules
         self.adapters = Adapters(lora.max_loras, [])
         for name, layer in layers.items():
             parent, _, leaf = name.rpartition(".")
             parts = packed.get(leaf, [])
+            if leaf == "qkv_proj" and self._keys_are_values(name):
+                parts = ["q_proj", "k_proj", "k_proj"]
+            part_names = [f"{parent}.{part}" for part in parts]
             if lora.target_modules and {name, leaf, *parts}.isdisjoint(lora.target_modules):
-                continue
-            self._add(layer, name, [f"{parent}.{part}" for part in parts], device)
+                self._left_out.update([name, *part_names])
+            else:
+                self._add(layer, name, part_names, device)
 
     def load(self, path: str) -> Outcome:
         """It raises nothing: after an error in one rank, the others' answers are out of step."""
         try:
-            digest, modules = read_adapter(path, self._rank, self._dtype)
+            digest, modules = read_adapter(path, self._rank, self._dtype, self._is_unused)
             adapter, unplaced, filled = self.adapters.blank(), [], set[tuple[int, int]]()
             for name, factors in modules.items():
-                renamed = self._rename([f"{name}.weight"]) or [""]
-                if not (shares := self._shares.get(renamed[0].removesuffix(".weight"), [])):
+                if not (shares := self._shares_of(name)):
                     unplaced.append(name)
                 for share in shares:
                     if share[:2] in filled:
@@ -87,8 +97,33 @@ class AdaptedModel:
             return Outcome(error=str(error))
         except Exception as error:  # Of the disk or the hub, or for a value of an odd type.
             return Outcome(error=f"{error!r:.300}.")
+        if self._keys_may_be_values and any(name.endswith("k_proj") for name in modules):
+            # A pool may hold entries under the plain digest whose values lack the adapter.
+            digest = digest_of({"adapter": digest, "attention_k_eq_v": True})
         self.adapters.on_host.setdefault(digest, adapter)
         return Outcome(digest, unplaced)
+
+    def _keys_are_values(self, name: str) -> bool:
+        """In such a layer of Gemma 4, vLLM holds k_proj twice: for the keys and for the values."""
+        if not self._keys_may_be_values:
+            return False
+        return self._text_config.layer_types[extract_layer_index(name)] == "full_attention"
+
+    def _shares_of(self, module: str) -> list[_Share]:
+        """`module` is named as in the adapter. One of another pipeline stage has no shares."""
+        leaf = module.rpartition(".")[2]
+        if leaf in _LM_HEADS:
+            raise InputError(
+                f"it changes {module}, and the LM head takes no adapter. Merge the adapter into "
+                "the model, and serve that."
+            )
+        renamed = self._rename([f"{module}.weight"]) or [""]
+        name = renamed[0].removesuffix(".weight")
+        if name in self._left_out:
+            raise InputError(
+                f"it changes {module}, which --lora-target-modules leaves out. Add {leaf} there."
+            )
+        return self._shares.get(name, [])
 
     def _add(self, layer: Any, name: str, part_names: list[str], device: torch.device) -> None:
         """A checkpoint may have a fused layer as one module, or as one for each part."""
@@ -101,8 +136,9 @@ class AdaptedModel:
             in_whole = slice(start + rows.start, start + rows.stop)
             whole = _Share(index, i, (total, inputs), in_whole, columns)
             self._shares.setdefault(name, []).append(whole)
-            if len(part_names) == len(parts):
-                self._shares[part_names[i]] = [whole._replace(shape=(size, inputs), rows=rows)]
+            if len(part_names) == len(parts) and part_names != [name]:
+                part = whole._replace(shape=(size, inputs), rows=rows)
+                self._shares.setdefault(part_names[i], []).append(part)
             start += size
         sizes = columns.stop - columns.start, layer.output_partition_sizes
         stored = LowRank.zeros(self.adapters.slots, self._rank, *sizes, self._dtype, device)
@@ -122,7 +158,10 @@ def watching_linears(model: Any, config: VllmConfig) -> Iterator[dict[str, Any]]
         yield called
         return
     if not supports_lora(model):
-        raise InputError("vLLM's code for it does not support LoRA (--enable-lora).")
+        raise InputError(
+            "vLLM's code for it does not support LoRA (--enable-lora). Merge the adapter into the "
+            "model, and serve that."
+        )
     names = {layer: name for name, layer in model.named_modules() if type(layer) in _LINEARS}
 
     def note(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

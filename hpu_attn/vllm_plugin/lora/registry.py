@@ -80,8 +80,8 @@ def _objection(outcomes: Sequence[Outcome]) -> str | None:
     # Each pipeline stage has only its own layers.
     if unplaced := set.intersection(*(set(outcome.unplaced) for outcome in outcomes)):
         return (
-            f"it changes {min(unplaced)}, which is not one of the model's linear layers that take "
-            "an adapter. The embedding, the LM head and what --lora-target-modules leaves out do "
-            "not."
+            f"it changes {min(unplaced)}, and the model has no such layer that takes an adapter. "
+            "Check which model it was trained on. If it is this one, merge the adapter into the "
+            "model, and serve that."
         )
     return None
