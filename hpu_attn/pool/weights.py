@@ -1,6 +1,7 @@
 """The identity of a model's files: their content, wherever they lie, or a commit of the hub."""
 
 import hashlib
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,12 +10,33 @@ from pathlib import Path
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors", ".index.json", ".py")
 _SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/[0-9a-f]{40}")
 
+Marks = dict[str, object]  # by path
+
 
 def file_digests(path: Path) -> dict[str, str]:
     """Every byte counts: a fine-tune may keep names, sizes, dates and most of its tensors."""
     files = _files(path)
     with ThreadPoolExecutor() as threads:
         return dict(zip((file.name for file in files), threads.map(_sha256, files), strict=True))
+
+
+def marks_of(path: Path) -> Marks:
+    """What changes if a file is written or replaced, or a link on the way to it is moved.
+
+    A file's time of change cannot be set back, so this also sees what was changed and restored.
+    """
+    marks: Marks = {}
+    for step in (*path.parents, path):
+        if step.is_symlink():
+            marks[str(step)] = step.resolve(), step.lstat().st_ctime_ns
+    for file in _files(path):
+        if blob := _blob(file):  # It is named after its content.
+            marks[str(file)] = blob
+            continue
+        with file.open("rb") as stream:  # Only that makes a client of NFS ask its server again.
+            status = os.fstat(stream.fileno())
+        marks[str(file)] = file.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return marks
 
 
 def repository_of(folder: Path) -> str | None:

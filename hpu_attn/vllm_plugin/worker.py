@@ -23,10 +23,14 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from hpu_attn.device import habana
 from hpu_attn.engine.caches import specs_of
+from hpu_attn.engine.counters import Counters
 from hpu_attn.engine.memory import divide_memory
 from hpu_attn.engine.runner import Runner
 from hpu_attn.engine.step import StepOutput
 from hpu_attn.vllm_plugin import metrics
+from hpu_attn.vllm_plugin.connector.checkpoint import Checkpoint, PinnedCheckpoint
+from hpu_attn.vllm_plugin.connector.code import foreign_code
+from hpu_attn.vllm_plugin.connector.messages import Loaded
 from hpu_attn.vllm_plugin.layers.model import VllmModel
 from hpu_attn.vllm_plugin.lora.registry import Outcome
 from hpu_attn.vllm_plugin.parallel import VllmRanks, of_all_stages, open_collectives
@@ -45,6 +49,7 @@ logger = logging.getLogger(__name__)
 class Worker(AnyReleaseWorker):
     runner: Runner
     _graph_bytes = 0
+    _checkpoint: Checkpoint | None = None  # with a KV pool, on the first rank of each host
     _counters_file: Path | None = None
     _profiler: Any = None  # from `start_profile` to `stop_profile`
     _awaits_sampling = False
@@ -74,7 +79,18 @@ class Worker(AnyReleaseWorker):
                 logger.warning(notice)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        dtype = self.model_config.dtype
+        agree = VllmRanks(self.rank).agree_across_stages
+        self.options = self.options.with_precision_tried(dtype, agree)
+        if not self.vllm_config.kv_transfer_config:
+            self.model = VllmModel(self.vllm_config, self.options)
+            return
+        pinned = PinnedCheckpoint(self.vllm_config)
         self.model = VllmModel(self.vllm_config, self.options)
+        if self.local_rank == 0:
+            self._checkpoint = pinned.identify()
+        else:
+            pinned.check()
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
         specs = specs_of(self.model.layers, self.options, translated.limits_of(self.vllm_config, 1))
@@ -101,9 +117,7 @@ class Worker(AnyReleaseWorker):
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
-        config, counters = self.vllm_config, None
-        if self.rank == 0:
-            counters, self._counters_file = metrics.shared_counters(config)
+        config = self.vllm_config
         self.runner = Runner(
             self.model,
             self.options,
@@ -111,7 +125,7 @@ class Worker(AnyReleaseWorker):
             translated.sampler_config_of(config),
             ranks=VllmRanks(self.rank),
             ngram=translated.ngram_config_of(config),
-            counters=counters,
+            counters=self._new_counters(),
             tables=tables_of(kv_cache_config),
         )
         ensure_kv_transfer_initialized(self.vllm_config, kv_cache_config)
@@ -119,11 +133,17 @@ class Worker(AnyReleaseWorker):
             get_kv_transfer_group().register_kv_caches(self.runner.caches)
         options = self.options
         logger.info(
-            "hpu_attn runs on %s with the %s profile and the %s kernel.",
+            "hpu_attn runs on %s with the %s profile and the %s kernel, at the %s level of "
+            "precision.",
             self.device,
             options.profile.name,
             options.kernel,
+            self.runner.caches.precision.name.lower(),
         )
+
+    def _new_counters(self) -> Counters:
+        counters, self._counters_file = metrics.shared_counters(self.vllm_config, self.rank)
+        return counters
 
     @torch.inference_mode()
     def compile_or_warm_up_model(self) -> CompilationTimes:
@@ -199,8 +219,16 @@ class Worker(AnyReleaseWorker):
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("generate",)
 
-    def get_kv_connector_handshake_metadata(self) -> None:
-        """Our connector needs no handshake."""
+    def get_kv_connector_handshake_metadata(self) -> dict[tuple[int, int], Loaded]:
+        """What the KV pool's key needs of this rank."""
+        caches = self.runner.caches
+        loaded = Loaded(
+            checkpoint=self._checkpoint,
+            foreign_code=foreign_code(self.model.module),
+            precision=caches.precision,
+            kv_scales=caches.calibrated_scales,
+        )
+        return {divmod(self.rank, self.parallel_config.tensor_parallel_size): loaded}
 
     def reset_encoder_cache(self) -> None:
         """There is no encoder."""

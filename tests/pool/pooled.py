@@ -9,6 +9,7 @@ from hpu_attn.pool.connection import connect
 from hpu_attn.pool.keys import KeySpace, block_hashes, first_parent
 from hpu_attn.pool.lookup import held_blocks, hit_tokens
 from hpu_attn.pool.stamps import Clock
+from hpu_attn.settings import Precision
 from tests.engines import counters, greedy
 from tests.models import assert_greedy
 
@@ -76,6 +77,17 @@ def pool(url, role="kv_both", **options):
     extra = {"url": str(url), **options}
     transfer = {"kv_connector": "PoolConnector", "kv_role": role}
     return {"kv_transfer_config": transfer | {"kv_connector_extra_config": extra}}
+
+
+def spaces_of(config, **loaded):
+    """The key spaces of an engine with this configuration, without a load of its weights."""
+    from hpu_attn.vllm_plugin.connector.checkpoint import PinnedCheckpoint
+    from hpu_attn.vllm_plugin.connector.identity import key_spaces
+    from hpu_attn.vllm_plugin.connector.messages import Loaded
+
+    usual = {"foreign_code": frozenset(), "precision": Precision.EXACT, "kv_scales": {}}
+    rank = Loaded(PinnedCheckpoint(config).identify(), **usual | loaded)
+    return key_spaces(config, False, [rank])
 
 
 def computed(engine, model, prompts, count=4):

@@ -99,6 +99,27 @@ def test_serve_moves_a_password_out_of_vllms_own_flag():
     assert os.environ[stand_in.removeprefix("env:")] == url
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--kv-transfer-config", '{"kv_connector": "PoolConnector", "url": "redis://:hunter2@h'],
+        ["--kv-transfer-config", "{'url': 'redis://:hunter2@h'}"],
+        ["--kv-transfer-config", '{"kv_connector_extra_config": "rediss://:hunter2@h"}'],
+        ["--kv-transfer-config", '{"a": 1, "kv_role": "redis://:' + "x" * 99 + 'hunter2@h"'],
+    ],
+)
+def test_a_flag_that_vllm_cannot_parse_is_named_without_its_password(flags, capsys):
+    from vllm import AsyncEngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    with pytest.raises(SystemExit):
+        parser.parse_args(flags)
+    error = capsys.readouterr().err
+    assert "argument --kv-transfer-config" in error
+    assert "hunter2" not in error
+
+
 @pytest.mark.parametrize("command", ["generate", "serve"])
 def test_an_unreachable_store_is_one_line(command, capsys):
     where = f"127.0.0.1:{free_port()}"

@@ -10,7 +10,7 @@ import pytest
 
 from hpu_attn.errors import InputError
 from tests.models import random_prompts
-from tests.pool.pooled import computed, entry_files, pool
+from tests.pool.pooled import computed, entry_files, pool, spaces_of
 
 # Never regenerate this file. Release 491769a made the keys under "released", from "loaded".
 PINNED = json.loads((Path(__file__).parents[1] / "pool/keys.json").read_text())
@@ -36,15 +36,13 @@ def keys(folder, name=None, loaded=PINNED["loaded"], weights=None, **arguments):
     from vllm.config import KVTransferConfig
     from vllm.engine.arg_utils import EngineArgs
 
-    from hpu_attn.vllm_plugin.connector.identity import key_spaces
-
     arguments |= {"skip_tokenizer_init": True, "dtype": "float32", "block_size": 16}
     config = EngineArgs(str(folder), **arguments).create_engine_config()
     transfer = pool("unused", weights=weights)["kv_transfer_config"]
     config.kv_transfer_config, model = KVTransferConfig(**transfer), config.model_config
     model.model = name or model.model
     with patch.object(type(model.hf_config), "to_json_string", return_value=json.dumps(loaded)):
-        return [space.keys_of_block("00")[0] for space in key_spaces(config, False)]
+        return [space.keys_of_block("00")[0] for space in spaces_of(config)]
 
 
 def test_the_keys_are_as_pinned_online_offline_and_for_a_copy(snapshot, tmp_path):

@@ -13,7 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from hpu_attn.engine.caches import Caches
 from hpu_attn.pool.address import parse_address
 from hpu_attn.vllm_plugin.connector.identity import model_name
-from hpu_attn.vllm_plugin.connector.messages import Orders, Receipt
+from hpu_attn.vllm_plugin.connector.messages import Loaded, Orders, Receipt
 from hpu_attn.vllm_plugin.connector.scheduler import SchedulerHalf
 from hpu_attn.vllm_plugin.connector.stats import Exporter, Totals
 from hpu_attn.vllm_plugin.connector.worker import WorkerHalf
@@ -42,6 +42,9 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
             half.close()
 
     # In the scheduler. `versions/pool.py` has the calls for which vLLM has no hook.
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Loaded]) -> None:
+        self.scheduler_half.start([metadata[rank] for rank in sorted(metadata)])
 
     def on_new_request(self, request: Any) -> None:
         self.scheduler_half.add(request)

@@ -1,10 +1,11 @@
-"""What the scheduler and the workers tell each other in a step."""
+"""What the scheduler and the workers tell each other, at start-up and in each step."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorWorkerMetadata,
 )
@@ -12,6 +13,18 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from hpu_attn.pool.block import Block
 from hpu_attn.pool.saves import Save
 from hpu_attn.pool.tally import Tally
+from hpu_attn.settings import Precision
+from hpu_attn.vllm_plugin.connector.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Loaded(KVConnectorHandshakeMetadata):
+    """The part of the key that only a worker knows, once it has started."""
+
+    checkpoint: Checkpoint | None  # from one rank of each host
+    foreign_code: frozenset[str]
+    precision: Precision
+    kv_scales: dict[str, tuple[float, float]]  # by layer, where start-up chose others than 1
 
 
 class LoadOrder(NamedTuple):

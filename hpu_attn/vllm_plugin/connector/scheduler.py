@@ -27,9 +27,10 @@ from hpu_attn.pool.lookup import Lookups, hit_tokens
 from hpu_attn.pool.saves import Save
 from hpu_attn.pool.store import StoreError
 from hpu_attn.pool.tally import Alarm, Tally
-from hpu_attn.vllm_plugin.connector.identity import key_spaces, model_name
-from hpu_attn.vllm_plugin.connector.messages import LoadOrder, Orders, Receipt
+from hpu_attn.vllm_plugin.connector.identity import key_spaces, model_name, space_of_tenant
+from hpu_attn.vllm_plugin.connector.messages import Loaded, LoadOrder, Orders, Receipt
 from hpu_attn.vllm_plugin.connector.sequence import PooledSequence
+from hpu_attn.vllm_plugin.translation.tenants import sole_tenant
 from hpu_attn.vllm_plugin.versions.pool import resumed_ids
 
 logger = logging.getLogger(__name__)
@@ -48,6 +49,10 @@ class _Load:
 
 
 class SchedulerHalf:
+    """It takes requests once `start` has been called."""
+
+    _lookups: Lookups
+
     def __init__(self, config: Any, address: Address, window: int | None) -> None:
         """`window` is the narrowest from which blocks are freed."""
         self._window, self._ranks = window, config.parallel_config.world_size
@@ -57,9 +62,9 @@ class SchedulerHalf:
         for notice in self._store.notices:
             level = logging.WARNING if self._saves_allowed else logging.INFO
             logger.log(level, "KV pool %s: %s.", address.name, notice)
-        spaces, name = key_spaces(config, address.layerwise), model_name(config)
-        self._space, self._size = spaces[0], spaces[0].block_size
-        self._lookups = Lookups(self._store, spaces, {x.name: label_of(x, name) for x in spaces})
+        self._config = config
+        self._layerwise = address.layerwise
+        self._size = config.cache_config.block_size
         self._shares_blocks = config.cache_config.enable_prefix_caching
         self._looked_ahead = max(config.scheduler_config.max_num_seqs, _KEPT_FRESH)
         self.is_in_caller = not (
@@ -80,12 +85,25 @@ class SchedulerHalf:
         self._ordered: OrderedDict[str, tuple[int, int]] = OrderedDict()  # by hash: step and stamp
         self.tally = Tally()
 
+    def start(self, ranks: list[Loaded]) -> None:
+        """Work out the keys, from what the workers have loaded."""
+        spaces = key_spaces(self._config, self._layerwise, ranks)
+        self._salted_space = spaces[0]
+        # A server with one API key gives its requests no salt, so it saves them in its own space.
+        if tenant := sole_tenant(self._config):
+            spaces.insert(0, space_of_tenant(spaces[0], tenant))
+        self._unsalted_space = spaces[0]
+        name = model_name(self._config)
+        labels = {space.name: label_of(space, name) for space in spaces}
+        self._lookups = Lookups(self._store, spaces, labels)
+
     @property
     def is_saving(self) -> bool:
         return self._reported_saves < self._saving_steps * self._ranks
 
     def add(self, request: Request) -> None:
-        sequence = self._sequences[request.request_id] = PooledSequence(request, self._space)
+        space = self._salted_space if request.cache_salt else self._unsalted_space
+        sequence = self._sequences[request.request_id] = PooledSequence(request, space)
         self._queue[sequence] = None
         if len(self._queue) <= self._looked_ahead:
             self._ask(sequence)
@@ -175,7 +193,8 @@ class SchedulerHalf:
         self._cancel(sequence)
 
     def close(self) -> None:
-        self._lookups.close()
+        if hasattr(self, "_lookups"):
+            self._lookups.close()
         self._store.close()
 
     def _ask(self, sequence: PooledSequence) -> None:

@@ -21,6 +21,10 @@ CONNECTOR, _MODULE = "PoolConnector", "hpu_attn.vllm_plugin.connector"
 _OPTIONS = ("url", "weights")
 _URL_IN_JSON = re.compile(r'("url"\s*:\s*)("(?:[^"\\]|\\.)*")')
 _URL_IN_REPR = re.compile(r"""('url': )(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
+# All from a Redis URL's scheme on, since a password that was not encoded may hold any character.
+_FROM_A_REDIS_URL = re.compile(r"(rediss?://).*", re.IGNORECASE | re.DOTALL)
+# pydantic quotes both ends of a value, and so perhaps a password without its URL's scheme.
+_QUOTED_INPUT = re.compile(r"input_value=.*?, (?=input_type=)", re.DOTALL)
 
 
 def transfer_config(url: str) -> dict[str, Any]:
@@ -72,6 +76,13 @@ def mask_url(record: logging.LogRecord) -> bool:
     if CONNECTOR in (message := record.getMessage()):
         record.msg, record.args = _URL_IN_REPR.sub(r"\1'***'", message), ()
     return True
+
+
+def without_credentials(message: str) -> str:
+    """For a message that quotes a flag which could not be parsed."""
+    if "transfer" in message:
+        message = _QUOTED_INPUT.sub("", message)
+    return _FROM_A_REDIS_URL.sub(r"\1*** (The rest is hidden: it may hold a password.)", message)
 
 
 def _checked(url: str) -> str:

@@ -14,11 +14,6 @@ from hpu_attn.vllm_plugin.versions import since
 _Outputs = dict[int, EngineCoreOutputs]  # by client
 
 
-def requested_revision(model_config: Any) -> str | None:
-    """As the user gave it. From 0.35, vLLM replaces a hub model's with the hub's own object."""
-    return getattr(model_config.revision, "initial", model_config.revision)
-
-
 def resumed_ids(output: SchedulerOutput) -> Collection[str]:
     """Of the requests that vLLM counts as known. From 0.35, one that resumes counts as new."""
     return () if since("0.35") else output.scheduled_cached_reqs.resumed_req_ids
