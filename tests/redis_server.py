@@ -1,11 +1,13 @@
 """A real Redis or Valkey server on the loopback address."""
 
+import select
 import shutil
 import signal
 import socket
 import subprocess
+import threading
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import redis
@@ -80,7 +82,7 @@ def redis_cluster(folder, count=3, tls=False, flags=""):
     with ExitStack() as stack:
         servers, buses = [], [free_port() for _ in range(count)]
         for i, bus in enumerate(buses):
-            (own := Path(folder, f"node{i}")).mkdir()
+            (own := Path(folder, f"node{i}")).mkdir(parents=True)
             joining = f"--cluster-enabled yes --cluster-port {bus} --cluster-announce-ip 127.0.0.1"
             joining += f" --tls-cluster yes --tls-ca-cert-file {own}/certificate.pem" * bool(tls)
             server = stack.enter_context(RedisServer(own, tls=tls, flags=f"{joining} {flags}"))
@@ -102,3 +104,39 @@ def eventually(condition, patience=60):
     while not condition():
         assert time.monotonic() < deadline, "The condition never came true."
         time.sleep(0.05)
+
+
+class Endpoint:
+    """`with Endpoint(server) as endpoint`: one address for whichever server is `endpoint.server`.
+
+    As with a name in the DNS or a load balancer, open connections stay where they are.
+    """
+
+    def __init__(self, server):
+        self.server = server
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"redis://127.0.0.1:{self._listener.getsockname()[1]}"
+
+    def __enter__(self):
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                threading.Thread(target=self._relay, args=[client], daemon=True).start()
+
+    def _relay(self, client):
+        address = "127.0.0.1", self.server.port
+        with client, suppress(OSError), socket.create_connection(address) as server:
+            other_end = {client: server, server: client}
+            while True:
+                for source in select.select([client, server], [], [])[0]:
+                    if not (data := source.recv(2**16)):
+                        return
+                    other_end[source].sendall(data)

@@ -36,12 +36,12 @@ def _seconds(text: str) -> float:
 
 
 _SIZE = Syntax(_size, "a size such as 500MB or 20GiB")
-_COMMON = {
+_OPTIONS = {
     "timeout": Syntax(_seconds, "seconds, above 0 and up to 3600"),
     "layerwise": BOOLEAN,
     "max_pending": _SIZE,
+    "max_size": _SIZE,
 }
-_FOLDER = _COMMON | {"max_size": _SIZE}
 _CLIENT = ("db", "username", "password")
 _TLS = ("ca_certs", "ca_path", "certfile", "keyfile", "password", "cert_reqs", "check_hostname")
 
@@ -54,7 +54,7 @@ class Address:
     secrets: tuple[str, ...] = field(default=(), repr=False)
     timeout: float = 5.0
     layerwise: bool = False
-    max_size: int = 16 * 2**30
+    max_size: int | None = None  # None leaves it to the kind of store
     max_pending: int = 4 * 2**30
 
 
@@ -100,7 +100,7 @@ def _folder(parts: SplitResult) -> Address:
     if "%00" in parts.path:
         raise InputError("The KV pool's file URL holds %00, which no folder's name can.")
     folder = Path(unquote(parts.path, errors="surrogateescape"))  # as Python names any file
-    return Address(str(folder), folder, **_options(parts, _FOLDER))
+    return Address(str(folder), folder, **_options(parts, _OPTIONS))
 
 
 def _redis(parts: SplitResult, port: int) -> Address:
@@ -115,9 +115,9 @@ def _redis(parts: SplitResult, port: int) -> Address:
     if database and dict(parse_qsl(parts.query)).get("db", database) != database:
         raise InputError("The KV pool's URL gives db twice, once as its path. Keep one.")
     tls = tuple(f"ssl_{name}" for name in _TLS if parts.scheme == "rediss")
-    options = _options(parts, _COMMON, _CLIENT + tls)
+    options = _options(parts, _OPTIONS, _CLIENT + tls)
     pairs = parts.query.split("&")
-    query = "&".join(pair for pair in pairs if unquote_plus(pair.split("=")[0]) not in _COMMON)
+    query = "&".join(pair for pair in pairs if unquote_plus(pair.split("=")[0]) not in _OPTIONS)
     secrets = [value for name, value in parse_qsl(parts.query) if name.endswith("password")]
     # redis://word@host names a user, but is often meant as a password.
     secrets.append(unquote(parts.password or parts.username or ""))

@@ -4,19 +4,31 @@ import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
+from functools import partial
 from importlib.util import find_spec
 from typing import TypeVar
 
 from hpu_attn.errors import InputError
 from hpu_attn.pool.address import Address
 from hpu_attn.pool.directory import DirectoryStore
-from hpu_attn.pool.store import Backend, Data, Stamps, StoreDownError, StoreError, Usage
+from hpu_attn.pool.store import (
+    DEFAULT_CAP,
+    Backend,
+    Data,
+    Stamps,
+    StoreDownError,
+    StoreError,
+    Usage,
+)
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 _SECONDS_BETWEEN_PROBES = 0.25
 _SECONDS_FOR_A_HUNG_CALL = 30
 _ROUND_TRIPS_TO_OPEN = 4  # Each may take the timeout.
+# The timeout is for one call, so a long request's keys go in several.
+_KEYS_PER_LOOKUP = 2**17
+_KEYS_PER_PROMOTION = 2**14
 
 
 def connect(address: Address) -> "Connection":
@@ -33,7 +45,7 @@ def connect(address: Address) -> "Connection":
 
 def _store_at(address: Address) -> Backend:
     if address.folder:
-        return DirectoryStore(address.folder, address.max_size)
+        return DirectoryStore(address.folder, address.max_size or DEFAULT_CAP)
     if not find_spec("redis"):
         raise InputError(f"The KV pool {address.name} needs redis-py. Install hpu-attn[redis].")
     from hpu_attn.pool.redis_store import RedisStore
@@ -56,7 +68,11 @@ class Connection:
         self._closed, self._lock = threading.Event(), threading.Lock()
 
     def holds(self, groups: Sequence[Sequence[str]]) -> list[bool]:
-        return self._call("reads", lambda: self.backend.holds(groups))
+        step = max(_KEYS_PER_LOOKUP // max(map(len, groups), default=1), 1)
+        found = []
+        for start in range(0, len(groups), step):
+            found += self._call("reads", partial(self.backend.holds, groups[start : start + step]))
+        return found
 
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
         return self._call("reads", lambda: self.backend.get(keys))
@@ -65,7 +81,12 @@ class Connection:
         return self._call("writes", lambda: self.backend.put(entries, stamps))
 
     def promote(self, stamps: Stamps) -> int:
-        return self._call("writes", lambda: self.backend.promote(stamps))
+        # The highest go first, so that a block stays above those that follow it if a call fails.
+        keys = sorted(stamps, key=stamps.__getitem__, reverse=True)
+        for start in range(0, max(len(keys), 1), _KEYS_PER_PROMOTION):
+            part = {key: stamps[key] for key in keys[start : start + _KEYS_PER_PROMOTION]}
+            highest = self._call("writes", partial(self.backend.promote, part))
+        return highest
 
     def label(self, labels: Mapping[str, bytes]) -> None:
         self._call("writes", lambda: self.backend.label(labels))

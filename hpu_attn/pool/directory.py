@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from hpu_attn.pool.folder_access import Access
 from hpu_attn.pool.folder_index import SHARDS, Index, locked_index, tallied_bytes
 from hpu_attn.pool.header import key_in
 from hpu_attn.pool.stamps import now
@@ -19,6 +20,7 @@ from hpu_attn.pool.store import Data, Listed, Stamps, StoreError, Usage
 # Nothing else in the folder is counted or removed.
 _OWN_FILE = re.compile(r"(?P<name>[0-9a-f]{64})\.kv(?P<unfinished>\.[0-9a-f]{32})?")
 _UNFINISHED = "hpu_attn.unfinished"  # a subfolder
+_BESIDE_THE_SHARDS = re.compile(r"hpu_attn\.(index|tally|unfinished|[0-9a-f]{32}\.json)")
 _ABANDONED_AFTER = 3600  # seconds
 _EVICT_TO = 0.9  # of the cap, so that the next writes find room
 # These keep a write's cost from growing with the folder.
@@ -45,6 +47,7 @@ class DirectoryStore:
 
     def open(self) -> list[str]:
         self.ping()
+        self._apply_access()
         try:
             with tempfile.TemporaryFile(dir=self._folder) as file:
                 fcntl.flock(file, fcntl.LOCK_EX)
@@ -56,7 +59,7 @@ class DirectoryStore:
     def ping(self) -> None:
         if self._folder.exists() and not self._folder.is_dir():
             raise StoreError("It is not a folder")
-        self._folder.mkdir(0o700, parents=True, exist_ok=True)  # Entries reveal their prompts.
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
 
     @_as_store_error()
     def holds(self, groups: Sequence[Sequence[str]]) -> list[bool]:
@@ -72,6 +75,7 @@ class DirectoryStore:
             raise StoreError(f"An entry of {largest} bytes is above max_size")
         self.ping()  # Removing the folder is one way to empty the pool.
         contents = {f"{_name_of(key).hex()}.kv": data for key, data in entries.items()}
+        access = Access.of(self._folder)
         with self._written(contents) as files, locked_index(self._folder) as index:
             self._sweep(index)
             # Until the sweep ends only some entries are known, and they must not bear all the loss.
@@ -82,7 +86,7 @@ class DirectoryStore:
                     file.unlink()
                     continue
                 path = self.path_of(key)
-                path.parent.mkdir(exist_ok=True)
+                access.make_folder(path.parent)
                 file.replace(path)
                 os.utime(path, ns=(stamps[key] * 1000,) * 2)  # A lost index is built from dates.
                 index.add(_name_of(key), stamps[key], len(data))
@@ -142,6 +146,19 @@ class DirectoryStore:
         for space in spaces:
             self._label_path(space).unlink(missing_ok=True)
 
+    @_as_store_error()
+    def _apply_access(self) -> None:
+        """Earlier releases left modes to the umask. Their entries are closed off by subfolder."""
+        access = Access.of(self._folder)
+        for path in self._folder.glob("hpu_attn.*"):
+            if _BESIDE_THE_SHARDS.fullmatch(path.name):
+                access.apply(path)
+        for shard in self._folder.glob("[0-9a-f][0-9a-f]"):
+            with suppress(OSError), os.scandir(shard) as files:
+                # A subfolder such as "db" may be someone else's.
+                if any(_OWN_FILE.fullmatch(file.name) for file in files):
+                    access.apply(shard)
+
     def _path(self, name: bytes) -> str:
         return f"{self._folder}/{name[0]:02x}/{name.hex()}.kv"
 
@@ -163,13 +180,15 @@ class DirectoryStore:
     def _written(self, contents: Mapping[str, Data]) -> Iterator[list[Path]]:
         """Whole files, for the caller to rename. Those that it leaves are removed."""
         folder = self._folder / _UNFINISHED
-        folder.mkdir(exist_ok=True)
+        access = Access.of(self._folder)
+        access.make_folder(folder)
         self._files(folder, tidies=True)
         files = [folder / f"{name}.{uuid.uuid4().hex}" for name in contents]
         try:
             for file, data in zip(files, contents.values(), strict=True):
                 # No fsync: what a power cut tears fails its checksum, and is computed again.
-                file.write_bytes(data)
+                with open(file, "wb", opener=access.open) as stream:
+                    stream.write(data)
             yield files
         except OSError:
             for file in files:

@@ -9,13 +9,17 @@ import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import cache, partial
 from pathlib import Path
 
+from hpu_attn.pool.folder_access import Access
 from hpu_attn.pool.store import StoreError
 
 SHARDS = 256  # subfolders, by the first byte of an entry's name
 _INDEX, _TALLY = "hpu_attn.index", "hpu_attn.tally"
 _FORMAT = 1
+_LARGEST = 2**53  # No count of bytes comes near it, and no stamp for two centuries.
+_NAME_BYTES = 32
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE entries (name BLOB PRIMARY KEY, stamp INTEGER, size INTEGER) WITHOUT ROWID;
@@ -43,10 +47,11 @@ def tallied_bytes(folder: Path) -> int:
 @contextmanager
 def locked_index(folder: Path) -> Iterator["Index"]:
     """One transaction. Writers take turns by the tally's lock, which no reader needs."""
-    tally = os.open(folder / _TALLY, os.O_RDWR | os.O_CREAT, 0o666)
+    access = Access.of(folder)
+    tally = access.open(folder / _TALLY, os.O_RDWR)
     try:
         fcntl.flock(tally, fcntl.LOCK_EX)
-        (folder / _INDEX).touch()  # SQLite would leave out the permission of a group to write.
+        os.close(access.open(folder / _INDEX, os.O_RDWR))  # SQLite would pick a mode of its own.
         with closing(sqlite3.connect(folder / _INDEX)) as database, database:
             index = Index(database, tally, tallied_bytes(folder))
             yield index
@@ -69,12 +74,13 @@ class Index:
     def __init__(self, database: sqlite3.Connection, tally: int, tallied: int) -> None:
         self._database, self._tally = database, tally
         database.execute("PRAGMA synchronous = OFF")  # What a power cut damages is built again.
-        if not (found := self._one("PRAGMA user_version")):
-            database.executescript(_SCHEMA)
-        elif found != _FORMAT:
-            raise StoreError(f"Its index has format {found}, and this release reads only {_FORMAT}")
-        state = database.execute("SELECT * FROM state").fetchone()
-        left, self.shard, self.unswept, self.floor, indexed = state
+        database.text_factory = partial(str, errors="replace")
+        _check_or_create(database)
+        states = database.execute("SELECT * FROM state").fetchall()
+        _require(len(states) == 1, "its state is not one row")
+        left, *numbers = states[0]
+        self.shard, self.unswept, self.floor, indexed = map(_number, numbers)
+        _require(self.shard < SHARDS and self.unswept <= SHARDS, "it names a shard that is none")
         if left != self._tally_as_it_is():
             self.unswept = SHARDS
         self.used = tallied or indexed
@@ -84,7 +90,7 @@ class Index:
         os.pwrite(self._tally, b"%020d" % (self.used + size), 0)
 
     def add(self, name: bytes, stamp: int, size: int) -> None:
-        self.used += size - (self._one("SELECT max(size) FROM entries WHERE name = ?", name) or 0)
+        self.used += size - self._one("SELECT max(size) FROM entries WHERE name = ?", name)
         self.adopt([(name, stamp, size)])
 
     def adopt(self, entries: Iterable[tuple[bytes, int, int]]) -> None:
@@ -106,10 +112,14 @@ class Index:
     def lowest(self) -> tuple[bytes, int, int] | None:
         """The name, stamp and size of the entry to evict next."""
         query = "SELECT name, stamp, size FROM entries ORDER BY stamp LIMIT 1"
-        return self._database.execute(query).fetchone()
+        if not (row := self._database.execute(query).fetchone()):
+            return None
+        name, stamp, size = row
+        _require(isinstance(name, bytes) and len(name) == _NAME_BYTES, "an entry has no name")
+        return name, _number(stamp), _number(size)
 
     def highest_stamp(self) -> int:
-        return max(self._one("SELECT max(stamp) FROM entries") or 0, self.floor)
+        return max(self._one("SELECT max(stamp) FROM entries"), self.floor)
 
     def sweep(self, files: Mapping[bytes, tuple[int, int]]) -> None:
         """`files` gives the date and size of all that is in the shard `self.shard`."""
@@ -135,4 +145,40 @@ class Index:
         return f"{os.pread(self._tally, 20, 0)!r} {os.fstat(self._tally).st_mtime_ns}"
 
     def _one(self, query: str, *values: object) -> int:
-        return self._database.execute(query, values).fetchone()[0]
+        """The query's one number, or 0 for NULL."""
+        [value] = self._database.execute(query, values).fetchone()
+        return 0 if value is None else _number(value)
+
+
+def _check_or_create(database: sqlite3.Connection) -> None:
+    [found] = database.execute("PRAGMA user_version").fetchone()
+    if found not in (0, _FORMAT):
+        raise StoreError(f"Its index has format {found}, and this release reads only {_FORMAT}")
+    if not (definitions := _definitions(database)) and not found:
+        database.executescript(_SCHEMA)
+    else:
+        _require(definitions == _expected_definitions(), "its tables are not the expected ones")
+
+
+def _definitions(database: sqlite3.Connection) -> set[str]:
+    query = "SELECT sql FROM sqlite_master WHERE name NOT LIKE 'sqlite%'"
+    return {sql for [sql] in database.execute(query)}
+
+
+@cache
+def _expected_definitions() -> set[str]:
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.executescript(_SCHEMA)
+        return _definitions(database)
+
+
+def _number(value: object) -> int:
+    """SQLite keeps a value of any type in any column."""
+    if not isinstance(value, int) or not 0 <= value < _LARGEST:
+        raise sqlite3.DatabaseError(f"it has {value!r:.40} in place of a number")
+    return value
+
+
+def _require(holds: bool, damage: str) -> None:
+    if not holds:
+        raise sqlite3.DatabaseError(damage)

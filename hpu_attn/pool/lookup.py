@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from itertools import islice
 
 from hpu_attn.pool.batcher import Batcher
 from hpu_attn.pool.keys import KeySpace
@@ -20,9 +19,11 @@ _SECONDS_BETWEEN_LABELS = 60  # Someone may have emptied the store.
 
 
 def held_blocks(store: Store, spaces: Sequence[KeySpace], hashes: Sequence[str]) -> Held:
-    """A block is held if every stage, head rank and layer has it. One call to the store."""
-    found = iter(store.holds([space.keys_of_block(hash) for hash in hashes for space in spaces]))
-    rows = ([*islice(found, len(spaces))] for _ in hashes)
+    """A block is held if every stage, head rank and layer has it. One question to the store."""
+    # By space, since one mostly has all the hits, and a cluster is asked for those most cheaply
+    # when they come together.
+    found = store.holds([space.keys_of_block(hash) for space in spaces for hash in hashes])
+    rows = (found[number :: len(hashes)] for number in range(len(hashes)))
     return [spaces[row.index(True)] if any(row) else None for row in rows]
 
 

@@ -1,4 +1,4 @@
-"""A store in Redis or Valkey, on one server or a cluster. Its cap is the servers' maxmemory."""
+"""A store in Redis or Valkey, on one server or a cluster."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
@@ -11,7 +11,17 @@ from hpu_attn.pool.address import Address
 from hpu_attn.pool.keys import space_in
 from hpu_attn.pool.redis_client import PROBE, RedisClient
 from hpu_attn.pool.redis_eviction import ORDER, Eviction, stamping
-from hpu_attn.pool.store import Data, Listed, Stamps, StoreDownError, StoreError, Usage
+from hpu_attn.pool.redis_lookup import held_groups
+from hpu_attn.pool.redis_memory import cap_of, usage_of
+from hpu_attn.pool.store import (
+    Data,
+    Listed,
+    Stamps,
+    StoreDownError,
+    StoreError,
+    StoreFullError,
+    Usage,
+)
 
 _LABELS = "hpu_attn:labels"
 _NO_SET, _HASH = f"{PROBE}:set", f"{PROBE}:hash"
@@ -34,7 +44,9 @@ _OF_A_SERVER = {"INFO": (), "SCAN": (0,)}  # also to evict. A cluster takes none
 class RedisStore:
     def __init__(self, address: Address) -> None:
         self._client = RedisClient(address)
+        self._max_size = address.max_size
         self._eviction: Eviction | None = None
+        self._knows_memory = False  # whether INFO is allowed
         self._saves_refused = ""
 
     def open(self) -> list[str]:
@@ -49,26 +61,24 @@ class RedisStore:
         for name in errors.keys() & _TO_LOAD:
             raise StoreError(lacking(*_TO_LOAD) or self._client.describe(errors[name]))
         self._saves_refused, unordered = lacking(*_TO_SAVE), lacking(*_TO_EVICT, *_OF_A_SERVER)
-        self._eviction = None if unordered else Eviction(self._client)
+        self._eviction = None if unordered else Eviction(self._client, self._max_size)
+        self._knows_memory = "INFO" not in missing
         if self._saves_refused:
             return [f"{self._saves_refused}, so nothing is saved"]
         refusal = "MSET" in errors and self._client.describe(errors["MSET"])
         notices = [
             (refusal, "{}. Loads work, and saves will when the server takes writes again"),
-            (unordered, "{}, so it evicts by its own order, which breaks prefixes"),
+            (unordered, "{}, so only its own maxmemory evicts, which breaks prefixes"),
             (lacking(*_TO_LABEL), "{}, so `hpu-attn pool` cannot name this model"),
         ]
         return [text.format(cause) for cause, text in notices if cause]
 
     def ping(self) -> None:
-        self._client.run([("TOUCH", PROBE)])  # After a failed snapshot, a server refuses PING.
+        self._client.reconnect()
+        self._client.touch_every_server()
 
     def holds(self, groups: Sequence[Sequence[str]]) -> list[bool]:
-        # TOUCH counts as EXISTS does, and keeps the keys recent in the server's own order.
-        commands = [self._client.over("TOUCH", [(key,) for key in group]) for group in groups]
-        counts = iter(self._client.run([command for own in commands for command in own]))
-        found = [sum(islice(counts, len(own))) for own in commands]
-        return [count == len(group) for count, group in zip(found, groups, strict=True)]
+        return held_groups(self._client, groups)
 
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
         replies = self._client.run(self._client.over("MGET", [(key,) for key in keys]))
@@ -78,13 +88,13 @@ class RedisStore:
         if self._saves_refused:
             raise StoreError(self._saves_refused)
         sizes = {key: len(data) for key, data in entries.items()}
-        keys, evicted = self._eviction.make_room(sizes, stamps) if self._eviction else (sizes, 0)
+        keys, evicted = self._make_room(sizes, stamps)
         try:
             self._client.run(self._client.over("MSET", [(x, memoryview(entries[x])) for x in keys]))
         except StoreDownError as error:
             if "timeout" in str(error).lower():
                 raise
-            self.ping()
+            self._client.touch_every_server()
             raise StoreError(
                 f"The server answers, but broke off a write of entries of {max(sizes.values())} "
                 "bytes. Raise its proto-max-bulk-len and client-query-buffer-limit, or add "
@@ -102,8 +112,7 @@ class RedisStore:
         self._client.run([("HSET", _LABELS, *pair) for pair in labels.items()])
 
     def usage(self) -> Usage:
-        infos = self._client.infos()
-        return Usage(*(sum(x.get(name, 0) for x in infos) for name in ("used_memory", "maxmemory")))
+        return usage_of(self._client.infos(), self._max_size)
 
     def close(self) -> None:
         self._client.redis.close()
@@ -129,6 +138,16 @@ class RedisStore:
 
     def unlabel(self, spaces: Sequence[str]) -> None:
         self._client.run([("HDEL", _LABELS, space) for space in spaces])
+
+    def _make_room(self, sizes: dict[str, int], stamps: Stamps) -> tuple[list[str], int]:
+        if self._eviction:
+            return self._eviction.make_room(sizes, stamps)
+        if self._knows_memory:
+            infos = self._client.infos()
+            cap = cap_of(infos, self._max_size)
+            if cap and usage_of(infos, cap).size_bytes + sum(sizes.values()) > cap:
+                raise StoreFullError(f"It holds its {cap} bytes of max_size, and cannot evict")
+        return [*sizes], 0
 
     def _try_commands(self) -> dict[str, Exception]:
         tried = _TO_LOAD | _TO_SAVE | _TO_LABEL | _TO_EVICT

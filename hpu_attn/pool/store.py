@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+DEFAULT_CAP = 16 * 2**30  # bytes, for a store that is given none
+
 Data = bytes | bytearray
 Stamps = Mapping[str, int]  # by key. The entry with the lowest is evicted first; see `stamps.py`.
 
@@ -11,13 +13,17 @@ class StoreError(OSError):
     """The store refused a call, as a full one refuses a write. Other calls may still work."""
 
 
+class StoreFullError(StoreError):
+    """The store is at its own limit, and takes no write until something is removed."""
+
+
 class StoreDownError(StoreError):
     """The store does not answer."""
 
 
 class Usage(NamedTuple):
     size_bytes: int
-    capacity_bytes: int  # 0 if there is no cap
+    capacity_bytes: int
 
 
 class Listed(NamedTuple):
@@ -32,7 +38,7 @@ class Store(Protocol):
     """What an engine uses: bytes under text keys. A key may be evicted at any time."""
 
     def holds(self, groups: Sequence[Sequence[str]]) -> list[bool]:
-        """For each group, whether all of its keys are there. It is one round trip."""
+        """For each group, whether all of its keys are there."""
 
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
         """None stands for a key that is not there."""

@@ -58,7 +58,7 @@ def test_the_url_may_come_from_the_environment(monkeypatch):
         ("redis://me:12#hunter2@localhost", "Percent-encode"),
         ("redis://:[hunter2@localhost", "Percent-encode"),
         ("redis://localhost?password=a&hunter2", "an option"),
-        ("redis://:hunter2@localhost?max_size=1GB", "'max_size', which redis:// does not take"),
+        ("redis://:hunter2@localhost?max_rate=1GB", "'max_rate', which redis:// does not take"),
         ("redis://localhost?ssl_ca_certs=a", "redis:// does not take"),
         ("file://pool/folder", "three slashes"),
         ("file:///pool?max_size=lots", "max_size='lots' is not understood"),

@@ -4,7 +4,7 @@ import os
 import random
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import closing, contextmanager, suppress
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
@@ -25,11 +25,21 @@ def size_of(folder):
     return sum(file.stat().st_size for file in entry_files(folder))
 
 
-def with_room(servers, entries):
+@contextmanager
+def servers_of(folder, nodes):
+    if nodes == 1:
+        with RedisServer(folder) as server:
+            yield [server]
+    else:
+        with redis_cluster(folder, nodes) as servers:
+            yield servers
+
+
+def with_room(servers, entries, policy="allkeys-lru"):
     for client in (server.client() for server in servers):
         room = entries * 2**16 // len(servers)
         client.config_set("maxmemory", int((client.info()["used_memory"] + room) / 0.9))
-        client.config_set("maxmemory-policy", "allkeys-lru")
+        client.config_set("maxmemory-policy", policy)
 
 
 def conversations(count, seed=0):
@@ -74,12 +84,8 @@ def test_a_clock_passes_the_highest_stamp_in_the_store():
 
 @pytest.mark.parametrize("nodes", [1, 3])
 def test_redis_keeps_prefixes_whole(tmp_path, nodes):
-    with ExitStack() as stack:
-        if nodes == 1:
-            servers = [stack.enter_context(RedisServer(tmp_path))]
-        else:
-            servers = stack.enter_context(redis_cluster(tmp_path, nodes))
-        client = Client(stack.enter_context(opened(servers[0].url)), LARGE)
+    with servers_of(tmp_path, nodes) as servers, opened(servers[0].url) as store:
+        client = Client(store, LARGE)
         with_room(servers, 84)
         long, prompts = range(100), conversations(30)
         client.request(long)
@@ -107,13 +113,72 @@ def test_redis_adopts_what_the_release_wrote_and_evicts_nothing_foreign(tmp_path
         assert redis.info()["evicted_keys"] == 0
 
 
-def test_a_server_that_is_full_of_foreign_keys_makes_the_room_itself(tmp_path):
+@pytest.mark.parametrize("their_db", [0, 1])
+def test_a_server_that_is_full_of_foreign_keys_makes_the_room_itself(tmp_path, their_db):
     with RedisServer(tmp_path) as server, opened(server.url) as store:
-        with_room([server], 60)
-        server.client().mset({f"foreign-{i}": bytes(LARGE) for i in range(60)})
+        with_room([server], 300)
+        server.client().config_set("maxmemory-policy", "volatile-random")  # So only theirs go.
+        theirs = server.client()
+        theirs.select(their_db)
+        for i in range(340):
+            theirs.set(f"foreign-{i}", bytes(LARGE), ex=3600)
         client = Client(store, LARGE)
-        client.request(range(8))
-        assert client.evicted == 0
+        client.request(range(80))
+        assert (client.hits(range(80)), client.evicted) == (80, 0)
+        assert theirs.info()["evicted_keys"] > 50
+
+
+@pytest.mark.parametrize("nodes", [1, 3])
+def test_we_evict_when_maxmemory_is_lowered_and_the_server_cannot(tmp_path, nodes):
+    with servers_of(tmp_path, nodes) as servers, opened(servers[0].url) as store:
+        client = Client(store, LARGE)
+        with_room(servers, 40, "volatile-lru")
+        limits = [server.client().config_get("maxmemory")["maxmemory"] for server in servers]
+        for server in servers:
+            server.client().config_set("maxmemory", 0)
+        client.request(range(200))
+        for server, limit in zip(servers, limits, strict=True):
+            server.client().config_set("maxmemory", limit)
+        client.request(range(500, 508))
+        assert client.hits(range(500, 508)) == 8
+        kept, hitting = client.kept_and_hitting([range(200)])
+        assert kept == hitting < 40
+
+
+@pytest.mark.parametrize("foreign", [0, 200])
+def test_redis_without_maxmemory_has_a_default_cap_on_our_entries_alone(tmp_path, foreign):
+    with RedisServer(tmp_path) as server, opened(server.url) as store:
+        redis, client = server.client(), Client(store, LARGE)
+        host = redis.info()["total_system_memory"]
+        assert store.usage().capacity_bytes == min(16 * 2**30, host // 2)
+        for i in range(foreign):
+            redis.set(f"foreign-{i}", bytes(LARGE))
+        with patch("hpu_attn.pool.redis_memory.DEFAULT_CAP", 100 * LARGE):
+            client.request(range(300))
+        kept, hitting = client.kept_and_hitting([range(300)])
+        assert 40 < kept == hitting <= 100
+        assert len(redis.keys("foreign-*")) == foreign
+
+
+def test_max_size_holds_below_maxmemory(tmp_path):
+    with (
+        RedisServer(tmp_path, flags="--maxmemory 1gb") as server,
+        opened(f"{server.url}?max_size={100 * LARGE}") as store,
+    ):
+        client = Client(store, LARGE)
+        client.request(range(300))
+        assert 40 < client.hits(range(300)) <= 100
+        assert store.usage().capacity_bytes == 100 * LARGE
+
+
+def test_a_server_that_cannot_keep_the_order_takes_no_saves_past_the_cap(tmp_path):
+    with RedisServer(tmp_path) as server:
+        server.client().execute_command("ACL", "SETUSER", "default", "-zmscore")
+        with opened(f"{server.url}?max_size={100 * LARGE}") as store:
+            client = Client(store, LARGE)
+            with pytest.raises(StoreError, match="max_size, and cannot evict"):
+                client.request(range(300))
+            assert 40 < client.hits(range(300)) <= 100
 
 
 def test_a_folder_of_the_release_is_adopted_whole_and_shared_with_it(tmp_path):
@@ -187,6 +252,41 @@ def test_a_lost_index_or_tally_is_built_again_in_the_same_order(tmp_path, name, 
             store.promote({})
     client.request(range(50, 56))
     assert (client.hits(range(16)), size_of(tmp_path)) == (12, 1800)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "DROP TABLE entries",
+        "DROP TABLE state",
+        "DROP TRIGGER gone",
+        "ALTER TABLE entries RENAME COLUMN stamp TO other",
+        "DROP TABLE state; PRAGMA user_version = 0",
+        "DROP TABLE entries; DROP TABLE state",
+        "DELETE FROM state",
+        "UPDATE state SET floor = 'text'",
+        "UPDATE state SET floor = 9e18",
+        "UPDATE state SET shard = 300, unswept = 1",
+        "UPDATE state SET bytes = NULL",
+        "UPDATE state SET tally = CAST(x'ff' AS TEXT)",
+        "UPDATE entries SET stamp = 'text'",
+        "UPDATE entries SET stamp = NULL",
+        "UPDATE entries SET size = x'00'",
+        "UPDATE entries SET name = hex(name)",
+    ],
+)
+def test_an_index_with_wrong_tables_or_values_is_built_again(tmp_path, damage):
+    store = DirectoryStore(tmp_path, 1000)
+    put(store, {f"old-{i}": bytes(100) for i in range(10)})
+    with closing(sqlite3.connect(tmp_path / "hpu_attn.index")) as database:
+        database.executescript(damage)
+    with suppress(StoreError):  # One write may be lost.
+        put(store, {"first": bytes(100)})
+    for i in range(12):
+        store.promote({})
+        put(store, {f"new-{i}": bytes(100)})
+        assert store.usage().size_bytes == size_of(tmp_path) <= 1000
+    assert store.holds([["new-11"], ["old-0"]]) == [True, False]
 
 
 def test_a_writer_that_dies_before_the_index_knows_its_files_leaks_nothing(tmp_path):

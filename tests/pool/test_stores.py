@@ -3,13 +3,17 @@ import fcntl
 import os
 import re
 import traceback
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import redis
+from redis.crc import key_slot
 
 from hpu_attn.errors import InputError
 from hpu_attn.pool.address import parse_address
@@ -178,9 +182,55 @@ def test_a_cluster_spreads_a_prefix_and_follows_a_slot_that_moves(cluster):
         nodes[0].execute_command("CLUSTER", "SETSLOT", slot, "MIGRATING", new)
         nodes[0].migrate("127.0.0.1", cluster[1].port, [key], 0, 60_000)
         assert store.get([*entries]) == [*entries.values()]
+        neighbour = f"{{{key.decode()}}}"  # of the same slot, half of which has now moved
+        assert store.holds([[key.decode()], [neighbour]]) == [True, False]
         for node in (nodes[1], nodes[0], nodes[2]):
             node.execute_command("CLUSTER", "SETSLOT", slot, "NODE", new)
         assert store.holds([[*entries], ["moving-none"]]) == [True, False]
+
+
+def test_a_cluster_opens_with_db_0_and_names_any_other(cluster):
+    for url in (f"{cluster[0].url}/0", f"{cluster[0].url}?db=0"):
+        with opened(url) as store:
+            put(store, {"a": b"1", "b": b"2"})
+            assert store.get(["a", "b"]) == [b"1", b"2"]
+    assert "A cluster has only db 0, not 1" in refusal(f"{cluster[0].url}/1")
+
+
+def test_a_cluster_answers_for_a_long_prompt_of_a_large_model_in_few_commands(cluster):
+    space = KeySpace("model", "float32", "float32", 128, 8, 8, (80,), True)
+    earlier = replace(space, model="as an earlier release named it")
+    hashes = [f"{i:064x}" for i in range(512)]
+    nodes = [server.client() for server in cluster]
+    stored = [key for hash in hashes[:400] for key in space.keys_of_block(hash)]
+    holes = {7: 0, 90: 333, 399: 639}  # a block, and the one key that it lacks
+    for block, number in sorted(holes.items(), reverse=True):
+        del stored[640 * block + number]
+    by_slot = defaultdict(dict)
+    for key in stored:
+        by_slot[key_slot(key.encode())][key] = b""
+    with redis.RedisCluster("127.0.0.1", cluster[0].port, protocol=2).pipeline() as pipeline:
+        for entries in by_slot.values():
+            pipeline.execute_command("MSET", *chain.from_iterable(entries.items()))
+        pipeline.execute()
+    with opened(f"{cluster[0].url}?timeout=120") as store:
+        for node in nodes:
+            node.config_resetstat()
+        held = held_blocks(store, [space, earlier], hashes)
+        commands = sum(node.info("commandstats")["cmdstat_touch"]["calls"] for node in nodes)
+    for node in nodes:
+        node.flushall()
+    assert held == [space if i < 400 and i not in holes else None for i in range(512)]
+    assert commands < 2 * 512 * 640 / 10
+
+
+def test_many_promotions_go_in_several_calls(tmp_path):
+    stamps = {f"key-{i}": 1 + i for i in range(40_000)}
+    with RedisServer(tmp_path) as server, opened(server.url) as store:
+        server.client().config_resetstat()
+        assert store.promote(stamps) == 40_000
+        assert server.client().zcard("hpu_attn:order:1") == 40_000
+        assert server.client().info("commandstats")["cmdstat_zadd"]["calls"] == 3
 
 
 def documented_acl():

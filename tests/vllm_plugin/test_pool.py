@@ -44,7 +44,7 @@ def test_a_second_engine_skips_the_prefill(engine, tiny_model, url):
             "entry_errors": 0,
             "evictions": 0,
             "size_bytes": ANY if "redis" in url else saved,
-            "capacity_bytes": 0 if "redis" in url else 16 * 2**30,
+            "capacity_bytes": ANY if "redis" in url else 16 * 2**30,
         }
 
 

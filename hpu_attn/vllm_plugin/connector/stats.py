@@ -27,7 +27,7 @@ _COUNTERS = {
 }
 _GAUGES = {
     "size_bytes": "Bytes in the KV pool's store, whoever wrote them.",
-    "capacity_bytes": "The cap of the KV pool's store, or 0 if it has none.",
+    "capacity_bytes": "The cap of the KV pool's store.",
 }
 
 
