@@ -18,6 +18,7 @@ from hpu_attn.graphs.attention_graphs import AttentionGraphs
 from hpu_attn.graphs.graph_set import GraphSet, WarmUpSummary
 from hpu_attn.kernels.arithmetic import arithmetic_for
 from hpu_attn.kernels.kernel import Kernel, Part, choose_kernel
+from hpu_attn.kernels.precision import precision_in_use
 from hpu_attn.kernels.scoring import Scoring
 from hpu_attn.kernels.softmax import Attended, joined
 from hpu_attn.plan import Plan, plan_of
@@ -80,8 +81,7 @@ class PagedAttention:
             logit_softcap=logit_softcap,
             sinks=sinks,
         )
-        arithmetic = arithmetic_for(self._device, self._settings.precision())
-        self._kernel = Kernel(self.kernel, layout, self.num_heads, self._scoring, arithmetic)
+        self._kernel = self._new_kernel(graphs=False)
         self._usual_dtype = torch.bfloat16 if layout.dtype == FP8 else layout.dtype
         self._planner = Planner(self._profile, self._settings.contiguous, None, self._kernel.costs)
         self._warmed: AttentionGraphs | None = None
@@ -193,13 +193,15 @@ class PagedAttention:
             return WarmUpSummary(0, 0, 0.0, 0)
         shapes = [*reversed(buckets.prompt), *reversed(buckets.decode)]
         most_tokens = max(shape.tokens for shape in shapes)
+        kernel = self._new_kernel(capture)
         graph_set = GraphSet(device, settings, capture)
-        warmed = AttentionGraphs(graph_set, self._kernel, most_tokens, return_lse)
+        warmed = AttentionGraphs(graph_set, kernel, most_tokens, return_lse)
         budget = int(device.memory.state().free * settings.graph_reserved_mem)
         summary = warmed.graphs.warm_up(
             warmed.graphs_for(shapes, caches, self._usual_dtype), budget
         )
-        self._planner = Planner(self._profile, settings.contiguous, buckets, self._kernel.costs)
+        self._kernel = kernel
+        self._planner = Planner(self._profile, settings.contiguous, buckets, kernel.costs)
         self._warmed, self._buckets = warmed, frozenset(shapes)
         return summary
 
@@ -207,6 +209,11 @@ class PagedAttention:
     def late_compilations(self) -> int:
         """How often something was compiled after `warm_up`."""
         return self._warmed.graphs.late_compilations if self._warmed else 0
+
+    def _new_kernel(self, graphs: bool) -> Kernel:
+        level = precision_in_use(self._device, self._settings.precision(), graphs)
+        arithmetic = arithmetic_for(self._device, level)
+        return Kernel(self.kernel, self.layout, self.num_heads, self._scoring, arithmetic)
 
     def _plan(self, tables: Tables) -> Plan:
         layout, window = self.layout, self._scoring.window

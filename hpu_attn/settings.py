@@ -25,8 +25,9 @@ _INT64_NOTICE = (
     f"{_INT64_FLAG} is off, so a Gaudi holds int64 tensors as int32. hpu_attn uses int64 only "
     "for slots and other indices, which fit as long as a cache has fewer than 2**31 slots."
 )
-# As in vllm-gaudi: the logits of these models are too large for bfloat16.
-_FP32_SOFTMAX_MODELS = ("qwen2", "qwen2_5_vl")
+# The biases of Qwen2's queries and keys make logits that are too large for bfloat16. The types of
+# the models that are built on it, such as qwen2_moe and qwen2_5_vl_text, begin with its name.
+_FP32_SOFTMAX_FAMILY = "qwen2"
 
 
 class Precision(IntEnum):
@@ -114,7 +115,7 @@ class Settings:
     contiguous: bool | None = _flag("VLLM_CONTIGUOUS_PA", SWITCH)
     fp32_softmax: bool | None = _flag("VLLM_FP32_SOFTMAX", SWITCH)
     exact_logits: bool = _flag("HPU_ATTN_EXACT_LOGITS", BOOLEAN, False)
-    fp8_by_channel: bool = _flag("VLLM_HPU_FORCE_CHANNEL_FP8", BOOLEAN, True)
+    fp8_by_channel: bool | None = _flag("VLLM_HPU_FORCE_CHANNEL_FP8", SWITCH)
     defrag: bool | None = _flag("VLLM_DEFRAG", SWITCH)
     defrag_threshold: int = _flag("VLLM_DEFRAG_THRESHOLD", COUNT, 32)
     skip_warmup: bool = _flag("VLLM_SKIP_WARMUP", BOOLEAN, False)
@@ -130,6 +131,7 @@ class Settings:
         "HPU_ATTN_CPU_BUILD", _one_of("baseline", "avx2", "avx512", "avx512_bf16", "amx", "auto")
     )
     record_steps: str | None = _flag("HPU_ATTN_RECORD_STEPS", TEXT)
+    unverified_model: bool = _flag("HPU_ATTN_ALLOW_UNVERIFIED_MODEL", BOOLEAN, False)
 
     @classmethod
     def from_env(cls, environ: Mapping[str, str] = os.environ) -> "Settings":
@@ -165,11 +167,12 @@ class Settings:
         return (graphs or graphs_by_default) if self.bucketing is None else self.bucketing
 
     def precision(self, model_type: str | None = None) -> Precision:
+        """The level that is asked for, which `precision_in_use` may have to raise."""
         if self.exact_logits:
             return Precision.EXACT
-        wide = (
-            model_type in _FP32_SOFTMAX_MODELS if self.fp32_softmax is None else self.fp32_softmax
-        )
+        wide = self.fp32_softmax
+        if wide is None:
+            wide = (model_type or "").startswith(_FP32_SOFTMAX_FAMILY)
         return Precision.FLOAT32 if wide else Precision.DEFAULT
 
     def notices(self, environ: Mapping[str, str] = os.environ) -> list[str]:

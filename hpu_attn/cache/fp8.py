@@ -19,6 +19,14 @@ def is_one(scale: float | Tensor) -> bool:
     return not isinstance(scale, Tensor) and scale == 1
 
 
+def count_saturated(
+    values: Tensor, scale: float | Tensor, maximum: float, counted: Tensor
+) -> Tensor:
+    """How many heads of [tokens, heads, size] `quantise` clamps, among the `counted` tokens."""
+    too_large = values.abs().amax(-1).float() > scale * maximum
+    return (too_large & counted[:, None]).int().sum(dtype=torch.int32)
+
+
 def quantise(values: Tensor, scale: float | Tensor, maximum: float) -> Tensor:
     """Clamp first: a cast turns what is too large into NaN or Inf, depending on the device."""
     return (values.float() / scale).clamp(-maximum, maximum).to(FP8)

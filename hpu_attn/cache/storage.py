@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpu_attn.cache.fp8 import fp8_max, quantise
+from hpu_attn.cache.fp8 import count_saturated, fp8_max, quantise
 from hpu_attn.cache.grouped import is_compiled, store_kv_block, store_kv_block_metadata
 from hpu_attn.cache.layout import FP8, CacheLayout, as_number, check_indices, check_tokens
 from hpu_attn.cache.moves import checked_run
@@ -24,6 +24,13 @@ _GROUPED_FROM = 2**19
 Scale = float | Tensor
 
 
+def with_finite_values(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """A value that is not finite becomes zeros, and its key NaN. Each is [..., size]."""
+    # Zero times a finite number is zero, and times anything else is NaN.
+    poison = (value * 0).sum(-1, keepdim=True)
+    return key + poison, value.masked_fill(poison != 0, 0)
+
+
 class KVCache:
     """K and V as [slots, kv_heads, head_size], with one private block at the end for padding.
 
@@ -33,7 +40,8 @@ class KVCache:
     into the rest of the key, which no kernel reads as a value.
 
     An FP8 cache stores `key / key_scale` and `value / value_scale`, saturated at the maximum that
-    `profile` gives (by default, the device's).
+    `profile` gives (by default, the device's). `saturated` counts, on the device, the keys and
+    values that were clamped: one for each token and KV head.
     """
 
     def __init__(
@@ -66,6 +74,7 @@ class KVCache:
         with torch.inference_mode(False):
             self.key = torch.zeros(shape, dtype=layout.dtype, device=layout.device)
             self._value = None if layout.kv_lora_rank else torch.zeros_like(self.key)
+            self.saturated = torch.zeros(1, dtype=torch.int32, device=layout.device)
 
     @property
     def value(self) -> Tensor:
@@ -128,10 +137,13 @@ class KVCache:
         """
         if rank := self.layout.kv_lora_rank:
             key, value = key[..., rank:], key[..., :rank]
-        # Zero times a finite number is zero, and times anything else is NaN.
-        poison = (value * 0).sum(-1, keepdim=True)
-        key, value = key + poison, value.masked_fill(poison != 0, 0)
+        key, value = with_finite_values(key, value)
         if self._fp8_max is not None:
+            real = slots < self.layout.num_slots
+            self.saturated.add_(
+                count_saturated(key, self.key_scale, self._fp8_max, real)
+                + count_saturated(value, self.value_scale, self._fp8_max, real)
+            )
             key = quantise(key, self.key_scale, self._fp8_max)
             value = quantise(value, self.value_scale, self._fp8_max)
         if rank:

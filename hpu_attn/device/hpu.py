@@ -39,7 +39,7 @@ class _Operators(Operators):
 
     def float32_product(self, left: Tensor, right: Tensor) -> Tensor:
         # The matrix engine writes the dtype of `out`. torch.compile may rewrite that as a bfloat16
-        # product and a cast, so `doctor` tries it.
+        # product and a cast, so `keeps_float32` tries it at start-up.
         result = left.new_empty((*left.shape[:-1], right.shape[-1]), dtype=torch.float32)
         return torch.matmul(left, right, out=result)
 

@@ -57,7 +57,7 @@ for _schema, _function in {
     "str seq_padding_type) -> (Tensor, Tensor, Tensor, Tensor)": _sdpa,
     f"cast_to_fp8_v2(Tensor input, Tensor scale, {_CAST}": _to_fp8,
     f"cast_to_fp8_v2.scalar(Tensor input, float scale, {_CAST}": _to_fp8,
-    f"fp8_gemm_v2{_GEMM}, Tensor A_scale_inv, Tensor B_scale_inv, Tensor? bias=None, "
+    f"fp8_gemm_v2{_GEMM}, Tensor A_scale_inv, Tensor? B_scale_inv, Tensor? bias=None, "
     "bool accumulate=False) -> Tensor": _fp8_product,
     f"fp8_gemm_v2.scalar{_GEMM}, float A_scale_inv, float B_scale_inv) -> Tensor": _fp8_product,
     "matmul(Tensor left, Tensor right) -> Tensor": _product,

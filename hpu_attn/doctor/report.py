@@ -111,7 +111,7 @@ def _examine_device(report: Report, settings: Settings, name: str, by_argument: 
         "fused_kernel_build": build,
         **{f"{key}_bytes": size for key, size in device.memory.state()._asdict().items()},
     }
-    for title, check in self_checks(device, profile, kernel, settings.precision()):
+    for title, check in self_checks(device, profile, kernel, settings.precision(), graphs):
         with report.recording_failure(title):
             report.record(title, True, check())
 

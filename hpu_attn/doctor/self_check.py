@@ -13,6 +13,7 @@ from hpu_attn.device.base import Device
 from hpu_attn.graphs.static_inputs import StaticInputs
 from hpu_attn.kernels.arithmetic import Arithmetic, arithmetic_for
 from hpu_attn.kernels.kernel import Kernel, Part
+from hpu_attn.kernels.precision import precision_in_use
 from hpu_attn.kernels.scoring import Scoring
 from hpu_attn.planning.planner import Planner
 from hpu_attn.planning.tables import read_batch
@@ -26,6 +27,7 @@ _TABLES, _LENGTHS = [[3, 0], [3, 6, 1], [4]], [130, 300, 40]
 _PROMPT_QUERIES = [9, 20, 40]  # two chunks after cached tokens, and a whole prompt
 _TOLERANCE = 0.04  # A few roundings to bfloat16 of an output near 2.
 _FP8_TOLERANCE = 0.2  # where the queries and weights are rounded to FP8 too
+_LARGE_LOGIT = 512  # There bfloat16 has steps of 4.
 _STEPS = ("gather", "contiguous", "prefill")
 
 
@@ -34,10 +36,10 @@ class CheckFailure(Exception):
 
 
 def self_checks(
-    device: Device, profile: Profile, kernel: str, precision: Precision
+    device: Device, profile: Profile, kernel: str, asked: Precision, graphs: bool
 ) -> Iterator[tuple[str, Callable[[], str]]]:
     """Each check's name, and a function that says what it saw or else raises."""
-    arithmetic = arithmetic_for(device, precision)
+    arithmetic = arithmetic_for(device, precision_in_use(device, asked, graphs))
     for step in _STEPS:
         trial = partial(_Trial, device, profile, kernel, arithmetic, step)
         yield step, partial(_directly, trial)
@@ -46,7 +48,8 @@ def self_checks(
             yield f"{step}, FP8 cache", partial(_directly, partial(trial, FP8))
         yield f"{step}, graph replay", partial(_from_a_graph, trial)
     if device.ops.hpu is not None:
-        yield "VLLM_FP32_SOFTMAX", partial(_try_float32_logits, device)
+        float32_logits = partial(_try_float32_logits, device, profile, kernel, asked, graphs)
+        yield "VLLM_FP32_SOFTMAX", float32_logits
     yield "host fallbacks", partial(_no_fallbacks, device)
 
 
@@ -83,11 +86,19 @@ class _Trial:
         parts = [Part(x.shape, self._indices.tensors[i], {}) for i, x in enumerate(self._plans)]
         self._output.copy_(self._kernel.run(self._query, self._cache, parts))
 
-    def error(self, run: Callable[[], None], seed: int, spoil_last: bool = False) -> float:
+    def error(
+        self,
+        run: Callable[[], None],
+        seed: int,
+        spoil_last: bool = False,
+        large_logits: bool = False,
+    ) -> float:
         """Load fresh inputs, `run`, and compare. A spoilt sequence is left out of the result."""
         generator = torch.Generator().manual_seed(seed)
         query = torch.randn(self._query.shape, generator=generator).bfloat16()
         content = torch.randn(2, *self._key.shape, generator=generator).to(self._stored).bfloat16()
+        if large_logits:  # As by Qwen2's biases: one channel adds the same to every logit.
+            query[..., 0] = content[0, ..., 0] = math.sqrt(_LARGE_LOGIT * math.sqrt(_HEAD_SIZE))
         slots = [_slots(table, length) for table, length in zip(_TABLES, _LENGTHS, strict=True)]
         compared = list(zip(query.split(self._counts), slots, strict=True))
         if spoil_last:  # And with it every stale tail and free block.
@@ -130,25 +141,23 @@ def _from_a_graph(make: Callable[[], _Trial]) -> str:
     return f"error {max(first, second):.1e}"
 
 
-def _try_float32_logits(device: Device) -> str:
-    """Whether the level that this flag asks for keeps its promise. Neither answer is a fault."""
-    arithmetic, where = arithmetic_for(device, Precision.FLOAT32), device.torch_device
-    # The logits are 256 and 257, which bfloat16 cannot tell apart.
-    query = torch.ones(1, 2, 4, 2, dtype=torch.bfloat16).to(where)
-    keys = torch.tensor([[256, 256], [0, 1]], dtype=torch.bfloat16).repeat(1, 2, 1, 1).to(where)
-    logits = torch.zeros(1, 2, 4, 2).to(where)
-
-    def program() -> None:
-        logits.copy_(arithmetic.products(query, keys))
-
-    device.graphs.capture(program)()
-    device.runtime.synchronize()
-    if logits.cpu()[0, 0, 0].tolist() == [256, 257]:
-        return f"its logits stay in float32 under {device.graphs.name}"
-    return (
-        f"its logits are rounded to bfloat16 under {device.graphs.name}; "
-        "HPU_ATTN_EXACT_LOGITS=true keeps them"
-    )
+def _try_float32_logits(
+    device: Device, profile: Profile, kernel: str, asked: Precision, graphs: bool
+) -> str:
+    """Decode as Qwen2 would be served, on logits that bfloat16 cannot tell apart."""
+    level = precision_in_use(device, max(asked, Precision.FLOAT32), graphs)
+    arithmetic = arithmetic_for(device, level)
+    trial = _Trial(device, profile, kernel, arithmetic, "gather")
+    run = device.graphs.capture(trial.program) if graphs else trial.program
+    error = trial.error(run, seed=3, large_logits=True)
+    mode = f"under {device.graphs.name}" if graphs else "without graphs"
+    if asked == Precision.EXACT:
+        how = "HPU_ATTN_EXACT_LOGITS asks for the exact level"
+    elif level == Precision.EXACT:
+        how = f"the cheap form's logits are rounded {mode}, so the exact level takes its place"
+    else:
+        how = f"the cheap form's logits stay in float32 {mode}"
+    return f"error {error:.1e} at logits near {_LARGE_LOGIT}; {how}"
 
 
 def _no_fallbacks(device: Device) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from hpu_attn.cache.groups import CacheSpec, allocate_caches, groups_of
@@ -43,6 +44,16 @@ class Caches:
         where = options.device.torch_device
         self.by_layer = allocate_caches(specs, self.tables, blocks, where, options.profile)
         self._distinct = [*dict.fromkeys(self.by_layer.values())]
+        self.saturated = self._distinct[0].saturated  # All count in one tensor, so one copy serves.
+        for cache in self._distinct:
+            cache.saturated = self.saturated
+        # Beside the model, these two decide what the caches hold.
+        self.precision = options.arithmetic.precision(torch.bfloat16)
+        self.calibrated_scales = {
+            name: (scales.key, scales.value)
+            for name, layer in layers.items()
+            if (scales := layer.calibrated_scales)
+        }
         self.groups = groups_of(specs, self.tables)
         for group in self.groups:
             inputs = GroupInputs()

@@ -17,6 +17,7 @@ MEANINGS = {
     "padding_tokens": "Tokens computed to fill buckets.",
     "block_copies": "Blocks copied to keep the span short.",
     "late_compilations": "Compilations after warm-up.",
+    "saturated_kv": "Keys and values too large for the FP8 cache, by token, layer and KV head.",
 }
 NAMES = (*PATHS, *MEANINGS, "last_blocks_read", "last_blocks_in_use")
 _INDEX = {name: i for i, name in enumerate(NAMES)}

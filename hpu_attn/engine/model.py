@@ -1,7 +1,7 @@
 """What the engine needs of a model, and of the ranks that share it."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,8 +16,16 @@ from hpu_attn.errors import positive_float
 from hpu_attn.kernels.kernel import Kernel, Part
 from hpu_attn.kernels.scoring import Scoring
 from hpu_attn.planning.batch import Spread
+from hpu_attn.profiles import Profile
 
 Activations = dict[str, Tensor]  # each is [tokens, ...]
+
+
+class KvScales(NamedTuple):
+    """An FP8 cache stores a layer's keys and values divided by these."""
+
+    key: float
+    value: float
 
 
 class GroupInputs:
@@ -49,11 +57,15 @@ class AttentionLayer:
     ) -> None:
         self._heads, self._kv_heads, self._head_size = heads, kv_heads, head_size
         self.kv_lora_rank, self._scoring = kv_lora_rank, scoring
-        self._scales: tuple[float, float] | None = None
+        # Only an FP8 cache uses them. A layer has one kind at most, and else its scales are 1.
+        self.checkpoint_scales: KvScales | None = None  # for a range of 448
+        self.calibrated_scales: KvScales | None = None  # for the device's range
 
     def set_scales(self, key_scale: float, value_scale: float) -> None:
-        """A checkpoint's scales, for a range of 448. Only an FP8 cache uses them."""
-        self._scales = positive_float("k_scale", key_scale), positive_float("v_scale", value_scale)
+        """Take a checkpoint's scales."""
+        self.checkpoint_scales = KvScales(
+            positive_float("k_scale", key_scale), positive_float("v_scale", value_scale)
+        )
 
     def set_chunk_size(self, size: int) -> None:
         """A query then sees only the chunk of so many positions in which it lies."""
@@ -68,8 +80,8 @@ class AttentionLayer:
     def attach(self, cache: KVCache, inputs: GroupInputs, options: Options) -> None:
         """Call it once the weights are loaded, since the sinks are among them."""
         scoring = Scoring.checked(self._heads, cache.key.device, **self._scoring)
-        if self._scales and cache.layout.dtype == FP8:
-            scales: list[Any] = [x * 448 / fp8_max(options.profile) for x in self._scales]
+        scales: Any = self._scales_within(options.profile) if cache.layout.dtype == FP8 else None
+        if scales:
             if options.kernel == "portable":  # As tensors, or each layer would need its own graph.
                 scales = [torch.tensor(x).to(cache.key.device) for x in scales]
             cache = cache.scaled(*scales)
@@ -85,6 +97,12 @@ class AttentionLayer:
             query.index_select(0, spread.sources), self.cache, self.inputs.parts
         )
         return padded.index_select(0, spread.places)
+
+    def _scales_within(self, profile: Profile) -> KvScales | None:
+        if self.checkpoint_scales is None:
+            return self.calibrated_scales
+        key, value = self.checkpoint_scales
+        return KvScales(key * 448 / fp8_max(profile), value * 448 / fp8_max(profile))
 
 
 class Model(Protocol):
@@ -113,6 +131,14 @@ class Ranks:
 
     def agree(self, number: int) -> int:
         """The largest of the numbers that the ranks of this stage give."""
+        return number
+
+    def agree_each(self, numbers: Tensor) -> Tensor:
+        """The same for each element of a tensor on the host."""
+        return numbers
+
+    def agree_across_stages(self, number: int) -> int:
+        """The largest of the numbers that all ranks of all stages give."""
         return number
 
     def receive(self, buffers: Activations, tokens: int) -> None:

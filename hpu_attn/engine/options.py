@@ -1,6 +1,7 @@
 """What the flags and the profile come to for one engine."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -10,8 +11,9 @@ from hpu_attn.device.base import Device
 from hpu_attn.device.registry import profile_for
 from hpu_attn.kernels.arithmetic import Arithmetic, arithmetic_for
 from hpu_attn.kernels.kernel import choose_kernel
+from hpu_attn.kernels.precision import precision_in_use
 from hpu_attn.profiles import Profile
-from hpu_attn.settings import Settings
+from hpu_attn.settings import Precision, Settings
 
 
 @dataclass(frozen=True)
@@ -60,3 +62,11 @@ class Options:
             remaps,
             prefix_caching,
         )
+
+    def with_precision_tried(self, dtype: torch.dtype, agree: Callable[[int], int]) -> "Options":
+        """These options at the level that the device needs, for a model of this dtype.
+
+        It takes the device. `agree` gives the largest of all ranks' numbers.
+        """
+        needed = precision_in_use(self.device, self.arithmetic.precision(dtype), self.graphs)
+        return replace(self, arithmetic=arithmetic_for(self.device, Precision(agree(needed))))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from hpu_attn.cache.groups import groups_of
+from hpu_attn.cache.layout import FP8
 from hpu_attn.engine.caches import Caches, specs_of
 from hpu_attn.engine.counters import Counters
 from hpu_attn.engine.drafts import NgramConfig, NgramDrafts
@@ -20,6 +21,7 @@ from hpu_attn.engine.options import Options
 from hpu_attn.engine.requests import Requests, Scheduled
 from hpu_attn.engine.results import start_sampling
 from hpu_attn.engine.sampling import Sampler, SamplerConfig
+from hpu_attn.engine.saturation import Saturation
 from hpu_attn.engine.step import Grammar, Step, StepOutput
 from hpu_attn.engine.token_table import Run, TokenTable
 from hpu_attn.graphs.eager import Eager
@@ -79,6 +81,9 @@ class Runner:
             sampler_sizes = _padded_sizes(limits.decode_tokens, 4)[-max(count, 1) :]
         allocated = replace(limits, num_blocks=allocated_blocks or limits.num_blocks)
         self.caches = Caches(model.layers, options, allocated, tables, spans)
+        self._saturation: Saturation | None = None
+        if options.cache_dtype == FP8:
+            self._saturation = Saturation(self.caches.saturated, device.runtime, self._counters)
         costs = model.layers[groups[0].layers[0]].kernel.costs
         self._planner = Planner(options.profile, settings.contiguous, self.buckets, costs)
         # A window drops blocks as it moves, so its plan does not follow from the last one.
@@ -147,6 +152,8 @@ class Runner:
                     slots.assign(self._scheduled.requests, self._graphs)
             if self._options.remaps_blocks:
                 self._arrange(fresh)
+        if self._saturation and step.finished and not step.ids:  # No step may follow for long.
+            self._saturation.catch_up()
 
     def forward(self) -> None:
         """Run the model on the prepared step, which must have tokens."""
@@ -175,6 +182,8 @@ class Runner:
         with self._timed():
             wait = start_sampling(scheduled, grammar, self.head, self.table) if self.head else None
             self._counters.set("late_compilations", self._graphs.late_compilations)
+            if self._saturation:
+                self._saturation.after_step()
         if not (wait and self._drafts):
             return wait or (lambda: StepOutput(ids, []))
         output = wait()  # Drafts are looked up on the host, so they need the tokens now.
@@ -183,11 +192,15 @@ class Runner:
         return lambda: output
 
     def report(self) -> dict[str, Any]:
+        if self._saturation:
+            self._saturation.catch_up()
         return {
             "device": self._options.device.torch_device.type,
             "profile": self._options.profile.name,
             "kernel": self._options.kernel,
             "graphs": self._options.graphs,
+            "precision": self.caches.precision.name.lower(),
+            "kv_scales": self.caches.calibrated_scales,
             "reason": self._reason,
             "counters": self._counters.snapshot(),
             "host_seconds": self._seconds,  # in steps, without the programs that they run

@@ -13,6 +13,8 @@ from hpu_attn.settings import Precision
 
 # Weights of at most 1 are scaled by this on their way to FP8, so that small ones do not vanish.
 _FP8_WEIGHT_SCALE = 128.0
+_FP8_QUERY_PEAK = 240.0  # the largest FP8 number that every Gaudi has
+_LEAST_PEAK = 1e-12  # A query of zeros needs a scale too.
 
 
 class Arithmetic:
@@ -46,15 +48,25 @@ class Arithmetic:
             return query, scale
         return query * scale, 1.0
 
-    def to_fp8(self, numbers: Tensor, scale: float = 1.0) -> Tensor:
-        return self.hpu_ops.cast_to_fp8_v2(numbers, scale, False, False, FP8)[0]
+    def to_fp8(self, numbers: Tensor, factor: float | Tensor) -> Tensor:
+        return self.hpu_ops.cast_to_fp8_v2(numbers, factor, False, False, FP8)[0]
 
-    def products(self, query: Tensor, keys: Tensor, key_scale: float | Tensor = 1.0) -> Tensor:
-        """q.k, in bfloat16 at the default level and else in float32. FP8 takes `key_scale`."""
-        if query.dtype == FP8:
-            dtype = torch.bfloat16 if self._precision == Precision.DEFAULT else torch.float32
-            scales = None if isinstance(key_scale, Tensor) else 1.0, key_scale
-            return self.hpu_ops.fp8_gemm_v2(query, False, keys, False, None, dtype, *scales)
+    def as_fp8_factor(self, query: Tensor, scale: float | Tensor) -> tuple[Tensor, Tensor]:
+        """The query for `fp8_products`, and for each of its heads the scale of their products.
+
+        Each head is stretched to fill the range, so none saturates and none vanishes.
+        """
+        peaks = query.abs().amax(-1, keepdim=True).float().clamp(min=_LEAST_PEAK)
+        steps = peaks / _FP8_QUERY_PEAK
+        return self.to_fp8(query, steps.reciprocal()), steps * scale
+
+    def fp8_products(self, query: Tensor, keys: Tensor, scales: Tensor) -> Tensor:
+        """As `products`, for two factors in FP8. `scales` is [n, kv_heads, i, 1]."""
+        dtype = torch.bfloat16 if self._precision == Precision.DEFAULT else torch.float32
+        return self.hpu_ops.fp8_gemm_v2(query, False, keys, False, None, dtype, scales, None)
+
+    def products(self, query: Tensor, keys: Tensor) -> Tensor:
+        """q.k, in bfloat16 at the default level and else in float32."""
         precision = self.precision(query.dtype)
         if precision == Precision.EXACT:
             return query.float() @ keys.float()
@@ -94,7 +106,7 @@ class CpuArithmetic(Arithmetic):
     reads_slices_whole = merges_by_product = False
     has_cpu_flash = True
 
-    def products(self, query: Tensor, keys: Tensor, key_scale: float | Tensor = 1.0) -> Tensor:
+    def products(self, query: Tensor, keys: Tensor) -> Tensor:
         # One matmul over blocks and heads would first copy K or V into head-major order. One per
         # head reads them where they lie.
         pairs = zip(query.float().unbind(1), keys.float().unbind(1), strict=True)

@@ -105,12 +105,20 @@ def _entries(
     """Each row's attention over its own entries."""
     layout, dtype, rows = cache.layout, query.dtype, index.rows
     in_fp8 = arithmetic.multiplies_in_fp8(dtype, layout.dtype)
-    query, scale = (query, scoring.scale) if in_fp8 else with_key_scale(query, cache, scoring)
-    query, scale = arithmetic.as_factor(query, scale)
+    rank = layout.kv_lora_rank
+
+    def by_row(heads: Tensor) -> Tensor:
+        sizes = shape.rows, shape.queries, layout.num_kv_heads, -1, heads.shape[-1]
+        return heads.reshape(sizes).transpose(1, 2)
+
     if in_fp8:
-        query = arithmetic.to_fp8(query)
-    query = query.reshape(shape.rows, shape.queries, layout.num_kv_heads, -1, layout.head_size)
-    query, rank = query.transpose(1, 2), layout.kv_lora_rank
+        query, fp8_scales = arithmetic.as_fp8_factor(query, scoring.scale * cache.key_scale)
+        fp8_scales = by_row(fp8_scales).flatten(2, 3).index_select(0, rows)
+        scale = 1.0
+    else:
+        query, scale = with_key_scale(query, cache, scoring)
+        query, scale = arithmetic.as_factor(query, scale)
+    query = by_row(query)
     # Latent queries can be as large as a block, and a product writes them without a read.
     routes = masks.one_hot if rank and not in_fp8 else None
     if routes is None:
@@ -132,10 +140,15 @@ def _entries(
             entries = slice(shape.sliced + start, shape.sliced + start + step)
             yield entries, blocks.index_select(0, ids).transpose(1, 2)
 
+    def multiply(entries: slice, blocks: Tensor) -> Tensor:
+        if in_fp8:
+            return arithmetic.fp8_products(by_entry[entries], blocks.mT, fp8_scales[entries])
+        return arithmetic.products(by_entry[entries], blocks.mT)
+
     keys: Iterable[tuple[slice, Tensor]] = fetch(cache.key)
     if rank:  # One gather serves both products.
         keys = list(keys)
-    products = joined([arithmetic.products(by_entry[e], k.mT, cache.key_scale) for e, k in keys])
+    products = joined([multiply(entries, blocks) for entries, blocks in keys])
     logits = scoring.logits(products.unflatten(2, (shape.queries, -1)), scale, masks.distances)
     # Select, not add: a stale key may give a NaN logit, and NaN - inf is NaN.
     block_max = logits.masked_fill_(masks.hidden, HIDDEN).amax(-1, keepdim=True)

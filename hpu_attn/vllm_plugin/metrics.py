@@ -1,11 +1,12 @@
 """The runner's counters, on vLLM's /metrics.
 
 The runner and the HTTP server are different processes, and vLLM's statistics have no room for a
-plugin's. So the first rank counts in a small memory-mapped file, which the server reads.
-The file loses its name once both have it open, so that nothing is left when they are killed.
+plugin's. So each rank counts in its row of a small memory-mapped file, which the server reads.
+The file loses its name once all have it open, so that nothing is left when they are killed.
 """
 
 import atexit
+import os
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -24,6 +25,10 @@ if TYPE_CHECKING:
 
 _FILE_KEY = "hpu_attn_counters"
 _LABELS = ("model_name", "engine")  # as on vLLM's own metrics
+_SERVER = -1  # Its row follows those of the ranks.
+_OPENED = len(NAMES)  # The column in which a process marks that it has the file open.
+# The ranks agree on all other counters, but each has its own heads and layers.
+_SUMMED = NAMES.index("saturated_kv")
 
 
 def name_file(config: "VllmConfig") -> None:
@@ -34,21 +39,21 @@ def _file(config: "VllmConfig") -> Path:
     return Path(tempfile.gettempdir(), f"hpu_attn-{config.additional_config[_FILE_KEY]}.counters")
 
 
-def shared_counters(config: "VllmConfig") -> tuple[Counters, Path]:
-    """For the first rank: counters that the server can read, and the file to remove at the end."""
+def shared_counters(config: "VllmConfig", rank: int) -> tuple[Counters, Path]:
+    """A rank's counters, which the server can read, and the file to remove at the end."""
+    return Counters(_mapped(config, rank)[rank, :_OPENED]), _file(config)
+
+
+def _mapped(config: "VllmConfig", own_row: int) -> np.ndarray:
     file = _file(config)
-    return Counters(_mapped(file)), file
-
-
-def _mapped(file: Path) -> np.ndarray:
-    try:
-        file.touch(0o600, exist_ok=False)
-        is_second = False
-    except FileExistsError:
-        is_second = True
-    numbers = np.asarray(np.memmap(file, np.int64, "r+", shape=len(NAMES)))
-    if is_second:
-        file.unlink()
+    shape = (config.parallel_config.world_size + 1, len(NAMES) + 1)
+    with open(os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as opened:
+        # Here, since NumPy would grow the file by a write, over what another process has counted.
+        opened.truncate(shape[0] * shape[1] * np.dtype(np.int64).itemsize)
+        numbers = np.asarray(np.memmap(opened, np.int64, "r+", shape=shape))
+    numbers[own_row, _OPENED] = 1
+    if numbers[:, _OPENED].all():
+        file.unlink(missing_ok=True)
     return numbers
 
 
@@ -58,9 +63,10 @@ class _Exporter(Collector):
     labels: tuple[str, ...] = ()  # the values of _LABELS
 
     def collect(self) -> Iterator[Metric]:
-        if not self.file or self.file.exists():  # No worker of this host has opened it.
+        if not self.file or not self.numbers[0, _OPENED]:  # The first rank is not on this host.
             return
-        values = dict(zip(NAMES, map(float, self.numbers), strict=True))
+        values = dict(zip(NAMES, map(float, self.numbers[0, :_OPENED]), strict=True))
+        values[NAMES[_SUMMED]] = float(self.numbers[:, _SUMMED].sum())
         steps = CounterMetricFamily(
             "hpu_attn:steps", "Decode steps, by path.", labels=[*_LABELS, "path"]
         )
@@ -88,6 +94,6 @@ def export(config: "VllmConfig") -> None:
     """Serve the engine's counters from this process."""
     if (file := _file(config)) == _EXPORTER.file:
         return
-    _EXPORTER.numbers, _EXPORTER.file = _mapped(file), file
+    _EXPORTER.numbers, _EXPORTER.file = _mapped(config, _SERVER), file
     _EXPORTER.labels = config.model_config.served_model_name, "0"  # There is one engine.
     atexit.register(file.unlink, missing_ok=True)  # The worker may never start.

@@ -25,9 +25,17 @@ class VllmRanks(Ranks):
         self.is_first, self.is_last_stage = rank == 0, get_pp_group().is_last_rank
 
     def agree(self, number: int) -> int:
-        numbers = torch.tensor([number])
-        dist.all_reduce(numbers, dist.ReduceOp.MAX, get_tp_group().cpu_group)
-        return int(numbers)
+        return int(self.agree_each(torch.tensor([number])))
+
+    def agree_each(self, numbers: Tensor) -> Tensor:
+        largest = numbers.clone()
+        dist.all_reduce(largest, dist.ReduceOp.MAX, get_tp_group().cpu_group)
+        return largest
+
+    def agree_across_stages(self, number: int) -> int:
+        largest = torch.tensor([self.agree(int(number))])
+        dist.all_reduce(largest, dist.ReduceOp.MAX, get_pp_group().cpu_group)
+        return int(largest)
 
     def receive(self, buffers: Activations, tokens: int) -> None:
         for buffer in buffers.values():

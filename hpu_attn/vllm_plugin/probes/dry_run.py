@@ -25,6 +25,7 @@ from hpu_attn.cost.known_shapes import KnownShapes
 from hpu_attn.cost.meter import Cost, Meter
 from hpu_attn.device.registry import device_for
 from hpu_attn.engine.caches import specs_of
+from hpu_attn.engine.counters import Counters
 from hpu_attn.engine.step import Step
 from hpu_attn.errors import InputError
 from hpu_attn.planning.buckets.limits import Limits
@@ -125,7 +126,7 @@ class DryRun:
 
 class Stage(worker.Worker):
     def __init__(self, config: VllmConfig, number: int, card: Card) -> None:
-        # Not rank 0, which would show its progress and publish its counters.
+        # Not rank 0, which would show its progress.
         super().__init__(deepcopy(config), 0, 1 + number, "")
         self.number, self.card, self._cache_bytes = number, card, 0
 
@@ -166,6 +167,9 @@ class Stage(worker.Worker):
         stored = [x for cache in self.runner.caches.by_layer.values() for x in cache.stored]
         self._cache_bytes = bytes_of(stored)
         self.card.meter.name("cache", stored)
+
+    def _new_counters(self) -> Counters:
+        return Counters()  # No server reads them.
 
     def shares(self) -> Shares:
         memory = self.card.memory

@@ -30,7 +30,7 @@ def options_of(config: "VllmConfig", device: Device) -> Options:
         FP8 if cache.cache_dtype in FP8_CACHE_DTYPES else model.dtype,
         prefix_caching=bool(cache.enable_prefix_caching),
         enforce_eager=model.enforce_eager,
-        model_type=model.hf_config.model_type,
+        model_type=model.hf_text_config.model_type,
     )
 
 

@@ -14,7 +14,10 @@ from hpu_attn import KVCache
 from hpu_attn.cli.main import main
 from hpu_attn.comm.all_reduce import all_reduce
 from hpu_attn.device.registry import profile_for
-from hpu_attn.settings import Settings
+from hpu_attn.doctor.self_check import CheckFailure, self_checks
+from hpu_attn.kernels import precision
+from hpu_attn.profiles import load_profile
+from hpu_attn.settings import Precision, Settings
 from tests.doubles.stand_in import DEVICE
 from tests.scenes import Scene
 
@@ -206,6 +209,15 @@ def test_an_error_in_warm_up_leaves_the_card_running():
     assert not bridge_config.get_pt_compile_only_mode()
 
 
+if not machine.lazy:
+
+    def test_doctor_fails_if_logits_are_rounded_all_the_same(monkeypatch):
+        monkeypatch.setattr(precision, "keeps_float32", lambda *_: True)
+        checks = self_checks(DEVICE, load_profile("gaudi2"), "portable", Precision.DEFAULT, True)
+        with pytest.raises(CheckFailure, match="the error is"):
+            dict(checks)["VLLM_FP32_SOFTMAX"]()
+
+
 @pytest.mark.parametrize("fallen", [{}, {"aten::sort": 2}] if machine.lazy else [{}])
 def test_doctor_checks_the_card(capsys, monkeypatch, fallen):
     monkeypatch.setattr(machine, "host_fallbacks", fallen)
@@ -215,6 +227,6 @@ def test_doctor_checks_the_card(capsys, monkeypatch, fallen):
     assert failed == ["host fallbacks"] * len(fallen)
     assert report["profile"]["name"] == "gaudi2"
     [tried] = [check for check in report["checks"] if check["name"] == "VLLM_FP32_SOFTMAX"]
-    assert ("stay in float32" if machine.lazy else "are rounded") in tried["detail"]
+    assert ("stay in float32" if machine.lazy else "exact level takes") in tried["detail"]
     assert report["device"]["graph_backend"] == ("HPUGraph" if machine.lazy else "torch.compile")
     assert report["settings"]["PT_HPU_RECIPE_CACHE_CONFIG"]["source"] == "hpu_attn"
