@@ -181,6 +181,12 @@ def features(peer: Any) -> Iterator[Row]:
     scene.queries[0].fill_(math.nan)
     theirs, ours = spoilt(direct(peer, scene, "contiguous"))
     yield ["requests lost of 8, NaN in one query", str(theirs), str(ours)], ours == 1
+    if peer.has_layer:
+        scene = ragged_scene(torch.bfloat16)  # as on a card, whose decode does not clean V
+        scene.values[0][-1, 0, 0] = math.nan  # in the token that the layer writes
+        with patch.object(kernel, "level_on", lambda *_: (Precision.DEFAULT, False)):
+            theirs, ours = spoilt(peer.layer(scene, "gather"))
+        yield ["requests lost of 8, NaN in one value", str(theirs), str(ours)], ours == 1
 
 
 def time_ratios(peer: Any, shapes: Sequence[Sequence[int]], rounds: int) -> Iterator[Row]:

@@ -1,14 +1,15 @@
-"""Gives the host a default for VLLM_CONTIGUOUS_PA, from the device's profile."""
+"""Gives the host a default for VLLM_CONTIGUOUS_PA, and refuses a value that would be wrong."""
 
-import logging
 import os
 import sys
-from functools import wraps
+from collections.abc import Callable
+from functools import partial, wraps
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from hpu_attn.compat.contiguous_risks import contiguous_risks
+from hpu_attn.compat.contiguous_risks import ALIBI, doubtful_features, wrong_features
 from hpu_attn.compat.hosts import HOMES
+from hpu_attn.compat.level import logger
 from hpu_attn.device import habana
 from hpu_attn.device.registry import device_for
 from hpu_attn.errors import InputError
@@ -19,9 +20,6 @@ FLAG = "VLLM_CONTIGUOUS_PA"
 # Workers inherit the flag. This tells them that a profile set it, not the user.
 MARK = "HPU_ATTN_PATH_SET_BY"
 
-# Under vLLM's logger, since nothing else prints information in the host's process.
-logger = logging.getLogger("vllm.hpu_attn")
-
 
 class Choice(NamedTuple):
     contiguous: bool | None  # None: the host keeps its own default
@@ -31,6 +29,8 @@ class Choice(NamedTuple):
     def __str__(self) -> str:
         if self.contiguous is None:
             return f"its own default for {FLAG}: {self.problem}"
+        if self.contiguous and self.profile:
+            return f"{FLAG}=true from the {self.profile} profile only if prefix caching is off."
         source = f"from the {self.profile} profile" if self.profile else "as set"
         effect = ", which excludes prefix caching" if self.contiguous else ""
         return f"{FLAG}={str(self.contiguous).lower()} {source}{effect}."
@@ -41,8 +41,8 @@ def choose() -> Choice:
     # The other flags are the host's to judge.
     names = (FLAG, "HPU_ATTN_PROFILE", "HPU_ATTN_DEVICE")
     settings = Settings.from_env({name: os.environ.get(name, "") for name in names})
-    if settings.contiguous is not None:
-        return Choice(settings.contiguous, os.environ.get(MARK))
+    if settings.contiguous is not None and MARK not in os.environ:
+        return Choice(settings.contiguous)
     try:
         name = settings.profile or _own_profile(settings.device)
     except InputError as error:  # Such as a front end on a machine without a card.
@@ -62,8 +62,8 @@ def publish(choice: Choice) -> None:
     """Set the flag, in words that the host reads as we do: it takes "auto" or " 1" for false."""
     if choice.contiguous is None:
         os.environ.pop(FLAG, None)
-    elif choice.profile:
-        os.environ.update({FLAG: str(choice.contiguous).lower(), MARK: choice.profile})
+    elif choice.profile:  # The gather path suits every engine, and none has been seen yet.
+        os.environ.update({FLAG: "false", MARK: choice.profile})
     else:
         os.environ[FLAG] = os.environ[FLAG].strip()
 
@@ -78,47 +78,76 @@ def forget_reading(home: str) -> None:
 def guard_contiguous(host: str, choice: Choice) -> None:
     """Check a contiguous choice against each engine's configuration, before the host acts on it.
 
-    Where that path is not known to be right, our default gives way and a user's choice is kept with
-    a warning. vllm-gaudi's platform sees the configuration first, and turns prefix caching off if
-    the flag is still true. A worker sees it again, and that is the only chance with the extension
-    or with a configuration that was built before any plugin had loaded.
+    Our default takes that path only where it costs no feature and is known to be right. A user's
+    choice is refused where it is wrong.
     """
-    warned: set[str] = set()
+    if choice.profile:
+        follow = partial(_follow_engine, host)
+        _watch_configurations(host, in_front_end=follow, in_worker=follow)
+        return
 
-    def check(config: Any, prefix_caching: bool) -> None:
-        if choice.profile and os.environ.get(FLAG) != "true":
-            return  # Our default has given way already.
-        if not (risks := ", ".join(contiguous_risks(host, config, prefix_caching))):
-            return
-        problem = f"The contiguous path of {host} may give wrong results with {risks}"
-        if choice.profile:
-            logger.warning("%s, so hpu_attn changes its default to %s=false.", problem, FLAG)
-            os.environ[FLAG] = "false"
-            forget_reading(HOMES[host])
-        elif risks not in warned:
-            warned.add(risks)
-            logger.warning("%s. Unset %s, or set it to false.", problem, FLAG)
+    def in_front_end(config: Any) -> None:  # The host is about to turn prefix caching off.
+        _refuse_wrong(host, config, prefix_caching=False)
 
+    def in_worker(config: Any) -> None:
+        _refuse_wrong(host, config, config.cache_config.enable_prefix_caching)
+
+    _watch_configurations(host, in_front_end, in_worker)
+
+
+def _follow_engine(host: str, config: Any) -> None:
+    # Older releases of vLLM leave it None until after the platform has seen it.
+    prefix_caching = config.cache_config.enable_prefix_caching is not False
+    against = wrong_features(host, config, prefix_caching) + doubtful_features(config)
+    value = "false" if against else "true"
+    reason = f"for {', '.join(dict.fromkeys(against))}" if against else "as prefix caching is off"
+    logger.info("hpu_attn gives %s %s=%s, %s.", host, FLAG, value, reason)
+    if os.environ.get(FLAG) != value:
+        os.environ[FLAG] = value
+        forget_reading(HOMES[host])
+
+
+def _refuse_wrong(host: str, config: Any, prefix_caching: bool) -> None:
+    if not (wrong := wrong_features(host, config, prefix_caching)):
+        return
+    way_out = f"Unset {FLAG}, or set it to false."
+    if ALIBI in wrong:
+        way_out = "Its gather path refuses ALiBi, so serve this model with `hpu-attn serve`."
+    raise InputError(
+        f"{FLAG}={os.environ.get(FLAG)} is refused: the contiguous path of {host} gives wrong "
+        f"results with {', '.join(wrong)}. {way_out}"
+    )
+
+
+def _watch_configurations(
+    host: str, in_front_end: Callable[[Any], None], in_worker: Callable[[Any], None]
+) -> None:
+    """Show each VllmConfig to these functions before the host reads it.
+
+    vllm-gaudi's platform sees it first, and turns prefix caching off if the flag is true. A worker
+    sees it again, and that is the only chance with the extension or with a configuration that was
+    built before any plugin had loaded.
+    """
     # vLLM loads the platform before our plugin. If it is not loaded, another one is in charge.
     if platform := getattr(sys.modules.get(f"{host}.platform"), "HpuPlatform", None):
         check_and_update_config = platform.check_and_update_config.__func__
 
         @wraps(check_and_update_config)
-        def in_front_end(cls: type, vllm_config: Any) -> Any:
-            check(vllm_config, prefix_caching=False)
+        def watched_by_platform(cls: type, vllm_config: Any) -> Any:
+            in_front_end(vllm_config)
             return check_and_update_config(cls, vllm_config)
 
-        platform.check_and_update_config = classmethod(in_front_end)
+        platform.check_and_update_config = classmethod(watched_by_platform)
 
     try:
         environment: Any = import_module(f"{HOMES[host]}.environment")
         set_vllm_config = environment.set_vllm_config
     except (ModuleNotFoundError, AttributeError):
-        return  # A host this old is contiguous by default, so our default changes nothing.
+        return  # A host this old never shows its configuration, so our default stays false.
 
     @wraps(set_vllm_config)
-    def in_worker(cfg: Any) -> Any:
-        check(cfg, cfg.cache_config.enable_prefix_caching)
+    def watched_by_worker(cfg: Any) -> Any:
+        in_worker(cfg)
         return set_vllm_config(cfg)
 
-    environment.set_vllm_config = in_worker
+    environment.set_vllm_config = watched_by_worker

@@ -4,14 +4,15 @@ import os
 from typing import Any
 
 from hpu_attn.compat import default_path, hosts, level
-from hpu_attn.compat.default_path import FLAG, MARK, logger
+from hpu_attn.compat.default_path import FLAG, MARK
 from hpu_attn.compat.kernel import flat_pa
+from hpu_attn.compat.level import logger
 from hpu_attn.errors import InputError
 from hpu_attn.settings import Settings, drop_in_notices
 
 SWITCH = "HPU_ATTN_DROP_IN"
 PLUGIN = "hpu_attn_drop_in"
-_UNKNOWN_WRITE = " Its cache write is not known, so decode runs at the costlier exact level."
+_UNKNOWN_WRITE = " Its attention class is not known, so decode runs at the costlier exact level."
 _NO_HOST = f"{SWITCH} is set, but neither {' nor '.join(hosts.HOMES)} is installed."
 
 
@@ -56,7 +57,7 @@ def status() -> dict[str, Any]:
     enabled     whether HPU_ATTN_DROP_IN is true
     hosts       for each that is installed: name, generation, patched, refusal
     contiguous  the VLLM_CONTIGUOUS_PA that the host gets; null if we leave it alone. A profile's
-                true still gives way to an engine's configuration, as `guard_contiguous` says.
+                true holds only for an engine without prefix caching, as `guard_contiguous` says.
     profile     the profile that chose it; null if none did
     problems    why the drop-in was asked for and would not work
     """

@@ -81,7 +81,7 @@ def flat_pa(
         arguments.check_shape("position_bias", position_bias, **sizes)
         position_bias = position_bias.unflatten(1, (kv_heads, group))
 
-    level, on_cpu = level_on(query.device.type, matmul_qk_op)
+    level, on_cpu = level_on(query.device.type, matmul_qk_op, torch.compiler.is_compiling())
     exact = level == Precision.EXACT or query.dtype != torch.bfloat16
     # The host scales the query first. The exact level does so by a power of two, which rounds
     # nothing, and applies the rest to the logits.
@@ -111,9 +111,12 @@ def flat_pa(
         if level == Precision.FLOAT32:
             out = queries.new_empty((*queries.shape[:-1], block_size), dtype=torch.float32)
             products = matmul_qk_op(queries, keys.mT, out=out)
-        else:
-            products = matmul_qk_op(queries, keys.mT)
-        return softmax(products.add_(bias), values, slice(None))
+            return softmax(products.add_(bias), values, slice(None))
+        blocks = softmax(matmul_qk_op(queries, keys.mT).add_(bias), values, slice(None))
+        # This level also serves callers without the installer. A NaN in their V shows in each head
+        # of its group, so one of them tells.
+        _spoil_(blocks.block_sum, blocks.values[:, :, :1].sum(-1, keepdim=True))
+        return blocks
 
     def read_copies(tile: slice) -> _Blocks:
         # Widened, since a matmul rounds its result to the type of its factors.
@@ -137,7 +140,7 @@ def flat_pa(
     output, row_sum = _merge(blocks, block_groups, mapping, sinks, block2batch_matmul_op)
     if exact:  # A row of padding is zero, whatever its query holds.
         query_sums.masked_fill_(row_sum <= TINY, 0)
-    output = output + _nan_or_zero(query_sums + row_sum)
+    _spoil_(output, query_sums + row_sum)
     return output.flatten(1, 2).to(query.dtype)
 
 
@@ -153,10 +156,9 @@ def _merge(
     whole = row_sum
     if sinks is not None:
         whole = row_sum + (sinks.float().view(row_sum.shape[1:]) - row_max).exp()
-    whole = whole.to(dtype)
     # The host's module expects values that are already divided by their row's sum.
-    values = blocks.values.mul_((share / whole.index_select(0, rows)).to(dtype))
-    return _route(matmul, mapping.T, values), (whole if sinks is None else row_sum)[:batch]
+    values = blocks.values.mul_(share.div_(whole.index_select(0, rows)).to(dtype))
+    return _route(matmul, mapping.T, values), row_sum[:batch]
 
 
 def _copied(blocks: Tensor, dtype: torch.dtype) -> Tensor:
@@ -166,6 +168,11 @@ def _copied(blocks: Tensor, dtype: torch.dtype) -> Tensor:
 def _nan_or_zero(sums: Tensor) -> Tensor:
     """NaN for each sum that is not finite: what is added back after cleaning its vector."""
     return sums - sums
+
+
+def _spoil_(numbers: Tensor, sums: Tensor) -> None:
+    """Add `_nan_or_zero(sums)` in place, by one operator: zero times NaN or Inf is NaN."""
+    numbers.add_(sums, alpha=0)
 
 
 def _route(matmul: Matmul, one_hot: Tensor, vectors: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ def flat_pa_mla(
         by_block = arguments.in_blocks("value_cache", value_cache, block_size)
         values = arguments.fetch(values_fetch_func, by_block, block_list, None)
         keys = torch.cat([values, keys], -1)
+        values = values.nan_to_num(0, 0, 0)  # The keys keep the NaN, for the queries that see it.
     elif value_cache is None and kv_lora_rank and 0 < kv_lora_rank <= keys.shape[-1]:
         values = keys[..., :kv_lora_rank]
     else:

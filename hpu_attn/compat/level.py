@@ -1,6 +1,7 @@
 """The level of precision at which `flat_pa` runs, which no argument of that call tells."""
 
 import inspect
+import logging
 import os
 import sys
 from functools import wraps
@@ -8,61 +9,89 @@ from importlib import import_module
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from hpu_attn.compat.finite_values import clean_latents, clean_values
 from hpu_attn.device.cpu import CpuDevice
 from hpu_attn.device.registry import device_for
+from hpu_attn.kernels.precision import precision_in_use
 from hpu_attn.settings import Precision, Settings
 
+# Under vLLM's logger, since nothing else prints information in the host's process.
+logger = logging.getLogger("vllm.hpu_attn")
+
 _FLAGS = ("VLLM_FP32_SOFTMAX", "HPU_ATTN_EXACT_LOGITS")
+# Where each home's attention class is. That of the extension is in a fork of vLLM.
+_BACKENDS = {
+    "vllm_gaudi.extension": "vllm_gaudi.attention.backends.hpu_attn",
+    "vllm_hpu_extension": "vllm.attention.backends.hpu_attn",
+}
 # The home of each host that has our `flat_pa`, and whether the V in its cache is kept finite.
 _HOSTS: dict[str, bool] = {}
+# The level that gives float32 logits on the card, by whether torch.compile traces the call.
+_FOR_FLOAT32: dict[bool, Precision] = {}
 
 
 @torch.compiler.assume_constant_result
-def level_on(device_type: str, matmul_qk_op: Any) -> tuple[int, bool]:
+def level_on(device_type: str, matmul_qk_op: Any, compiling: bool = False) -> tuple[int, bool]:
     """The `Precision` for tensors on this kind of device, and whether that is a real CPU."""
     # No other device is opened: it belongs to the host.
     if device_type == "cpu" and isinstance(device_for("cpu"), CpuDevice):
         return int(Precision.EXACT), True
-    own = Settings.from_env({name: os.environ.get(name, "") for name in _FLAGS}).precision()
-    level = max([own, *map(_level_of_host, _HOSTS)])
+    level = _asked_for()
     if level == Precision.FLOAT32 and not _takes_out(matmul_qk_op):
         level = Precision.EXACT  # With older hosts' modules only wide factors give a wide product.
+    elif level == Precision.FLOAT32 and device_type != "meta":  # That one only counts the work.
+        level = _FOR_FLOAT32.get(compiling, Precision.EXACT)
     return int(level), False
 
 
 def adopt(home: str) -> bool:
-    """Follow this host's options, and keep its V finite. Says whether the second was possible.
-
-    A hidden slot has weight 0, and 0 * NaN is NaN. Cleaning each token once, as it is written,
-    spares every decode a copy of V.
-    """
+    """Follow this host's options, and keep its V finite. Says whether the second was possible."""
+    _HOSTS[home] = False
     try:
-        cache: Any = import_module(f"{home}.utils").VLLMKVCache
-        write = cache.forward
-    except (ModuleNotFoundError, AttributeError):
-        _HOSTS[home] = False
+        cache = import_module(f"{home}.utils").VLLMKVCache
+        attention = import_module(_BACKENDS[home]).HPUAttentionImpl
+    except (ImportError, AttributeError):
         return False
+    if not clean_values(attention):
+        return False
+    clean_latents(cache)
+    build = cache.__init__
 
-    @wraps(write)
-    def forward(self: Any, input: Tensor | None, *args: Any, **kwargs: Any) -> Any:
-        # Older hosts and FP8 caches do not say which is V's, so there K is cleaned too.
-        # A latent, which is K and V in one, comes without a dimension for heads.
-        is_value = getattr(self, "is_v_cache", True)
-        if input is not None and (is_value or input.itemsize == 1 or input.dim() == 2):
-            input = _finite(input)
-        return write(self, input, *args, **kwargs)
+    @wraps(build)
+    def build_and_try(self: Any, *args: Any, **kwargs: Any) -> None:
+        build(self, *args, **kwargs)
+        try_float32_logits()
 
-    cache.forward, _HOSTS[home] = forward, True
+    # While the host builds its model it has its card and its options, and has compiled nothing.
+    cache.__init__ = build_and_try
+    _HOSTS[home] = True
     return True
 
 
-def _finite(values: Tensor) -> Tensor:
-    if values.dtype in (torch.float32, torch.bfloat16):
-        return values.nan_to_num()
-    # A card has no nan_to_num for the narrower types.
-    return values.float().nan_to_num(0, 0, 0).to(values.dtype)
+def try_float32_logits() -> None:
+    """If they are asked for, find the level that gives them. Until then it is the exact one."""
+    if _FOR_FLOAT32 or _asked_for() != Precision.FLOAT32:
+        return
+    _FOR_FLOAT32.update({False: Precision.EXACT, True: Precision.EXACT})
+    try:
+        device = device_for("hpu")
+        # Only torch.compile's graphs come from a trace. Those of lazy mode record a plain call.
+        traces = device.graphs.compile_regions is not None
+        _FOR_FLOAT32[False] = precision_in_use(device, Precision.FLOAT32, graphs=not traces)
+        _FOR_FLOAT32[True] = precision_in_use(device, Precision.FLOAT32, graphs=True)
+    except Exception as error:  # The exact level is right too, so this must not stop the host.
+        logger.warning("hpu_attn could not try the float32 softmax (%r).", error)
+    logger.info(
+        "For float32 logits hpu_attn takes the %s level under torch.compile, and else the %s one.",
+        _FOR_FLOAT32[True].name.lower(),
+        _FOR_FLOAT32[False].name.lower(),
+    )
+
+
+def _asked_for() -> Precision:
+    own = Settings.from_env({name: os.environ.get(name, "") for name in _FLAGS}).precision()
+    return max([own, *map(_level_of_host, _HOSTS)])
 
 
 def _takes_out(matmul: Any) -> bool:

@@ -18,6 +18,7 @@ from hpu_attn.compat.drop_in import install, status
 from hpu_attn.errors import InputError
 from hpu_attn.settings import Precision
 from hpu_attn.vllm_plugin import register_drop_in
+from tests.compat.host import BACKEND, write_attention
 
 FLAG = "VLLM_CONTIGUOUS_PA"
 HOMES = {"vllm_gaudi": "vllm_gaudi.extension", "vllm_hpu_extension": "vllm_hpu_extension"}
@@ -56,6 +57,7 @@ def environment():
     os.environ.pop("VLLM_PLUGINS", None)
     yield
     level._HOSTS.clear()
+    level._FOR_FLOAT32.clear()
     os.environ.clear()
     os.environ.update(before)
     for module in [name for name in sys.modules if name.partition(".")[0] in HOMES]:
@@ -146,51 +148,48 @@ def test_a_known_host_is_patched_with_one_line_of_log(add_host, log, name, gener
     assert f"replaced flat_pa in {name}" in line
 
 
-CACHE = """
-class VLLMKVCache:
-    def forward(self, input, cache, slot_mapping):
-        cache[slot_mapping] = input
-"""
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn])
-@pytest.mark.parametrize("is_v_cache", [True, False, None])
-def test_the_hosts_v_is_kept_finite(add_host, tmp_path, dtype, is_v_cache):
-    host = add_host()
-    (tmp_path / "vllm_gaudi/extension/utils.py").write_text(CACHE)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_bad_value_moves_into_its_key_before_the_host_stores_it(
+    add_host, tmp_path, dtype, poison
+):
+    add_host()
+    write_attention(tmp_path)
     install()
-    module, cache = host("utils").VLLMKVCache(), torch.zeros(3, dtype=dtype)
-    if is_v_cache is not None:
-        module.is_v_cache = is_v_cache
-    module.forward(torch.tensor([2, torch.nan]).to(dtype), cache, slice(1, 3))
-    keeps_nan = is_v_cache is False and dtype.itemsize > 1  # A key's NaN shows in its request.
-    expected = torch.tensor([0, 2.0, torch.nan if keeps_nan else 0])
-    torch.testing.assert_close(cache.float(), expected, equal_nan=True)
+    key = torch.tensor([[1, 2, 3, 4]], dtype=dtype)
+    value = torch.tensor([[5, 6, 7, poison]], dtype=dtype)
+    layer = importlib.import_module(BACKEND).HPUAttentionImpl(head_size=2)
+    caches = torch.ones(2, 1, 2, 2, dtype=dtype)
+    layer.forward(None, None, key, value=value, kv_cache=caches, slots=slice(1))
+    expected = torch.tensor([[1, 2, torch.nan, torch.nan], [5, 6, 0, 0]], dtype=dtype)
+    torch.testing.assert_close(caches.flatten(1), expected, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
 @pytest.mark.parametrize("more", ["", ", sinks"])
 def test_the_hosts_mla_is_replaced_if_it_is_known_and_its_latents_stay_finite(
-    add_host, tmp_path, log, more
+    add_host, tmp_path, log, more, dtype
 ):
     latent = f"{FLAT.replace('position_bias', 'kv_lora_rank')}{more}"
     host = add_host(
         ops=f"def flat_pa({SIGNATURES['vllm-gaudi']}): ...\ndef flat_pa_mla({latent}): ..."
     )
-    (tmp_path / "vllm_gaudi/extension/utils.py").write_text(CACHE)
+    write_attention(tmp_path)
     install()
     assert (
         (host("ops").flat_pa_mla is flat_pa_mla)
         == (not more)
         == ("differs in sinks" not in log.text)
     )
-    module, cache = host("utils").VLLMKVCache(), torch.ones(1, 2)
-    module.is_v_cache = False
-    module.forward(torch.tensor([[2, torch.nan]]), cache, slice(1))
-    assert cache.tolist() == [[2, 0]]
+    cache = torch.ones(2, 3).to(dtype)
+    latents = torch.tensor([[2, torch.nan, 3], [4, 5, 6]]).to(dtype)
+    host("utils").VLLMKVCache().forward(latents, cache, slice(2))
+    expected = torch.tensor([[0, 0, torch.nan], [4, 5, 6]])  # The end is no part of the value.
+    torch.testing.assert_close(cache.float(), expected, equal_nan=True)
 
 
 @pytest.mark.parametrize(
-    ("known_write", "host_asks", "matmul", "expected"),
+    ("known_attention", "host_asks", "matmul", "expected"),
     [
         (True, False, torch.matmul, Precision.DEFAULT),
         (True, True, lambda x, y, **options: None, Precision.FLOAT32),
@@ -199,15 +198,27 @@ def test_the_hosts_mla_is_replaced_if_it_is_known_and_its_latents_stay_finite(
     ],
 )
 def test_the_level_on_a_card_follows_the_host(
-    add_host, tmp_path, log, known_write, host_asks, matmul, expected
+    add_host, tmp_path, log, known_attention, host_asks, matmul, expected
 ):
     host = add_host()
-    (tmp_path / "vllm_gaudi/extension/utils.py").write_text(CACHE * known_write)
+    if known_attention:
+        write_attention(tmp_path)
     host("runtime").get_config = lambda: SimpleNamespace(fp32_softmax=host_asks)
     install()
-    assert level.level_on("hpu", matmul) == (expected, False)
+    assert level.level_on("meta", matmul) == (expected, False)
     assert level.level_on("cpu", matmul) == (Precision.EXACT, True)
-    assert ("exact level" in log.text) != known_write
+    assert ("exact level" in log.text) != known_attention
+
+
+def test_float32_logits_are_exact_unless_the_card_was_seen_to_keep_them(add_host, tmp_path, log):
+    host = add_host()
+    write_attention(tmp_path)
+    host("runtime").get_config = lambda: SimpleNamespace(fp32_softmax=True)
+    install()
+    assert level.level_on("hpu", torch.matmul) == (Precision.EXACT, False)
+    host("utils").VLLMKVCache()  # There is no card here.
+    assert "could not try the float32 softmax" in log.text
+    assert level.level_on("hpu", torch.matmul) == (Precision.EXACT, False)
 
 
 def test_both_hosts_are_patched_when_both_are_there(add_host):
@@ -276,11 +287,11 @@ def test_having_no_host_is_reported(log):
 @pytest.mark.parametrize(
     ("profile", "given", "expected"),
     [
-        ("gaudi3", None, "true"),
+        ("gaudi3", None, "false"),  # until an engine turns out to have no prefix caching
         ("gaudi2", None, "false"),
         ("gaudi1", None, "false"),
-        ("gaudi3", "auto", "true"),
-        ("gaudi3", "", "true"),
+        ("gaudi3", "auto", "false"),
+        ("gaudi3", "", "false"),
         ("gaudi3", "0", "0"),
         ("gaudi2", " Yes ", "Yes"),
     ],
@@ -297,7 +308,7 @@ def test_a_host_that_has_read_the_flag_reads_it_again(add_host):
     assert runtime.reading() is None
     os.environ["HPU_ATTN_PROFILE"] = "gaudi3"
     install()
-    assert runtime.reading() == "true"
+    assert runtime.reading() == "false"
 
 
 @pytest.mark.parametrize(
@@ -306,7 +317,8 @@ def test_a_host_that_has_read_the_flag_reads_it_again(add_host):
         ({}, False, "true"),
         ({}, True, "false"),
         ({FLAG: "true", default_path.MARK: "gaudi3"}, True, "false"),  # inherited by a worker
-        ({FLAG: "true"}, True, "true"),  # the user's own
+        ({FLAG: "false", default_path.MARK: "gaudi3"}, False, "true"),
+        ({FLAG: "false"}, False, "false"),  # the user's own
     ],
 )
 def test_our_default_never_joins_contiguous_with_prefix_caching(
@@ -315,7 +327,7 @@ def test_our_default_never_joins_contiguous_with_prefix_caching(
     host = add_host()
     os.environ.update(variables, HPU_ATTN_PROFILE="gaudi3")
     install()
-    assert host("runtime").reading() == "true"
+    assert host("runtime").reading() == "false"
     host("environment").set_vllm_config(engine(prefix_caching))
     assert host("runtime").reading() == expected
     assert host("environment").seen == [engine(prefix_caching)]
@@ -323,16 +335,18 @@ def test_our_default_never_joins_contiguous_with_prefix_caching(
 
 DRAFTS = {"speculative_config": SimpleNamespace(num_speculative_tokens=3)}
 CONNECTOR = {"kv_transfer_config": SimpleNamespace(kv_connector="NixlConnector")}
-RISKS = [
+WRONG = [
     (DRAFTS, "speculative decoding"),
     (CONNECTOR, "a KV connector"),
     ({"cache_config.kv_offloading_size": 4}, "KV offloading"),
     ({"model_config.use_mla": True}, "MLA"),
     ({"model_config.is_hybrid": True}, "state-space"),
     ({"model_config.is_attention_free": True}, "state-space"),
+    ({"model_config.uses_alibi": True}, "ALiBi"),
+]
+DOUBTFUL = [
     ({"model_config.is_encoder_decoder": True}, "encoder-decoder"),
     ({"model_config.runner_type": "pooling"}, "pooling"),
-    ({"model_config.uses_alibi": True}, "ALiBi"),
     ({"model_config.hf_text_config.sliding_window": 4096}, "a sliding window"),
     ({"model_config.hf_text_config.attention_chunk_size": 8192}, "chunked attention"),
 ]
@@ -342,26 +356,33 @@ def warnings_in(log):
     return [record.message for record in log.records if record.levelno == logging.WARNING]
 
 
-def test_a_plain_engine_keeps_the_contiguous_default(gaudi3_host, log):
+@pytest.mark.parametrize(
+    ("prefix_caching", "expected"), [(True, "false"), (None, "false"), (False, "true")]
+)
+def test_with_no_flag_set_the_host_keeps_its_prefix_caching(
+    gaudi3_host, log, prefix_caching, expected
+):
     install()
-    start(gaudi3_host, config := engine(prefix_caching=True))
-    assert gaudi3_host("runtime").reading() == "true"
-    assert not config.cache_config.enable_prefix_caching
+    start(gaudi3_host, config := engine(prefix_caching))
+    assert gaudi3_host("runtime").reading() == expected
+    assert config.cache_config.enable_prefix_caching is prefix_caching
     assert not warnings_in(log)
 
 
-@pytest.mark.parametrize(("changes", "name"), RISKS)
-def test_our_default_gives_way_before_the_host_turns_prefix_caching_off(
-    gaudi3_host, log, changes, name
-):
+def test_an_engine_keeps_its_prefix_caching_after_one_that_had_none(gaudi3_host):
     install()
-    assert gaudi3_host("runtime").reading() == "true"
-    start(gaudi3_host, config := engine(True, changes))
-    assert gaudi3_host("runtime").reading() == os.environ[FLAG] == "false"
+    start(gaudi3_host, engine(prefix_caching=False))
+    start(gaudi3_host, config := engine(prefix_caching=True))
     assert config.cache_config.enable_prefix_caching
-    [warning] = warnings_in(log)
-    assert name in warning
-    assert f"changes its default to {FLAG}=false" in warning
+
+
+@pytest.mark.parametrize(("changes", "name"), WRONG + DOUBTFUL)
+def test_our_default_gathers_for_a_risky_feature(gaudi3_host, log, changes, name):
+    install()
+    start(gaudi3_host, engine(changes=changes))
+    assert gaudi3_host("runtime").reading() == os.environ[FLAG] == "false"
+    assert f"{FLAG}=false, for" in log.messages[-1]
+    assert name in log.messages[-1]
 
 
 @pytest.mark.parametrize("changes", [DRAFTS, CONNECTOR])
@@ -413,17 +434,37 @@ def test_a_host_that_slices_a_prefills_context_gathers_if_prefill_is_chunked(
     assert host("runtime").reading() == expected
 
 
-@pytest.mark.parametrize(("changes", "name"), RISKS)
-def test_a_user_who_forces_a_risky_path_keeps_it_and_is_warned_once(
-    gaudi3_host, log, changes, name
-):
+@pytest.mark.parametrize("in_front_end", [True, False])
+@pytest.mark.parametrize(("changes", "name"), WRONG)
+def test_a_user_who_forces_a_wrong_path_is_refused(gaudi3_host, changes, name, in_front_end):
     os.environ[FLAG] = "1"
     install()
-    start(gaudi3_host, engine(changes=changes))
-    assert gaudi3_host("runtime").reading() == "1"
-    [warning] = warnings_in(log)
-    assert name in warning
-    assert f"Unset {FLAG}" in warning
+    show = gaudi3_host("environment").set_vllm_config
+    if in_front_end:
+        show = sys.modules["vllm_gaudi.platform"].HpuPlatform.check_and_update_config
+    way_out = "hpu-attn serve" if name == "ALiBi" else f"Unset {FLAG}"
+    with pytest.raises(InputError, match=f"{FLAG}=1 is refused.*{name}.*{way_out}"):
+        show(engine(changes=changes))
+    assert not gaudi3_host("environment").seen
+
+
+def test_the_forced_path_is_refused_where_the_host_leaves_prefix_caching_on(add_host):
+    host = add_host("vllm_hpu_extension", SIGNATURES["extension"])
+    os.environ[FLAG] = "true"
+    install()
+    with pytest.raises(InputError, match="wrong results with prefix caching"):
+        host("environment").set_vllm_config(engine(prefix_caching=True))
+
+
+@pytest.mark.parametrize(
+    ("changes", "variables"),
+    [({}, {}), *((x, {}) for x, _ in DOUBTFUL), (CONNECTOR, {"VLLM_DEFRAG": "false"})],
+)
+def test_a_user_keeps_the_forced_path_where_no_fault_is_known(gaudi3_host, changes, variables):
+    os.environ.update(variables | {FLAG: "true"})
+    install()
+    start(gaudi3_host, engine(True, changes))
+    assert gaudi3_host("runtime").reading() == "true"
 
 
 def test_without_a_device_the_host_keeps_its_default_path(add_host, log):
@@ -484,6 +525,6 @@ def test_vllm_installs_it_by_the_cards_profile_without_taking_the_card(add_host,
     command = [sys.executable, "-c", LOAD_PLUGINS]
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.splitlines()[-1] == "hpu_attn.compat.kernel true None []"
+    assert done.stdout.splitlines()[-1] == "hpu_attn.compat.kernel false None []"
     line = f"replaced flat_pa in vllm_gaudi, with {FLAG}=true from the gaudi3 profile"
     assert (done.stdout + done.stderr).count(line) == 1

@@ -93,7 +93,10 @@ class Gaudi(Extension):
         }
 
     def layer(self, scene, path):
-        """A function that runs the attention class with a given `flat_pa` in place."""
+        """A function that runs the attention class with a given `flat_pa` in place.
+
+        The host's own kernel gets the class as it was before the installer wrapped it.
+        """
         self.use(path)
         layer = self.backend.HPUAttentionImpl(
             scene.heads, scene.head_size, scene.head_size**-0.5, scene.kv_heads, None, None, "auto"
@@ -108,7 +111,10 @@ class Gaudi(Extension):
         def run(kernel):
             self.ops.flat_pa = kernel
             cache = (key_cache, value_cache, None, None)
-            return layer.forward(None, query.flatten(1), key, value, cache, built).view_as(query)
+            forward = type(layer).forward
+            if kernel is self.theirs:
+                forward = forward.__wrapped__
+            return forward(layer, None, query.flatten(1), key, value, cache, built).view_as(query)
 
         return run
 
