@@ -10,7 +10,6 @@ from vllm.distributed import get_pp_group
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.model_executor.model_loader import get_model
 from vllm.sequence import IntermediateTensors
 
 from hpu_attn.device.hpu_layers import has_fused_layers
@@ -25,12 +24,14 @@ from hpu_attn.vllm_plugin.layers.all_reduce import (
 )
 from hpu_attn.vllm_plugin.layers.experts import register_experts
 from hpu_attn.vllm_plugin.layers.fused import register_fused_layers
-from hpu_attn.vllm_plugin.layers.kv_scales import use_kv_scales
+from hpu_attn.vllm_plugin.layers.kv_scales import calibrate_kv_scales, use_kv_scales
 from hpu_attn.vllm_plugin.layers.latent import LatentAttention, absorb_latents
 from hpu_attn.vllm_plugin.layers.linears import pack_linears
+from hpu_attn.vllm_plugin.layers.loading import load_whole_model
 from hpu_attn.vllm_plugin.layers.trial import (
     TRIAL_TOKENS,
     attention_without_caches,
+    check_position_tables,
     refusing_by_name,
 )
 from hpu_attn.vllm_plugin.lora.linears import AdaptedModel, watching_linears
@@ -49,7 +50,8 @@ class VllmModel:
         replace_attention_kinds(LatentAttention)
         compile_regions = device.graphs.compile_regions if options.graphs else None
         with refusing_by_name(config.model_config.architectures[0]):
-            self.module: Any = _load(config, options.graphs)
+            self.module: Any = _load(config)
+            check_position_tables(self.module, config.model_config.max_model_len)
             attentions = _checked_attentions(config)
             patches.make_parameters_plain(self.module)
             absorb_latents(self.module)
@@ -68,6 +70,7 @@ class VllmModel:
         self.layers: Mapping[str, AttentionLayer] = {
             name: attention.impl.layer for name, attention in attentions.items()
         }
+        calibrate_kv_scales(self, options, config)
         regions = _regions(self.module) if options.settings.compile_by_layer else []
         if compile_regions and regions:
             for attention in attentions.values():
@@ -121,16 +124,15 @@ class VllmModel:
         return results
 
 
-def _load(config: VllmConfig, graphs: bool) -> nn.Module:
+def _load(config: VllmConfig) -> nn.Module:
     models.forget_rotary_embeddings()
     with set_current_vllm_config(config):
         if not config.model_config.using_transformers_backend():
-            return get_model(vllm_config=config)
+            return load_whole_model(config)
         models.leave_transformers_classes_alone()
-        model = get_model(vllm_config=config)
+        model = load_whole_model(config)
     transformers_code.complete_lm_head(model)
-    if graphs:
-        transformers_code.check_rope_for_graphs(model)
+    transformers_code.fix_rope(model)
     return model
 
 

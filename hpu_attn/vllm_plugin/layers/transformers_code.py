@@ -15,16 +15,21 @@ def complete_lm_head(model: Any) -> None:
         processor.soft_cap = getattr(config, "final_logit_softcapping", None)
 
 
-def check_rope_for_graphs(model: Any) -> None:
-    """Two kinds of RoPE read a step's last position on the host."""
+def fix_rope(model: Any) -> None:
+    """Two kinds of RoPE read a step's last position on the host, which no graph can hold.
+
+    Within `max_model_len` that never changes their frequencies, so they can keep their first ones.
+    """
+
+    def fixed(kind: str) -> str:
+        return "default" if kind in ("dynamic", "longrope") else kind
+
     for module in model.modules():
-        kinds = str(getattr(module, "rope_type", ""))  # one, or one for each kind of layer
-        for kind in ("dynamic", "longrope"):
-            if kind in kinds:
-                raise InputError(
-                    f"No graph can hold transformers' code for {kind} RoPE. Use --enforce-eager, "
-                    "or --model-impl vllm."
-                )
+        kinds = getattr(module, "rope_type", None)
+        if isinstance(kinds, str):
+            module.rope_type = fixed(kinds)
+        elif isinstance(kinds, dict):  # one for each type of layer
+            module.rope_type = {layer_type: fixed(kind) for layer_type, kind in kinds.items()}
 
 
 def take_scales(attentions: Iterable[Any]) -> None:

@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hpu_attn.errors import InputError
 
 TRIAL_TOKENS = 2
+_LEARNED_POSITIONS = ("wpe", "embed_positions")
 
 
 @contextmanager
@@ -28,11 +29,31 @@ def refusing_by_name(architecture: str) -> Iterator[None]:
         ) from error
     except Exception as error:
         raise InputError(
-            f"{architecture} cannot be served: vLLM's code for it raised {error!r}. "
-            "Try the other --model-impl, vllm or transformers."
+            f"{architecture} cannot be served: vLLM's code for it raised {error!r}."
         ) from error
     finally:  # vLLM's loader leaves the model's as the default when it fails.
         torch.set_default_dtype(dtype)
+
+
+def check_position_tables(model: nn.Module, max_model_len: int) -> None:
+    """A position past the end of a table would end the engine, or on a card read anything."""
+    for name, module in model.named_modules():
+        positions = _positions_in(module, name.rpartition(".")[2])
+        if positions is not None and positions < max_model_len:
+            raise InputError(
+                f"Its {name} holds {positions} positions, but --max-model-len is {max_model_len}. "
+                f"Use --max-model-len {positions} or less."
+            )
+
+
+def _positions_in(module: Any, name: str) -> int | None:
+    if name in _LEARNED_POSITIONS and hasattr(module, "num_embeddings"):
+        rows = getattr(module, "org_vocab_size", module.num_embeddings)  # vLLM pads its embeddings.
+        return rows - getattr(module, "offset", 0)
+    if hasattr(module, "long_short_cos_sin_cache"):
+        return module.max_position_embeddings
+    table = getattr(module, "cos_sin_cache", None)
+    return None if table is None else len(table)
 
 
 @contextmanager

@@ -5,10 +5,12 @@ from importlib.metadata import entry_points
 from typing import TYPE_CHECKING
 
 from hpu_attn.errors import InputError
+from hpu_attn.settings import Settings
 from hpu_attn.vllm_plugin.translation import experts, pool
 from hpu_attn.vllm_plugin.translation.lora import lora_features
 from hpu_attn.vllm_plugin.translation.quantization import check_quantization
-from hpu_attn.vllm_plugin.versions import options, scaling
+from hpu_attn.vllm_plugin.translation.rope import limit_length
+from hpu_attn.vllm_plugin.versions import options
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -24,23 +26,21 @@ def check_model(model: "ModelConfig") -> None:
             "Serve a decoder-only text model; docs/models.md lists those that are tested."
         )
     check_quantization(model)
-    rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
-    unread = [] if scaling.reads_mscale(model) else ["mscale"]
-    ignored = [key for key in (*unread, "llama_4_scaling_beta") if rope.get(key)]
-    if rope.get("rope_type") == "yarn" and ignored and not model.using_transformers_backend():
-        raise InputError(
-            f"{name} cannot be served by vLLM's code, which would ignore {' and '.join(ignored)} "
-            "in its rope_parameters and give other tokens. Use --model-impl transformers."
-        )
+    limit_length(model, Settings.from_env().unverified_model)
 
 
 def _kinds_of_model(model: "ModelConfig") -> Iterator[tuple[str, object]]:
     """Each kind that we cannot serve, and whether the model is of it."""
-    yield "sparse MLA, as in DeepSeek V3.2", hasattr(model.hf_text_config, "index_topk")
+    text = model.hf_text_config
+    yield "sparse MLA, as in DeepSeek V3.2", hasattr(text, "index_topk")
     yield "multimodal models", model.is_multimodal_model
     yield "encoder-decoder models", model.is_encoder_decoder
     yield f"encoder or {model.runner_type} models", model.runner_type != "generate"
     yield "state-space or hybrid models", model.is_hybrid or model.is_attention_free
+    is_causal = getattr(text, "is_causal", True)
+    # Gemma 4's "vision" concerns only the tokens of an image.
+    sees_ahead = getattr(text, "use_bidirectional_attention", None) not in (None, False, "vision")
+    yield "attention that is not causal", sees_ahead or not is_causal
 
 
 def check_config(config: "VllmConfig") -> None:

@@ -7,7 +7,9 @@ from typing import Any
 
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.versions import multimodal, since
-from hpu_attn.vllm_plugin.versions.scaling import follow_configured_scales
+from hpu_attn.vllm_plugin.versions.fp8_descriptions import accept_fp8_descriptions
+from hpu_attn.vllm_plugin.versions.mends import note_mends
+from hpu_attn.vllm_plugin.versions.restating import restate_config
 
 _LLAMAS = ("LlamaForCausalLM", "Phi3ForCausalLM", "Qwen2ForCausalLM")
 
@@ -40,13 +42,15 @@ def check_each_model(check: Callable[[Any], None]) -> None:
                 "'transformers<5.15', and use a config.json without per_layer_config."
             ) from error
         multimodal.choose_text_model(model, arguments.language_model_only)
-        follow_configured_scales(model)
+        restate_config(model)
+        note_mends(model)
         check(model)
         return model
 
     EngineArgs.create_model_config = checked
     _inspect_models_in_this_process()
     multimodal.register_text_models()
+    accept_fp8_descriptions()
     adapt_choice_of_classes()
     # All that these entries do is to force one of the GPU's attention backends.
     for architecture in ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"):

@@ -1,0 +1,113 @@
+"""Loads a model's weights, and refuses a checkpoint that leaves any of them unset.
+
+vLLM's own check passes over linear layers, embeddings and experts, and cannot see a missing part
+of a joined weight. So each parameter is filled with a mark first, which loading must overwrite.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+from hpu_attn.cache.layout import FP8
+from hpu_attn.errors import InputError
+from hpu_attn.vllm_plugin.layers.experts import first_expert
+from hpu_attn.vllm_plugin.layers.fp8_checkpoint import reading_fp8_layouts
+from hpu_attn.vllm_plugin.versions.conversion import load_unfinished_layers
+from hpu_attn.vllm_plugin.versions.mends import mend_modules
+
+# The FP8 layers check their own scales, and those of the KV cache are optional.
+_SCALES = re.compile(r"((weight|input)_scale(_inv)?|\.(q|k|v|prob)_(scale|zero_point))$")
+_MOST_NAMES = 12
+
+
+def load_whole_model(config: VllmConfig) -> nn.Module:
+    loader = get_model_loader(config.load_config)
+    load_weights = loader.load_weights
+
+    def load_and_check(model: nn.Module, model_config: Any) -> None:
+        mend_modules(model, model_config)
+        for _, parameter in _needed_parameters(model):
+            parameter.data.fill_(unset_mark(parameter.dtype))
+        with reading_fp8_layouts(model, config):
+            load_weights(model, model_config)
+        load_unfinished_layers(model, unset_mark)
+        _refuse_unless_loaded(model)
+
+    if not isinstance(loader, DummyModelLoader):
+        loader.load_weights = load_and_check
+        loader.enable_weights_track = False
+    return loader.load_model(vllm_config=config, model_config=config.model_config)
+
+
+def _needed_parameters(model: nn.Module) -> list[tuple[str, Tensor]]:
+    return [(name, tensor) for name, tensor in model.named_parameters() if not _SCALES.search(name)]
+
+
+def unset_mark(dtype: torch.dtype) -> float:
+    """A value that no trained weight has. In FP8 every finite value is an ordinary one."""
+    if dtype == FP8:
+        return torch.nan
+    if dtype.is_floating_point:
+        return torch.finfo(dtype).min
+    return torch.iinfo(dtype).max
+
+
+def _refuse_unless_loaded(model: nn.Module) -> None:
+    missing = []
+    for name, parameter in _needed_parameters(model):
+        unset = _unset_rows(parameter.data)
+        if unset.any():
+            missing += _names_of_unset_parts(model, name, unset)
+    if not missing:
+        return
+    names = ", ".join(missing[:_MOST_NAMES])
+    if len(missing) > _MOST_NAMES:
+        names += f" and {len(missing) - _MOST_NAMES} more"
+    raise InputError(
+        f"Its checkpoint lacks {names}. Check that all its files are there, and that its "
+        "config.json belongs to them."
+    )
+
+
+def _unset_rows(tensor: Tensor) -> Tensor:
+    """Whether each row of the first axis holds the mark, on the host.
+
+    A part of a joined weight spans the last axis or reaches one of its ends, so those suffice.
+    """
+    tensor = torch.atleast_1d(tensor)
+    if tensor.is_meta:  # A weight that is converted as it is loaded stays there until it is whole.
+        return torch.ones(len(tensor), dtype=torch.bool)
+    if tensor.dim() == 1:
+        ends = tensor.cpu().unsqueeze(1)
+    else:
+        ends = torch.cat([tensor[..., :1].cpu(), tensor[..., -1:].cpu()], dim=-1).flatten(1)
+    if tensor.dtype == FP8:
+        return ends.float().isnan().any(dim=1)
+    return (ends == unset_mark(tensor.dtype)).any(dim=1)
+
+
+def _names_of_unset_parts(model: nn.Module, name: str, unset: Tensor) -> Iterator[str]:
+    """vLLM joins projections and stacks experts. These names are nearer to the checkpoint's."""
+    path, _, kind = name.rpartition(".")
+    layer: Any = model.get_submodule(path)
+    parent, _, layer_name = path.rpartition(".")
+    parts = getattr(model, "packed_modules_mapping", {}).get(layer_name, [])
+    sizes = getattr(layer, "output_partition_sizes", [])
+    if len(parts) == len(sizes) > 1 and sum(sizes) == len(unset):
+        for part, rows in zip(parts, unset.split(sizes), strict=True):
+            if rows.any():
+                yield f"{parent}.{part}.{kind}"
+    elif kind.startswith(("w13_", "w2_")):
+        experts = path.removesuffix(".routed_experts")
+        projection = "down" if kind.startswith("w2_") else "gate or up"
+        first = first_expert(layer)
+        for index in unset.nonzero().flatten().tolist():
+            yield f"{experts}.{first + index} (its {projection} {kind.partition('_')[2]})"
+    else:
+        yield name

@@ -1,0 +1,68 @@
+"""Changes to vLLM's modules for a family, where no field of the configuration can mend them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from hpu_attn.vllm_plugin.versions.corrections import note_correction
+
+_Weights = Iterable[tuple[str, Tensor]]
+_LATENT_NORMS = ("q_a_layernorm", "kv_a_layernorm")
+_LATENT_EPSILON = 1e-6  # of those norms in the publishers' code, whatever `rms_norm_eps` says
+
+
+def note_mends(model: Any) -> None:
+    """Record in the ModelConfig each of the mends below that changes this model's numbers."""
+    text = model.hf_text_config
+    if text.model_type == "laguna":
+        note_correction(model, "router bias")
+    if _has_latents(text) and text.rms_norm_eps != _LATENT_EPSILON:
+        note_correction(model, "epsilon of the latents")
+    if _rotates_halves(text):
+        note_correction(model, "rope_interleave")
+
+
+def mend_modules(module: nn.Module, model: Any) -> None:
+    """Call it between building the module and loading its weights. `model` is the ModelConfig."""
+    text = model.hf_text_config
+    if model.using_transformers_backend():
+        return
+    if text.model_type == "laguna":
+        module.load_weights = _with_router_biases(module, module.load_weights)  # type: ignore
+    for name, inner in module.named_modules():
+        if type(inner).__name__ == "XIELU":  # vLLM keeps Apertus's activation in bfloat16.
+            inner.to(model.dtype)
+        elif _has_latents(text) and name.endswith(_LATENT_NORMS):
+            inner.variance_epsilon = _LATENT_EPSILON
+        elif _rotates_halves(text) and name.endswith("rotary_emb"):
+            inner.is_neox_style = True
+
+
+def _has_latents(text: Any) -> bool:
+    return text.model_type in ("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "minicpm3")
+
+
+def _rotates_halves(text: Any) -> bool:
+    return text.model_type in ("deepseek_v3", "glm4_moe_lite") and not text.rope_interleave
+
+
+def _with_router_biases(
+    module: nn.Module, load_weights: Callable[[_Weights], Any]
+) -> Callable[[_Weights], Any]:
+    """vLLM's loader passes over Laguna's router bias in silence."""
+    biases = {
+        name.partition(".mlp.")[0]: parameter
+        for name, parameter in module.named_parameters()
+        if name.endswith(".e_score_correction_bias")
+    }
+
+    def take_biases(weights: _Weights) -> Iterator[tuple[str, Tensor]]:
+        for name, weight in weights:
+            layer = name.partition(".mlp.")[0]
+            if name.endswith(".e_score_correction_bias") and layer in biases:
+                biases[layer].data.copy_(weight)
+            else:
+                yield name, weight
+
+    return lambda weights: load_weights(take_biases(weights))

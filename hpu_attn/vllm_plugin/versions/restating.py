@@ -1,0 +1,150 @@
+"""Restates a configuration of transformers' format under the names that vLLM's code reads."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from hpu_attn.vllm_plugin.translation.rope import ropes_of
+from hpu_attn.vllm_plugin.versions import since
+from hpu_attn.vllm_plugin.versions.corrections import note_correction
+
+_Fields = dict[str, Any]
+
+# transformers' code has these built in. Publishers' files state them, and transformers' do not.
+_IMPLIED: dict[str, Callable[[Any], _Fields]] = {
+    "deepseek_v3": lambda text: {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "exaone_moe": lambda text: {"sliding_windows": [text.sliding_window] * text.num_hidden_layers},
+    "glm4_moe": lambda text: {"head_dim": text.hidden_size // text.num_attention_heads},
+    "glm4_moe_lite": lambda text: {"first_k_dense_replace": text.mlp_layer_types.count("dense")},
+    "hunyuan_v1_dense": lambda text: {"use_qk_norm": True},
+    "hunyuan_v1_moe": lambda text: {
+        "use_qk_norm": True,
+        "use_mixed_mlp_moe": True,
+        "num_shared_expert": 1,
+        "moe_intermediate_size": text.intermediate_size,
+    },
+    "minimax_m2": lambda text: {
+        "rotary_dim": text.head_dim,
+        "scoring_func": "sigmoid",
+        "use_routing_bias": True,
+    },
+}
+
+
+def restate_config(model: Any) -> None:
+    """Change the ModelConfig in place, and record each change that alters the model's numbers."""
+    text = model.hf_text_config
+    if model.model_impl == "transformers":
+        return
+    if text.model_type in _IMPLIED and not model.using_transformers_backend():
+        for name, value in _IMPLIED[text.model_type](text).items():
+            if not hasattr(text, name):
+                setattr(text, name, value)
+    if text.model_type in _RESTATEMENTS:
+        _RESTATEMENTS[text.model_type](model)
+    for rope in ropes_of(text):
+        if rope.get("rope_type") == "yarn" and not model.is_deepseek_mla:
+            _restate_yarn(model, rope)
+        elif rope.get("rope_type") == "longrope":
+            _restate_longrope(model, rope)
+
+
+def _restate_yarn(model: Any, rope: _Fields) -> None:
+    """Up to 0.27 vLLM knows only the usual scale of YaRN's sines and cosines."""
+    scale = rope.get("attention_factor")
+    if scale is None and rope.get("mscale") and rope.get("mscale_all_dim"):
+        scale = _yarn_scale(rope, rope["mscale"]) / _yarn_scale(rope, rope["mscale_all_dim"])
+    if scale is None or math.isclose(scale, _yarn_scale(rope, 1)):
+        return
+    if model.hf_text_config.model_type != "ministral3":  # It was never served otherwise.
+        note_correction(model, "attention_factor")
+    if not since("0.35") and not model.using_transformers_backend():
+        for name in ("mscale", "mscale_all_dim"):
+            rope.pop(name, None)
+        rope.update(apply_yarn_scaling=False, attn_factor=scale)
+
+
+def _yarn_scale(rope: _Fields, mscale: float) -> float:
+    return 1 + 0.1 * mscale * math.log(max(rope["factor"], 1))
+
+
+def _restate_longrope(model: Any, rope: _Fields) -> None:
+    """vLLM derives the scale from the two lengths, where transformers reads two more fields."""
+    original = rope["original_max_position_embeddings"]
+
+    def scale_of(factor: float) -> float:
+        return math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
+
+    by_lengths = model.hf_text_config.max_position_embeddings / original
+    scale = rope.get("attention_factor") or scale_of(rope.get("factor") or by_lengths)
+    if "short_mscale" not in rope and not math.isclose(scale, scale_of(by_lengths)):
+        rope.update(short_mscale=scale, long_mscale=scale)
+        note_correction(model, "attention_factor")
+
+
+def _restate_afmoe(model: Any) -> None:
+    """vLLM's own class for its configuration drops the RoPE that transformers saves."""
+    saved = _saved_fields(model).get("rope_parameters")
+    if saved and saved != model.hf_text_config.rope_parameters:
+        model.hf_text_config.rope_parameters = saved
+        note_correction(model, "rope_parameters")
+
+
+def _restate_mellum(model: Any) -> None:
+    """vLLM's own class for its configuration drops the window."""
+    saved = _saved_fields(model).get("sliding_window")
+    if saved and not model.hf_text_config.sliding_window:
+        model.hf_text_config.sliding_window = saved
+        note_correction(model, "sliding_window")
+
+
+def _saved_fields(model: Any) -> _Fields:
+    from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+
+    source = model.hf_config_path or model.model
+    fields = get_hf_file_to_dict("config.json", source, model.revision) or {}
+    return fields if callable(model.hf_overrides) else fields | model.hf_overrides
+
+
+def _restate_deepseek_v2(model: Any) -> None:
+    """vLLM routes by groups wherever the configuration has them."""
+    text = model.hf_text_config
+    if text.topk_method == "greedy" and text.n_group != text.topk_group:
+        note_correction(model, "topk_method")
+    if text.topk_method == "greedy" and text.n_group != 1:
+        text.n_group = text.topk_group = 1
+
+
+def _restate_llama_4(model: Any) -> None:
+    """vLLM would turn it off up to a --max-model-len of 32,768, though it acts from token 8,192."""
+    text = model.hf_text_config
+    configured = bool(text.attn_temperature_tuning)
+    overrides = {"attn_temperature_tuning": configured} | model.override_generation_config
+    model.override_generation_config = overrides
+    text.attn_temperature_tuning = overrides["attn_temperature_tuning"]
+    if bool(text.attn_temperature_tuning) != configured:
+        note_correction(model, "attn_temperature_tuning")
+
+
+def _restate_ministral(model: Any) -> None:
+    text = model.hf_text_config
+    rope = text.rope_parameters
+    if beta := rope.pop("llama_4_scaling_beta", None):
+        length = rope["original_max_position_embeddings"]
+        text.llama_4_scaling = {"beta": beta, "original_max_position_embeddings": length}
+
+
+def _restate_qwen3_vl_moe(model: Any) -> None:
+    """transformers always normalizes the chosen experts' weights, and so does our text model."""
+    if getattr(model.hf_text_config, "norm_topk_prob", None) is False:
+        note_correction(model, "norm_topk_prob")
+
+
+_RESTATEMENTS: dict[str, Callable[[Any], None]] = {
+    "afmoe": _restate_afmoe,
+    "deepseek_v2": _restate_deepseek_v2,
+    "llama4_text": _restate_llama_4,
+    "mellum": _restate_mellum,
+    "ministral3": _restate_ministral,
+    "qwen3_vl_moe_text": _restate_qwen3_vl_moe,
+}
