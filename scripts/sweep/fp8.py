@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from hpu_attn.vllm_plugin.launch import offline_engine
 from scripts.sweep import trial
-from scripts.sweep.table import outcome_of, print_sweep
+from scripts.sweep.table import print_sweep
 from scripts.sweep.trial import Outcome
 
 WEIGHTS = "model.safetensors"
@@ -103,9 +103,7 @@ def sweep_family(family, home, **arguments):
     plain = family.save(home / "plain")
     if family.is_multimodal:
         arguments["language_model_only"] = True
-    outcomes = {"unquantized": trial.hold(plain, family.load(plain), **arguments)}
-    if outcomes["unquantized"].verdict != "served":
-        return outcomes
+    outcomes = {}
     for name, layout in {"by block": BY_BLOCK, "by channel": BY_CHANNEL}.items():
         stored, dequantized = quantize(plain, home / name, layout)
         outcomes[name] = trial.hold(stored, family.load(dequantized), **arguments)
@@ -120,7 +118,7 @@ def _converted(folder, arguments):
         ) as engine:
             engine.generate([{"prompt_token_ids": trial.random_tokens(9)}], max_tokens=2)
     except Exception as error:
-        return outcome_of(error)
+        return trial.outcome_of(error)
     finally:
         trial.leave_no_process_group()
     return Outcome("runs", "")

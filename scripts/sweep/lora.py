@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.launch import offline_engine
 from scripts.sweep import trial
-from scripts.sweep.table import outcome_of, print_sweep
+from scripts.sweep.table import print_sweep
 from scripts.sweep.trial import BOUND, Outcome
 
 RANK = 4
@@ -88,7 +88,9 @@ def sweep_family(family, home, **arguments):
                 outcomes[target] = _hold(engine.llm, oracle, modules, home / str(number), number)
             return outcomes
     except Exception as error:
-        return {NO_ADAPTER: outcome_of(error)}
+        if str(error).startswith("LoRA is not supported for"):  # vLLM 0.35's own refusal
+            return {NO_ADAPTER: Outcome("refused", str(error))}
+        return {NO_ADAPTER: trial.outcome_of(error)}
     finally:
         trial.leave_no_process_group()
 

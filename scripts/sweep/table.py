@@ -5,12 +5,11 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from pydantic import ValidationError
+import transformers
 
-from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.launch import opt_in_quietly
 from scripts.sweep.tiny import Family, all_families
-from scripts.sweep.trial import Outcome
+from scripts.sweep.trial import Outcome, hold, refusal_of, short_collections
 
 
 def print_sweep(sweep_family, description):
@@ -20,13 +19,11 @@ def print_sweep(sweep_family, description):
     parser.add_argument("--model-impl", default="auto")
     options = parser.parse_args()
     opt_in_quietly("cpu")
+    transformers.logging.disable_progress_bar()
     verdicts = Counter()
     for family in [Family(name) for name in options.model_types] or all_families():
-        with tempfile.TemporaryDirectory() as home:
-            try:
-                outcomes = sweep_family(family, Path(home), model_impl=options.model_impl)
-            except Exception as error:
-                outcomes = {"tiny model": Outcome("failed", repr(error))}
+        with tempfile.TemporaryDirectory() as home, short_collections():
+            outcomes = _outcomes(sweep_family, family, Path(home), options.model_impl)
         for case, outcome in outcomes.items():
             verdicts[outcome.verdict] += 1
             detail = " ".join(outcome.detail.split())
@@ -35,10 +32,17 @@ def print_sweep(sweep_family, description):
     return int(bool(verdicts["wrong"] or verdicts["failed"]))
 
 
-def outcome_of(error):
-    """pydantic wraps a refusal that comes while vLLM checks its configuration."""
-    if isinstance(error, ValidationError):
-        error = error.errors()[0].get("ctx", {}).get("error", error)
-    if isinstance(error, InputError):
-        return Outcome("refused", str(error))
-    return Outcome("failed", repr(error))
+def _outcomes(sweep_family, family, home, model_impl):
+    """A family that is not served as it is has no further cases."""
+    arguments = {"model_impl": model_impl, "language_model_only": family.is_multimodal}
+    folder = str(home / "as it is")
+    try:
+        family.save_config(folder)
+        outcome = refusal_of(folder, **arguments)
+        if outcome is None:
+            outcome = hold(folder, family.load(family.save(folder)), **arguments)
+    except Exception as error:  # transformers has no such tiny model.
+        outcome = Outcome("failed", repr(error))
+    if outcome.verdict != "served":
+        return {"the tiny model": outcome}
+    return sweep_family(family, home, model_impl=model_impl)

@@ -156,6 +156,10 @@ def test_a_router_and_an_lm_head_in_fp8_are_widened(tmp_path):
     assert_served(*quantized(tmp_path, "mixtral", BY_CHANNEL, also))
 
 
+def test_experts_that_vllm_builds_unquantized_are_widened(tmp_path):
+    assert_served(*quantized(tmp_path, "flex_olmo", BY_BLOCK))
+
+
 def test_unquantized_layers_that_the_configuration_does_not_list(tmp_path):
     folder, oracle = quantized(tmp_path, "qwen3_moe", BY_BLOCK)
     dequantized = load_file(tmp_path / "dequantized" / WEIGHTS)

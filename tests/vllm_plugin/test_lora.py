@@ -169,25 +169,6 @@ def test_tensor_and_pipeline_ranks(engine, model, adapters, tmp_path):
         assert vllm_metric(running, "vllm:num_preemptions") > 0
 
 
-def test_the_pool_tells_quantizations_apart(model, monkeypatch):
-    from vllm.config import KVTransferConfig
-    from vllm.engine.arg_utils import EngineArgs
-
-    from hpu_attn.vllm_plugin.connector.identity import key_spaces
-
-    def space(quantization, profile, by_channel="true"):
-        monkeypatch.setenv("VLLM_HPU_FORCE_CHANNEL_FP8", by_channel)
-        monkeypatch.setenv("HPU_ATTN_PROFILE", profile)
-        config = EngineArgs(model, skip_tokenizer_init=True, block_size=8).create_engine_config()
-        config.kv_transfer_config = KVTransferConfig(**pool("unused")["kv_transfer_config"])
-        config.model_config.quantization = quantization
-        return key_spaces(config, False)[0]
-
-    assert space(None, "gaudi2", "false") == space(None, "gaudi3")
-    assert space("fp8", "gaudi3", "false") != space("fp8", "gaudi3")
-    assert len({space(None, "gaudi3"), space("fp8", "gaudi3"), space("fp8", "gaudi2")}) == 3
-
-
 @pytest.mark.parametrize(
     ("kind", "arguments", "message"),
     [

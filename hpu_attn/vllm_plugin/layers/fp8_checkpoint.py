@@ -41,6 +41,7 @@ _STACKED = re.compile(
     r"(?P<module>(?P<layer>.*)\.(?:experts\.(?:gate_up|down)_proj|(?<=_moe\.)(?:in|out)put_linear))"
     r"(?:[._](?P<end>\w+))?"
 )
+_OF_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 _GATE_AND_UP = ("experts.gate_up_proj", "input_linear")
 # These are served unquantized, also where a checkpoint has them in FP8.
 _WIDENED = re.compile(r"(^|\.)(lm_head|embed_tokens|router|router\.layer|gate|shared_expert_gate)$")
@@ -55,6 +56,7 @@ class _Experts(NamedTuple):
     up: str
     down: str
     hidden_size: int
+    take_fp8: bool  # vLLM builds those of a few families, such as FlexOlmo, without quantization.
 
 
 class _Matrix(NamedTuple):
@@ -84,7 +86,8 @@ def _experts_of(model: nn.Module, model_type: str) -> _Experts | None:
     for layer in model.modules():
         if isinstance(layer, RoutedExperts):
             gate, up, down = expert_names(layer, model_type)
-            return _Experts(gate, up, down, layer.moe_config.hidden_dim)
+            take_fp8 = layer.quant_config is not None
+            return _Experts(gate, up, down, layer.moe_config.hidden_dim, take_fp8)
     return None
 
 
@@ -127,12 +130,17 @@ class _Reader:
         self._matrices[module] = _Matrix(weight.dtype, weight.shape)
         if weight.dtype != FP8:
             yield name, weight
-        elif _WIDENED.search(module):
+        elif self._is_widened(module):
             self._to_widen[module] = weight
         elif not _STACKED.fullmatch(module):
             yield name, weight
         else:
             yield from self._unstacked(module, "weight", self._upright(module, weight))
+
+    def _is_widened(self, module: str) -> bool:
+        if self._experts and not self._experts.take_fp8 and _OF_ONE_EXPERT.search(module):
+            return True
+        return bool(_WIDENED.search(module))
 
     def _scale(self, module: str, name: str, scale: Tensor) -> Weights:
         matrix = self._matrices[module]
@@ -154,7 +162,7 @@ class _Reader:
             raise InputError(f"Its checkpoint's {name} has the shape {[*scale.shape]}.")
         if _STACKED.fullmatch(module):
             yield from self._unstacked(module, "input_scale", scale.flatten().expand(matrices))
-        elif not _WIDENED.search(module):
+        elif not self._is_widened(module):
             yield f"{module}.input_scale", scale.reshape(())
 
     def _weight_scale(self, module: str, name: str, scale: Tensor) -> Weights:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from hpu_attn.cost.card import is_host
+from hpu_attn.device.cpu import CpuDevice
 from hpu_attn.device.registry import device_for, profile_for
 from hpu_attn.errors import InputError
 from hpu_attn.settings import Settings
@@ -55,7 +57,8 @@ def has_static_inputs(model: "ModelConfig") -> bool:
 def keeps_fp8_blocks(options: "Options") -> bool:
     """Only a Gaudi gains by rounding such weights again: its FP8 product takes no blocks."""
     if options.settings.fp8_by_channel is None:
-        return options.device.torch_device.type == "cpu"
+        # A dry run has only the profile to tell it which device it stands for.
+        return isinstance(options.device, CpuDevice) or is_host(options.profile)
     return not options.settings.fp8_by_channel
 
 
