@@ -7,8 +7,11 @@ from tests.models import save_tiny_model
 POISON, EOS = 200, 255
 
 
-def save_faulty_model(folder, **changes):
-    """Token 0 is "!". Greedy decoding never gives POISON, whose logit is 0."""
+def save_faulty_model(folder, can_end=True, **changes):
+    """Token 0 is "!". Greedy decoding never gives POISON, whose logit is 0.
+
+    Unless the model `can_end`, the same holds for EOS.
+    """
     from safetensors.torch import load_file, save_file
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
@@ -17,6 +20,8 @@ def save_faulty_model(folder, **changes):
     weights = load_file(file := folder / "model.safetensors")
     weights["model.embed_tokens.weight"][POISON] = torch.nan
     weights["lm_head.weight"][POISON] = 0
+    if not can_end:
+        weights["lm_head.weight"][EOS] = 0
     save_file({name: x.clone() for name, x in weights.items()}, file, {"format": "pt"})
 
     words = [*sorted(pre_tokenizers.ByteLevel.alphabet())[:EOS], "<eos>"]

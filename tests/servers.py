@@ -15,6 +15,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import openai
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 OURS = [sys.executable, "-m", "hpu_attn", "serve"]
@@ -26,12 +27,14 @@ STAY_LOCAL = {
     "VLLM_LOOPBACK_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
+PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 # Each process that vLLM spawns would import it anew, which is most of a tiny server's start.
 FORKING = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 _IMPORTED_ONCE = [
     *(f"vllm.entrypoints.cli.{x}" for x in ("serve", "benchmark.main", "launch", "run_batch")),
     "vllm.model_executor.models.llama",
     "hpu_attn.vllm_plugin.worker",
+    "hpu_attn.vllm_plugin.versions.server.lifecycle",
 ]
 
 
@@ -72,8 +75,17 @@ class Server:
     process: subprocess.Popen | Forked
     log: Path
 
-    def client(self, kind=openai.OpenAI):
-        return kind(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120)
+    def client(self, kind=openai.OpenAI, key="none"):
+        return kind(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=120)
+
+    def anthropic(self, key="none"):
+        import anthropic
+
+        return anthropic.Anthropic(base_url=self.url, auth_token=key, max_retries=0, timeout=120)
+
+    def descendants(self, title):
+        family = psutil.Process(self.process.pid).children(recursive=True)
+        return [child for child in family if title in " ".join(child.cmdline())]
 
     def is_up(self):
         assert self.process.poll() is None, self.log.read_text()[-8000:]
@@ -99,6 +111,15 @@ def wait_until(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, f"Still waiting after {seconds} s"
         time.sleep(0.2)
+
+
+def wait_for_end(processes):
+    def runs(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    wait_until(lambda: not any(map(runs, processes)))
 
 
 @contextmanager

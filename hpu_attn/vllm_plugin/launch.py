@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.translation.pool import concealed_flags
 from hpu_attn.vllm_plugin.versions import check_version
+from hpu_attn.vllm_plugin.versions.server import EngineDiedError
 
 
 class Completion(NamedTuple):
@@ -70,10 +71,12 @@ def serve(device: str, flags: list[str]) -> int:
     sys.argv = ["vllm", "serve", *concealed_flags(flags)]
     from vllm.entrypoints.cli.main import main
 
-    main()
-    from hpu_attn.vllm_plugin.versions.engine_patches import ENGINE_DIED
-
-    return int(ENGINE_DIED.is_set())
+    try:
+        main()
+    except EngineDiedError as error:
+        print(f"hpu-attn: error: {error}", file=sys.stderr)
+        return 1
+    return 0
 
 
 def opt_in_quietly(device: str) -> None:

@@ -19,8 +19,9 @@ from hpu_attn.vllm_plugin.translation.config import options_of
 from hpu_attn.vllm_plugin.translation.quantization import choose_cache_dtype
 from hpu_attn.vllm_plugin.translation.scheduling import choose_scheduling
 from hpu_attn.vllm_plugin.translation.support import check_config, check_model
-from hpu_attn.vllm_plugin.versions import check_version, multimodal, patches
+from hpu_attn.vllm_plugin.versions import check_version, multimodal, patches, pool_arguments
 from hpu_attn.vllm_plugin.versions.models import check_each_model
+from hpu_attn.vllm_plugin.versions.server import arguments
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -35,7 +36,9 @@ DEVICE = device_for("hpu" if _ON_GAUDI else "cpu")
 def _adapt_process() -> None:
     patches.choose_first_runner()
     patches.declare_flags(_AT_LOADING.given)
+    patches.filter_logged_arguments(arguments.mask_secrets)  # First: `mask_url` makes them text.
     patches.filter_logged_arguments(pool.mask_url)
+    arguments.hide_command_lines()
     patches.skip_emptying_of_caches()
     multimodal.hide_idle_warnings()
     # Log through vLLM's handlers, at its level.
@@ -72,6 +75,9 @@ class HpuAttnPlatform(Platform):
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
         check_each_model(check_model)
+        pool_arguments.adapt_reading(parser)
+        if parser is not None:
+            arguments.adapt_parser(parser)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:

@@ -1,10 +1,13 @@
 """How `hpu-attn serve` starts and ends, and what reaches another process."""
 
+import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
+import anthropic
 import httpx
 import openai
 import psutil
@@ -12,31 +15,43 @@ import pytest
 
 from hpu_attn.cli.main import main
 from tests.adapters import save_adapter
+from tests.faulty_model import save_faulty_model
 from tests.models import assert_greedy, random_prompts
-from tests.servers import Forked, serving, wait_until
+from tests.servers import PLAIN_TEMPLATE, Forked, serving, wait_for_end, wait_until
 
 LONGEST = 100_000  # No request of so many tokens finishes during a test.
+REFUSALS = (openai.APIError, anthropic.APIError)
+ENGINE_DEAD = "EngineCore|The server had an error"
 
 
-@pytest.fixture
-def start(tiny_model):
-    model = tiny_model(max_position_embeddings=LONGEST + 8)
-    arguments = f"{model} --skip-tokenizer-init --dtype float32 --served-model-name tiny"
-    return partial(serving, *arguments.split(), command=None)
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bytes")
+    model = save_faulty_model(folder, can_end=False, max_position_embeddings=LONGEST + 8)
+    arguments = f"{model} --dtype float32 --served-model-name tiny".split()
+    return partial(serving, *arguments, "--chat-template", PLAIN_TEMPLATE, command=None)
 
 
 def complete(server, count, **options):
-    options |= {"model": "tiny", "prompt": [5, 6], "extra_body": {"ignore_eos": True}}
+    options |= {"model": "tiny", "prompt": [5, 6], "temperature": 0}
     return server.client().completions.create(max_tokens=count, **options)
 
 
-def descendants(server, title):
-    family = psutil.Process(server.process.pid).children(recursive=True)
-    return [child for child in family if title in " ".join(child.cmdline())]
+def calls_of_each_api(server):
+    """Requests of text that do not end by themselves."""
+    client = server.client()
+    common = {"model": "tiny", "extra_body": {"temperature": 0}}
+    chat = common | {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": LONGEST}
+    return {
+        "text": partial(client.completions.create, prompt="Hi", max_tokens=LONGEST, **common),
+        "chat": partial(client.chat.completions.create, **chat),
+        "responses": partial(client.responses.create, input="Hi", **common),
+        "messages": partial(server.anthropic().messages.create, **chat),
+    }
 
 
-def wait_for_end(processes):
-    wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in processes), 20)
+def health(server):
+    return httpx.get(f"{server.url}/health", timeout=60).status_code
 
 
 def test_the_version_is_ours_and_vllms(capsys):
@@ -49,37 +64,100 @@ def test_a_model_is_needed(capsys):
     assert "serve needs a model" in capsys.readouterr().err
 
 
-def test_sigterm_fails_the_open_requests_and_ends_the_server(start):
-    with ThreadPoolExecutor() as threads, start() as server:
-        [engine] = descendants(server, "EngineCore")
-        whole = threads.submit(complete, server, LONGEST)
-        streamed = threads.submit(list, complete(server, LONGEST, stream=True))
-        wait_until(lambda: server.metric("vllm:num_requests_running") == 2)
+def test_sigterm_to_every_process_lets_open_requests_finish_and_refuses_new_ones(start):
+    with start("-tp", "2") as server:
+        usage = {"stream": True, "stream_options": {"include_usage": True}}
+        [engine] = server.descendants("EngineCore")
+        family = server.descendants("")
+        engine.suspend()  # So the drain lasts until we have looked at it.
+        streams = [complete(server, 20, **usage) for _ in range(6)]
+        server.process.terminate()
+        wait_until(lambda: health(server) == 503)
+        calls = calls_of_each_api(server)
+        calls["token ids"] = partial(complete, server, 1)
+        for name, call in calls.items():
+            for streams_it in (False, True):
+                with pytest.raises(REFUSALS, match="The server is shutting down") as refusal:
+                    call(stream=streams_it)
+                assert refusal.value.status_code == 503, name
+        assert httpx.post(f"{server.url}/tokenize", json={"prompt": "a"}).status_code == 503
+        engine.resume()
+        for stream in streams:
+            next(stream)
+        for process in family:  # As Ctrl-C and systemd do.
+            process.terminate()
+        for stream in streams:
+            *_, last, counts = stream
+            assert (last.choices[0].finish_reason, counts.usage.completion_tokens) == ("length", 20)
+        assert server.process.wait(60) == 0
+        wait_for_end(family)
+
+
+@pytest.mark.parametrize("seconds", ["0", "1"])
+def test_requests_that_outlast_the_drain_get_the_error_of_their_api(start, seconds):
+    with ThreadPoolExecutor(8) as threads, start("--shutdown-timeout", seconds) as server:
+        [engine] = server.descendants("EngineCore")
+        calls = calls_of_each_api(server)
+        wholes = [threads.submit(call) for call in calls.values()]
+        streams = {name: threads.submit(list, call(stream=True)) for name, call in calls.items()}
+        wait_until(lambda: server.metric("vllm:num_requests_running") == 8)
         server.process.terminate()
         assert server.process.wait(60) == 0
-        for request in (whole, streamed):
-            with pytest.raises(openai.APIError, match="The server is shutting down"):
+        for request in (*wholes, *streams.values()):
+            with pytest.raises(REFUSALS, match="The server is shutting down"):
                 request.result()
-        assert whole.exception().status_code == 503
+        assert [whole.exception().status_code for whole in wholes] == [503] * 4
+        assert streams["responses"].exception().body["code"] == "server_error"
+        error = {"type": "overloaded_error", "message": "The server is shutting down."}
+        assert streams["messages"].exception().body == {"type": "error", "error": error}
         wait_for_end([engine])
 
 
-def test_sigterm_drains_the_open_requests_under_a_shutdown_timeout(start):
-    with start("--shutdown-timeout", "100") as server:
-        stream = complete(server, 300, stream=True, stream_options={"include_usage": True})
-        next(stream)
-        [engine] = descendants(server, "EngineCore")
-        engine.suspend()  # So the drain lasts until we have looked at it.
-        assert server.is_up()  # /health does not ask the engine.
-        server.process.terminate()
-        wait_until(lambda: httpx.get(f"{server.url}/health").status_code == 503)
-        for streams in (False, True):
-            with pytest.raises(openai.InternalServerError, match=r"503.*is shutting down"):
-                complete(server, 1, stream=streams)
+def test_health_fails_while_no_step_ends_and_a_dead_thread_ends_the_server(start):
+    # An engine that uses no CPU then has 2 s for a step, and one that does has 20 s.
+    flags = {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "20", "VLLM_SERVER_DEV_MODE": "1"}
+    extension = ("--worker-extension-cls", "tests.faulty_worker.FaultyWorker")
+    with ThreadPoolExecutor() as threads, start(*extension, flags=flags) as server:
+        [engine] = server.descendants("EngineCore")
+
+        def post(route, **body):
+            return httpx.post(f"{server.url}/{route}", json=body, timeout=120)
+
+        def stays_healthy():
+            for _ in range(25):
+                assert health(server) == 200
+                time.sleep(0.2)
+
+        engine.suspend()
+        stays_healthy()  # No request waits.
+        request = threads.submit(complete, server, 3)
+        wait_until(lambda: health(server) == 503)
+        assert server.metric("hpu_attn:engine_stalled") == 1
         engine.resume()
-        *_, last, usage = stream
-        assert (last.choices[0].finish_reason, usage.usage.completion_tokens) == ("length", 300)
-        assert server.process.wait(60) == 0
+        assert request.result().usage.completion_tokens == 3
+        wait_until(lambda: health(server) == 200)
+        assert server.metric("hpu_attn:engine_stalled") == 0
+
+        stream = complete(server, LONGEST, stream=True)
+        next(stream)
+        long_step = threads.submit(post, "collective_rpc", method="compute", args=["5"])
+        stays_healthy()
+        long_step.result().raise_for_status()
+
+        threads.submit(post, "collective_rpc", method="return_what_cannot_be_sent")
+        with pytest.raises(openai.APIError, match=ENGINE_DEAD):
+            list(stream)
+        assert server.process.wait(60) == 1
+        assert re.search(r"thread .*process_output_sockets.* has died", server.log.read_text())
+
+
+def test_the_engine_and_its_workers_end_with_a_killed_front_end(start):
+    with start("-tp", "2") as server:
+        family = server.descendants("EngineCore") + server.descendants("Worker")
+        assert len(family) == 3
+        next(complete(server, LONGEST, stream=True))
+        psutil.Process(server.process.pid).kill()
+        wait_for_end(family)
 
 
 def test_sigterm_in_warm_up_ends_every_rank(start):
@@ -88,7 +166,7 @@ def test_sigterm_in_warm_up_ends_every_rank(start):
 
     arguments = ["--graphs", "-tp", "2", "--max-model-len", "256", "--block-size", "16"]
     with start(*arguments, until=warms_up) as server:
-        workers = descendants(server, "Worker")
+        workers = server.descendants("Worker")
         assert len(workers) == 2
         server.process.terminate()
         assert server.process.wait(60) == 130
@@ -102,12 +180,13 @@ def test_the_status_is_1_when_the_engine_dies(start):
         # It has lost its name by now, so no kill can leave it behind.
         maps = Path(f"/proc/{server.process.pid}/maps").read_text()
         assert ".counters (deleted)" in maps
-        stream = complete(server, LONGEST, stream=True)
-        next(stream)
-        [engine] = descendants(server, "EngineCore")
+        streams = [call(stream=True) for call in calls_of_each_api(server).values()]
+        wait_until(lambda: server.metric("vllm:num_requests_running") == 4)
+        [engine] = server.descendants("EngineCore")
         engine.kill()
-        with pytest.raises(openai.APIError, match=r"EngineCore|The server had an error"):
-            list(stream)
+        for stream in streams:
+            with pytest.raises(REFUSALS, match=ENGINE_DEAD):
+                list(stream)
         assert server.process.wait(60) == 1
         assert "Application shutdown complete" in server.log.read_text()
 

@@ -1,6 +1,5 @@
 """A request that fails, or whose client falls silent, changes nothing for the others."""
 
-import math
 import random
 from collections import Counter
 from itertools import count
@@ -10,7 +9,8 @@ import pytest
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.versions import since
 from tests.engines import check_greedy, vllm_metric
-from tests.faulty_model import EOS, POISON, save_faulty_model
+from tests.faulty_model import POISON, save_faulty_model
+from tests.generated_parameters import FIELDS, IDS, A, B, C
 from tests.models import VOCABULARY, assert_greedy
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
@@ -19,7 +19,6 @@ ENGINES = {
     "speculative": {"speculative_config": NGRAM, "scheduling_policy": "priority"},
 }
 CROWDED = {"num_gpu_blocks_override": 17, "max_num_seqs": 4, "skip_tokenizer_init": False}
-A, B, C = 64, 65, 66  # the tokens of "a", "b" and "c"
 STEPS = 20_000  # Many are empty, while a grammar compiles in another thread.
 _IDS = map(str, count())
 
@@ -127,28 +126,6 @@ def test_requests_with_unequal_counts_of_drafts_each_get_their_own_grammar(runni
     assert [results[id][0].text for id in ids] == wanted
 
 
-NUMBERS = [0, 1, -1, 2, 0.5, 1e-4, 1e-30, 1e-300, 3e38, 1e300, math.inf, -math.inf, math.nan]
-INTEGERS = [0, 1, -1, 2, 5, 20, 127, VOCABULARY, 2**31, 2**63, 2**70, -(2**70)]
-IDS = [0, A, B, C, POISON, EOS] * 3 + [-1, VOCABULARY, 2**31, 2**70]
-REALS = "temperature top_p min_p presence_penalty frequency_penalty repetition_penalty"
-FIELDS = {
-    **dict.fromkeys(REALS.split(), lambda x: x.choice(NUMBERS)),
-    **dict.fromkeys(
-        ["top_k", "seed", "min_tokens", "max_tokens", "logprobs", "prompt_logprobs"],
-        lambda x: x.choice(INTEGERS),
-    ),
-    **dict.fromkeys(
-        ["allowed_token_ids", "stop_token_ids", "logprob_token_ids"],
-        lambda x: x.choices(IDS, k=x.randrange(3)),
-    ),
-    "logit_bias": lambda x: {id: x.choice(NUMBERS) for id in x.choices(IDS, k=2)},
-    "bad_words": lambda x: x.choices(["a", "ab", "bc", "!", " "], k=2),
-    "regex": lambda x: x.choice(["abc", "[ab]+c", "!a?", "(a"]),
-    "n": lambda x: 2,
-    "ignore_eos": lambda x: True,
-}
-
-
 def test_generated_parameters_change_no_token_of_an_ordinary_request(running, model):
     from vllm.exceptions import VLLMValidationError
 
@@ -225,12 +202,22 @@ def test_the_scheduler_refuses_what_the_front_end_has_not_seen(running, model):
     for _ in range(2):  # Each piece fits the model, but both do not.
         core.add(core.request(session, piece, resumable=True, max_tokens=1))
         [(tokens, output)] = core.answers()
-    if since("0.35"):  # vLLM drops the piece, and the session stays.
-        assert (tokens, str(output.finish_reason)) == ([], "length")
-        core.client.abort_requests([session])
-    else:
-        assert "A prompt of 140 tokens" in output.stop_reason
+    assert "A prompt of 140 tokens" in output.stop_reason
     check_greedy(running, model, [[7, 8, 9]])
+
+
+def test_input_beyond_the_context_fails_a_session_that_has_already_sent_its_end(running, model):
+    core, session = Core(running), next(_IDS)
+    piece = text(random.Random(0), 70)
+    for prompt in (piece, piece, [5]):
+        core.add(core.request(session, prompt, resumable=True, max_tokens=2, ignore_eos=True))
+    core.add(core.request(session, [0]))
+    [(tokens, _)] = core.answers()
+    assert_greedy(model, [piece], [tokens], 2)
+    core.tokens[session] = []
+    [(tokens, output)] = core.answers()
+    assert tokens == []
+    assert "A prompt of 141 tokens" in output.stop_reason
 
 
 def test_sessions_that_wait_for_input_stall_nobody_and_change_no_token(running, model):

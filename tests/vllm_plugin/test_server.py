@@ -1,28 +1,28 @@
-"""The OpenAI server, through the real client."""
+"""`hpu-attn serve` with the README's model, through the official clients."""
 
 import json
 import re
 from functools import partial
 
+import anthropic
 import httpx
 import openai
-import psutil
 import pytest
 
 from hpu_attn.vllm_plugin.versions import since
 from tests.faulty_model import POISON, save_faulty_model
-from tests.models import CAPITALS, GPT2, VOCABULARY, reference_logprobs
-from tests.servers import FORKING, PLAIN_VLLM, serving, wait_until
+from tests.models import CAPITALS, SMOLLM2, VOCABULARY, assert_greedy, reference_logprobs
+from tests.servers import FORKING, PLAIN_VLLM, serving, wait_for_end, wait_until
 
 PROMPT = CAPITALS
-QUESTION = [{"role": "user", "content": PROMPT}]
-TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"  # GPT-2 has none.
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+GREEDY = {"model": "small", "temperature": 0}
 
 
 @pytest.fixture(scope="module")
 def server():
-    arguments = f"--model {GPT2} --dtype float32 --served-model-name small".split()
-    arguments += ["--chat-template", TEMPLATE]
+    arguments = f"--model {SMOLLM2} --dtype float32 --served-model-name small".split()
+    arguments += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
     # The flag adds the routes for sleep and for the workers' methods.
     with serving(*arguments, flags={"VLLM_SERVER_DEV_MODE": "1"}) as up:
         yield up
@@ -32,7 +32,7 @@ def server():
 def tokenizer():
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(GPT2)
+    return AutoTokenizer.from_pretrained(SMOLLM2)
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def complete(server):
 def test_a_completion_with_logprobs_matches_transformers(complete, tokenizer):
     [choice] = complete(logprobs=2).choices
     prompt, output = tokenizer.encode(PROMPT), tokenizer.encode(choice.text)
-    best = reference_logprobs(GPT2, prompt + output[:-1])[len(prompt) - 1 :].max(-1)
+    best = reference_logprobs(SMOLLM2, prompt + output[:-1])[len(prompt) - 1 :].max(-1)
     assert choice.text.startswith(" Paris")
     assert output == best.indices.tolist()
     assert choice.logprobs.token_logprobs == pytest.approx(best.values.tolist(), abs=1e-3)
@@ -58,7 +58,7 @@ def test_a_completion_with_logprobs_matches_transformers(complete, tokenizer):
 def test_echo_gives_the_prompts_logprobs(complete, tokenizer, max_tokens):
     [choice] = complete(echo=True, logprobs=1, max_tokens=max_tokens).choices
     prompt = tokenizer.encode(PROMPT)
-    expected = reference_logprobs(GPT2, prompt)[range(len(prompt) - 1), prompt[1:]]
+    expected = reference_logprobs(SMOLLM2, prompt)[range(len(prompt) - 1), prompt[1:]]
     assert choice.text.startswith(PROMPT)
     assert choice.logprobs.token_logprobs[1 : len(prompt)] == pytest.approx(
         expected.tolist(), abs=1e-3
@@ -72,6 +72,155 @@ def test_chat_streams_the_same_text(server):
     assert "Paris" in whole
     assert len(chunks) > 2
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole
+
+
+def chat_tokens(tokenizer, messages):
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+
+@pytest.fixture(scope="module")
+def answer(tokenizer):
+    """The text of the first six tokens with which transformers answers QUESTION."""
+    tokens = chat_tokens(tokenizer, QUESTION)
+    for _ in range(6):
+        tokens.append(reference_logprobs(SMOLLM2, tokens)[-1].argmax().item())
+    return tokenizer.decode(tokens[-6:])
+
+
+def test_a_chat_on_the_fused_kernel_has_the_tokens_of_transformers(server, tokenizer):
+    assert "and the fused kernel" in server.log.read_text()
+    story = [{"role": "user", "content": "Tell a long story about a lighthouse. " * 12}]
+    reply = server.client().chat.completions.create(
+        **GREEDY,
+        messages=story,
+        max_tokens=24,
+        logprobs=True,
+        extra_body={"return_token_ids": True},
+    )
+    [choice] = reply.choices
+    prompt = chat_tokens(tokenizer, story)
+    assert reply.prompt_token_ids == prompt
+    assert_greedy(SMOLLM2, [prompt], [choice.token_ids], 24)
+    expected = reference_logprobs(SMOLLM2, prompt + choice.token_ids[:-1])[-24:].amax(-1)
+    found = [token.logprob for token in choice.logprobs.content]
+    assert found == pytest.approx(expected.tolist(), abs=2e-3)
+
+
+def test_responses_gives_the_text_of_transformers(server, answer):
+    options = GREEDY | {"input": QUESTION[0]["content"], "max_output_tokens": 6}
+    whole = server.client().responses.create(**options)
+    assert (whole.output_text, whole.status, whole.usage.output_tokens) == (answer, "incomplete", 6)
+    events = list(server.client().responses.create(**options, stream=True))
+    assert "".join(x.delta for x in events if x.type == "response.output_text.delta") == answer
+    assert events[-1].response.output_text == answer
+    with pytest.raises(openai.NotFoundError):  # Nothing is stored.
+        server.client().responses.create(**options, previous_response_id=whole.id)
+
+
+def test_messages_gives_the_text_of_transformers(server, tokenizer, answer):
+    messages = server.anthropic().messages
+    question = {"model": "small", "messages": QUESTION}
+    options = question | {"max_tokens": 6, "extra_body": {"temperature": 0}}
+    whole = messages.create(**options)
+    with messages.stream(**options) as stream:
+        streamed = stream.get_final_message()
+    for reply in (whole, streamed):
+        assert (reply.content[0].text, reply.stop_reason) == (answer, "max_tokens")
+    assert messages.count_tokens(**question).input_tokens == len(chat_tokens(tokenizer, QUESTION))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_bad_message_is_a_400_of_its_api(server, stream):
+    long = [{"role": "user", "content": "a b " * 8192}]
+    with pytest.raises(anthropic.BadRequestError, match="context length") as refusal:
+        server.anthropic().messages.create(
+            model="small", messages=long, max_tokens=1, stream=stream
+        )
+    assert refusal.value.body["error"]["type"] == "invalid_request_error"
+
+
+CITY = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "enum": ["Paris"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+WEATHER = {"name": "weather", "description": "The weather in a city.", "strict": True}
+CHAT_TOOL = {"type": "function", "function": WEATHER | {"parameters": CITY}}
+
+
+def call_in_chat(server, stream, **options):
+    """The name and the arguments of the one call."""
+    options = GREEDY | {"messages": QUESTION, "tools": [CHAT_TOOL], "max_tokens": 60} | options
+    reply = server.client().chat.completions.create(**options, stream=stream)
+    messages = [x.choices[0].delta for x in reply] if stream else [reply.choices[0].message]
+    pieces = [call for message in messages for call in message.tool_calls or ()]
+    arguments = "".join(piece.function.arguments or "" for piece in pieces)
+    return pieces[0].function.name, json.loads(arguments)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "choice", ["required", {"type": "function", "function": {"name": "weather"}}], ids=str
+)
+def test_a_forced_tool_call_follows_its_schema(server, choice, stream):
+    assert call_in_chat(server, stream, tool_choice=choice) == ("weather", {"city": "Paris"})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_tool_call_that_the_model_writes_is_parsed(server, stream):
+    """SmolLM2 was not trained to call tools, but it repeats its earlier answers."""
+    call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n</tool_call>'
+    turn = [{"role": "user", "content": "Again."}, {"role": "assistant", "content": call}]
+    messages = [*turn, *turn, *turn, turn[0]]
+    assert call_in_chat(server, stream, messages=messages) == ("weather", {"city": "Paris"})
+
+
+def test_a_tools_result_reaches_the_model(server, tokenizer):
+    function = {"name": "weather", "arguments": '{"city": "Paris"}'}
+    call = {"id": "first", "type": "function", "function": function}
+    messages = [
+        *QUESTION,
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "first", "content": "Sunny, 21 degrees"},
+    ]
+    reply = server.client().chat.completions.create(
+        **GREEDY,
+        messages=messages,
+        tools=[CHAT_TOOL],
+        max_tokens=1,
+        extra_body={"return_token_ids": True},
+    )
+    assert "tool\nSunny, 21 degrees" in tokenizer.decode(reply.prompt_token_ids)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_responses_calls_a_tool(server, stream):
+    reply = server.client().responses.create(
+        **GREEDY,
+        input=QUESTION,
+        tools=[{"type": "function", **WEATHER, "parameters": CITY}],
+        tool_choice={"type": "function", "name": "weather"},
+        max_output_tokens=60,
+        stream=stream,
+    )
+    [call] = list(reply)[-1].response.output if stream else reply.output
+    assert (call.type, call.name) == ("function_call", "weather")
+    assert json.loads(call.arguments) == {"city": "Paris"}
+
+
+def test_messages_calls_a_tool(server):
+    messages = server.anthropic().messages
+    options = {"model": "small", "messages": QUESTION, "max_tokens": 60}
+    options["tools"] = [WEATHER | {"input_schema": CITY}]
+    options["tool_choice"] = {"type": "tool", "name": "weather"}
+    options["extra_body"] = {"temperature": 0}
+    with messages.stream(**options) as stream:
+        streamed = stream.get_final_message()
+    for reply in (messages.create(**options), streamed):
+        [call] = reply.content
+        assert (call.type, call.name, call.input) == ("tool_use", "weather", {"city": "Paris"})
+        assert reply.stop_reason == "tool_use"
 
 
 def test_seeded_choices_differ_and_repeat(complete):
@@ -121,7 +270,7 @@ def test_structured_output_follows_its_schema(server):
     assert isinstance(answer["coastal"], bool)
 
 
-@pytest.mark.parametrize("id", [-1, 50257, 2**70])
+@pytest.mark.parametrize("id", [-1, 49152, 2**70])
 def test_an_id_outside_the_vocabulary_is_a_400_and_the_server_lives(complete, id):
     assert_refuses(complete, id)
     assert complete().choices[0].text.startswith(" Paris")
@@ -149,7 +298,7 @@ def assert_refuses(complete, id):
         ({"repetition_penalty": 1e-300}, "repetition_penalty=1e-300"),
         ({"bad_words": [" "]}, "only white space"),
         ({"structured_outputs": {"regex": "(a"}}, "(?i)regex|grammar"),
-        ({"allowed_token_ids": [64], "bad_words": ["a"]}, "No token is left"),
+        ({"allowed_token_ids": [81], "bad_words": ["a"]}, "No token is left"),
     ],
 )
 def test_a_bad_value_is_a_400_that_names_it(server, fields, message):
@@ -249,12 +398,11 @@ def test_plain_vllm_serve_with_two_ranks_survives_bad_requests_but_not_a_killed_
         with pytest.raises(openai.InternalServerError, match="logits are not finite"):
             complete(prompt=[5, POISON, 6])
         assert complete(max_tokens=3).usage.completion_tokens == 3
-        family = psutil.Process(server.process.pid).children(recursive=True)
-        workers = [child for child in family if "Worker" in " ".join(child.cmdline())]
+        workers = server.descendants("Worker")
         assert len(workers) == 2
         workers[1].kill()
         with pytest.raises(openai.APIError) as error:
             list(stream)
         assert not isinstance(error.value, openai.APITimeoutError)
-        server.process.wait(90)
-        wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in workers))
+        assert server.process.wait(90) == 1
+        wait_for_end(workers)

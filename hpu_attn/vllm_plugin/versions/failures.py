@@ -23,8 +23,14 @@ class FailureScheduler(Scheduler):
         self._unsent: list[tuple[int, EngineCoreOutput]] = []  # with the index of each one's client
 
     def add_request(self, request: Request) -> None:
+        if request.request_id in self._failures:  # Further input must not end it without its cause.
+            return
         super().add_request(request)
         self._check(request)
+
+    def has_requests(self) -> bool:
+        """A failure needs a step to be reported, even if nothing else is left to do."""
+        return bool(self._failures or self._unsent) or super().has_requests()
 
     def fail(self, request_id: str, cause: str) -> None:
         """The request ends before the next step."""

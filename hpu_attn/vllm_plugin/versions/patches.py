@@ -16,7 +16,9 @@ _LOGGERS_OF_ARGUMENTS = (
     "vllm.entrypoints.common.startup",
     "vllm.entrypoints.serve.utils.api_utils",
     "vllm.entrypoints.grpc_server",
+    "vllm.entrypoints.launchers.grpc_server",
     "vllm.entrypoints.cli.run_batch",
+    "vllm.entrypoints.launchers.run_batch",
     "vllm.entrypoints.openai.run_batch",
 )
 

@@ -40,7 +40,16 @@ class QueueScheduler(AdapterScheduler):
         return not self._lacks_a_slot(request) and super()._handle_blocked_waiting_request(request)
 
     def _update_request_as_session(self, session: Request, update: StreamingUpdate) -> bool:
-        """vLLM itself drops an input that would not fit, and answers it with no tokens."""
-        if fits := super()._update_request_as_session(session, update):
+        """vLLM would drop an input that does not fit, and answer it with no tokens."""
+        if super()._update_request_as_session(session, update):
             self._check(session)
-        return fits
+            return True
+        self.dropped_streaming_updates.remove(session)
+        session.streaming_queue.clear()
+        length = session.num_tokens - 1 + len(update.prompt_token_ids)
+        self.fail(
+            session.request_id,
+            f"A prompt of {length} tokens cannot be served. With all its streaming input it needs "
+            f"room for its output within max_model_len={self.max_model_len}.",
+        )
+        return False

@@ -110,13 +110,21 @@ def runner_output(output: StepOutput, transfers: KVConnectorOutput | None) -> Mo
         sampled_token_ids=output.tokens,
         logprobs=_logprobs(output),
         prompt_logprobs_dict={
-            id: LogprobsTensors(*map(torch.from_numpy, arrays))
+            id: LogprobsTensors(*map(_sendable, arrays))
             for id, arrays in output.prompt_logprobs.items()
         },
         kv_connector_output=transfers,
         failures=output.failures,
         **indices,
     )
+
+
+def _sendable(array: np.ndarray) -> torch.Tensor:
+    """vLLM sends a tensor as a view of its bytes, for which its last stride has to be 1.
+
+    With fewer than two elements an array has any strides, and `contiguous` leaves them.
+    """
+    return torch.from_numpy(array).clone(memory_format=torch.contiguous_format)
 
 
 def _logprobs(output: StepOutput) -> LogprobsLists | None:

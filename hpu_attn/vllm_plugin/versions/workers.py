@@ -1,5 +1,6 @@
-"""The calls that only some releases of vLLM make on a worker."""
+"""The calls on a worker that only some releases of vLLM make, or our patches of them."""
 
+import signal
 from typing import Any
 
 import torch
@@ -10,7 +11,12 @@ from hpu_attn.vllm_plugin.versions.cache_specs import LAYOUT
 
 
 class AnyReleaseWorker(WorkerBase):
-    """Up to 0.27 vLLM asks for `get_kv_cache_spec`. The methods here serve 0.35."""
+    """Up to 0.27 vLLM asks for `get_kv_cache_spec`. All here but the first serve 0.35."""
+
+    def ignore_signals(self) -> None:
+        """The engine ends a worker by closing a pipe, and kills one that stays."""
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         return self.get_kv_cache_spec()

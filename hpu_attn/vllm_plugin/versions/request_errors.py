@@ -1,0 +1,83 @@
+"""Gives the caller the cause when its request is bad, or fails while it runs."""
+
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any
+
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM, InputStreamError
+from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.engine.output_processor import RequestOutputCollector
+
+from hpu_attn.engine.sampling import FAILURES, LOGITS_NOT_FINITE
+from hpu_attn.vllm_plugin.translation import validation
+from hpu_attn.vllm_plugin.translation.validation import RequestError
+from hpu_attn.vllm_plugin.versions import since
+from hpu_attn.vllm_plugin.versions.wrapping import precede, wrap
+
+SHUTTING_DOWN = "The server is shutting down."
+# Any other cause lies in the request.
+_STATUS_OF_SERVER_FAULTS = {
+    FAILURES[LOGITS_NOT_FINITE]: HTTPStatus.INTERNAL_SERVER_ERROR,
+    SHUTTING_DOWN: HTTPStatus.SERVICE_UNAVAILABLE,
+}
+
+
+def install() -> None:
+    wrap(InputProcessor, "process_inputs", _process_inputs)
+    wrap(RequestOutputCollector, "put", _put)
+    precede(AsyncLLM, "generate", check_stream)
+
+
+def error_of(cause: str) -> Exception:
+    """The exception that vLLM's server answers with this cause and its HTTP status."""
+    if cause not in _STATUS_OF_SERVER_FAULTS:
+        return RequestError(cause)
+    if since("0.35"):
+        from vllm.exceptions import GenerationError
+    else:
+        from vllm.entrypoints.openai.engine.protocol import GenerationError
+
+    error = GenerationError(cause)
+    error.status_code = _STATUS_OF_SERVER_FAULTS[cause]
+    return error
+
+
+def check_stream(
+    engine: AsyncLLM, prompt: Any, sampling_params: Any, request_id: str, **options: Any
+) -> None:
+    """Refuse a bad request now. Its generator first runs after the server has sent a 200."""
+    is_rendered = isinstance(prompt, dict) and "type" in prompt
+    if is_rendered and sampling_params.output_kind == RequestOutputKind.DELTA:
+        checked = {x: options[x] for x in ("priority", "data_parallel_rank") if x in options}
+        process = engine.input_processor.process_inputs
+        process(request_id, prompt, sampling_params, ("generate",), **checked)
+
+
+def _process_inputs(process: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    """The platform's `validate_request` sees no model, EOS ids or tokenized bad words."""
+    try:
+        request = process(self, *args, **kwargs)
+    except ValueError as error:  # As for a bad grammar, which vLLM 0.27 answers with a bare 500.
+        if isinstance(error, VLLMValidationError):
+            raise
+        raise RequestError(str(error)) from error
+    validation.check_request(request, self.vllm_config, validation.eos_ids_of(self))
+    validation.check_message(request)
+    if since("0.35") and (params := request.sampling_params):
+        # vLLM makes this set before it adds the model's further EOS ids. Only a request that goes
+        # to another process gets it made again.
+        params._stop_token_ids_set = frozenset(params.stop_token_ids)
+    return request
+
+
+def _put(put: Callable[..., None], self: Any, output: Any) -> None:
+    """Raise a failed request's cause, which the server would drop.
+
+    For an InputStreamError, `generate` aborts the request's other choices and raises its cause.
+    """
+    for choice in getattr(output, "outputs", ()):
+        if choice.finish_reason == "error" and isinstance(choice.stop_reason, str):
+            return put(self, InputStreamError(error_of(choice.stop_reason)))
+    return put(self, output)

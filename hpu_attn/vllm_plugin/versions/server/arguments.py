@@ -1,0 +1,89 @@
+"""Our defaults and checks for the arguments of `vllm serve`, and what the log may show of them."""
+
+import logging
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import vllm.envs
+
+from hpu_attn.errors import InputError
+from hpu_attn.vllm_plugin.translation.tenants import SOLE_TENANT, tenant_of
+
+# Kubernetes kills a pod 30 s after it asks it to end. This leaves 5 s for a pause before the
+# signal, and 5 s for the engine to close.
+DRAIN_SECONDS = 20
+_SECRET_ARGUMENTS = ("api_key", "hf_token")
+_LOGGERS_OF_THE_PORT = ("vllm.entrypoints.launcher", "vllm.entrypoints.launchers.launcher")
+_PORT_MESSAGE = "port %s is used by process %s"
+
+
+def adapt_parser(parser: ArgumentParser) -> None:
+    parser.set_defaults(shutdown_timeout=DRAIN_SECONDS)
+    _patch_reading()
+
+
+def mask_secrets(record: logging.LogRecord) -> bool:
+    """A filter for the loggers that print vLLM's arguments, as a dictionary or as a Namespace."""
+    if isinstance(record.args, dict):
+        record.args = _masked(record.args)
+    elif isinstance(record.args, tuple):
+        record.args = tuple(_masked(value) for value in record.args)
+    return True
+
+
+def hide_command_lines() -> None:
+    """At shutdown vLLM logs the command of any process that shares its port, keys and all."""
+    for name in _LOGGERS_OF_THE_PORT:
+        logging.getLogger(name).addFilter(_drop_command_line)
+
+
+def _drop_command_line(record: logging.LogRecord) -> bool:
+    if str(record.msg).startswith(_PORT_MESSAGE) and isinstance(record.args, tuple):
+        record.msg = _PORT_MESSAGE
+        record.args = record.args[:2]
+    return True
+
+
+def _masked(arguments: Any) -> Any:
+    if isinstance(arguments, Namespace):
+        return Namespace(**_masked(vars(arguments)))
+    if not isinstance(arguments, dict):
+        return arguments
+    return arguments | {name: "***" for name in _SECRET_ARGUMENTS if arguments.get(name)}
+
+
+@cache
+def _patch_reading() -> None:
+    from vllm.engine.arg_utils import EngineArgs
+
+    read: Callable[..., Any] = EngineArgs.from_cli_args.__func__
+
+    def from_cli_args(cls: type, args: Namespace) -> Any:
+        engine_args = read(cls, args)
+        if hasattr(args, "api_key"):  # They are a server's.
+            keys = _checked_keys(args)
+            if len(keys) == 1:
+                tenant = {SOLE_TENANT: tenant_of(keys.pop())}
+                engine_args.additional_config = engine_args.additional_config | tenant
+        return engine_args
+
+    EngineArgs.from_cli_args = classmethod(from_cli_args)
+
+
+def _checked_keys(args: Namespace) -> set[str]:
+    """The server's API keys. A way of serving that would not ask for them is refused."""
+    if not all(args.api_key or ()):
+        raise InputError(
+            "--api-key is empty, so the server would answer anyone. Give a key, or leave it out."
+        )
+    keys = set(filter(None, args.api_key or [vllm.envs.VLLM_API_KEY]))
+    if keys and getattr(args, "grpc", False):
+        raise InputError("vLLM's gRPC server checks no API key. Leave out --grpc, or the key.")
+    if keys and vllm.envs.VLLM_USE_RUST_FRONTEND:
+        raise InputError(
+            "hpu_attn cannot guard the routes of vLLM's Rust front end, or keep its API keys' "
+            "prefixes apart. Unset VLLM_USE_RUST_FRONTEND."
+        )
+    return keys
