@@ -31,7 +31,7 @@ _REPLACED = {
     "use PT_HPU_LAZY_MODE": "VLLM_BRIDGE_MODE",
 }
 _DROPPED = {
-    "an FP8 cache has the checkpoint's scales, or else 1": """
+    "an FP8 cache has the checkpoint's scales, or else measures its own at start-up": """
         VLLM_DYNAMIC_KV_QUANT VLLM_PER_TOKEN_KV_SCALING_SUPPORT""",
     "FP8 weights are always fitted to the profile's range": """
         VLLM_HPU_CONVERT_TO_FP8UZ VLLM_SCALE_ADJUSTMENT""",

@@ -13,7 +13,7 @@ from hpu_attn.planning.planner import Planner
 from hpu_attn.planning.step_time import FUSED_SDPA, PLAIN_OPERATORS
 from hpu_attn.planning.tables import read_batch
 from hpu_attn.profiles import Profile
-from hpu_attn.settings import Settings
+from hpu_attn.settings import Precision, Settings
 
 _COPY = 2  # The meter has a gather read its blocks and write them.
 _TYPICAL = DecodeShape(64, 1024, 0)  # A profile's two costs are taken to be of such a step.
@@ -34,6 +34,8 @@ def estimate(
     for case in sweep_cases(False, False, question):
         priced, figures, shapes = {"read": float(case.kv_bytes)}, {}, {}
         precision = settings.precision(case.layer.model_type)
+        if precision == Precision.FLOAT32:  # In the default mode torch.compile rounds that level.
+            precision = Precision.EXACT
         for path, forced in (("gather", False), ("contiguous", True), ("auto", None)):
             shape = shapes[path] = _planned(case, profile, forced)
             cost, _ = layer_cost(shape, case.layer, precision, stored_dtype(case), case.block_size)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 import sys
 from importlib import import_module
 from importlib.metadata import version
@@ -13,6 +14,9 @@ from hpu_attn.errors import InputError
 
 _RUNTIME = "habana_frameworks.torch"
 _RECIPE_CACHE_MB = 8192
+_MOUNTS = Path("/proc/self/mounts")
+# With these options of NFS, Lustre and SMB, a file lock does not reach the other hosts.
+_LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=flock", "localflock", "noflock", "nobrl"}
 _OLDEST_TORCH = (2, 11)
 _WAY_OUT = (
     "Use Intel's Gaudi image or installer and the torch that it ships, or use the cpu device."
@@ -125,6 +129,8 @@ def _recipe_folder() -> str | None:
     """One folder serves all releases, since the runtime puts its version in each file's name."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = os.path.join(home, "hpu_attn", "recipes")
+    if _locks_are_local(folder):  # Another host could read a recipe that is half written.
+        folder = os.path.join(folder, socket.gethostname())
     try:
         os.makedirs(folder, exist_ok=True)
         if "," not in folder and os.access(folder, os.W_OK):
@@ -139,3 +145,17 @@ def _recipe_folder() -> str | None:
         cause,
     )
     return None
+
+
+def _locks_are_local(folder: str) -> bool:
+    """Whether it is on a network file system whose locks hold only within each host."""
+    path = Path(folder).resolve()
+    lines = _MOUNTS.read_text(errors="replace").splitlines() if _MOUNTS.exists() else []
+    options_by_mount = {}
+    for line in lines:
+        _, mount, _, options, *_ = line.split(" ")
+        options_by_mount[Path(mount.replace("\\040", " "))] = options.split(",")
+    for parent in (path, *path.parents):
+        if parent in options_by_mount:
+            return not _LOCAL_LOCKS.isdisjoint(options_by_mount[parent])
+    return False

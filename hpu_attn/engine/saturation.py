@@ -1,5 +1,6 @@
 """Brings the device's count of what FP8 caches have clamped to the host, without a stall."""
 
+import logging
 from collections.abc import Callable
 
 import numpy as np
@@ -7,6 +8,8 @@ from torch import Tensor
 
 from hpu_attn.device.runtime import Runtime
 from hpu_attn.engine.counters import Counters
+
+logger = logging.getLogger(__name__)
 
 _STEPS_PER_COPY = 32
 
@@ -38,6 +41,11 @@ class Saturation:
             return
         [count] = self._copy()
         self._copy = None
+        if count.item() and not self._last_read:
+            logger.warning(
+                "Some keys or values were too large for the FP8 cache, and were clamped. If "
+                "hpu_attn:saturated_kv_total keeps rising, use --kv-cache-dtype auto."
+            )
         # The device counts in 32 bits, which wrap around.
         self._counters.add("saturated_kv", (count.item() - self._last_read) % 2**32)
         self._last_read = count.item()

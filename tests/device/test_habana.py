@@ -39,6 +39,18 @@ def test_the_default_is_torch_compile_with_a_recipe_cache(configured, tmp_path, 
     assert (tmp_path / "hpu_attn/recipes").is_dir()
 
 
+@pytest.mark.parametrize(("locks", "own"), [("local_lock=none", ""), ("nolock", "/node7")])
+def test_hosts_share_no_recipe_folder_unless_they_share_its_locks(
+    configured, tmp_path, monkeypatch, locks, own
+):
+    mounts = tmp_path / "mounts"
+    mounts.write_text(f"root / nfs rw,nolock 0 0\nnas:/home {tmp_path} nfs rw,{locks} 0 0\n")
+    monkeypatch.setattr(habana, "_MOUNTS", mounts)
+    monkeypatch.setattr(habana.socket, "gethostname", lambda: "node7")
+    expected = f"{tmp_path}/hpu_attn/recipes{own},false,8192"
+    assert configured()["PT_HPU_RECIPE_CACHE_CONFIG"] == expected
+
+
 def test_lazy_mode_gets_lazy_collectives_and_the_users_values_stand(configured):
     own = {"PT_HPU_LAZY_MODE": "1", "PT_HPU_WEIGHT_SHARING": "1", "PT_HPU_RECIPE_CACHE_CONFIG": ","}
     assert configured(**own) == own | {"PT_HPU_ENABLE_LAZY_COLLECTIVES": "true"}

@@ -52,7 +52,7 @@ RULES = {
         ),
     ],
     "--kv-cache-dtype": [
-        Rule("fp8_inc|fp8_e5m2", "changed", "use fp8, with the checkpoint's scales or else 1")
+        Rule("fp8_inc|fp8_e5m2", "changed", "use fp8, which measures the scales that it lacks")
     ],
     "--dtype": [
         Rule("float16|half", "changed", "use bfloat16, as vllm-gaudi did in its place"),
@@ -84,7 +84,7 @@ RULES = {
     "--offload-group-size": [_refused("weight offloading", _ABOVE_0)],
     "--kv-offloading-size": [_refused("KV offloading", _ABOVE_0)],
     "--kv-cache-dtype-skip-layers": [_refused("caches of several types")],
-    "--calculate-kv-scales": [_refused("KV scales other than the checkpoint's")],
+    "--calculate-kv-scales": [Rule(".*", "drop", "start-up measures the scales that are missing")],
     "--attention-backend": [_refused("other attention backends", "(?!CUSTOM$|auto$).*")],
     "--enable-prompt-embeds": [_refused("prompt embeddings")],
     "--enable-sleep-mode": [_refused("sleep mode")],
