@@ -12,7 +12,7 @@ from hpu_attn.settings import Settings, drop_in_notices
 
 SWITCH = "HPU_ATTN_DROP_IN"
 PLUGIN = "hpu_attn_drop_in"
-_UNKNOWN_WRITE = " Its attention class is not known, so decode runs at the costlier exact level."
+_UNKNOWN_WRITE = " Its cache write is not known, so decode runs at the costlier exact level."
 _NO_HOST = f"{SWITCH} is set, but neither {' nor '.join(hosts.HOMES)} is installed."
 
 

@@ -4,7 +4,7 @@ import inspect
 import logging
 import os
 import sys
-from functools import wraps
+from functools import lru_cache, wraps
 from importlib import import_module
 from typing import Any
 
@@ -46,30 +46,47 @@ def level_on(device_type: str, matmul_qk_op: Any, compiling: bool = False) -> tu
 
 
 def adopt(home: str) -> bool:
-    """Follow this host's options, and keep its V finite. Says whether the second was possible."""
+    """Follow this host's options, and keep its V finite. Says whether its cache module is known.
+
+    The rest waits until the host builds a layer's cache module. By then it has imported its
+    attention class in its own order, has its card and its options, and has compiled nothing.
+    """
     _HOSTS[home] = False
     try:
         cache = import_module(f"{home}.utils").VLLMKVCache
-        attention = import_module(_BACKENDS[home]).HPUAttentionImpl
-    except (ImportError, AttributeError):
+        clean_latents(cache)
+    except (ModuleNotFoundError, AttributeError):
         return False
-    if not clean_values(attention):
-        return False
-    clean_latents(cache)
     build = cache.__init__
 
     @wraps(build)
-    def build_and_try(self: Any, *args: Any, **kwargs: Any) -> None:
+    def build_and_prepare(self: Any, *args: Any, **kwargs: Any) -> None:
         build(self, *args, **kwargs)
-        try_float32_logits()
+        if not _HOSTS[home]:
+            _HOSTS[home] = _wrap_attention(home)
+        _try_float32_logits()
 
-    # While the host builds its model it has its card and its options, and has compiled nothing.
-    cache.__init__ = build_and_try
-    _HOSTS[home] = True
+    cache.__init__ = build_and_prepare
     return True
 
 
-def try_float32_logits() -> None:
+def _wrap_attention(home: str) -> bool:
+    attention = getattr(sys.modules.get(_BACKENDS[home]), "HPUAttentionImpl", None)
+    if attention is not None and clean_values(attention):
+        return True
+    _warn_once(
+        f"hpu_attn does not know {_BACKENDS[home]}.HPUAttentionImpl, so decode runs at the "
+        "costlier exact level."
+    )
+    return False
+
+
+@lru_cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)
+
+
+def _try_float32_logits() -> None:
     """If they are asked for, find the level that gives them. Until then it is the exact one."""
     if _FOR_FLOAT32 or _asked_for() != Precision.FLOAT32:
         return

@@ -58,6 +58,7 @@ def environment():
     yield
     level._HOSTS.clear()
     level._FOR_FLOAT32.clear()
+    level._warn_once.cache_clear()
     os.environ.clear()
     os.environ.update(before)
     for module in [name for name in sys.modules if name.partition(".")[0] in HOMES]:
@@ -201,13 +202,16 @@ def test_the_level_on_a_card_follows_the_host(
     add_host, tmp_path, log, known_attention, host_asks, matmul, expected
 ):
     host = add_host()
-    if known_attention:
-        write_attention(tmp_path)
+    write_attention(tmp_path)
     host("runtime").get_config = lambda: SimpleNamespace(fp32_softmax=host_asks)
     install()
+    attention = importlib.import_module(BACKEND).HPUAttentionImpl
+    if not known_attention:
+        attention.forward = lambda self, query, packed_kv: None
+    attention(head_size=2)
     assert level.level_on("meta", matmul) == (expected, False)
     assert level.level_on("cpu", matmul) == (Precision.EXACT, True)
-    assert ("exact level" in log.text) != known_attention
+    assert log.text.count("costlier exact level") == (not known_attention)
 
 
 def test_float32_logits_are_exact_unless_the_card_was_seen_to_keep_them(add_host, tmp_path, log):
@@ -216,7 +220,7 @@ def test_float32_logits_are_exact_unless_the_card_was_seen_to_keep_them(add_host
     host("runtime").get_config = lambda: SimpleNamespace(fp32_softmax=True)
     install()
     assert level.level_on("hpu", torch.matmul) == (Precision.EXACT, False)
-    host("utils").VLLMKVCache()  # There is no card here.
+    importlib.import_module(BACKEND).HPUAttentionImpl(head_size=2)  # There is no card here.
     assert "could not try the float32 softmax" in log.text
     assert level.level_on("hpu", torch.matmul) == (Precision.EXACT, False)
 
