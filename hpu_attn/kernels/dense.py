@@ -25,6 +25,8 @@ def factors(copies: list[Tensor], rows: int, layout: CacheLayout) -> tuple[Tenso
 def with_key_scale(query: Tensor, cache: KVCache, scoring: Scoring) -> tuple[Tensor, float]:
     """The query and the scale of its products with the stored keys."""
     if isinstance(cache.key_scale, Tensor):
+        if query.dtype == torch.float16:  # It lacks the range for a very small or large scale.
+            query = query.float()
         return query * cache.key_scale, scoring.scale
     return query, scoring.scale * cache.key_scale
 

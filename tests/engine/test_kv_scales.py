@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from hpu_attn import CacheLayout, KVCache
+from hpu_attn import CacheLayout, KVCache, PagedAttention
 from hpu_attn.cache.layout import FP8
 from hpu_attn.device.registry import device_for
 from hpu_attn.device.runtime import Runtime
@@ -16,6 +16,7 @@ from hpu_attn.engine.sampling import SamplerConfig
 from hpu_attn.engine.saturation import Saturation
 from hpu_attn.settings import Settings
 from tests.engine.tiny import GREEDY, LIMITS, VOCABULARY, Request, Scheduler, TinyModel
+from tests.scenes import Scene
 
 
 @pytest.mark.parametrize(
@@ -75,3 +76,15 @@ def test_an_engine_that_falls_idle_has_counted_all_but_its_padding():
     counted = counters.snapshot()
     assert counted["padding_tokens"] > 0
     assert counted["saturated_kv"] == 2 * (5 + 2)  # Both keys of each token but the last.
+
+
+@pytest.mark.parametrize("queries", [1, 9])
+@pytest.mark.parametrize("scale", [2.0**-24, 2.0**15])
+def test_a_measured_scale_does_not_push_float16_queries_out_of_their_range(scale, queries):
+    scene = Scene([12, 9], [queries] * 2, dtype=torch.float16, options={"scale": 0.25 / scale})
+    cache = scene.fill(KVCache(scene.layout(dtype=FP8)))
+    attention = PagedAttention(cache.layout, scene.heads, kernel="portable", **scene.options)
+    output = scene.run(attention, cache.scaled(torch.tensor(scale), 1.0))
+    scene.keys = [key.to(FP8).double() * scale for key in scene.keys]
+    scene.values = [value.to(FP8).double() for value in scene.values]
+    scene.check(output)
