@@ -70,7 +70,7 @@ def pytest_addoption(parser):
 
 @pytest.fixture
 def caplog(caplog, monkeypatch):
-    """Gives our own warnings, each once, whatever earlier tests have done to other loggers.
+    """It has each of our warnings once, whatever earlier tests have done to other loggers.
 
     Once vLLM is imported, its logger is the parent of ours, and it replaces that one's handlers.
     """

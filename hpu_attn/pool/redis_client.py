@@ -49,12 +49,12 @@ class RedisClient:
             try:
                 self.redis.touch(PROBE, f"{PROBE}:other")
             except redis.ResponseError as error:
-                if "cluster mode" in str(error):
-                    raise StoreError(f"A cluster has only db 0, not {self._database}") from None
-                if "same slot" in str(error):
-                    self.redis.close()
-                    self.is_cluster = True
-                    self.redis = self._new_client()
+                self.is_cluster = "same slot" in str(error) or "cluster mode" in str(error)
+            if self.is_cluster and self._database:
+                raise StoreError(f"On a cluster the pool uses only db 0, not {self._database}")
+            if self.is_cluster:
+                self.redis.close()
+                self.redis = self._new_client()
 
     def reconnect(self) -> bool:
         """Start again from the URL, which may lead to other servers by now.

@@ -194,7 +194,8 @@ def test_a_cluster_opens_with_db_0_and_names_any_other(cluster):
         with opened(url) as store:
             put(store, {"a": b"1", "b": b"2"})
             assert store.get(["a", "b"]) == [b"1", b"2"]
-    assert "A cluster has only db 0, not 1" in refusal(f"{cluster[0].url}/1")
+    # Valkey itself names the index.
+    assert re.search("only db 0, not 1|DB index is out of range", refusal(f"{cluster[0].url}/1"))
 
 
 def test_a_cluster_answers_for_a_long_prompt_of_a_large_model_in_few_commands(cluster):

@@ -7,12 +7,13 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from hpu_attn.errors import InputError
 from hpu_attn.pool.weights import marks_of
-from tests.engines import counters
+from tests.engines import counters, greedy
 from tests.models import random_prompts
-from tests.pool.pooled import computed, entry_files, pool
+from tests.pool.pooled import computed, entry_files, pool, spaces_of
 
 [PROMPT] = random_prompts([43])
 
@@ -126,6 +127,24 @@ def test_a_plugins_class_and_an_edited_vllm_miss(engine, tiny_model, tmp_path, m
         assert computed(running, model, [PROMPT]) == 43
     module.__class__ = type("OfAPlugin", (type(module),), {"__module__": "tests.models"})
     assert len(foreign_code(module)) == 1
+
+
+def test_entries_that_were_stored_without_the_chosen_fp8_scales_miss(engine, tiny_model, tmp_path):
+    model = str(shutil.copytree(tiny_model(), tmp_path / "model"))
+    weights = load_file(f"{model}/model.safetensors")
+    weights["model.layers.0.self_attn.k_proj.weight"] *= 500
+    save_file(weights, f"{model}/model.safetensors")
+    arguments = pool(tmp_path) | {"kv_cache_dtype": "fp8"}
+    hits = []
+    for _ in range(2):
+        with engine(model, **arguments) as running:
+            greedy(running, [PROMPT], 1)
+            hits.append(running.pool_counters()["hit_blocks"])
+            unscaled = spaces_of(running.llm.llm_engine.vllm_config)
+    assert hits == [0, 5]
+    labelled = {file.name.split(".")[1] for file in tmp_path.glob("hpu_attn.*.json")}
+    assert len(labelled) == 1
+    assert labelled.isdisjoint(space.name for space in unscaled)
 
 
 def test_servers_with_one_api_key_each_share_only_what_has_a_salt(engine, tiny_model, tmp_path):

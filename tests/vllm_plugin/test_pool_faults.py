@@ -1,6 +1,6 @@
 """Whatever happens to the store, requests get the right tokens and the log one warning."""
 
-import errno
+import os
 from pathlib import Path
 from unittest.mock import patch
 
@@ -8,12 +8,17 @@ import pytest
 
 from hpu_attn.cli.main import main
 from hpu_attn.pool.connection import Connection
+from hpu_attn.pool.folder_access import Access
 from tests.engines import greedy
 from tests.models import random_prompts
 from tests.pool.pooled import computed, entry_files, flip_last_byte, pool
 from tests.redis_server import RedisServer, eventually
 
 LONG, OTHER = random_prompts([99, 99])
+
+
+def our_warnings(caplog):
+    return [record.message for record in caplog.records if record.name.startswith("hpu_attn")]
 
 
 def before_the_next(call, action):
@@ -54,7 +59,7 @@ def test_bad_entries_are_computed_again_and_replaced(
         assert running.pool_counters()["entry_errors"] > 0
         assert running.llm.reset_prefix_cache()
         assert computed(running, model, [LONG]) == 3
-    [warning] = caplog.messages
+    [warning] = our_warnings(caplog)
     assert cause in warning
 
 
@@ -88,20 +93,19 @@ def test_a_failed_forward_pass_saves_nothing(engine, tiny_model, tmp_path):
 
 
 def test_a_full_disk_stops_saves_but_not_loads(engine, tiny_model, tmp_path, caplog):
-    def write_half(path, data):
-        with path.open("wb") as file:
-            file.write(data[: len(data) // 2])
-        raise OSError(errno.ENOSPC, "No space left on device")
+    def open_on_a_full_disk(access, path, flags):
+        Path(path).touch()
+        return os.open("/dev/full" if ".kv" in str(path) else path, flags)
 
     model = tiny_model()
     with engine(model, enable_prefix_caching=False, **pool(tmp_path)) as running:
         computed(running, model, [LONG])
-        with patch.object(Path, "write_bytes", write_half):
+        with patch.object(Access, "open", open_on_a_full_disk):
             assert computed(running, model, [OTHER]) == 99
             assert computed(running, model, [LONG]) == 3
         assert len([*tmp_path.glob("*/*")]) == 12
         assert [computed(running, model, [OTHER]) for _ in range(2)] == [99, 3]
-    [warning] = caplog.messages
+    [warning] = our_warnings(caplog)
     assert "No space left on device" in warning
 
 
@@ -122,7 +126,7 @@ def test_a_store_that_fails_in_mid_request_costs_only_computation(
         assert running.pool_counters()["store_errors"] > 1
         getattr(server, recover)()
         eventually(lambda: computed(running, model, [LONG]) == 3)
-    [warning] = caplog.messages
+    [warning] = our_warnings(caplog)
     assert server.url in warning
 
 
@@ -132,7 +136,7 @@ def test_a_reset_of_the_pool_is_refused_with_the_way_to_do_it(engine, tiny_model
         computed(running, model, [LONG])
         assert not running.llm.reset_prefix_cache(reset_connector=True)
         assert computed(running, model, [LONG]) == 3
-    [warning] = caplog.messages
+    [warning] = our_warnings(caplog)
     assert f"hpu-attn pool purge URL --model {model}`" in warning
     assert main(["pool", "purge", str(tmp_path), "--model", model]) == 0
     assert not entry_files(tmp_path)

@@ -109,7 +109,7 @@ def test_llama_4s_tuning_counts_where_it_is_overridden(configure, tiny_model):
         override = {"attn_temperature_tuning": value}
         return spaces_of(configure(model, override_generation_config=override))
 
-    assert tuned(True) == spaces_of(configure(model))
+    assert tuned(changes["attn_temperature_tuning"]) == spaces_of(configure(model))
     assert_apart(tuned(True), tuned(False))
 
 
