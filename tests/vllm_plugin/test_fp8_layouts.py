@@ -119,6 +119,34 @@ def test_granites_stacked_experts_with_dynamic_activations(engine, tmp_path):
         checkpoint.check(running, PROMPTS, 3)
 
 
+def test_stacked_experts_with_a_scale_for_each_matrix(engine, tmp_path):
+    """That is how transformers holds them."""
+
+    def stacked(tensors):
+        for experts in (f"model.layers.{layer}.mlp.experts" for layer in (0, 1)):
+            taken = {
+                f"{part}.{role}": torch.stack(
+                    [tensors.pop(f"{experts}.{n}.{part}_proj.{role}") for n in range(4)]
+                )
+                for part in ("gate", "up", "down")
+                for role in ("weight", "weight_scale", "input_scale")
+            }
+            weights = taken["gate.weight"], taken["up.weight"]
+            scales = taken["gate.weight_scale"], taken["up.weight_scale"]
+            tensors[f"{experts}.gate_up_proj"] = torch.cat(weights, 1)
+            tensors[f"{experts}.gate_up_proj_scale_inv"] = torch.stack(scales, 1).view(4, 2, 1)
+            tensors[f"{experts}.gate_up_proj_activation_scale"] = taken["gate.input_scale"]
+            tensors[f"{experts}.down_proj"] = taken["down.weight"]
+            tensors[f"{experts}.down_proj_scale_inv"] = taken["down.weight_scale"].view(4, 1, 1)
+            tensors[f"{experts}.down_proj_activation_scale"] = taken["down.input_scale"]
+        return tensors
+
+    checkpoint = Checkpoint(tmp_path, STATIC, **QWEN3_MOE)
+    rewrite_tensors(checkpoint.folder, stacked)
+    with engine(checkpoint.folder) as running:
+        checkpoint.check(running, PROMPTS, 3)
+
+
 def quantized(home, model_type, layout, also=(), **changes):
     """Gives the folder in FP8, and transformers' model with the same weights."""
     family = Family(model_type)
