@@ -1,4 +1,4 @@
-"""Run SmolLM2 through the program that a Gaudi runs, and hold it against transformers.
+"""Run SmolLM2 on the CPU's kernels and on the double of a Gaudi, and hold it against transformers.
 
 In each mode, `generate` and `serve` must give transformers' tokens in float32. In bfloat16 the
 perplexity must be within 1% of transformers' own, through prefill and through decode. It takes some
@@ -35,6 +35,7 @@ ON_DOUBLE = {
     "VLLM_FULL_WARMUP": "true",
 }
 MODES = {
+    "fused": {"HPU_ATTN_DEVICE": "cpu", "HPU_ATTN_KERNEL": "fused"},
     "portable": {"HPU_ATTN_DEVICE": "cpu", "HPU_ATTN_KERNEL": "portable"},
     "compile": ON_DOUBLE | {"HPU_ATTN_DEVICE": "hpu", "PT_HPU_LAZY_MODE": "0"},
     "lazy": ON_DOUBLE | {"HPU_ATTN_DEVICE": "hpu", "PT_HPU_LAZY_MODE": "1"},

@@ -10,7 +10,8 @@ def _each(names, value):
 
 # Each applies to the families whose configuration has a field of that name.
 SIZES = {
-    **_each("vocab_size vocab_size_per_layer_input", VOCABULARY),
+    "vocab_size": VOCABULARY,
+    "vocab_size_per_layer_input": 2 * VOCABULARY,  # A variant doubles the vocabulary.
     **_each("max_position_embeddings n_positions max_seq_len", POSITIONS),
     **_each("hidden_size n_embd d_model", 64),
     **_each("intermediate_size intermediate_size_mlp ffn_dim ffn_hidden_size dff", 96),

@@ -53,8 +53,8 @@ def refusal_of(folder, **arguments):
 
     try:
         EngineArgs(folder, **ENGINE | arguments).create_engine_config()
-    except Exception as error:
-        return outcome_of(error)
+    except Exception as error:  # vLLM cannot even read the configurations of some families.
+        return Outcome("refused", outcome_of(error).detail)
     return None
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.models import CAPITALS, GPT2, assert_greedy, save_tiny_model
+from tests.models import CAPITALS, GPT2, SMOLLM2, assert_greedy, save_tiny_model
 
 PROMPTS = ["Once upon a", 'He said "stop", and']
 RUN_EACH = """
@@ -54,7 +54,8 @@ def done(model, tmp_path_factory):
     commands = {
         "unreadable": ({}, ["Hello", "--model", str(empty)]),
         "too long": ({}, ["Hello", "--model", model, "--max-model-len", "257"]),
-        "text": (flags, [CAPITALS, "--model", GPT2, "--max-tokens", "4"]),
+        "text": (flags, [CAPITALS, "--max-tokens", "4"]),
+        "default model": ({}, [*PROMPTS, "--dtype", "float32", "--max-tokens", "8", "--json"]),
         "graphs": (budgets, [*PROMPTS, "--model", model, *options.split()]),
         "fault": ({}, ["Hello", "--model", model]),
     }
@@ -76,6 +77,16 @@ def test_it_prints_the_text_and_what_ran(done):
     assert "device: cpu, profile: cpu, kernel: fused, path: contiguous, " in text.out
     assert "tokens/s" in text.out
     assert "Traceback" not in text.err
+
+
+def test_the_default_model_gives_transformers_tokens_on_the_fused_kernel(done):
+    from transformers import AutoTokenizer
+
+    result = json.loads(done["default model"].out)
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
+    outputs = [output["token_ids"] for output in result["outputs"]]
+    assert_greedy(SMOLLM2, [tokenizer.encode(prompt) for prompt in PROMPTS], outputs, 8)
+    assert result["kernel"] == "fused"
 
 
 def test_an_engine_names_the_variables_that_it_ignores(done):

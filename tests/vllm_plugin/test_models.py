@@ -11,7 +11,7 @@ from tests.engines import (
     vllm_metric,
 )
 from tests.families import FAMILIES
-from tests.models import GPT2, TINY, random_prompts
+from tests.models import GPT2, SMOLLM2, TINY, random_prompts
 
 STORY = (
     "The lighthouse keeper climbed the stairs every evening at dusk, trimmed the wick, wound the "
@@ -26,19 +26,20 @@ ENDINGS = [
 
 
 @pytest.mark.parametrize(
-    ("flag", "chosen"), [("true", "portable"), ("false", "portable"), (None, "fused")]
+    ("model", "flag", "chosen"),
+    [(SMOLLM2, "true", "portable"), (GPT2, "false", "portable"), (SMOLLM2, None, "fused")],
 )
 def test_a_real_model_matches_transformers_under_caching_chunking_and_preemption(
-    engine, flag, chosen
+    engine, model, flag, chosen
 ):
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(GPT2)
+    tokenizer = AutoTokenizer.from_pretrained(model)
     prompts = [tokenizer.encode(STORY + ending) for ending in ENDINGS]
     flags = {"HPU_ATTN_KERNEL": chosen} | ({"VLLM_CONTIGUOUS_PA": flag} if flag else {})
     limits = {"max_model_len": 64, "max_num_batched_tokens": 24, "num_gpu_blocks_override": 12}
-    with engine(GPT2, flags, **limits) as running:
-        check_greedy(running, GPT2, prompts, 14)
+    with engine(model, flags, **limits) as running:
+        check_greedy(running, model, prompts, 14)
         assert vllm_metric(running, "vllm:num_preemptions") > 0
         assert vllm_metric(running, "vllm:prefix_cache_hits") > 0
         assert running.reports()[0]["kernel"] == chosen

@@ -1,8 +1,9 @@
 """A model that cannot be served is refused at start-up, by its name and with a way out."""
 
 import logging
+import re
 import sys
-from contextlib import closing, nullcontext
+from contextlib import closing
 from unittest.mock import patch
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.versions import since
-from tests.engines import GRAPHS_ON_DEMAND, check_greedy
+from tests.engines import check_greedy
 from tests.families import FAMILIES
 from tests.models import random_prompts
 from tests.pool.pooled import pool
@@ -56,6 +57,12 @@ def test_a_model_whose_code_needs_a_missing_package(tmp_path, monkeypatch):
         configure(save_config(tmp_path, "llama", "NeedyForCausalLM"))
 
 
+def test_no_install_is_advised_for_a_family_that_is_not_served(tmp_path):
+    with pytest.raises(InputError, match="not support.*Qwen3_5ForCausalLM") as refusal:
+        configure(save_config(tmp_path, "qwen3_5_text", "Qwen3_5ForCausalLM"))
+    assert not re.search("torchvision|Install|--model-impl", str(refusal.value))
+
+
 def test_sizes_by_layer_in_a_family_whose_code_has_one_size(engine, tiny_model):
     model = tiny_model()
     by_layer = {"hf_overrides": {"per_layer_config": {1: {"head_dim": 64}}}}
@@ -87,7 +94,7 @@ def twice(forward):
         (
             "LlamaMLP.forward",
             lambda _: lambda self, x: torch.ops._C.a_gpu_kernel(x),
-            "a_gpu_kernel.*--model-impl",
+            "a_gpu_kernel",
         ),
         ("LlamaAttention.forward", twice, r"calls model\.layers\.0\.self_attn\.attn twice"),
         (
@@ -121,27 +128,6 @@ def test_layers_that_share_a_cache(engine, tiny_model):
     model = tiny_model(kind, **changes | sharing | {"layer_types": changes["layer_types"] * 2})
     with pytest.raises(InputError, match=r"^Gemma4ForCausalLM .*kv_sharing"), engine(model):
         pass
-
-
-def test_graphs_of_a_rope_that_reads_positions_on_the_host(engine, tiny_model):
-    model = tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0})
-    longer = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}  # Within its own length, 0.35 makes it static.
-    with (
-        pytest.raises(InputError, match=r"^LlamaForCausalLM .*dynamic RoPE.*--enforce-eager"),
-        engine(model, GRAPHS_ON_DEMAND | longer, model_impl="transformers", max_model_len=300),
-    ):
-        pass
-
-
-def test_a_yarn_scale_is_refused_where_vllm_would_ignore_it(engine, tiny_model):
-    rope = {"rope_type": "yarn", "factor": 4.0, "mscale": 2.0, "mscale_all_dim": 1.0}
-    model = tiny_model(rope_parameters=rope | {"original_max_position_embeddings": 64})
-    served = nullcontext() if since("0.35") else None
-    with (
-        served or pytest.raises(InputError, match=r"^LlamaForCausalLM .*mscale.*impl transformers"),
-        engine(model) as running,
-    ):
-        check_greedy(running, model, random_prompts([30]))
 
 
 def test_a_scaling_of_logits_that_vllm_would_ignore(engine, tiny_model):

@@ -59,7 +59,7 @@ def unset_mark(dtype: torch.dtype) -> float:
 
 
 def _refuse_unless_loaded(model: nn.Module) -> None:
-    missing = []
+    missing: list[str] = []
     for name, parameter in _needed_parameters(model):
         unset = _unset_rows(parameter.data)
         if unset.any():
@@ -69,10 +69,7 @@ def _refuse_unless_loaded(model: nn.Module) -> None:
     names = ", ".join(missing[:_MOST_NAMES])
     if len(missing) > _MOST_NAMES:
         names += f" and {len(missing) - _MOST_NAMES} more"
-    raise InputError(
-        f"Its checkpoint lacks {names}. Check that all its files are there, and that its "
-        "config.json belongs to them."
-    )
+    raise InputError(f"Its checkpoint lacks {names}.")
 
 
 def _unset_rows(tensor: Tensor) -> Tensor:

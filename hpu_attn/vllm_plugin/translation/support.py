@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from hpu_attn.errors import InputError
 from hpu_attn.settings import Settings
 from hpu_attn.vllm_plugin.translation import experts, pool
+from hpu_attn.vllm_plugin.translation.families import check_family
 from hpu_attn.vllm_plugin.translation.lora import lora_features
 from hpu_attn.vllm_plugin.translation.quantization import check_quantization
 from hpu_attn.vllm_plugin.translation.rope import limit_length
@@ -26,7 +27,9 @@ def check_model(model: "ModelConfig") -> None:
             "Serve a decoder-only text model; docs/models.md lists those that are tested."
         )
     check_quantization(model)
-    limit_length(model, Settings.from_env().unverified_model)
+    allows_unverified = Settings.from_env().unverified_model
+    check_family(model, allows_unverified)
+    limit_length(model, allows_unverified)
 
 
 def _kinds_of_model(model: "ModelConfig") -> Iterator[tuple[str, object]]:

@@ -6,6 +6,7 @@ from importlib.metadata import version
 from typing import Any
 
 from hpu_attn.errors import InputError
+from hpu_attn.vllm_plugin.translation.families import VERIFIED
 from hpu_attn.vllm_plugin.versions import multimodal, since
 from hpu_attn.vllm_plugin.versions.fp8_descriptions import accept_fp8_descriptions
 from hpu_attn.vllm_plugin.versions.mends import note_mends
@@ -155,12 +156,15 @@ def _inspect_models_in_this_process() -> None:
 
 
 def _why_not_imported(architecture: str, error: ImportError) -> str:
-    from vllm.model_executor.models.registry import _MULTIMODAL_MODELS
+    from vllm.model_executor.models.registry import _MULTIMODAL_MODELS, _VLLM_MODELS
 
-    if architecture in _MULTIMODAL_MODELS:  # Installing torchvision would not help.
+    if architecture in _MULTIMODAL_MODELS:
         return multimodal.why_refused(architecture)
+    if architecture in _VLLM_MODELS and architecture not in VERIFIED:
+        # Installing what it imports would only lead to the next refusal.
+        return f"hpu_attn does not support {architecture}. See docs/models.md for what is served."
     cause = " ".join(str(error).split()).rstrip(".")
     return (
         f"{architecture} cannot be served, since vLLM cannot import its code: {cause}. "
-        "Install what is missing, or try --model-impl transformers."
+        "Install what is missing."
     )

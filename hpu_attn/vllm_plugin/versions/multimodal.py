@@ -4,21 +4,10 @@ import logging
 from typing import Any, NoReturn
 
 from hpu_attn.errors import InputError
+from hpu_attn.vllm_plugin.translation.families import TEXT_ARCHITECTURES
 from hpu_attn.vllm_plugin.translation.validation import RequestError
 from hpu_attn.vllm_plugin.versions import since
 
-# The checkpoints that --language-model-only serves, and vLLM's class for the text model of each.
-TEXT_ARCHITECTURES = {
-    "Gemma3ForConditionalGeneration": "Gemma3ForCausalLM",
-    "Gemma4ForConditionalGeneration": "Gemma4ForCausalLM",
-    "Llama4ForConditionalGeneration": "Llama4ForCausalLM",
-    "Mistral3ForConditionalGeneration": "MistralForCausalLM",
-    "PixtralForConditionalGeneration": "MistralForCausalLM",  # Mistral 3 in Mistral's own format
-    "Qwen2VLForConditionalGeneration": "Qwen2ForCausalLM",
-    "Qwen2_5_VLForConditionalGeneration": "Qwen2ForCausalLM",
-    "Qwen3VLForConditionalGeneration": "Qwen3ForCausalLM",
-    "Qwen3VLMoeForConditionalGeneration": "Qwen3MoeForCausalLM",
-}
 _TEXT_MODEL = "hpu_attn.vllm_plugin.layers.text_model:TextModel"
 
 

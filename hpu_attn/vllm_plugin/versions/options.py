@@ -18,7 +18,10 @@ def missing_features(config: Any) -> Iterator[tuple[str, object]]:
     outputs = config.aux_output_config if since("0.35") else model
     yield "--enable-return-routed-experts", outputs.enable_return_routed_experts
     if not since("0.35"):
-        yield "--calculate-kv-scales", config.cache_config.calculate_kv_scales
+        yield (
+            "--calculate-kv-scales (start-up measures them)",
+            config.cache_config.calculate_kv_scales,
+        )
         return
     yield "watermarks (--watermark-config)", config.watermark_config
     yield "--enable-trace-replay", model.enable_trace_replay

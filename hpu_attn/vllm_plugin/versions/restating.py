@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
+from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.translation.rope import ropes_of
 from hpu_attn.vllm_plugin.versions import since
 from hpu_attn.vllm_plugin.versions.corrections import note_correction
@@ -36,6 +38,8 @@ def restate_config(model: Any) -> None:
     text = model.hf_text_config
     if model.model_impl == "transformers":
         return
+    _check_rotated_share(model)
+    _drop_unused_window(model)
     if text.model_type in _IMPLIED and not model.using_transformers_backend():
         for name, value in _IMPLIED[text.model_type](text).items():
             if not hasattr(text, name):
@@ -49,6 +53,32 @@ def restate_config(model: Any) -> None:
             _restate_longrope(model, rope)
 
 
+def _check_rotated_share(model: Any) -> None:
+    """vLLM takes the outer of two values, and transformers one or the other by the type of RoPE."""
+    text = model.hf_text_config
+    if getattr(text, "partial_rotary_factor", None) is None:
+        return
+    fields = _saved_fields(model)
+    saved = SimpleNamespace(**fields.get("text_config", fields))
+    for as_saved, as_read in zip(ropes_of(saved), ropes_of(text), strict=False):
+        outer = as_read.get("partial_rotary_factor")
+        inner = as_saved.get("partial_rotary_factor", outer)
+        if inner != outer:
+            raise InputError(
+                f"{model.architectures[0]} cannot be served: its partial_rotary_factor is {outer}, "
+                f"but {inner} within rope_parameters. Give both the same value in config.json."
+            )
+
+
+def _drop_unused_window(model: Any) -> None:
+    """vLLM's code for Qwen gives every layer the window where transformers gives it to none."""
+    text = model.hf_text_config
+    is_unused = set(getattr(text, "layer_types", None) or []) == {"full_attention"}
+    if text.model_type.startswith("qwen") and is_unused and getattr(text, "sliding_window", None):
+        text.sliding_window = None
+        note_correction(model, "sliding_window")
+
+
 def _restate_yarn(model: Any, rope: _Fields) -> None:
     """Up to 0.27 vLLM knows only the usual scale of YaRN's sines and cosines."""
     scale = rope.get("attention_factor")
@@ -56,11 +86,13 @@ def _restate_yarn(model: Any, rope: _Fields) -> None:
         scale = _yarn_scale(rope, rope["mscale"]) / _yarn_scale(rope, rope["mscale_all_dim"])
     if scale is None or math.isclose(scale, _yarn_scale(rope, 1)):
         return
-    if model.hf_text_config.model_type != "ministral3":  # It was never served otherwise.
+    is_ministrals = model.hf_text_config.model_type == "ministral3" and rope.get("mscale")
+    if not is_ministrals:  # No release has served that one with another scale.
         note_correction(model, "attention_factor")
     if not since("0.35") and not model.using_transformers_backend():
-        for name in ("mscale", "mscale_all_dim"):
-            rope.pop(name, None)
+        if is_ministrals:
+            del rope["mscale"]
+            rope.pop("mscale_all_dim", None)
         rope.update(apply_yarn_scaling=False, attn_factor=scale)
 
 

@@ -1,0 +1,126 @@
+"""The fields of a configuration that transformers' code follows and vLLM's code does not.
+
+`scripts/sweep` finds them. For each, the table has the values under which the two agree.
+"""
+
+from collections.abc import Callable, Container, Iterator
+from typing import Any
+
+from hpu_attn.vllm_plugin.translation.rope import ropes_of
+
+# The values, or a function that derives them from the configuration. An unset field always agrees.
+_Agreeing = dict[str, Container[Any] | Callable[[Any], Container[Any]]]
+
+_NO_BIAS: _Agreeing = {"attention_bias": [False]}
+_SILU: _Agreeing = {"hidden_act": ["silu", "swish"]}
+_USUAL_HEADS: _Agreeing = {"head_dim": lambda text: [text.hidden_size // text.num_attention_heads]}
+_USUAL_EPSILON: _Agreeing = {"rms_norm_eps": [1e-5]}
+_DEEPSEEK: _Agreeing = _NO_BIAS | {
+    "rope_type": ["default", "yarn", "deepseek_yarn"],
+    "attention_factor": [],
+    "truncate": [True],
+    "mscale": lambda text: [
+        rope["mscale"] if rope.get("mscale_all_dim") else 1 for rope in ropes_of(text)
+    ],
+    "mscale_all_dim": lambda text: [
+        rope["mscale_all_dim"] if rope.get("mscale") else 0 for rope in ropes_of(text)
+    ],
+}
+
+
+def _window_only_if_used(text: Any) -> list[int]:
+    """With a window, transformers gives layers of full attention no RoPE even if all are such."""
+    return [text.sliding_window] if "sliding_attention" in text.layer_types else []
+
+
+def _every_other_layer(text: Any) -> list[list[str]]:
+    pairs = ["sliding_attention", "full_attention"] * text.num_hidden_layers
+    return [pairs[: text.num_hidden_layers]]
+
+
+def _chunks_where_rotated(text: Any) -> list[list[str]]:
+    return [
+        ["chunked_attention" if rotates else "full_attention" for rotates in text.no_rope_layers]
+    ]
+
+
+_AGREEING: dict[str, _Agreeing] = {
+    "AfmoeForCausalLM": _NO_BIAS,
+    "Cohere2ForCausalLM": _NO_BIAS | _SILU | _USUAL_HEADS,
+    "Cohere2MoeForCausalLM": _NO_BIAS
+    | _SILU
+    | {"mlp_layer_types": lambda text: [sorted(text.mlp_layer_types)]},  # "dense" comes first.
+    "CohereForCausalLM": _NO_BIAS | _SILU | _USUAL_HEADS,
+    "DeepseekV2ForCausalLM": _DEEPSEEK | {"mlp_bias": [False]},
+    "DeepseekV3ForCausalLM": _DEEPSEEK,
+    "Ernie4_5ForCausalLM": {"use_bias": [False]},
+    "Ernie4_5_MoeForCausalLM": {"use_bias": [False]},
+    "Exaone4ForCausalLM": {"sliding_window": _window_only_if_used},
+    "ExaoneMoeForCausalLM": {"sliding_window": _window_only_if_used},
+    "FalconForCausalLM": {
+        "activation": ["gelu"],
+        "ffn_hidden_size": lambda text: [4 * text.hidden_size],
+    },
+    "FlexOlmoForCausalLM": _NO_BIAS | _SILU | {"rms_norm_eps": [1e-6, 1e-5]},
+    "Gemma4ForCausalLM": {"hidden_activation": ["gelu_pytorch_tanh"]},
+    "GemmaForCausalLM": _NO_BIAS | {"hidden_act": ["gelu", "gelu_pytorch_tanh"]},
+    "Glm4MoeLiteForCausalLM": _DEEPSEEK,
+    "GlmForCausalLM": {
+        "partial_rotary_factor": [0.5],
+        "rope_type": ["default", "linear", "dynamic", "llama3", "yarn"],
+    },
+    "GPT2LMHeadModel": {"scale_attn_weights": [True], "scale_attn_by_inverse_layer_idx": [False]},
+    "GPTNeoXForCausalLM": _USUAL_HEADS,
+    "GptOssForCausalLM": _USUAL_EPSILON
+    | {"layer_types": _every_other_layer, "rope_type": ["yarn"]}
+    | {"attention_factor": [], "mscale_all_dim": []},
+    "GraniteMoeForCausalLM": _NO_BIAS | _SILU | _USUAL_HEADS,
+    "GraniteMoeSharedForCausalLM": _NO_BIAS | _USUAL_HEADS,
+    "HunYuanMoEV1ForCausalLM": {
+        "moe_topk": lambda text: [] if text.moe_topk == 1 else [text.moe_topk]
+    },
+    "Jais2ForCausalLM": {"hidden_act": ["relu2"]},
+    "LagunaForCausalLM": _NO_BIAS,
+    "Llama4ForCausalLM": _SILU | {"layer_types": _chunks_where_rotated},
+    "MellumForCausalLM": _NO_BIAS | _SILU,
+    "MiniCPM3ForCausalLM": _NO_BIAS | {"mlp_bias": [False]},
+    "MiniMaxM2ForCausalLM": _SILU,
+    "MixtralForCausalLM": _SILU,
+    "MptForCausalLM": {"layer_norm_epsilon": [1e-5], "softmax_scale": []},
+    "Olmo3ForCausalLM": _NO_BIAS | _SILU,
+    "OlmoeForCausalLM": _NO_BIAS
+    | _SILU
+    | _USUAL_EPSILON
+    | {"clip_qkv": [], "norm_topk_prob": [False]},
+    "PhiForCausalLM": _USUAL_HEADS | {"intermediate_size": lambda text: [4 * text.hidden_size]},
+    "Qwen2ForCausalLM": _USUAL_HEADS,
+    "Qwen2MoeForCausalLM": _USUAL_HEADS
+    | {"layer_types": lambda text: [["full_attention"] * text.num_hidden_layers]},
+    "Qwen3ForCausalLM": _NO_BIAS,
+    "Qwen3MoeForCausalLM": _NO_BIAS | _SILU,
+    "SeedOssForCausalLM": {"attention_out_bias": [False], "mlp_bias": [False]},
+    "StableLmForCausalLM": _SILU,
+}
+_AGREEING["MPTForCausalLM"] = _AGREEING["MptForCausalLM"]
+
+
+def ignored_fields(architecture: str, text: Any) -> list[str]:
+    """Each as name=value. `text` is transformers' configuration of the text model."""
+    ignored = []
+    for name, agreeing in _AGREEING.get(architecture, {}).items():
+        for value in _values_of(text, name):
+            if value not in (agreeing(text) if callable(agreeing) else agreeing):
+                ignored.append(f"{name}={value}")
+    for rope in ropes_of(text):
+        if rope.get("rope_type") == "proportional" and rope.get("factor", 1) != 1:
+            ignored.append(f"factor={rope['factor']}")
+        if rope.get("llama_4_scaling_beta"):  # Ministral 3's has been restated by now.
+            ignored.append(f"llama_4_scaling_beta={rope['llama_4_scaling_beta']}")
+    return list(dict.fromkeys(ignored))
+
+
+def _values_of(text: Any, name: str) -> Iterator[Any]:
+    """A field lies in the configuration itself, in its `rope_parameters` or in MPT's part."""
+    found = [getattr(text, name, None), getattr(getattr(text, "attn_config", None), name, None)]
+    found += [rope.get(name) for rope in ropes_of(text)]
+    return (value for value in found if value is not None)
