@@ -42,7 +42,7 @@ def _outcomes(sweep_family, family, home, model_impl):
         if outcome is None:
             outcome = hold(folder, family.load(family.save(folder)), **arguments)
     except Exception as error:  # transformers has no such tiny model.
-        outcome = Outcome("failed", repr(error))
+        outcome = Outcome("not built", repr(error))
     if outcome.verdict != "served":
         return {"the tiny model": outcome}
     return sweep_family(family, home, model_impl=model_impl)
