@@ -44,7 +44,9 @@ _STACKED = re.compile(
 _OF_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 _GATE_AND_UP = ("experts.gate_up_proj", "input_linear")
 # These are served unquantized, also where a checkpoint has them in FP8.
-_WIDENED = re.compile(r"(^|\.)(lm_head|embed_tokens|router|router\.layer|gate|shared_expert_gate)$")
+_WIDENED = re.compile(
+    r"(^|\.)(lm_head|embed_tokens|router|router\.layer|gate|gate\.wg|shared_expert_gate)$"
+)
 # In Mistral's own format vLLM reorders the rows of Q and K, and their scales only by this name.
 _MISTRALS_ROTATED = re.compile(r"layers\.\d+\.attention\.w[qk]")
 
