@@ -13,7 +13,7 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models.interfaces import SupportsLoRA, SupportsPP
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper, maybe_prefix
 
-from hpu_attn.vllm_plugin.versions.multimodal import TEXT_ARCHITECTURES
+from hpu_attn.vllm_plugin.translation.families import TEXT_ARCHITECTURES
 
 Weights = Iterable[tuple[str, Tensor]]
 
