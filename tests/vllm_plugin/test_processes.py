@@ -69,7 +69,8 @@ def test_sigterm_to_every_process_lets_open_requests_finish_and_refuses_new_ones
         usage = {"stream": True, "stream_options": {"include_usage": True}}
         [engine] = server.descendants("EngineCore")
         family = server.descendants("")
-        engine.suspend()  # So the drain lasts until we have looked at it.
+        endless = complete(server, LONGEST, stream=True)  # The drain lasts until we close it.
+        engine.suspend()  # So none of the six has ended before the signal.
         streams = [complete(server, 20, **usage) for _ in range(6)]
         server.process.terminate()
         wait_until(lambda: health(server) == 503)
@@ -86,6 +87,9 @@ def test_sigterm_to_every_process_lets_open_requests_finish_and_refuses_new_ones
             next(stream)
         for process in family:  # As Ctrl-C and systemd do.
             process.terminate()
+        computed = server.metric("hpu_attn:tokens_total")
+        wait_until(lambda: server.metric("hpu_attn:tokens_total") > computed + 40)
+        endless.close()
         for stream in streams:
             *_, last, counts = stream
             assert (last.choices[0].finish_reason, counts.usage.completion_tokens) == ("length", 20)
@@ -116,7 +120,7 @@ def test_requests_that_outlast_the_drain_get_the_error_of_their_api(start, secon
 def test_health_fails_while_no_step_ends_and_a_dead_thread_ends_the_server(start):
     # An engine that uses no CPU then has 2 s for a step, and one that does has 20 s.
     flags = {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "20", "VLLM_SERVER_DEV_MODE": "1"}
-    extension = ("--worker-extension-cls", "tests.faulty_worker.FaultyWorker")
+    extension = ("--worker-extension-cls", "tests.server_faults.FaultyWorker")
     with ThreadPoolExecutor() as threads, start(*extension, flags=flags) as server:
         [engine] = server.descendants("EngineCore")
 
@@ -149,6 +153,16 @@ def test_health_fails_while_no_step_ends_and_a_dead_thread_ends_the_server(start
             list(stream)
         assert server.process.wait(60) == 1
         assert re.search(r"thread .*process_output_sockets.* has died", server.log.read_text())
+
+
+def test_the_status_is_1_when_the_front_end_cannot_handle_an_output(start):
+    with start("--middleware", "tests.server_faults.break_output_handling") as server:
+        [engine] = server.descendants("EngineCore")
+        httpx.get(f"{server.url}/break", timeout=120)
+        with pytest.raises(openai.InternalServerError):
+            complete(server, LONGEST)
+        assert server.process.wait(60) == 1
+        wait_for_end([engine])
 
 
 def test_the_engine_and_its_workers_end_with_a_killed_front_end(start):

@@ -54,7 +54,8 @@ def _shutdown(
         deadline = time.monotonic() + timeout
         _wait_for_calls(engine, drain.engine_process, deadline)
         drain.engine_failed |= _has_failed(engine, drain.engine_process)
-        timeout = max(deadline - time.monotonic(), _SECONDS_TO_CLOSE)
+        seconds_left = 0 if drain.engine_failed else deadline - time.monotonic()
+        timeout = max(seconds_left, _SECONDS_TO_CLOSE)
     drain.is_over = True
     # Without a server the engine itself drains. Without a timeout it may or may not report its
     # requests as aborted before it is killed.
