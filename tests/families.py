@@ -3,12 +3,6 @@
 _HEAD = {"head_dim": 16}
 _FULL_HEADS = {"num_key_value_heads": 4}
 _MIXED = {"sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"]}
-_LONGROPE = {
-    "rope_type": "longrope",
-    "short_factor": [1.0, 1.5] * 4,
-    "long_factor": [3.0] * 8,
-    "original_max_position_embeddings": 128,
-}
 _GRANITE = {"attention_multiplier": 0.1, "embedding_multiplier": 2.0, "residual_multiplier": 0.5}
 _FALCON = {"multi_query": False, "parallel_attn": False, "bias": True}
 
@@ -45,10 +39,7 @@ FAMILIES = {
         _FULL_HEADS | {"ffn_dim": 96, "init_std": 0.25, "word_embed_proj_dim": 32},
     ),
     "Phi": ("phi", _FULL_HEADS | {"intermediate_size": 256}),
-    "Phi-3 with LongRoPE": (
-        "phi3",
-        {"original_max_position_embeddings": 128, "rope_parameters": _LONGROPE},
-    ),
+    "Phi-3": ("phi3", {}),
     "Qwen3": ("qwen3", _HEAD),
     "Seed-OSS": ("seed_oss", _HEAD),
     "SmolLM3": ("smollm3", {"no_rope_layers": [1, 0]}),

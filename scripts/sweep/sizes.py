@@ -78,7 +78,6 @@ FAMILY_SETTINGS = {
     "laguna": _MIXED,
     "llama4_text": {"num_experts_per_tok": 1, "attention_chunk_size": 16, "floor_scale": 8},
     "longcat_flash": _LATENT | {"zero_expert_num": 2, "num_layers": 1},
-    "mamba2": {"num_heads": 8},
     "mellum": _MIXED,
     "minicpm3": _LATENT | {"dim_model_base": 32},
     "ministral3": {"rope_parameters": _MINISTRAL_ROPE},
@@ -90,8 +89,6 @@ FAMILY_SETTINGS = {
     "qwen3_vl_text": {"rope_parameters": _QWEN3_ROPE},
     "vaultgemma": {"attn_logit_softcapping": 2.0},
     "youtu": _LATENT,
-    "zamba2": {"layers_block_type": ["mamba", "hybrid"]},
-    "zaya": {"num_experts_per_tok": 1},
 }
 
 _TOWER = {"hidden_size": 16, "intermediate_size": 16}

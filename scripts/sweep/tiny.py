@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -68,8 +69,12 @@ class Family:
         return str(folder)
 
     def save_config(self, folder):
-        config = self.config_class(**self.settings(), architectures=[self.architecture])
-        config.save_pretrained(folder)
+        """A family whose class rejects the tiny sizes gets its default ones."""
+        named = {"architectures": [self.architecture]}
+        try:
+            self.config_class(**self.settings(), **named).save_pretrained(folder)
+        except StrictDataclassError:
+            self.config_class(**named).save_pretrained(folder)
 
     def load(self, folder):
         """The oracle: transformers' model from these files, in float32."""
@@ -98,19 +103,19 @@ def _with_publishers_scale(model):
 
 def all_families():
     """Each family that vLLM has code for, or can run by transformers' code."""
-    from vllm.model_executor.models.registry import _TEXT_GENERATION_MODELS
-
     families = {}
     for model_type in (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MULTIMODAL):
         family = Family(model_type)
-        if family.is_multimodal:
-            families[family.architecture] = family
-        elif _is_text_decoder(family) and (
-            family.architecture in _TEXT_GENERATION_MODELS
-            or family.model_class.is_backend_compatible()
-        ):
+        if family.is_multimodal or (_is_text_decoder(family) and _runs_in_vllm(family)):
             families[family.architecture] = family
     return sorted(families.values(), key=lambda family: family.model_type)
+
+
+def _runs_in_vllm(family):
+    from vllm.model_executor.models.registry import _VLLM_MODELS
+
+    has_code = family.architecture in _VLLM_MODELS
+    return has_code or family.model_class.is_backend_compatible()
 
 
 def _is_text_decoder(family):

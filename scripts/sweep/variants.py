@@ -130,7 +130,7 @@ def _names_read(family):
 
 def _other_values(config, name, model):
     """Each with its label."""
-    present = getattr(config, name, None)
+    present = vars(config).get(name)
     if name == "rope_parameters":
         return list(_other_ropes(present, model)) if present else []
     if name in config.attribute_map or isinstance(getattr(type(config), name, None), property):

@@ -1,7 +1,8 @@
-"""A checkpoint that lacks a tensor is refused, with the tensor's name."""
+"""A checkpoint that lacks a tensor is refused, with the tensor's name, as is a wrongly tied one."""
 
 import random
 import re
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from hpu_attn.errors import InputError
 from scripts.sweep.tiny import Family
+from tests.engines import check_prompt_logprobs
 
 LIMITS = {"max_model_len": 32}
 
@@ -67,3 +69,16 @@ def test_no_tensor_can_go_unnoticed(engine, tmp_path, model_type):
         remove(model, name)
         with pytest.raises(InputError, match="Its checkpoint lacks"), engine(model, **LIMITS):
             pass
+
+
+@pytest.mark.parametrize("change", [0, 0.1])
+def test_a_stored_head_has_to_be_the_embedding_that_it_is_tied_to(engine, tmp_path, change):
+    family = Family("llama")
+    model = family.save(tmp_path, family.settings() | {"tie_word_embeddings": True})
+    weights = {name: weight.clone() for name, weight in weights_of(model).items()}
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    weights["lm_head.weight"][-1] += change  # as for a token that a fine-tune has added
+    save_file(weights, Path(model, "model.safetensors"), {"format": "pt"})
+    refused = pytest.raises(InputError, match=r"tie_word_embeddings.*LM head that differs")
+    with refused if change else nullcontext(), engine(model, **LIMITS) as running:
+        check_prompt_logprobs(running, model, [3, 255, 4])

@@ -64,14 +64,12 @@ def test_architectures_match_transformers(engine, tiny_model, kind, flags):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_dense_families_match_transformers(engine, tiny_model, family):
     kind, changes = FAMILIES[family]
-    model, arguments = tiny_model(kind, uneven=True, **changes), {}
+    model = tiny_model(kind, uneven=True, **changes)
     if since("0.35") and family == "MPT":
         with pytest.raises(ValueError, match=r"MptForCausalLM was supported in vLLM until v0\.28"):
             check_model(engine, model)
         return
-    if since("0.35") and family == "Cohere 2":  # vLLM's window is one longer than transformers'.
-        arguments["hf_overrides"] = {"sliding_window": changes["sliding_window"] - 1}
-    check_model(engine, model, **arguments)
+    check_model(engine, model)
 
 
 # Granite and Gemma 3 have scales of their own, which vLLM sets only in the forward pass.

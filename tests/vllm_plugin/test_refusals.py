@@ -58,7 +58,7 @@ def test_a_model_whose_code_needs_a_missing_package(tmp_path, monkeypatch):
 
 
 def test_no_install_is_advised_for_a_family_that_is_not_served(tmp_path):
-    with pytest.raises(InputError, match="not support.*Qwen3_5ForCausalLM") as refusal:
+    with pytest.raises(InputError, match=r"not support.*Qwen3_5ForCausalLM") as refusal:
         configure(save_config(tmp_path, "qwen3_5_text", "Qwen3_5ForCausalLM"))
     assert not re.search("torchvision|Install|--model-impl", str(refusal.value))
 

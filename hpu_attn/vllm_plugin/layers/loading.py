@@ -18,6 +18,7 @@ from hpu_attn.cache.layout import FP8
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.layers.experts import first_expert
 from hpu_attn.vllm_plugin.layers.fp8_checkpoint import reading_fp8_layouts
+from hpu_attn.vllm_plugin.layers.tied_head import check_tied_head
 from hpu_attn.vllm_plugin.versions.conversion import load_unfinished_layers
 from hpu_attn.vllm_plugin.versions.mends import mend_modules
 
@@ -32,6 +33,7 @@ def load_whole_model(config: VllmConfig) -> nn.Module:
 
     def load_and_check(model: nn.Module, model_config: Any) -> None:
         mend_modules(model, model_config)
+        check_tied_head(model, model_config.dtype)
         for _, parameter in _needed_parameters(model):
             parameter.data.fill_(unset_mark(parameter.dtype))
         with reading_fp8_layouts(model, config):

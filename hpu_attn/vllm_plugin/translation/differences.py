@@ -14,23 +14,32 @@ _Agreeing = dict[str, Container[Any] | Callable[[Any], Container[Any]]]
 _NO_BIAS: _Agreeing = {"attention_bias": [False]}
 _SILU: _Agreeing = {"hidden_act": ["silu", "swish"]}
 _USUAL_HEADS: _Agreeing = {"head_dim": lambda text: [text.hidden_size // text.num_attention_heads]}
-_USUAL_EPSILON: _Agreeing = {"rms_norm_eps": [1e-5]}
-_DEEPSEEK: _Agreeing = _NO_BIAS | {
-    "rope_type": ["default", "yarn", "deepseek_yarn"],
-    "attention_factor": [],
-    "truncate": [True],
-    "mscale": lambda text: [
-        rope["mscale"] if rope.get("mscale_all_dim") else 1 for rope in ropes_of(text)
-    ],
-    "mscale_all_dim": lambda text: [
-        rope["mscale_all_dim"] if rope.get("mscale") else 0 for rope in ropes_of(text)
-    ],
-}
+_COHERE: _Agreeing = _NO_BIAS | _SILU | {"tie_word_embeddings": [True]}
+
+
+def _mscale_in_a_pair(text: Any) -> list[float]:
+    """transformers heeds `mscale` and `mscale_all_dim` only together, and vLLM each alone."""
+    rope = text.rope_parameters
+    return [rope["mscale"] if rope.get("mscale_all_dim") else 1]
+
+
+def _mscale_all_dim_in_a_pair(text: Any) -> list[float]:
+    rope = text.rope_parameters
+    return [rope["mscale_all_dim"] if rope.get("mscale") else 0]
+
+
+def _several_experts(text: Any) -> list[Any]:
+    """vLLM does not normalize the weight of a token's only expert."""
+    return [] if text.moe_topk == 1 else [text.moe_topk]
 
 
 def _window_only_if_used(text: Any) -> list[int]:
     """With a window, transformers gives layers of full attention no RoPE even if all are such."""
     return [text.sliding_window] if "sliding_attention" in text.layer_types else []
+
+
+def _layers_of_one_type(text: Any) -> list[list[str]]:
+    return [text.layer_types[:1] * len(text.layer_types)]
 
 
 def _every_other_layer(text: Any) -> list[list[str]]:
@@ -44,13 +53,20 @@ def _chunks_where_rotated(text: Any) -> list[list[str]]:
     ]
 
 
+_DEEPSEEK: _Agreeing = {
+    "attention_bias": [False],
+    "rope_type": ["default", "yarn", "deepseek_yarn"],
+    "attention_factor": [],
+    "truncate": [True],
+    "mscale": _mscale_in_a_pair,
+    "mscale_all_dim": _mscale_all_dim_in_a_pair,
+}
 _AGREEING: dict[str, _Agreeing] = {
     "AfmoeForCausalLM": _NO_BIAS,
-    "Cohere2ForCausalLM": _NO_BIAS | _SILU | _USUAL_HEADS,
-    "Cohere2MoeForCausalLM": _NO_BIAS
-    | _SILU
+    "Cohere2ForCausalLM": _COHERE | _USUAL_HEADS,
+    "Cohere2MoeForCausalLM": _COHERE
     | {"mlp_layer_types": lambda text: [sorted(text.mlp_layer_types)]},  # "dense" comes first.
-    "CohereForCausalLM": _NO_BIAS | _SILU | _USUAL_HEADS,
+    "CohereForCausalLM": _COHERE | _USUAL_HEADS,
     "DeepseekV2ForCausalLM": _DEEPSEEK | {"mlp_bias": [False]},
     "DeepseekV3ForCausalLM": _DEEPSEEK,
     "Ernie4_5ForCausalLM": {"use_bias": [False]},
@@ -71,32 +87,37 @@ _AGREEING: dict[str, _Agreeing] = {
     },
     "GPT2LMHeadModel": {"scale_attn_weights": [True], "scale_attn_by_inverse_layer_idx": [False]},
     "GPTNeoXForCausalLM": _USUAL_HEADS,
-    "GptOssForCausalLM": _USUAL_EPSILON
-    | {"layer_types": _every_other_layer, "rope_type": ["yarn"]}
-    | {"attention_factor": [], "mscale_all_dim": []},
+    "GptOssForCausalLM": {
+        "rms_norm_eps": [1e-5],
+        "layer_types": _every_other_layer,
+        "rope_type": ["yarn"],
+        "attention_factor": [],
+        "mscale_all_dim": [],
+    },
     "GraniteMoeForCausalLM": _NO_BIAS | _SILU | _USUAL_HEADS,
     "GraniteMoeSharedForCausalLM": _NO_BIAS | _USUAL_HEADS,
-    "HunYuanMoEV1ForCausalLM": {
-        "moe_topk": lambda text: [] if text.moe_topk == 1 else [text.moe_topk]
-    },
+    "HunYuanMoEV1ForCausalLM": {"moe_topk": _several_experts},
     "Jais2ForCausalLM": {"hidden_act": ["relu2"]},
     "LagunaForCausalLM": _NO_BIAS,
     "Llama4ForCausalLM": _SILU | {"layer_types": _chunks_where_rotated},
     "MellumForCausalLM": _NO_BIAS | _SILU,
-    "MiniCPM3ForCausalLM": _NO_BIAS | {"mlp_bias": [False]},
+    "MiniCPM3ForCausalLM": _NO_BIAS | {"mlp_bias": [False], "mscale_all_dim": []},
     "MiniMaxM2ForCausalLM": _SILU,
     "MixtralForCausalLM": _SILU,
     "MptForCausalLM": {"layer_norm_epsilon": [1e-5], "softmax_scale": []},
     "Olmo3ForCausalLM": _NO_BIAS | _SILU,
-    "OlmoeForCausalLM": _NO_BIAS
-    | _SILU
-    | _USUAL_EPSILON
-    | {"clip_qkv": [], "norm_topk_prob": [False]},
+    "OlmoeForCausalLM": {
+        **_NO_BIAS,
+        **_SILU,
+        "rms_norm_eps": [1e-5],
+        "clip_qkv": [],
+        "norm_topk_prob": [False],
+    },
     "PhiForCausalLM": _USUAL_HEADS | {"intermediate_size": lambda text: [4 * text.hidden_size]},
-    "Qwen2ForCausalLM": _USUAL_HEADS,
+    "Qwen2ForCausalLM": _USUAL_HEADS | {"layer_types": _layers_of_one_type},
     "Qwen2MoeForCausalLM": _USUAL_HEADS
     | {"layer_types": lambda text: [["full_attention"] * text.num_hidden_layers]},
-    "Qwen3ForCausalLM": _NO_BIAS,
+    "Qwen3ForCausalLM": _NO_BIAS | {"layer_types": _layers_of_one_type},
     "Qwen3MoeForCausalLM": _NO_BIAS | _SILU,
     "SeedOssForCausalLM": {"attention_out_bias": [False], "mlp_bias": [False]},
     "StableLmForCausalLM": _SILU,

@@ -17,6 +17,9 @@ def missing_features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
     if config.model_config.is_moe:
         guessed = guesses_experts(config.model_config)
         yield "experts in transformers' code for a model (use --model-impl vllm)", guessed
+        if config.model_config.using_transformers_backend():  # vLLM's experts replace its own.
+            activation = getattr(config.model_config.hf_text_config, "hidden_act", "silu")
+            yield f"experts with hidden_act={activation}", activation not in ("silu", "swish")
         placement = parallel.expert_placement_strategy
         yield f"--expert-placement-strategy {placement}", placement != "linear"
         yield f"--moe-backend {backend}", backend != "auto"

@@ -40,6 +40,8 @@ def _kinds_of_model(model: "ModelConfig") -> Iterator[tuple[str, object]]:
     yield "encoder-decoder models", model.is_encoder_decoder
     yield f"encoder or {model.runner_type} models", model.runner_type != "generate"
     yield "state-space or hybrid models", model.is_hybrid or model.is_attention_free
+    has_windows = "sliding_attention" in (getattr(text, "layer_types", None) or ())
+    yield "a sliding_window of 0", has_windows and getattr(text, "sliding_window", None) == 0
     is_causal = getattr(text, "is_causal", True)
     # Gemma 4's "vision" concerns only the tokens of an image.
     sees_ahead = getattr(text, "use_bidirectional_attention", None) not in (None, False, "vision")

@@ -14,6 +14,12 @@ _Fields = dict[str, Any]
 
 # transformers' code has these built in. Publishers' files state them, and transformers' do not.
 _IMPLIED: dict[str, Callable[[Any], _Fields]] = {
+    "afmoe": lambda text: {
+        "score_func": "sigmoid",
+        "route_norm": True,
+        "n_group": 1,
+        "topk_group": 1,
+    },
     "deepseek_v3": lambda text: {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "exaone_moe": lambda text: {"sliding_windows": [text.sliding_window] * text.num_hidden_layers},
     "glm4_moe": lambda text: {"head_dim": text.hidden_size // text.num_attention_heads},
@@ -36,9 +42,9 @@ _IMPLIED: dict[str, Callable[[Any], _Fields]] = {
 def restate_config(model: Any) -> None:
     """Change the ModelConfig in place, and record each change that alters the model's numbers."""
     text = model.hf_text_config
+    _check_rotated_share(model)
     if model.model_impl == "transformers":
         return
-    _check_rotated_share(model)
     _drop_unused_window(model)
     if text.model_type in _IMPLIED and not model.using_transformers_backend():
         for name, value in _IMPLIED[text.model_type](text).items():
@@ -138,6 +144,15 @@ def _saved_fields(model: Any) -> _Fields:
     return fields if callable(model.hf_overrides) else fields | model.hf_overrides
 
 
+def _restate_cohere_2(model: Any) -> None:
+    """From 0.35 vLLM adds a token to the window, and such entries may be in the KV pool."""
+    text = model.hf_text_config
+    if text.sliding_window and "sliding_attention" in text.layer_types:
+        note_correction(model, "sliding_window")
+        if since("0.35"):
+            text.sliding_window -= 1
+
+
 def _restate_deepseek_v2(model: Any) -> None:
     """vLLM routes by groups wherever the configuration has them."""
     text = model.hf_text_config
@@ -174,6 +189,8 @@ def _restate_qwen3_vl_moe(model: Any) -> None:
 
 _RESTATEMENTS: dict[str, Callable[[Any], None]] = {
     "afmoe": _restate_afmoe,
+    "cohere2": _restate_cohere_2,
+    "cohere2_moe": _restate_cohere_2,
     "deepseek_v2": _restate_deepseek_v2,
     "llama4_text": _restate_llama_4,
     "mellum": _restate_mellum,
