@@ -29,7 +29,7 @@ seconds_per_graph:
   basis: estimated
   source: Users of vllm-gaudi report 0.7 to 14 s a bucket, depending on the model
 gathered_block_cost:
-  value: 0.94
+  value: 1.2
   basis: estimated
   source: No comparison is published for this generation; Gaudi 2's figure is used
 sliced_block_cost:

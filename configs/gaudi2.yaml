@@ -5,9 +5,10 @@ memory_gb:
   basis: published
   source: Intel's specification of the HL-225 board
 bandwidth_gb_s:
-  value: 2450
+  value: 2060
   basis: published
-  source: Intel's specification of the HL-225 board
+  source: A trace in JChen-318/gaudi2-single-card-vllm, docs/OPTIMIZATION.md, reads 28.75 GiB of
+    weights in 15.0 ms. Intel specifies 2450
 fp8_max:
   value: 240
   basis: published
@@ -29,9 +30,11 @@ seconds_per_graph:
   basis: estimated
   source: Users of vllm-gaudi report 0.7 to 14 s a bucket, depending on the model
 gathered_block_cost:
-  value: 0.94
+  value: 1.2
   basis: estimated
-  source: From throughput in HabanaAI/vllm-fork 1345, where gather is 3-9% ahead
+  source: In the trace of JChen-318/gaudi2-single-card-vllm, gathered attention adds 13.0 ms to a
+    step, and its products take 10.7. In thediymaker/gaudi-cookbook's Llama 4 Scout recipe,
+    contiguous is 6-11% ahead for one stream, and level or behind from four
 sliced_block_cost:
   value: 1.0
   basis: estimated

@@ -99,7 +99,7 @@ def test_an_empty_batch_gives_an_empty_result(kernel, path, tables):
     ("profile", "batch", "expected"),
     [
         ("gaudi3", COMPACT, "contiguous"),
-        ("gaudi2", COMPACT, "gather"),
+        ("gaudi2", COMPACT, "contiguous"),
         ("gaudi3", FRAGMENTED, "gather"),
         ("gaudi2", FRAGMENTED, "gather"),
     ],

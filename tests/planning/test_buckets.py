@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -122,11 +123,18 @@ def test_the_default_budgets_are_kept(limits):
 
 
 def test_no_graph_goes_to_a_path_that_the_profile_never_picks():
-    gaudi2 = load_profile("gaudi2")
-    buckets = buckets_for(profile=gaudi2)
+    profile = replace(load_profile("gaudi2"), gathered_block_cost=0.94)
+    buckets = buckets_for(profile=profile)
     assert {shape.path for shape in buckets.decode} == {"gather"}
     assert len(buckets.decode) == 100
-    assert Planner(gaudi2, None, buckets).plan(compact([4096] * 8)).path == "gather"
+    assert Planner(profile, None, buckets).plan(compact([4096] * 8)).path == "gather"
+
+
+@pytest.mark.parametrize("context", [1000, 8400, 19000, 120000])
+def test_a_gaudi_2_slices_for_one_stream_as_its_owners_measured(context):
+    gaudi2 = load_profile("gaudi2")
+    planner = Planner(gaudi2, None, buckets_for(profile=gaudi2))
+    assert planner.plan(compact([context])).path == "contiguous"
 
 
 @pytest.mark.parametrize("flag", ["true", "false", "auto"])
