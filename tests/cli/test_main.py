@@ -101,3 +101,13 @@ def test_buckets_says_when_no_such_sequence_fits(monkeypatch, capsys, length, fi
     err = capsys.readouterr().err
     assert (f"No sequence of {length} tokens fits in 100 blocks of 128" in err) != fits
     assert "Did you mean VLLM_CONTIGUOUS_PA?" in err
+
+
+def test_a_command_says_when_it_assumes_a_gaudi_3(monkeypatch, capsys):
+    few = ["buckets", "--decode-graphs", "4", "--prompt-graphs", "2"]
+    assert not main(few)
+    assert "assumes a Gaudi 3" in capsys.readouterr().err
+    assert not main([*few, "--profile", "gaudi3"])
+    monkeypatch.setenv("HPU_ATTN_PROFILE", "gaudi2")
+    assert not main(few)
+    assert "assumes" not in capsys.readouterr().err

@@ -10,6 +10,7 @@ from functools import partial
 from shlex import quote
 from typing import Any
 
+from hpu_attn.cli import card
 from hpu_attn.cli import limits as limit_arguments
 from hpu_attn.cli import traffic as traffic_arguments
 from hpu_attn.cli.arguments import positive
@@ -43,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prompt-graphs", type=positive, help="default: HPU_ATTN_PROMPT_GRAPHS or the profile's"
     )
-    parser.add_argument("--profile", help="default: HPU_ATTN_PROFILE, or else gaudi3")
+    card.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     traffic_arguments.add_arguments(parser)
 
@@ -55,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
         decode_graphs=args.decode_graphs or settings.decode_graphs,
         prompt_graphs=args.prompt_graphs or settings.prompt_graphs,
     )
-    profile = load_profile(args.profile or settings.profile or "gaudi3")
+    profile = load_profile(card.profile_of(args, settings))
     limits, traffic = _limits_and_traffic(args, profile)
     # What a server warms up if no flag but those of the path is set.
     usual = partial(design_buckets, limits, Settings(contiguous=settings.contiguous), profile)
@@ -84,7 +85,8 @@ def run(args: argparse.Namespace) -> None:
         texts.append(f"To serve with these, set VLLM_BUCKETING_FROM_FILE={quote(str(args.output))}")
     if settings.bucketing is False:
         print("VLLM_ENABLE_BUCKETING is false, so an engine would not use these.", file=sys.stderr)
-    for notice in (*limit_arguments.notices(limits), *settings.notices()):
+    notices = card.notices(args, settings) + limit_arguments.notices(limits) + settings.notices()
+    for notice in notices:
         print(notice, file=sys.stderr)
     print(json.dumps(result, indent=2) if args.json else "\n\n".join(texts))
 

@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 from hpu_attn.bench.results import Results
 from hpu_attn.bench.table import table
-from hpu_attn.cli import limits
+from hpu_attn.cli import card, limits
 from hpu_attn.planning.buckets.limits import Limits
 from hpu_attn.profiles import load_profile
 from hpu_attn.settings import Settings
@@ -15,19 +15,20 @@ from hpu_attn.settings import Settings
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     limits.add_arguments(parser, Limits(256, 131072, 8192, 5600, 128))
-    parser.add_argument("--profile", help="default: HPU_ATTN_PROFILE, or else gaudi3")
+    card.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: argparse.Namespace) -> None:
-    profile = load_profile(args.profile or Settings.from_env().profile or "gaudi3")
+    settings = Settings.from_env()
+    profile = load_profile(card.profile_of(args, settings))
 
     from hpu_attn.bench import counts
     from hpu_attn.bench.latent_counts import latent_decode
     from hpu_attn.bench.sharing_counts import drafts, mixed_steps, sharing, windows
 
     engine = Limits(*limits.sizes(args), block_size=counts.BLOCK_SIZE)
-    for notice in limits.notices(engine):
+    for notice in (*card.notices(args, settings), *limits.notices(engine)):
         print(notice, file=sys.stderr)
     results = Results.start(counts.LABEL, estimated=True, profile=profile.name, **asdict(engine))
     tables = [

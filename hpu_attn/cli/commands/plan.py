@@ -8,7 +8,7 @@ from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from unittest.mock import patch
 
-from hpu_attn.cli import arguments
+from hpu_attn.cli import arguments, card
 from hpu_attn.errors import InputError
 from hpu_attn.profiles import load_profile
 from hpu_attn.settings import Settings
@@ -21,7 +21,7 @@ _MOST_GIB = 4096
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [options] [vLLM's flags]"
     parser.epilog = "The status is 1 if the model does not fit, and 2 if it would be refused."
-    parser.add_argument("--profile", help="default: HPU_ATTN_PROFILE, or else gaudi3")
+    card.add_arguments(parser)
     parser.add_argument(
         "--memory-gib", type=_gib, metavar="GIB", help="free on each card; default: by the profile"
     )
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = Settings.from_env()
-    chosen = args.profile or settings.profile or "gaudi3"
+    chosen = card.profile_of(args, settings)
     profile = load_profile(chosen)
     if args.plot:
         plot.check_file(args.plot)
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
 
         memory = int(args.memory_gib * 2**30) if args.memory_gib else memory_of(profile)
         found = estimate(args.vllm_flags, profile, memory, args.contexts, args.batch_sizes)
-    for notice in settings.notices():
+    for notice in (*card.notices(args, settings), *settings.notices()):
         print(notice, file=sys.stderr)
     print(json.dumps(found.as_json(), indent=2) if args.json else as_text(found))
     if args.plot:
