@@ -68,8 +68,11 @@ class HpuRuntime(Runtime):
         self.hpu.synchronize()
 
     def to_host(self, tensors: Sequence[Tensor], copy: bool) -> Callable[[], list[Tensor]]:
+        # The copy runs on a stream of its own, and later work does not wait for it. So it must
+        # read tensors that nothing else has.
+        sources = [x.clone() for x in tensors] if copy else tensors
         self.launch()
-        copies = [x.to("cpu", non_blocking=True, copy=copy) for x in tensors]
+        copies = [x.to("cpu", non_blocking=True) for x in sources]
         copied = self.hpu.Event()
         copied.record()
 

@@ -3,6 +3,7 @@
 import json
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,7 +16,9 @@ from hpu_attn.cli.main import main
 from hpu_attn.comm.all_reduce import all_reduce
 from hpu_attn.device.registry import profile_for
 from hpu_attn.doctor.self_check import CheckFailure, self_checks
+from hpu_attn.graphs.static_inputs import StaticInputs
 from hpu_attn.kernels import precision
+from hpu_attn.pool.staging import Staging
 from hpu_attn.profiles import load_profile
 from hpu_attn.settings import Precision, Settings
 from tests.doubles.stand_in import DEVICE
@@ -76,6 +79,33 @@ def test_each_mode_has_only_its_own_kind_of_graph():
     assert machine.calls["mark_step"] - before == machine.lazy
     assert hasattr(hpu, "HPUGraph") == machine.lazy
     assert ("hpu_backend" in torch.compiler.list_backends()) != machine.lazy
+
+
+def test_a_download_gives_the_numbers_from_before_the_work_that_follows_it():
+    live = torch.arange(4.0)
+    unprotected = DEVICE.runtime.to_host([live], copy=False)
+    wait = DEVICE.runtime.download([live, live[:2]])
+    live.add_(10)
+    assert [x.tolist() for x in wait()] == [[0, 1, 2, 3], [0, 1]]
+    assert unprotected()[0].tolist() == [10, 11, 12, 13]  # So the double's copies are late.
+
+
+def test_the_double_refuses_an_array_that_is_refilled_during_its_upload():
+    array = np.zeros(3)
+    StaticInputs(array, DEVICE.torch_device).load(array)
+    array += 1
+    with pytest.raises(RuntimeError, match="upload was in flight"):
+        DEVICE.runtime.synchronize()
+
+
+def test_the_pool_reads_a_block_as_it_was_before_the_next_step_reused_it():
+    scene = Scene([8])
+    cache = scene.fill(KVCache(scene.layout()))
+    block = scene.tables[0][0]
+    wait = Staging([cache]).read([block])
+    cache.key.zero_()
+    [staged] = wait()
+    assert torch.equal(staged[0, 0], scene.keys[0][: cache.layout.block_size])
 
 
 def test_the_peak_counts_what_a_program_frees_again():
@@ -194,6 +224,7 @@ def test_attention_warms_up_into_graphs_by_default(monkeypatch):
 
 def test_the_memory_budget_stops_only_graphs_that_hold_memory(monkeypatch, caplog):
     monkeypatch.setenv("VLLM_GRAPH_RESERVED_MEM", "0")
+    monkeypatch.setenv("VLLM_CONTIGUOUS_PA", "false")
     monkeypatch.setenv("HPU_ATTN_DECODE_GRAPHS", "1")
     monkeypatch.setenv("HPU_ATTN_PROMPT_GRAPHS", "1")
     scene, before = Scene([9]), machine.calls.copy()

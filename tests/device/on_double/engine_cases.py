@@ -131,7 +131,8 @@ if not machine.lazy:
 def test_a_model_run_by_transformers_code_is_held_in_graphs(tmp_path):
     model = save_tiny_model(tmp_path, "starcoder2", num_hidden_layers=1)
     options = {"dtype": "float32", "kv_cache_memory_bytes": 2**18, "model_impl": "transformers"}
-    with engine_on_double(model, {"VLLM_SKIP_WARMUP": "true"}, **options) as (engine, _):
+    flags = {"VLLM_SKIP_WARMUP": "true", "VLLM_DEFRAG": "false"}
+    with engine_on_double(model, flags, **options) as (engine, _):
         check_greedy(engine, model, random_prompts([9]), count=1)
         before = machine.calls.copy()
         check_greedy(engine, model, random_prompts([9], seed=1), count=1)

@@ -1,7 +1,7 @@
 import os
 
 from habana_frameworks import machine
-from habana_frameworks.torch.hpu import metrics  # noqa: F401
+from habana_frameworks.torch.hpu import _copies, metrics  # noqa: F401
 from habana_frameworks.torch.hpu.memory import (  # noqa: F401
     max_memory_allocated,
     mem_get_info,
@@ -20,9 +20,11 @@ class Stream:
 class Event:
     def record(self, stream=None):
         machine.calls["event_record"] += 1
+        self._mark = _copies.mark()
 
     def synchronize(self):
         machine.calls["event_wait"] += 1
+        _copies.finish_before(self._mark)
 
 
 def _visible_modules():
@@ -74,3 +76,4 @@ def set_device(device):
 def synchronize():
     init()
     machine.calls["synchronize"] += 1
+    _copies.finish_before(_copies.mark())
