@@ -22,6 +22,7 @@ from hpu_attn.vllm_plugin.translation.support import check_config, check_model
 from hpu_attn.vllm_plugin.versions import check_version, multimodal, patches, pool_arguments
 from hpu_attn.vllm_plugin.versions.models import check_each_model
 from hpu_attn.vllm_plugin.versions.server import arguments
+from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -57,6 +58,7 @@ def _adapt_process() -> None:
 _adapt_process()
 
 
+@overrides()
 class HpuAttnPlatform(Platform):
     _enum = PlatformEnum.OOT
     device_name = device_type = DEVICE.torch_device.type
@@ -167,12 +169,14 @@ class HpuAttnPlatform(Platform):
         return _ON_GAUDI
 
     @classmethod
-    def make_synced_weight_loader(cls, loader: Callable[..., Any]) -> Callable[..., Any]:
+    def make_synced_weight_loader(
+        cls, original_weight_loader: Callable[..., Any]
+    ) -> Callable[..., Any]:
         """Copies into a shard wait in a queue, each holding its source, until the card is full."""
 
-        @wraps(loader)
+        @wraps(original_weight_loader)
         def load(*args: Any, **kwargs: Any) -> Any:
-            result = loader(*args, **kwargs)
+            result = original_weight_loader(*args, **kwargs)
             DEVICE.runtime.synchronize()
             return result
 

@@ -80,7 +80,7 @@ def test_the_log_has_no_key(server):
 
 
 def test_the_log_has_no_command_line_of_a_process_that_shares_the_port(caplog, monkeypatch):
-    launcher = "launchers.launcher" if since("0.35") else "launcher"
+    launcher = "launchers.launcher" if since("0.30") else "launcher"
     logger = logging.getLogger(f"vllm.entrypoints.{launcher}")
     monkeypatch.setattr(logger, "handlers", [caplog.handler])
     message = "port %s is used by process %s launched with command:\n%s"

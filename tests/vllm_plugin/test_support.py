@@ -20,17 +20,17 @@ def test_the_platform_takes_over_only_when_it_should(monkeypatch, flag, installe
     assert (vllm_plugin.register_platform() is not None) == active
 
 
-@pytest.mark.parametrize("other", ["0.25.1", "0.28.0", "0.34.0", "0.36.0rc1", "0.3.5", "1.35.0"])
+@pytest.mark.parametrize("other", ["0.25.1", "0.28.0", "0.34.0", "0.37.0rc1", "0.3.5", "1.35.0"])
 def test_another_release_of_vllm_is_refused_with_the_tested_ones(monkeypatch, other):
     monkeypatch.setattr(versions, "version", lambda _: other)
-    monkeypatch.setenv("HPU_ATTN_TRY_VLLM", "0.30.0")
-    with pytest.raises(ValueError, match=rf"vLLM {other} is not .* 0.26.0, 0.27.1 and 0.35.0\."):
+    monkeypatch.setenv("HPU_ATTN_TRY_VLLM", "0.31.0")
+    with pytest.raises(ValueError, match=rf"vLLM {other} is not .* 0.30.0, 0.35.0 and 0.36.0\."):
         versions.check_version()
     monkeypatch.setenv("HPU_ATTN_TRY_VLLM", other)
     versions.check_version()
 
 
-@pytest.mark.parametrize("patched", ["0.26.1", "0.27.0", "0.35.2+empty"])
+@pytest.mark.parametrize("patched", ["0.26.1", "0.27.0", "0.30.2+empty"])
 def test_any_patch_version_of_a_tested_release_is_accepted(monkeypatch, patched):
     monkeypatch.setattr(versions, "version", lambda _: patched)
     assert versions.check_version() is None
@@ -40,6 +40,8 @@ _NEWER_OPTIONS = {
     "--watermark-config": {"watermark_config": {"key": 5}},
     "--enable-trace-replay": {"enable_trace_replay": True},
     "--return-sampling-mask": {"return_sampling_mask": True, "logprobs_mode": "processed_logprobs"},
+}
+_NEWEST_OPTIONS = {
     "--masked-token-ids": {"masked_token_ids": [5]},
     "--async-scheduling-depth": {"async_scheduling_depth": 3},
 }
@@ -48,8 +50,10 @@ _NEWER_OPTIONS = {
 def test_the_options_of_this_release_alone_are_refused_by_name(tiny_model):
     from vllm import EngineArgs
 
-    older = {"--calculate-kv-scales": {"calculate_kv_scales": True}}
-    for flag, arguments in (_NEWER_OPTIONS if versions.since("0.35") else older).items():
+    options = {"--calculate-kv-scales": {"calculate_kv_scales": True}}
+    if versions.since("0.30"):
+        options = _NEWER_OPTIONS | (_NEWEST_OPTIONS if versions.since("0.35") else {})
+    for flag, arguments in options.items():
         with pytest.raises(ValueError, match=f"hpu_attn does not support .*{flag}"):
             EngineArgs(tiny_model(), skip_tokenizer_init=True, **arguments).create_engine_config()
 

@@ -15,8 +15,10 @@ from hpu_attn.pool.saves import Save
 from hpu_attn.pool.tally import Tally
 from hpu_attn.settings import Precision
 from hpu_attn.vllm_plugin.connector.checkpoint import Checkpoint
+from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 
+@overrides()
 @dataclass(frozen=True)
 class Loaded(KVConnectorHandshakeMetadata):
     """The part of the key that only a worker knows, once it has started."""
@@ -32,6 +34,7 @@ class LoadOrder(NamedTuple):
     blocks: list[Block]
 
 
+@overrides(adds=["loaded_ids"])
 @dataclass
 class Orders(KVConnectorMetadata):
     loads: dict[str, LoadOrder]  # by request
@@ -48,6 +51,7 @@ class Orders(KVConnectorMetadata):
         }
 
 
+@overrides(adds=["steps_saved"])
 @dataclass
 class Receipt(KVConnectorWorkerMetadata):
     """What has ended since the last step: on one rank or, added up, on all."""

@@ -15,6 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 )
 
 from hpu_attn.pool.tally import Tally
+from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 _COUNTERS = {
     "lookups": "Requests that were looked up in the KV pool, each time.",
@@ -31,6 +32,7 @@ _GAUGES = {
 }
 
 
+@overrides(adds=["of"])
 @dataclass
 class Totals(KVConnectorStats):
     data: dict[str, int]
@@ -42,8 +44,9 @@ class Totals(KVConnectorStats):
     def reset(self) -> None:
         self.data = {}
 
-    def aggregate(self, later: "Totals") -> "Totals":
-        return later
+    def aggregate(self, other: "Totals") -> "Totals":
+        """The other totals are the later ones."""
+        return other
 
     def reduce(self) -> dict[str, int]:
         totals = {f"total_{name}": self.data.get(name, 0) for name in _COUNTERS}
@@ -53,6 +56,7 @@ class Totals(KVConnectorStats):
         return not self.data
 
 
+@overrides()
 class Exporter(KVConnectorPromMetrics):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

@@ -8,8 +8,10 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, Attention
 
 from hpu_attn.engine.model import AttentionLayer
 from hpu_attn.errors import InputError
+from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 
+@overrides(adds=["forward_unnamed"])
 class LayerAttention(AttentionImpl):
     def __init__(
         self,
@@ -60,13 +62,23 @@ class LayerAttention(AttentionImpl):
     ) -> Tensor:
         return output.copy_(self.layer.attend(query, key, value))
 
-    def forward_unnamed(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def forward_unnamed(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        output_shape: Any = None,
+        output_dtype: torch.dtype | None = None,
+    ) -> Tensor:
         """Stands in for vLLM's Attention.forward in a graph that layers share."""
+        if output_shape is not None or output_dtype is not None:
+            raise InputError("hpu_attn does not support attention with an output of another form.")
         query, key = (x.reshape(len(x), -1, self.head_size) for x in (query, key))
         value = value.reshape(len(value), self.num_kv_heads, -1)
         return self.layer.attend(query, key, value).flatten(1)
 
 
+@overrides()
 class Backend(AttentionBackend):
     @staticmethod
     def get_name() -> str:
@@ -81,13 +93,3 @@ class Backend(AttentionBackend):
         raise InputError(
             "hpu_attn does not support models that build their own attention metadata."
         )
-
-    @staticmethod
-    def get_kv_cache_shape(
-        num_blocks: int,
-        block_size: int,
-        num_kv_heads: int,
-        head_size: int,
-        cache_dtype_str: str = "auto",
-    ) -> tuple[int, ...]:
-        return 2, num_blocks * block_size, num_kv_heads, head_size

@@ -26,10 +26,12 @@ from hpu_attn.vllm_plugin.layers.fp8_scheme import Scheme
 from hpu_attn.vllm_plugin.translation.config import options_of
 from hpu_attn.vllm_plugin.translation.quantization import keeps_fp8_blocks
 from hpu_attn.vllm_plugin.versions.models import convert_to_fp8_by
+from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 _KV_SCALE = re.compile(r"\.self_attn\.(?:mla_attn\.)*attn\.([qkv]_(?:scale|zero_point))$")
 
 
+@overrides()
 class _LatentScales(QuantizationConfig):
     def get_cache_scale_mapper(self) -> WeightsMapper:
         """vLLM renames KV scales to where plain attention has them, so MLA would lose its own."""
@@ -40,6 +42,7 @@ class _LatentScales(QuantizationConfig):
         return mapper | WeightsMapper(orig_to_new_regex=renamed)
 
 
+@overrides()
 class Fp8Format(_LatentScales, Fp8Config):
     @classmethod
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:
@@ -58,6 +61,7 @@ class Fp8Format(_LatentScales, Fp8Config):
         return _quantized(layer, "dynamic", converts=True)
 
 
+@overrides(adds=["_scheme_of"])
 class CompressedTensorsFormat(_LatentScales, CompressedTensorsConfig):
     """`check_quantization` has refused every scheme but those of FP8."""
 

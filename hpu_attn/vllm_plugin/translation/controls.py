@@ -17,7 +17,6 @@ _WEIGHT_UPDATES = (
     "finish_weight_update",
     "shutdown_weight_transfer_engine",
 )
-MEMORY_CALLS = ("release_kv_cache_memory", "checkpoint_prepare", "compute_weight_checksums")
 
 
 def refuse_memory_call(name: str, *args: Any, **kwargs: Any) -> None:

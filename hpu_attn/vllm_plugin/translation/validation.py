@@ -12,6 +12,7 @@ from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.translation.config import sampler_config_of
 from hpu_attn.vllm_plugin.translation.params import sampling_params
 from hpu_attn.vllm_plugin.versions.options import missing_parameters
+from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 if TYPE_CHECKING:
     from vllm import SamplingParams
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 _INT64_END = 2**63
 
 
+@overrides()
 class RequestError(VLLMValidationError, InputError):
     """A request cannot be served. vLLM 0.27 answers a plain ValueError with a 500, not a 400."""
 

@@ -6,7 +6,8 @@ from importlib.metadata import PackageNotFoundError, version
 
 from hpu_attn.errors import InputError
 
-TESTED_VERSIONS = ("0.26.0", "0.27.1", "0.35.0")  # Any patch version of these is accepted.
+# Any patch version of these is accepted.
+TESTED_VERSIONS = ("0.26.0", "0.27.1", "0.30.0", "0.35.0", "0.36.0")
 
 
 def check_version() -> None:
@@ -28,7 +29,10 @@ def check_version() -> None:
 
 @cache
 def since(release: str) -> bool:
-    """Whether the installed vLLM is of this release, such as "0.35", or of a later one."""
+    """Whether the installed vLLM is of this release, such as "0.30", or of a later one.
+
+    Code names the first accepted release that has a change, which may have come in one before it.
+    """
     return [*map(int, _release(version("vllm")))] >= [*map(int, _release(release))]
 
 

@@ -6,8 +6,10 @@ from vllm.v1.request import Request
 
 from hpu_attn.vllm_plugin.versions.lora import digest_of_adapter
 from hpu_attn.vllm_plugin.versions.sessions import SessionScheduler
+from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 
+@overrides(adds=["_lacks_a_slot"])
 class AdapterScheduler(SessionScheduler):
     """vLLM counts ids, though one id can stand for two sets of weights.
 

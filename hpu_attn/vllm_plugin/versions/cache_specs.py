@@ -12,11 +12,12 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from hpu_attn.cache.groups import CacheSpec, can_share_caches
 from hpu_attn.vllm_plugin.versions import since
+from hpu_attn.vllm_plugin.versions.wrapping import replace
 
 logger = logging.getLogger(__name__)
-LAYOUT = "LBNHC"  # By layer, block, token and head. vLLM 0.35 asks, and only counts bytes by it.
+LAYOUT = "LBNHC"  # By layer, block, token and head. From 0.30 vLLM asks, and counts bytes by it.
 NULL_BLOCK = 0  # It stands in a table for each block that has left the window.
-_RESERVED_BLOCKS = int(since("0.35"))  # From then on, vLLM's check of the size counts that block.
+_RESERVED_BLOCKS = int(since("0.30"))  # From then on, vLLM's check of the size counts that block.
 
 
 def frees_windows(config: VllmConfig, specs: Mapping[str, CacheSpec]) -> bool:
@@ -72,6 +73,10 @@ def _translated(spec: CacheSpec, window: int | None) -> Any:
 
 def _blocks_of_longest_sequence(config: VllmConfig, specs: dict[str, Any]) -> list[int]:
     """In each of the groups that vLLM would make."""
+    if since("0.30"):  # vLLM settles the layout only after it has asked for the specs.
+        config = copy(config)
+        config.cache_config = copy(config.cache_config)
+        replace(config.cache_config, "kv_cache_layout", LAYOUT)
     if not since("0.35"):
         from vllm.v1.core.kv_cache_utils import get_kv_cache_groups
 
@@ -79,7 +84,4 @@ def _blocks_of_longest_sequence(config: VllmConfig, specs: dict[str, Any]) -> li
         return [x.max_memory_usage_bytes(config) // x.page_size_bytes for x in kinds]
     from vllm.v1.core.kv_cache_planning import get_kv_cache_groups
 
-    config = copy(config)  # vLLM settles the layout only after it has asked for the specs.
-    config.cache_config = copy(config.cache_config)
-    config.cache_config.kv_cache_layout = LAYOUT
     return [x.max_allocated_blocks_per_request(config) for x in get_kv_cache_groups(config, specs)]

@@ -29,6 +29,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.layers.experts import register_experts
 from hpu_attn.vllm_plugin.layers.fused import register_fused_layers
+from hpu_attn.vllm_plugin.versions.wrapping import overrides, replaced
 
 _LOAD_FORMAT = "hpu_attn_shapes"
 _READS = (Tensor.tolist, Tensor.item, Tensor.__bool__, Tensor.__float__, torch.where)
@@ -40,7 +41,7 @@ def engine_arguments(flags: list[str]) -> AsyncEngineArgs:
     def refuse(parser: ArgumentParser, message: str) -> NoReturn:
         raise InputError(message)
 
-    with patch.object(FlexibleArgumentParser, "error", refuse):
+    with replaced(FlexibleArgumentParser, "error", refuse):
         args = _serve_parser().parse_args(["serve", *flags])
     args.model = args.model_tag or args.model
     if not args.model:
@@ -68,14 +69,14 @@ def absent_ranks(config: VllmConfig) -> Iterator[None]:
         coordinator(*args, **kwargs | {"use_message_queue_broadcaster": False})
 
     with (
-        patch.object(parallel_state.GroupCoordinator, "__init__", without_queue),
+        replaced(parallel_state.GroupCoordinator, "__init__", without_queue),
         patch.multiple(
             dist,
             new_group=lambda members, **_: new_group(members, backend="fake"),
             send=lambda *_: None,
             recv=lambda *_: None,
         ),
-        patch.object(parallel_state, "_node_count", lambda _: 1),
+        replaced(parallel_state, "_node_count", lambda pg: 1),
     ):
         dist.init_process_group("fake", rank=0, world_size=ranks.world_size, store=FakeStore())
         try:
@@ -127,7 +128,7 @@ def loading_shapes(config: VllmConfig) -> Iterator[None]:
         # An engine on the CPU may follow in this process, and it must not get a Gaudi's layers.
         with (
             patch.dict(op_registry_oot),
-            patch.object(type(current_platform), "device_type", "meta"),
+            replaced(type(current_platform), "device_type", "meta"),
             _ReadingZeros(),
         ):
             yield
@@ -141,6 +142,7 @@ def start_caches(config: VllmConfig, call_workers: Callable[..., list[Any]]) -> 
     `call_workers` takes the name of a worker's method, and then its arguments.
     """
 
+    @overrides()
     class InProcess(Executor):
         def _init_executor(self) -> None:
             """The workers are there already."""
@@ -163,6 +165,7 @@ def _register_loader() -> None:
     register_model_loader(_LOAD_FORMAT)(_ShapeLoader)
 
 
+@overrides()
 class _ShapeLoader(DummyModelLoader):
     def load_weights(self, model: nn.Module, model_config: Any) -> None:
         super().load_weights(model, model_config)

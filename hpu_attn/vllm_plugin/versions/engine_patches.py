@@ -15,7 +15,7 @@ from hpu_attn.vllm_plugin.translation import controls
 from hpu_attn.vllm_plugin.versions import lora, models, processes, request_errors, since
 from hpu_attn.vllm_plugin.versions.scheduler import corrected
 from hpu_attn.vllm_plugin.versions.server import draining, health
-from hpu_attn.vllm_plugin.versions.wrapping import precede, wrap
+from hpu_attn.vllm_plugin.versions.wrapping import precede, replace, wrap
 
 
 def install(config: VllmConfig) -> None:
@@ -54,19 +54,26 @@ def _check_controls() -> None:
         precede(engine, "collective_rpc", controls.check_rpc)
         precede(engine, "start_profile", controls.check_profiler)
         precede(engine, "stop_profile", controls.check_profiler)
-        if since("0.35"):
-            for name in filter(partial(hasattr, engine), controls.MEMORY_CALLS):
-                precede(engine, name, partial(controls.refuse_memory_call, name))
+    if since("0.30"):
+        _refuse_call(AsyncLLM, "checkpoint_prepare")
+    if since("0.35"):
+        _refuse_call(AsyncLLM, "compute_weight_checksums")
+        _refuse_call(AsyncLLM, "release_kv_cache_memory")
+        _refuse_call(LLMEngine, "release_kv_cache_memory")
+
+
+def _refuse_call(engine: type, name: str) -> None:
+    precede(engine, name, partial(controls.refuse_memory_call, name))
 
 
 def _patch_lora() -> None:
     wrap(EngineCore, "add_request", lora.add_request)
     for method in (lora.add_lora, lora.remove_lora, lora.pin_lora, lora.list_loras):
-        setattr(EngineCore, method.__name__, method)
-    wrap(kv_cache_utils, "_gen_lora_extra_hash_keys", lambda _, request: lora.hash_keys(request))
+        replace(EngineCore, method.__name__, method)
+    replace(kv_cache_utils, "_gen_lora_extra_hash_keys", lora.hash_keys)
     if since("0.35"):
         # vLLM would refuse an id that has stood for other files. Our caches go by the weights.
-        wrap(LLMEngine, "_register_lora", lambda *args: None)
+        replace(LLMEngine, "_register_lora", lambda *args: None)
 
 
 @cache

@@ -3,8 +3,10 @@
 Their tensors are the same, and only the quantization_config is written in another way.
 """
 
-from functools import cache, wraps
+from functools import cache
 from typing import Any
+
+from hpu_attn.vllm_plugin.versions.wrapping import precede
 
 _MODELOPT_ACTIVATIONS = {"FP8": "static", "FP8_PER_CHANNEL_PER_TOKEN": "dynamic"}
 
@@ -14,19 +16,16 @@ def accept_fp8_descriptions() -> None:
     """Call it before the front end reads a model's configuration."""
     from vllm.config import ModelConfig
 
-    verify = ModelConfig._verify_quantization
+    precede(ModelConfig, "_verify_quantization", _translate)
 
-    @wraps(verify)
-    def translate_and_verify(model: Any) -> None:
-        described = model.model_arch_config.quantization_config
-        if described and (translated := _as_fp8(described)):
-            if model.quantization == described["quant_method"]:
-                model.quantization = "fp8"
-            model.model_arch_config.quantization_config = translated
-            model.hf_config.quantization_config = translated
-        verify(model)
 
-    ModelConfig._verify_quantization = translate_and_verify
+def _translate(model: Any) -> None:
+    described = model.model_arch_config.quantization_config
+    if described and (translated := _as_fp8(described)):
+        if model.quantization == described["quant_method"]:
+            model.quantization = "fp8"
+        model.model_arch_config.quantization_config = translated
+        model.hf_config.quantization_config = translated
 
 
 def _as_fp8(described: dict[str, Any]) -> dict[str, Any] | None:

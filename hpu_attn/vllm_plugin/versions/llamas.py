@@ -7,9 +7,12 @@ from typing import Any, ClassVar
 
 from vllm.model_executor.models.llama import LlamaForCausalLM
 
+from hpu_attn.vllm_plugin.versions.wrapping import overrides
+
 __all__ = ["LlamaForCausalLM", "Phi3ForCausalLM", "Qwen2ForCausalLM"]
 
 
+@overrides()
 class Qwen2ForCausalLM(LlamaForCausalLM):
     """Its queries, keys and values have biases."""
 
@@ -18,6 +21,7 @@ class Qwen2ForCausalLM(LlamaForCausalLM):
         super().__init__(vllm_config=vllm_config, prefix=prefix)
 
 
+@overrides()
 class Phi3ForCausalLM(LlamaForCausalLM):
     """Its checkpoints hold the projections already joined."""
 

@@ -12,8 +12,10 @@ from vllm.lora.request import LoRARequest
 
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.lora.registry import REFUSAL, Registry
+from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 
+@overrides(adds=["digest"])
 class _Loaded(LoRARequest):
     digest: str = ""
 

@@ -1,7 +1,7 @@
 """Patches of how vLLM reads a model's configuration and finds its code."""
 
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -11,6 +11,7 @@ from hpu_attn.vllm_plugin.versions import multimodal, since
 from hpu_attn.vllm_plugin.versions.fp8_descriptions import accept_fp8_descriptions
 from hpu_attn.vllm_plugin.versions.mends import note_mends
 from hpu_attn.vllm_plugin.versions.restating import restate_config
+from hpu_attn.vllm_plugin.versions.wrapping import replace, require, wrap
 
 _LLAMAS = ("LlamaForCausalLM", "Phi3ForCausalLM", "Qwen2ForCausalLM")
 
@@ -25,10 +26,7 @@ def check_each_model(check: Callable[[Any], None]) -> None:
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 
-    create = EngineArgs.create_model_config
-
-    @wraps(create)
-    def checked(arguments: Any) -> Any:
+    def checked(create: Callable[[Any], Any], arguments: Any) -> Any:
         try:
             model = create(arguments)
         except _ClassError as error:
@@ -48,14 +46,15 @@ def check_each_model(check: Callable[[Any], None]) -> None:
         check(model)
         return model
 
-    EngineArgs.create_model_config = checked
+    wrap(EngineArgs, "create_model_config", checked)
     _inspect_models_in_this_process()
     multimodal.register_text_models()
     accept_fp8_descriptions()
     adapt_choice_of_classes()
     # All that these entries do is to force one of the GPU's attention backends.
     for architecture in ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"):
-        MODELS_CONFIG_MAP.pop(architecture, None)
+        require(architecture in MODELS_CONFIG_MAP, f"MODELS_CONFIG_MAP lacks {architecture}")
+        del MODELS_CONFIG_MAP[architecture]
 
 
 def adapt_choice_of_classes() -> None:
@@ -66,35 +65,33 @@ def adapt_choice_of_classes() -> None:
     from vllm.config import model
 
     # To learn whether a model transcribes speech, vLLM would import its image processor.
-    model.processor_has_attr = lambda *args, **kwargs: False
+    replace(model, "processor_has_attr", lambda *args, **kwargs: False)
     for name in _LLAMAS:
         if getattr(ModelRegistry.models[name], "class_name", "") == "TransformersForCausalLM":
             ModelRegistry.register_model(name, f"{__package__}.llamas:{name}")
 
 
 def convert_to_fp8_by(kind: Any) -> None:
-    """For an unquantized checkpoint, vLLM 0.35 would pass over the class registered for "fp8"."""
-    if not since("0.35"):
+    """For an unquantized checkpoint, vLLM from 0.30 passes over the class registered for "fp8"."""
+    if not since("0.30"):
         return
     from vllm.model_executor.model_loader import weight_utils
 
-    read = weight_utils.get_quant_config
-
-    def read_or_convert(model: Any, load_config: Any) -> Any:
-        if model.quantization != "fp8" or model.model_arch_config.quantization_config:
-            return read(model, load_config)
+    def read_or_convert(read: Callable[..., Any], model_config: Any, load_config: Any) -> Any:
+        if model_config.quantization != "fp8" or model_config.model_arch_config.quantization_config:
+            return read(model_config, load_config)
         config = kind()
         config.is_checkpoint_fp8_serialized = False
         return config
 
-    weight_utils.get_quant_config = read_or_convert
+    wrap(weight_utils, "get_quant_config", read_or_convert)
 
 
 def names_in(model: Any) -> Callable[[list[str]], list[str]]:
     """Turns a checkpoint's names of weights into the model's, but joins no projections."""
     if not (mapper := getattr(model, "hf_to_vllm_mapper", None)):
         return list
-    return (mapper.get_rename_mapper if since("0.35") else mapper.get_unstacked_mapper)().apply_list
+    return (mapper.get_rename_mapper if since("0.30") else mapper.get_unstacked_mapper)().apply_list
 
 
 def pre_norm_stacks() -> dict[type, type]:
@@ -127,7 +124,7 @@ def leave_transformers_classes_alone() -> None:
     """
     from vllm.model_executor.models.transformers.base import Base
 
-    Base._decorate_for_torch_compile = lambda self, **arguments: None
+    replace(Base, "_decorate_for_torch_compile", lambda self, **arguments: None)
 
 
 class _ClassError(Exception):
@@ -142,17 +139,17 @@ def _inspect_models_in_this_process() -> None:
     from vllm.model_executor.models import registry
 
     @cache
-    def inspect(architecture: str, model: Any) -> Any:
+    def inspect(model_arch: str, model: Any) -> Any:
         try:
             found = model.inspect_model_cls()
         except ImportError as error:
-            raise _ClassError(_why_not_imported(architecture, error)) from error
+            raise _ClassError(_why_not_imported(model_arch, error)) from error
         if found.supports_multimodal:  # vLLM would go on to load its image processor.
-            raise _ClassError(multimodal.why_refused(architecture))
+            raise _ClassError(multimodal.why_refused(model_arch))
         return found
 
-    registry._run_in_subprocess = lambda function: function()
-    registry._try_inspect_model_cls = inspect
+    replace(registry, "_run_in_subprocess", lambda fn: fn())
+    replace(registry, "_try_inspect_model_cls", inspect)
 
 
 def _why_not_imported(architecture: str, error: ImportError) -> str:

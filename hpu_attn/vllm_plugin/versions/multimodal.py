@@ -1,12 +1,14 @@
 """Makes vLLM take a multimodal checkpoint for a text model, and refuse a request's images."""
 
 import logging
+from functools import partial
 from typing import Any, NoReturn
 
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.translation.families import TEXT_ARCHITECTURES
 from hpu_attn.vllm_plugin.translation.validation import RequestError
 from hpu_attn.vllm_plugin.versions import since
+from hpu_attn.vllm_plugin.versions.wrapping import filter_log, replace
 
 _TEXT_MODEL = "hpu_attn.vllm_plugin.layers.text_model:TextModel"
 
@@ -24,7 +26,8 @@ def register_text_models() -> None:
     for architecture in TEXT_ARCHITECTURES:
         ModelRegistry.register_model(architecture, _TEXT_MODEL)
     # vLLM's own answer would be that the checkpoint is not multimodal.
-    BaseMultiModalItemTracker._validate_add = BaseRenderer._process_multimodal = refuse_media
+    replace(BaseMultiModalItemTracker, "_validate_add", refuse_media)
+    replace(BaseRenderer, "_process_multimodal", refuse_media)
 
 
 def choose_text_model(model: Any, language_model_only: bool) -> None:
@@ -67,9 +70,9 @@ def hide_idle_warnings() -> None:
 
     vLLM 0.35 would also print a traceback because a decoder of video is not installed.
     """
-    logging.getLogger("vllm.utils.import_utils").addFilter(
-        lambda record: "torchcodec" not in record.getMessage()
-    )
-    logging.getLogger("vllm.config.model").addFilter(
-        lambda record: _TEXT_MODEL not in record.getMessage()
-    )
+    filter_log("vllm.utils.import_utils", "torchcodec", partial(_lacks, "torchcodec"))
+    filter_log("vllm.config.model", "model_class_overrides", partial(_lacks, _TEXT_MODEL))
+
+
+def _lacks(text: str, record: logging.LogRecord) -> bool:
+    return text not in record.getMessage()

@@ -10,23 +10,15 @@ import torch
 import vllm.envs
 
 from hpu_attn.vllm_plugin.versions import since
-
-_LOGGERS_OF_ARGUMENTS = (
-    "vllm.entrypoints.llm",
-    "vllm.entrypoints.common.startup",
-    "vllm.entrypoints.serve.utils.api_utils",
-    "vllm.entrypoints.grpc_server",
-    "vllm.entrypoints.launchers.grpc_server",
-    "vllm.entrypoints.cli.run_batch",
-    "vllm.entrypoints.launchers.run_batch",
-    "vllm.entrypoints.openai.run_batch",
-)
+from hpu_attn.vllm_plugin.versions.wrapping import filter_log, replace, require
 
 
 def choose_first_runner() -> None:
     """While vLLM has two model runners, `steps.py` reads the output that is made for the first."""
     if not since("0.35"):
-        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
+        flag = "VLLM_USE_V2_MODEL_RUNNER"
+        require(flag in vllm.envs.environment_variables, f"the variable {flag} is missing")
+        os.environ[flag] = "0"
 
 
 def vllm_has_a_log_handler() -> bool:
@@ -43,14 +35,19 @@ def declare_flags(names: Iterable[str]) -> None:
 
 def filter_logged_arguments(mask: Callable[[logging.LogRecord], bool]) -> None:
     """`vllm serve` and `vllm.LLM` log their arguments before a plugin can take a password out."""
-    for name in _LOGGERS_OF_ARGUMENTS:
-        logging.getLogger(name).addFilter(mask)
+    start = "common.startup" if since("0.35") else "serve.utils.api_utils"
+    grpc = "launchers.grpc_server" if since("0.30") else "grpc_server"
+    modules = [start, grpc, "cli.run_batch", "openai.run_batch"]
+    if since("0.30"):
+        modules.append("launchers.run_batch")
+    for module in modules:
+        filter_log(f"vllm.entrypoints.{module}", "args: %s", mask)
 
 
 def skip_emptying_of_caches() -> None:
     """vLLM empties the accelerator's caches at shutdown, which raises on both of our devices."""
     for name in ("empty_cache", "empty_host_cache"):
-        setattr(torch.accelerator, name, lambda: None)
+        replace(torch.accelerator, name, lambda: None)
 
 
 def make_parameters_plain(model: torch.nn.Module) -> None:
@@ -62,4 +59,4 @@ def make_parameters_plain(model: torch.nn.Module) -> None:
 
 def bypass_lookup_by_name(attention: Any) -> None:
     """vLLM's Attention finds its layer by name, and such a graph could serve no other layer."""
-    attention.forward = attention.impl.forward_unnamed
+    replace(attention, "forward", attention.impl.forward_unnamed)

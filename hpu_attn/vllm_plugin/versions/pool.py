@@ -10,6 +10,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import RequestStatus
 
 from hpu_attn.vllm_plugin.versions import since
+from hpu_attn.vllm_plugin.versions.wrapping import overrides, replace
 
 _Outputs = dict[int, EngineCoreOutputs]  # by client
 
@@ -19,6 +20,7 @@ def resumed_ids(output: SchedulerOutput) -> Collection[str]:
     return () if since("0.35") else output.scheduled_cached_reqs.resumed_req_ids
 
 
+@overrides(adds=["_after_the_saves"])
 class PoolScheduler(Scheduler):
     """It stands first among our scheduler's bases."""
 
@@ -28,7 +30,9 @@ class PoolScheduler(Scheduler):
         self._held_outputs: _Outputs = {}
         # vLLM keeps a freed block from a load until the steps in flight have ended, which also
         # makes a reset fail. Our loads reach the cache in the order of the steps.
-        self.defer_block_free = self.defer_async_loads = False
+        replace(self, "defer_block_free", False)
+        if since("0.35"):
+            replace(self, "defer_async_loads", False)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         if self._pool:
@@ -42,8 +46,9 @@ class PoolScheduler(Scheduler):
             return super().update_from_output(scheduler_output, model_runner_output)
         # vLLM's own count of the ranks' reports goes by request, and so cannot cancel a load.
         transfers = model_runner_output.kv_connector_output
-        ended = self._pool.receive(transfers.kv_connector_worker_meta)
-        transfers.finished_recving, transfers.invalid_block_ids = ended
+        finished, invalid = self._pool.receive(transfers.kv_connector_worker_meta)
+        replace(transfers, "finished_recving", finished)
+        replace(transfers, "invalid_block_ids", invalid)
         return self._after_the_saves(
             super().update_from_output(scheduler_output, model_runner_output)
         )

@@ -2,12 +2,13 @@
 
 import hashlib
 from argparse import ArgumentParser
-from collections.abc import Mapping
-from functools import cache, wraps
+from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
 from hpu_attn.vllm_plugin.translation.pool import without_credentials
+from hpu_attn.vllm_plugin.versions.wrapping import wrap
 
 _CONFIG_FILES = ("config.json", "params.json", "hf_quant_config.json")
 _DIGESTS = "hpu_attn_config_files"  # in `additional_config`, which reaches every process
@@ -50,10 +51,7 @@ def _note_config_files() -> None:
     """The front end reads them long before a worker reads the weights that lie beside them."""
     from vllm.engine.arg_utils import EngineArgs
 
-    create = EngineArgs.create_model_config
-
-    @wraps(create)
-    def create_and_note(arguments: Any) -> Any:
+    def create_and_note(create: Callable[[Any], Any], arguments: Any) -> Any:
         if not arguments.kv_transfer_config:
             return create(arguments)
         is_local = Path(arguments.hf_config_path or arguments.model).is_dir()
@@ -63,14 +61,13 @@ def _note_config_files() -> None:
         arguments.additional_config = arguments.additional_config | {_DIGESTS: digests}
         return model
 
-    EngineArgs.create_model_config = create_and_note
+    wrap(EngineArgs, "create_model_config", create_and_note)
 
 
 def _hide_credentials_in_errors(parser: Any) -> None:
     """argparse quotes a flag that it cannot read, and a pool's URL may be in it."""
-    report = parser.error
 
-    def error(message: str) -> NoReturn:
+    def error(report: Callable[[str], Any], message: str) -> NoReturn:
         raise report(without_credentials(message))
 
-    parser.error = error
+    wrap(parser, "error", error)

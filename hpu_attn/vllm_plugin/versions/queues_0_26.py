@@ -1,4 +1,4 @@
-"""The part of our scheduler that keeps the waiting queues of vLLM 0.26 and 0.27 moving."""
+"""The part of our scheduler that keeps the waiting queues of vLLM 0.26 to 0.30 moving."""
 
 from collections.abc import Iterable
 from itertools import chain
@@ -10,8 +10,10 @@ from vllm.v1.request import Request, RequestStatus, StreamingUpdate
 
 from hpu_attn.vllm_plugin.versions.adapter_limit import AdapterScheduler
 from hpu_attn.vllm_plugin.versions.cache_specs import narrowest_window
+from hpu_attn.vllm_plugin.versions.wrapping import overrides, replace
 
 
+@overrides()
 class QueueScheduler(AdapterScheduler):
     skipped_waiting: RequestQueue
 
@@ -111,7 +113,7 @@ class QueueScheduler(AdapterScheduler):
         del session.block_hashes[kept // self.hash_block_size :]
         super()._update_request_as_session(session, update)
         session.num_computed_tokens = kept if has_blocks else 0
-        session.num_preemptions = 0  # The workers have to get it as a new request.
+        replace(session, "num_preemptions", 0)  # The workers have to get it as a new request.
         self._check(session)
 
 

@@ -9,8 +9,10 @@ from vllm.v1.request import Request, StreamingUpdate
 
 from hpu_attn.vllm_plugin.versions.adapter_limit import AdapterScheduler
 from hpu_attn.vllm_plugin.versions.cache_specs import narrowest_window
+from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 
+@overrides()
 class QueueScheduler(AdapterScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """Requests that wait with blocks start in the order of their loads, not by priority.

@@ -14,7 +14,7 @@ from hpu_attn.engine.sampling import FAILURES, LOGITS_NOT_FINITE
 from hpu_attn.vllm_plugin.translation import validation
 from hpu_attn.vllm_plugin.translation.validation import RequestError
 from hpu_attn.vllm_plugin.versions import since
-from hpu_attn.vllm_plugin.versions.wrapping import precede, wrap
+from hpu_attn.vllm_plugin.versions.wrapping import precede, replace, wrap
 
 SHUTTING_DOWN = "The server is shutting down."
 # Any other cause lies in the request.
@@ -34,13 +34,13 @@ def error_of(cause: str) -> Exception:
     """The exception that vLLM's server answers with this cause and its HTTP status."""
     if cause not in _STATUS_OF_SERVER_FAULTS:
         return RequestError(cause)
-    if since("0.35"):
+    if since("0.30"):
         from vllm.exceptions import GenerationError
     else:
         from vllm.entrypoints.openai.engine.protocol import GenerationError
 
     error = GenerationError(cause)
-    error.status_code = _STATUS_OF_SERVER_FAULTS[cause]
+    replace(error, "status_code", _STATUS_OF_SERVER_FAULTS[cause])
     return error
 
 
@@ -68,7 +68,7 @@ def _process_inputs(process: Callable[..., Any], self: Any, *args: Any, **kwargs
     if since("0.35") and (params := request.sampling_params):
         # vLLM makes this set before it adds the model's further EOS ids. Only a request that goes
         # to another process gets it made again.
-        params._stop_token_ids_set = frozenset(params.stop_token_ids)
+        replace(params, "_stop_token_ids_set", frozenset(params.stop_token_ids))
     return request
 
 

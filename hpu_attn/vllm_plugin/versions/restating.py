@@ -86,7 +86,7 @@ def _drop_unused_window(model: Any) -> None:
 
 
 def _restate_yarn(model: Any, rope: _Fields) -> None:
-    """Up to 0.27 vLLM knows only the usual scale of YaRN's sines and cosines."""
+    """Before 0.30 vLLM knows only the usual scale of YaRN's sines and cosines."""
     scale = rope.get("attention_factor")
     if scale is None and rope.get("mscale") and rope.get("mscale_all_dim"):
         scale = _yarn_scale(rope, rope["mscale"]) / _yarn_scale(rope, rope["mscale_all_dim"])
@@ -95,7 +95,7 @@ def _restate_yarn(model: Any, rope: _Fields) -> None:
     is_ministrals = model.hf_text_config.model_type == "ministral3" and rope.get("mscale")
     if not is_ministrals:  # No release has served that one with another scale.
         note_correction(model, "attention_factor")
-    if not since("0.35") and not model.using_transformers_backend():
+    if not since("0.30") and not model.using_transformers_backend():
         if is_ministrals:
             del rope["mscale"]
             rope.pop("mscale_all_dim", None)
@@ -145,11 +145,11 @@ def _saved_fields(model: Any) -> _Fields:
 
 
 def _restate_cohere_2(model: Any) -> None:
-    """From 0.35 vLLM adds a token to the window, and such entries may be in the KV pool."""
+    """From 0.30 vLLM adds a token to the window, and such entries may be in the KV pool."""
     text = model.hf_text_config
     if text.sliding_window and "sliding_attention" in text.layer_types:
         note_correction(model, "sliding_window")
-        if since("0.35"):
+        if since("0.30"):
             text.sliding_window -= 1
 
 

@@ -8,6 +8,7 @@ from vllm.v1.request import Request
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.versions import since
 from hpu_attn.vllm_plugin.versions.pool import PoolScheduler
+from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 if TYPE_CHECKING or since("0.35"):
     from hpu_attn.vllm_plugin.versions.queues_0_35 import QueueScheduler
@@ -15,6 +16,7 @@ else:
     from hpu_attn.vllm_plugin.versions.queues_0_26 import QueueScheduler
 
 
+@overrides()
 class Scheduler(PoolScheduler, QueueScheduler):
     """No block is cached that will not be computed, and the waiting queue always moves."""
 
@@ -31,6 +33,7 @@ class Scheduler(PoolScheduler, QueueScheduler):
         super()._preempt_request(request, *args, **kwargs)
 
 
+@overrides()
 class AsyncScheduler(Scheduler, async_scheduler.AsyncScheduler):
     """The same corrections, with two steps in flight."""
 

@@ -8,11 +8,13 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from hpu_attn.vllm_plugin.versions.failures import FailureScheduler
+from hpu_attn.vllm_plugin.versions.wrapping import overrides, replace
 
 _IDLE = RequestStatus.WAITING_FOR_STREAMING_REQ
 _READY = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 
 
+@overrides(adds=["_waiting_requests", "_make_room"])
 class SessionScheduler(FailureScheduler):
     """vLLM lets a session keep its blocks and its seat for as long as its client is silent."""
 
@@ -34,7 +36,7 @@ class SessionScheduler(FailureScheduler):
         self._sessions = {session for session in self._sessions if not session.is_finished()}
         for session in self._sessions:
             if session.num_output_placeholders:  # A step past a stop token would join its input.
-                session.next_decode_eligible_step = self.current_step + 2
+                replace(session, "next_decode_eligible_step", self.current_step + 2)
         seatless = sum(x.status == _IDLE and not x.num_computed_tokens for x in self._sessions)
         self.num_waiting_for_streaming_input -= seatless
         output = super().schedule(*args, **kwargs)

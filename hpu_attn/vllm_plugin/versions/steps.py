@@ -21,6 +21,7 @@ from hpu_attn.engine.step import Grammar, NewRequest, Step, StepOutput
 from hpu_attn.vllm_plugin.translation.params import sampling_params
 from hpu_attn.vllm_plugin.versions import since
 from hpu_attn.vllm_plugin.versions.lora import digest_of_adapter
+from hpu_attn.vllm_plugin.versions.wrapping import overrides, replace
 
 _RESUMES_AS_NEW = since("0.35")  # Earlier, a preempted request returns among the known ones.
 
@@ -83,10 +84,11 @@ def pool_transfers(output: SchedulerOutput) -> Iterator[KVConnectorOutput | None
     connector.start_load_kv(None)
     yield transfers
     connector.wait_for_save()
-    transfers.kv_connector_worker_meta = connector.build_connector_worker_meta()
+    replace(transfers, "kv_connector_worker_meta", connector.build_connector_worker_meta())
     connector.clear_connector_metadata()
 
 
+@overrides(adds=[] if since("0.35") else ["get_kv_connector_output"])
 class PendingOutput(AsyncModelRunnerOutput):
     def __init__(self, wait: Callable[[], StepOutput], transfers: KVConnectorOutput | None) -> None:
         self._wait, self._transfers = wait, transfers
@@ -98,6 +100,7 @@ class PendingOutput(AsyncModelRunnerOutput):
         return self._transfers
 
 
+@overrides()
 @dataclass
 class _RunnerOutput(ModelRunnerOutput):
     failures: dict[str, str] = field(default_factory=dict)  # for `failures.py`

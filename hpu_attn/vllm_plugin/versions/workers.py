@@ -7,11 +7,24 @@ import torch
 from vllm.v1.worker.worker_base import WorkerBase
 
 from hpu_attn.vllm_plugin.platform import DEVICE
+from hpu_attn.vllm_plugin.versions import since
 from hpu_attn.vllm_plugin.versions.cache_specs import LAYOUT
+from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 
+def _not_yet_called() -> list[str]:
+    """The methods below that the installed release does not know."""
+    names = []
+    if not since("0.30"):
+        names += ["get_supported_kv_cache_layouts", "synchronize_device"]
+    if not since("0.35"):
+        names += ["get_kv_cache_layer_configs", "probe_forward"]
+    return names
+
+
+@overrides(adds=["ignore_signals", *_not_yet_called()])
 class AnyReleaseWorker(WorkerBase):
-    """Up to 0.27 vLLM asks for `get_kv_cache_spec`. All here but the first serve 0.35."""
+    """Before 0.35 vLLM asks for `get_kv_cache_spec`, and from then on for the layers' configs."""
 
     def ignore_signals(self) -> None:
         """The engine ends a worker by closing a pipe, and kills one that stays."""

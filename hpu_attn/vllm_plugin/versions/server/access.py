@@ -21,7 +21,7 @@ _TENANT: ContextVar[str | None] = ContextVar("tenant", default=None)
 
 
 def install() -> None:
-    if since("0.35"):
+    if since("0.30"):
         from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
     else:
         from vllm.entrypoints.serve.utils.server_utils import AuthenticationMiddleware

@@ -10,12 +10,13 @@ import vllm.envs
 
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.translation.tenants import SOLE_TENANT, tenant_of
+from hpu_attn.vllm_plugin.versions import since
+from hpu_attn.vllm_plugin.versions.wrapping import filter_log, wrap
 
 # Kubernetes kills a pod 30 s after it asks it to end. This leaves 5 s for a pause before the
 # signal, and 5 s for the engine to close.
 DRAIN_SECONDS = 20
 _SECRET_ARGUMENTS = ("api_key", "hf_token")
-_LOGGERS_OF_THE_PORT = ("vllm.entrypoints.launcher", "vllm.entrypoints.launchers.launcher")
 _PORT_MESSAGE = "port %s is used by process %s"
 
 
@@ -35,8 +36,8 @@ def mask_secrets(record: logging.LogRecord) -> bool:
 
 def hide_command_lines() -> None:
     """At shutdown vLLM logs the command of any process that shares its port, keys and all."""
-    for name in _LOGGERS_OF_THE_PORT:
-        logging.getLogger(name).addFilter(_drop_command_line)
+    launcher = "launchers.launcher" if since("0.30") else "launcher"
+    filter_log(f"vllm.entrypoints.{launcher}", _PORT_MESSAGE, _drop_command_line)
 
 
 def _drop_command_line(record: logging.LogRecord) -> bool:
@@ -58,18 +59,17 @@ def _masked(arguments: Any) -> Any:
 def _patch_reading() -> None:
     from vllm.engine.arg_utils import EngineArgs
 
-    read: Callable[..., Any] = EngineArgs.from_cli_args.__func__
+    wrap(EngineArgs, "from_cli_args", _read_with_keys)
 
-    def from_cli_args(cls: type, args: Namespace) -> Any:
-        engine_args = read(cls, args)
-        if hasattr(args, "api_key"):  # They are a server's.
-            keys = _checked_keys(args)
-            if len(keys) == 1:
-                tenant = {SOLE_TENANT: tenant_of(keys.pop())}
-                engine_args.additional_config = engine_args.additional_config | tenant
-        return engine_args
 
-    EngineArgs.from_cli_args = classmethod(from_cli_args)
+def _read_with_keys(read: Callable[..., Any], cls: type, args: Namespace) -> Any:
+    engine_args = read(cls, args)
+    if hasattr(args, "api_key"):  # They are a server's.
+        keys = _checked_keys(args)
+        if len(keys) == 1:
+            tenant = {SOLE_TENANT: tenant_of(keys.pop())}
+            engine_args.additional_config = engine_args.additional_config | tenant
+    return engine_args
 
 
 def _checked_keys(args: Namespace) -> set[str]:

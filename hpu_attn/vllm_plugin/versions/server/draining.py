@@ -12,7 +12,7 @@ from vllm.v1.engine.core import EngineCoreProc
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from hpu_attn.vllm_plugin.versions.request_errors import SHUTTING_DOWN, error_of
-from hpu_attn.vllm_plugin.versions.wrapping import precede, wrap
+from hpu_attn.vllm_plugin.versions.wrapping import add, precede, wrap
 
 _SECONDS_TO_CLOSE = 5  # for the engine, once it has no requests
 
@@ -38,7 +38,7 @@ def install() -> None:
 
 
 def _add_drain(engine: AsyncLLM, *args: Any, **kwargs: Any) -> None:
-    engine.drain = Drain()
+    add(engine, "drain", Drain())
 
 
 def _shutdown(

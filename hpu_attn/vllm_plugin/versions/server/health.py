@@ -21,7 +21,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core import EngineCoreProc
 
 from hpu_attn.settings import Settings
-from hpu_attn.vllm_plugin.versions.wrapping import precede, wrap
+from hpu_attn.vllm_plugin.versions.wrapping import add, precede, wrap
 
 logger = logging.getLogger(__name__)
 
@@ -52,11 +52,11 @@ class Patience:
 
 
 def install() -> None:
-    EngineCoreProc.waits_since = None
-    EngineCoreProc.process_id = lambda core: os.getpid()
-    EngineCoreProc.seconds_of_empty_steps = _seconds_of_empty_steps
+    add(EngineCoreProc, "waits_since", None)
+    add(EngineCoreProc, "process_id", lambda core: os.getpid())
+    add(EngineCoreProc, "seconds_of_empty_steps", _seconds_of_empty_steps)
     wrap(EngineCoreProc, "_process_engine_step", _note_empty_steps)
-    AsyncLLM.is_stalled = False
+    add(AsyncLLM, "is_stalled", False)
     precede(AsyncLLM, "check_health", _fail_while_stalled)
 
 

@@ -16,7 +16,7 @@ from hpu_attn.vllm_plugin.versions.request_errors import SHUTTING_DOWN
 from hpu_attn.vllm_plugin.versions.server import EngineDiedError, access, health
 from hpu_attn.vllm_plugin.versions.server.draining import Drain
 from hpu_attn.vllm_plugin.versions.server.messages import messages_error
-from hpu_attn.vllm_plugin.versions.wrapping import wrap
+from hpu_attn.vllm_plugin.versions.wrapping import replace, wrap
 
 _SECONDS_FOR_LAST_ANSWERS = 5
 
@@ -91,7 +91,7 @@ async def _stop(
     for answer in engine.engine_core.utility_results.values():
         if not answer.done():
             answer.set_exception(engine.dead_error)
-    server.config.timeout_graceful_shutdown = _SECONDS_FOR_LAST_ANSWERS
+    replace(server.config, "timeout_graceful_shutdown", _SECONDS_FOR_LAST_ANSWERS)
     await stop(server, *args, **kwargs)
     has_failed = engine.drain.engine_failed if engine.drain.has_begun else engine.errored
     if has_failed:

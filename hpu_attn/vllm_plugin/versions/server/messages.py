@@ -58,20 +58,22 @@ async def _answer(
     return result
 
 
-async def _convert_stream(convert: Callable[..., _Chunks], route: Any, chunks: _Chunks) -> _Chunks:
+async def _convert_stream(
+    convert: Callable[..., _Chunks], route: Any, generator: _Chunks
+) -> _Chunks:
     """vLLM would read the chat stream's error as a chunk, and report that it is a bad one."""
     error = None
 
     async def until_error() -> _Chunks:
         nonlocal error
-        async for chunk in chunks:
+        async for chunk in generator:
             if chunk.startswith('data: {"error":'):
                 error = _data_of(chunk)["error"]
                 return
             yield chunk
 
     has_call = False
-    async with aclosing(chunks), aclosing(convert(route, until_error())) as events:
+    async with aclosing(generator), aclosing(convert(route, until_error())) as events:
         async for event in events:
             if event.startswith("event: content_block_start"):
                 has_call |= _data_of(event)["content_block"]["type"] == "tool_use"

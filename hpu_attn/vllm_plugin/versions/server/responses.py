@@ -25,14 +25,14 @@ def install() -> None:
     wrap(route, "responses_background_stream_generator", _replay)
 
 
-def _check(route: Any, engine_input: Any, **options: Any) -> None:
+def _check(route: Any, *, engine_input: Any, **options: Any) -> None:
     """The route calls the engine only once its stream has begun."""
     check_stream(route.engine_client, engine_input, **options)
 
 
-def _pass_error_on(_: Callable[..., str], route: Any, error: Exception) -> NoReturn:
+def _pass_error_on(_: Callable[..., str], route: Any, e: Exception) -> NoReturn:
     """vLLM would make a chat stream's error of it, which is no event of this API."""
-    raise error
+    raise e
 
 
 async def _stream(stream: Callable[..., _Events], route: Any, *args: Any, **kwargs: Any) -> _Events:
