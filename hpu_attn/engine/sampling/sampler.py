@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hpu_attn.device.integers import select
 from hpu_attn.engine.sampling import inputs as columns
 from hpu_attn.engine.sampling import processors, rng, selection
 from hpu_attn.engine.sampling.config import SamplerConfig
@@ -93,7 +94,7 @@ class Sampler:
         raw = logits.float()
         if variant.grammar:
             # vLLM masks the logits before its sampler sees them, so its raw logprobs show it too.
-            bitmask = torch.where(ints[columns.HAS_GRAMMAR] > 0, inputs.grammar_bitmask, -1)
+            bitmask = select(ints[columns.HAS_GRAMMAR] > 0, inputs.grammar_bitmask, -1)
             raw = processors.apply_bitmask(raw, bitmask)
         logits = self._constrain(raw, inputs, token_table, variant)
         tokens = selection.greedy_tokens(logits)
@@ -109,7 +110,7 @@ class Sampler:
             sampled = selection.random_tokens(logits, keys, positions)
             # Logits that overflow at their temperature have no softmax. Its limit is the argmax.
             has_softmax = logits.amax(1, keepdim=True).abs() < torch.inf
-            tokens = torch.where((temperature > 0) & (tokens >= 0) & has_softmax, sampled, tokens)
+            tokens = select((temperature > 0) & (tokens >= 0) & has_softmax, sampled, tokens)
         logprobs = None
         if variant.logprobs:
             scored = raw if self.config.logprobs_mode.startswith("raw") else logits
@@ -135,7 +136,7 @@ class Sampler:
             rows = inputs.ints[:, columns.CONSTRAINT_ROW]
             own = Constraints._make(tensor.index_select(0, rows) for tensor in self._constraints)
             too_short = lengths - prompt_lens < ints[columns.MIN_TOKENS]
-            allowed = torch.where(too_short, own.min_tokens_bitmask, -1)
+            allowed = select(too_short, own.min_tokens_bitmask, -1)
             logits = processors.apply_bitmask(logits + own.bias, allowed)
             words = own.bad_word_tokens, own.bad_word_offsets
             logits = processors.apply_bad_words(logits, history, prompt_lens, lengths, *words)

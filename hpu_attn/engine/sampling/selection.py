@@ -7,6 +7,7 @@ and it needs a random number for each group and for each token of one group, not
 import torch
 from torch import Tensor
 
+from hpu_attn.device.integers import select
 from hpu_attn.engine.sampling import rng
 
 # These stand in for the token of a row that has none. vLLM uses -1 for a draft not yet known.
@@ -28,9 +29,9 @@ def greedy_tokens(logits: Tensor) -> Tensor:
     maxima = groups.amax(2)
     group = _argmax(maxima)
     tokens = group * _GROUP_SIZE + _argmax(_members(groups, group))
-    tokens = torch.where(maxima.amax(1, keepdim=True) > -torch.inf, tokens, NO_TOKEN_LEFT)
+    tokens = select(maxima.amax(1, keepdim=True) > -torch.inf, tokens, NO_TOKEN_LEFT)
     # A sum carries NaN on any device, which a maximum need not.
-    return torch.where(logits.sum(1, keepdim=True) < torch.inf, tokens, LOGITS_NOT_FINITE)
+    return select(logits.sum(1, keepdim=True) < torch.inf, tokens, LOGITS_NOT_FINITE)
 
 
 def random_tokens(logits: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
