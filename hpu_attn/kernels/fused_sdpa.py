@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hpu_attn.kernels.arithmetic import Arithmetic
 from hpu_attn.kernels.prefill_masks import sdpa_dtype
-from hpu_attn.kernels.softmax import Partial
+from hpu_attn.kernels.softmax import HIDDEN, Partial
 from hpu_attn.settings import Precision
 
 _LARGEST_SOUND_KEY = 1e18  # Beyond it a logit could overflow.
@@ -27,6 +27,11 @@ def causal(
     return output * _nan_unless((~sound).int().cumsum(-1).transpose(2, 4) == 0, output.dtype)
 
 
+def laid_out(query: Tensor) -> Tensor:
+    """The query in the layout that `masked` needs, so that it is not copied for each piece."""
+    return query.transpose(2, 3).contiguous().transpose(2, 3)
+
+
 def masked(
     query: Tensor,
     keys: Tensor,
@@ -35,12 +40,12 @@ def masked(
     scale: float,
     arithmetic: Arithmetic,
 ) -> Partial:
-    """One piece of the keys."""
+    """One piece of the keys. The mask is contiguous, and has all the rows."""
     intact = None
     # A mask of one row hides only padding, which repeats a key that all these queries see.
     if mask is not None and mask.shape[2] == query.shape[2]:
         keys, sound = _cleaned(keys.to(mask.dtype))
-        intact = ~((mask == 0) & ~sound).any(-1, keepdim=True)
+        intact = mask.masked_fill(sound, HIDDEN).amax(-1, keepdim=True) < 0  # It sees no bad key.
     output, row_max, inverse_sum = _call(query, keys, values, mask, scale, arithmetic, whole=False)
     if intact is not None:
         output = output * _nan_unless(intact, output.dtype)
@@ -58,17 +63,16 @@ def _call(
 ) -> list[Tensor]:
     """The output, the row maximum and the inverse of the row sum. `whole` skips the last two."""
     dtype = sdpa_dtype(query.dtype)
-    if dtype != torch.bfloat16:
-        mode = "none"
-    elif arithmetic.precision(dtype) == Precision.DEFAULT:
-        mode = "fast" if whole else "none"  # The fast mode returns its sums in bfloat16.
-    else:
-        mode = "fp32"
+    # Never the "fast" mode, which a Gaudi 2 gets wrong where a few keys dominate.
+    widened = dtype == torch.bfloat16 and arithmetic.precision(dtype) != Precision.DEFAULT
+    mode = "fp32" if widened else "none"
     # It wants grouped heads as [rows, kv_heads, group or 1, length, head_size].
-    factors = query.transpose(2, 3), keys[:, :, None], values[:, :, None]
+    factors = [x.to(dtype) for x in (query.transpose(2, 3), keys[:, :, None], values[:, :, None])]
+    if not whole:  # With its sums, it is known to run only on contiguous tensors.
+        factors = [x.contiguous() for x in factors]
     mask = None if mask is None else mask.transpose(2, 3)
     results = arithmetic.hpu_ops.sdpa_recomp_fwd(
-        *(x.to(dtype) for x in factors), mask, 0.0, scale, whole, not whole, mode, None, "right"
+        *factors, mask, 0.0, scale, whole, not whole, mode, None, "right"
     )
     return [x if whole and i else x.transpose(2, 3) for i, x in enumerate(results[:3])]
 

@@ -11,7 +11,14 @@ from hpu_attn.cache.fp8 import is_one
 from hpu_attn.cache.storage import KVCache
 from hpu_attn.kernels import cpu_flash, dense, fused_sdpa
 from hpu_attn.kernels.arithmetic import Arithmetic
-from hpu_attn.kernels.prefill_masks import Piece, PrefillMasks, Tile, distances_of, uses_cpu_flash
+from hpu_attn.kernels.prefill_masks import (
+    Piece,
+    PrefillMasks,
+    Tile,
+    distances_of,
+    uses_cpu_flash,
+    uses_fused_sdpa,
+)
 from hpu_attn.kernels.scoring import Scoring
 from hpu_attn.kernels.softmax import Attended, Partial, joined, merge
 from hpu_attn.planning.prefill import PrefillIndex, PrefillShape
@@ -38,8 +45,8 @@ def prefill(
         slots = index.slots[:, start:stop].flatten()
         return dense.factors([x.index_select(0, slots) for x in cache.stored], shape.rows, layout)
 
-    def attend(tile: Tile, piece: Piece) -> Partial:
-        queries, (keys, values) = query[:, :, tile.start : tile.stop], fetch(*piece[:2])
+    def attend(queries: Tensor, tile: Tile, piece: Piece) -> Partial:
+        keys, values = fetch(piece.start, piece.stop)
         mask = None if piece.mask is None else masks.masks[piece.mask]
         if uses_cpu_flash(shape, layout, scoring, arithmetic):
             causal = piece.start == shape.context + tile.start
@@ -52,7 +59,11 @@ def prefill(
         )
 
     def finish(tile: Tile) -> tuple[Tensor, Tensor, Tensor]:
-        row_max, row_sum, output = reduce(merge, (attend(tile, piece) for piece in tile.pieces))
+        queries = query[:, :, tile.start : tile.stop]
+        if uses_fused_sdpa(layout, scoring, arithmetic):
+            queries = fused_sdpa.laid_out(queries)
+        pieces = (attend(queries, tile, piece) for piece in tile.pieces)
+        row_max, row_sum, output = reduce(merge, pieces)
         if scoring.sinks is not None:
             output = output * (row_sum / (row_sum + scoring.sink_weights(row_max)))
         return row_max, row_sum, as_output(output)

@@ -20,6 +20,8 @@ from hpu_attn.planning.prefill import PrefillIndex, PrefillShape
 _ALIGNMENT = 128  # A window's first piece starts at a multiple of this, for the matrix engine.
 _LONGEST_PIECE = 32768
 _SHORTEST_PIECE = 32
+# In one call, more than 2**28 pairs of a query and a key have tripped a Gaudi 2's watchdog.
+_LONGEST_CAUSAL_CALL = 16384
 
 
 class Piece(NamedTuple):
@@ -73,7 +75,8 @@ def is_one_causal_call(
 
     Pieces computed in that mode are reported to merge wrongly, so it serves only whole prompts.
     """
-    whole = not shape.context and (scoring.window or math.inf) >= shape.queries
+    longest = min(scoring.window or math.inf, _LONGEST_CAUSAL_CALL)
+    whole = not shape.context and shape.queries <= longest
     return whole and scoring.sinks is None and uses_fused_sdpa(layout, scoring, arithmetic)
 
 
@@ -124,6 +127,8 @@ def prefill_masks(
                 padding = columns < index.first_keys.view(-1, 1, 1, 1, 1)
                 hidden = padding if hidden is None else hidden | padding
             assert hidden is not None
+            if by_fused_sdpa:  # It is not known to broadcast a mask over the rows.
+                hidden = hidden.expand(shape.rows, -1, -1, -1, -1)
             numbers[key] = len(masks)
             masks.append(as_mask(hidden, dtype, by_fused_sdpa or by_flash))
         return Piece(start, stop, numbers[key])

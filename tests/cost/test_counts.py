@@ -17,6 +17,7 @@ from hpu_attn.cache.layout import FP8
 from hpu_attn.cli.main import main
 from hpu_attn.compat import flat_pa
 from hpu_attn.cost.meter import measure
+from hpu_attn.kernels import fused_sdpa
 from hpu_attn.planning.buckets.design import design_buckets
 from hpu_attn.planning.buckets.limits import Limits
 from hpu_attn.planning.decode import DecodeShape
@@ -154,6 +155,20 @@ def test_a_whole_prompt_is_one_causal_call_with_no_mask():
     cost, masks = layer_cost(PrefillShape(4, 1024, 0))
     assert (cost.by_operator["sdpa_recomp_fwd"], masks.operators) == (1, 0)
     assert cost.multiplications == 4 * 32 * 128 * 1024**2
+
+
+@pytest.mark.parametrize(("queries", "context"), [(16384, 0), (32768, 0), (32768, 229376)])
+def test_no_call_of_fused_sdpa_is_larger_than_cards_are_known_to_run(monkeypatch, queries, context):
+    """Owners report garbage from 2**29 pairs of a query and a key, and a watchdog beyond 2**28."""
+    pairs, call = [], fused_sdpa._call
+
+    def counted(query, keys, *others, **options):
+        pairs.append(query.shape[2] * keys.shape[2])
+        return call(query, keys, *others, **options)
+
+    monkeypatch.setattr(fused_sdpa, "_call", counted)
+    layer_cost(PrefillShape(1, queries, context))
+    assert 0 < max(pairs) <= 2**28
 
 
 def test_the_command_labels_its_figures_as_counts(capsys):

@@ -92,6 +92,22 @@ def test_a_long_chunk_is_right_across_tiles_and_pieces(monkeypatch, window, cont
     scene.check(scene.output())
 
 
+@pytest.mark.parametrize("context", [0, 30])
+def test_a_prompt_in_which_a_few_keys_dominate_is_right(level, context):
+    scene = Scene([40 + context], [40], dtype=torch.bfloat16)
+    # One channel lifts the logits of three keys to about 24, 28 and 32.
+    scene.queries[0][..., 0] = 16
+    scene.keys[0][..., 0] = 0
+    scene.keys[0][[3, 11, 17], :, 0] = torch.tensor([[6.0], [7.0], [8.0]], dtype=torch.bfloat16)
+    assert relative_error(scene.output(), scene) < 0.01
+
+
+@pytest.mark.parametrize("window", [None, 300])
+def test_prompts_side_by_side_are_right_across_tiles(window):
+    scene = Scene([600, 600, 700, 700], [600] * 4, options={"sliding_window": window})
+    scene.check(scene.output())
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 @pytest.mark.parametrize("where", ["queries", "keys", "values"])

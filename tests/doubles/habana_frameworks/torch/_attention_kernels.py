@@ -5,6 +5,11 @@ import torch
 from habana_frameworks import machine
 
 FP8 = torch.float8_e4m3fn
+MOST_PAIRS = (
+    2**28
+)  # of a query and a key. Larger calls have given garbage, or tripped the watchdog.
+# The fast softmax is wrong where a few keys dominate. How is not known: here their logits saturate.
+FAST_LOGIT_LIMIT = 20
 SCHEMAS = {
     "sdpa_recomp_fwd": "(Tensor q, Tensor k, Tensor v, Tensor? attention_mask, float p, "
     "float scale, bool is_causal, bool requires_backward, str softmax_mode, "
@@ -33,7 +38,12 @@ def _check_sdpa(q, k, v, mask, p, scale, is_causal, statistics, mode, lengths, p
     assert padding in ("left", "right")
     assert not (is_causal and statistics), "Pieces computed in causal mode merge wrongly."
     assert not is_causal or q.shape[-2] == k.shape[-2], "The triangle starts at the first key."
+    assert q.shape[-2] * k.shape[-2] <= MOST_PAIRS, "A card fails on so large a call."
+    if statistics:  # Only vllm-gaudi's pieces are known to run with these.
+        given = (x for x in (q, k, v, mask) if x is not None)
+        assert all(x.is_contiguous() for x in given), "A piece must be contiguous."
     if mask is not None:
+        assert len(mask) == len(q), "The mask must have the batch's size."
         assert not is_causal, "A mask cannot be combined with is_causal."
         assert (mask.dim(), mask.dtype) == (q.dim(), q.dtype), "The mask is added to the logits."
         assert mask.numel() * mask.itemsize < 2**31, "A card gives NaN from 2 GiB of mask on."
@@ -43,13 +53,15 @@ def _check_sdpa(q, k, v, mask, p, scale, is_causal, statistics, mode, lengths, p
     return q.new_empty(q.shape), q.new_empty(rows), q.new_empty(rows, dtype=sums), seed
 
 
-def _sdpa(q, k, v, mask, p, scale, is_causal, statistics, *others):
+def _sdpa(q, k, v, mask, p, scale, is_causal, statistics, mode, *others):
     """The mask is added, so a NaN behind it still spreads, and a row of -inf is NaN."""
-    results = _check_sdpa(q, k, v, mask, p, scale, is_causal, statistics, *others)
+    results = _check_sdpa(q, k, v, mask, p, scale, is_causal, statistics, mode, *others)
     output, row_max, inverse_sum, _ = results
     machine.calls["sdpa"] += 1
     machine.calls["causal_sdpa"] += is_causal
     logits = q.float() @ k.float().mT * scale
+    if mode == "fast":
+        logits = logits.clamp(max=FAST_LOGIT_LIMIT)
     if is_causal:
         mask = logits.new_full(logits.shape[-2:], -torch.inf).triu(1)
     logits = logits if mask is None else logits + mask
