@@ -8,12 +8,11 @@ from torch.nn.functional import linear, silu
 
 from hpu_attn.device.hpu_layers import has_fused_layers, hpu_ops
 from hpu_attn.device.native import define_operator
+from hpu_attn.ops.biased_experts import ALPHA, LIMIT, BiasedExperts, clamped_swiglu  # noqa: F401
 
 # Takes x [tokens, hidden], and the experts' ids and weights [tokens, top_k]. Gives the weighted sum
 # of the results of those experts that this rank holds. Each format of weights has its own.
 Products = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-ALPHA, LIMIT = 1.702, 7.0  # of gpt-oss's activation, and the defaults of Habana's operator
 
 
 def mix(
@@ -41,10 +40,13 @@ def unquantized_products(
     """For the experts from id `first` on: [experts, 2 * inner, hidden], [experts, hidden, inner].
 
     Without biases, an expert's gate rows precede its up rows, and the activation is SwiGLU. With
-    them the rows alternate, and it is gpt-oss's clamped SwiGLU. Habana's operator has these two.
+    them the rows alternate, and it is gpt-oss's clamped SwiGLU.
     """
-    kind = _OnGaudi if has_fused_layers(gate_up.device) else _Portable
-    return kind(gate_up, down, first, biases)
+    if not has_fused_layers(gate_up.device):
+        return _Portable(gate_up, down, first, biases)
+    if biases:
+        return BiasedExperts(gate_up, down, first, biases)
+    return _OnGaudi(gate_up, down, first)
 
 
 def sum_of_chosen(
@@ -65,24 +67,20 @@ def sum_of_chosen(
 
 
 class _OnGaudi:
-    def __init__(
-        self, gate_up: Tensor, down: Tensor, first: int, biases: tuple[Tensor, Tensor] | None
-    ) -> None:
+    def __init__(self, gate_up: Tensor, down: Tensor, first: int) -> None:
         # The operator takes a tensor for each expert. Within a graph, these views could be copies.
-        self._weights = {"w12": gate_up.unbind(), "w3": down.unbind()}
-        if biases:
-            self._weights |= {"w12_bias": biases[0].unbind(), "w3_bias": biases[1].unbind()}
-        self._fixed = {
+        self._arguments = {
+            "w12": gate_up.unbind(),
+            "w3": down.unbind(),
             "permuted_weights": True,
+            "activation": "silu",
             "experts_min": first,
             "experts_max": first + len(down) - 1,
         }
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        operator, arguments = hpu_ops(x.device).mixture_of_experts, {**self._weights, **self._fixed}
-        if "w12_bias" in arguments:
-            return operator.bias_fused_weights(x, ids, weights, **arguments)
-        return operator.fused_weights(x, ids, weights, activation="silu", **arguments)
+        operator = hpu_ops(x.device).mixture_of_experts.fused_weights
+        return operator(x, ids, weights, **self._arguments)
 
 
 class _Portable:
@@ -108,9 +106,8 @@ def _one_by_one(
         if gate_up_bias is None or down_bias is None:
             gate, up = linear(rows, gate_up[number]).chunk(2, -1)
             return linear(silu(gate) * up, down[number])
-        both = linear(rows, gate_up[number], gate_up_bias[number]).clamp(max=LIMIT)
-        gate, up = both[:, 0::2], both[:, 1::2].clamp(min=-LIMIT)
-        return linear(gate * (gate * ALPHA).sigmoid() * (up + 1), down[number], down_bias[number])
+        inner = clamped_swiglu(linear(rows, gate_up[number], gate_up_bias[number]))
+        return linear(inner, down[number], down_bias[number])
 
     return sum_of_chosen(expert, len(down), x, ids, weights)
 

@@ -1,4 +1,4 @@
-"""Mixtures of experts on the runtime's operator."""
+"""Mixtures of experts on the runtime's operator, and those with biases on plain products."""
 
 from contextlib import nullcontext
 
@@ -6,7 +6,9 @@ import pytest
 import torch
 from habana_frameworks import machine
 
+from hpu_attn.cost.meter import measure
 from hpu_attn.errors import InputError
+from hpu_attn.ops import biased_experts
 from hpu_attn.ops.experts import mix
 from tests.device.on_double.checks import check_operators, run_on_fake_hpu
 from tests.device.on_double.engines import engine_on_double, greedy_sampler_only
@@ -28,9 +30,44 @@ test_products = on_cpu.test_the_ranks_results_add_up_to_those_of_float64
 test_isolation = on_cpu.test_a_token_that_is_not_finite_gets_nan_and_changes_no_other
 
 
+@pytest.fixture(params=["gathered", "in tiles"])
+def form(request, monkeypatch):
+    """Each form of the experts with biases, whatever the number of tokens."""
+    if request.param == "gathered":
+        monkeypatch.setattr(biased_experts, "_GATHER_COST", 0)
+    else:
+        monkeypatch.setattr(biased_experts, "_EXPERTS_AT_ONCE", 5)
+        monkeypatch.setattr(biased_experts, "_TOKENS_AT_ONCE", 4)
+
+
+def test_each_form_of_experts_with_biases_is_right_and_isolates_its_tokens(form):
+    test_products(True, False, (0, 1, 12), torch.float32, 1e-6)
+    test_isolation(True, False, "x", torch.nan)
+
+
+@pytest.mark.parametrize(("tokens", "experts_read"), [(1, 3 * 4), (16, 128)])
+def test_one_token_reads_only_its_own_experts_with_biases(tokens, experts_read):
+    """At gpt-oss's sizes. A gathered expert is read, written and read again."""
+    x, weights, gate_up, down, *biases = (
+        torch.empty(shape, dtype=torch.bfloat16, device="meta")
+        for shape in [
+            (tokens, 2880),
+            (tokens, 4),
+            (128, 5760, 2880),
+            (128, 2880, 2880),
+            (128, 5760),
+            (128, 2880),
+        ]
+    )
+    products = biased_experts.BiasedExperts(gate_up, down, 0, biases)
+    cost = measure(lambda: products(x, weights.long(), weights))
+    one_expert = gate_up[0].nbytes + down[0].nbytes
+    assert cost.bytes_moved == pytest.approx(experts_read * one_expert, rel=0.15)
+
+
 @pytest.mark.parametrize("check", [check_operators, run_on_fake_hpu])
 @pytest.mark.parametrize("special", [False, True])
-def test_routing_and_products_stay_on_the_card(check, special):
+def test_routing_and_products_stay_on_the_card(check, special, form):
     def build(device):
         layer = on_cpu.Layer(special, torch.bfloat16, device.torch_device)
         correction = layer.logits[0].float() if special else None
@@ -52,7 +89,7 @@ def test_graphs_give_the_tokens_of_transformers_and_nothing_compiles_late(tmp_pa
             check_prompt_logprobs(engine, model, PROMPTS[1])
         served = machine.calls - warm
         assert served["capture"] == served["compile"] == counters(engine)["late_compilations"] == 0
-    assert served["mixture_of_experts"] > 0
+    assert (served["mixture_of_experts"] > 0) == (family != "gpt-oss")
     assert not machine.eager_nodes
 
 

@@ -24,7 +24,7 @@ _library.define(
 )
 
 
-def _mixture(x, ids, weights, w12, w3, biases, permuted, activate, first, last):
+def _mixture(x, ids, weights, w12, w3, permuted, activate, first, last):
     if machine.generation < 2:
         raise RuntimeError("The first Gaudi has no mixture_of_experts.")
     if x.dim() != 2 or ids.dim() != 2 or ids.shape != weights.shape or len(ids) != len(x):
@@ -39,9 +39,8 @@ def _mixture(x, ids, weights, w12, w3, biases, permuted, activate, first, last):
     total = torch.zeros(x.shape)
     for i, pair in enumerate(zip(w12, w3, strict=True)):
         into, out_of = (w.float().T if permuted else w.float() for w in pair)
-        before, after = (biases[0][i], biases[1][i]) if biases else (0, 0)
         shares = (weights.float() * (ids == first + i)).sum(-1)
-        total += shares.diag() @ (activate(x.float() @ into + before) @ out_of + after)
+        total += shares.diag() @ (activate(x.float() @ into) @ out_of)
     return total.to(x.dtype)
 
 
@@ -53,21 +52,12 @@ def _fused_weights(x, ids, weights, w12, w3, permuted, activation, first, last):
         gate, up = both.chunk(2, -1)
         return getattr(torch.nn.functional, activation)(gate) * up
 
-    return _mixture(x, ids, weights, w12, w3, None, permuted, activate, first, last)
+    return _mixture(x, ids, weights, w12, w3, permuted, activate, first, last)
 
 
-def _bias_fused_weights(
-    x, ids, weights, w12, w3, *biases, permuted_weights, experts_min, experts_max, **options
-):
-    alpha, limit = options.get("alpha", 1.702), options.get("limit", 7.0)
-
-    def activate(both):
-        gate, up = both.unflatten(-1, (-1, 2)).unbind(-1)
-        gated = torch.nn.functional.silu(alpha * gate.clamp(max=limit)) / alpha
-        return gated * (up.clamp(-limit, limit) + 1)
-
-    span = experts_min, experts_max
-    return _mixture(x, ids, weights, w12, w3, biases, permuted_weights, activate, *span)
+def _bias_fused_weights(*arguments, **options):
+    """Only bfloat16 has been tried on a card, so no dtype is known to work."""
+    raise RuntimeError("bias_fused_weights hangs a Gaudi 2. The double raises instead.")
 
 
 for _key in ("CPU", "Meta"):
