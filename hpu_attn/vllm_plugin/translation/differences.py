@@ -14,6 +14,8 @@ _Agreeing = dict[str, Container[Any] | Callable[[Any], Container[Any]]]
 _NO_BIAS: _Agreeing = {"attention_bias": [False]}
 _SILU: _Agreeing = {"hidden_act": ["silu", "swish"]}
 _USUAL_HEADS: _Agreeing = {"head_dim": lambda text: [text.hidden_size // text.num_attention_heads]}
+# vLLM's LongRoPE pairs channels in NeoX's way, whatever the model does.
+_NO_LONGROPE: _Agreeing = {"rope_type": ["default", "linear", "dynamic", "llama3", "yarn"]}
 _COHERE: _Agreeing = _NO_BIAS | _SILU | {"tie_word_embeddings": [True]}
 
 
@@ -40,6 +42,13 @@ def _window_only_if_used(text: Any) -> list[int]:
 
 def _layers_of_one_type(text: Any) -> list[list[str]]:
     return [text.layer_types[:1] * len(text.layer_types)]
+
+
+def _only_by_layer_type(text: Any) -> list[Any]:
+    """vLLM would apply a factor for all layers where transformers does not."""
+    if getattr(text, "partial_rotary_factor", None):
+        return []
+    return [rope.get("partial_rotary_factor") for rope in ropes_of(text)]
 
 
 def _every_other_layer(text: Any) -> list[list[str]]:
@@ -69,7 +78,7 @@ _AGREEING: dict[str, _Agreeing] = {
     "CohereForCausalLM": _COHERE | _USUAL_HEADS,
     "DeepseekV2ForCausalLM": _DEEPSEEK | {"mlp_bias": [False]},
     "DeepseekV3ForCausalLM": _DEEPSEEK,
-    "Ernie4_5ForCausalLM": {"use_bias": [False]},
+    "Ernie4_5ForCausalLM": _NO_LONGROPE | {"use_bias": [False]},
     "Ernie4_5_MoeForCausalLM": {"use_bias": [False]},
     "Exaone4ForCausalLM": {"sliding_window": _window_only_if_used},
     "ExaoneMoeForCausalLM": {"sliding_window": _window_only_if_used},
@@ -78,13 +87,13 @@ _AGREEING: dict[str, _Agreeing] = {
         "ffn_hidden_size": lambda text: [4 * text.hidden_size],
     },
     "FlexOlmoForCausalLM": _NO_BIAS | _SILU | {"rms_norm_eps": [1e-6, 1e-5]},
-    "Gemma4ForCausalLM": {"hidden_activation": ["gelu_pytorch_tanh"]},
+    "Gemma4ForCausalLM": {
+        "hidden_activation": ["gelu_pytorch_tanh"],
+        "partial_rotary_factor": _only_by_layer_type,
+    },
     "GemmaForCausalLM": _NO_BIAS | {"hidden_act": ["gelu", "gelu_pytorch_tanh"]},
     "Glm4MoeLiteForCausalLM": _DEEPSEEK,
-    "GlmForCausalLM": {
-        "partial_rotary_factor": [0.5],
-        "rope_type": ["default", "linear", "dynamic", "llama3", "yarn"],
-    },
+    "GlmForCausalLM": _NO_LONGROPE | {"partial_rotary_factor": [0.5]},
     "GPT2LMHeadModel": {"scale_attn_weights": [True], "scale_attn_by_inverse_layer_idx": [False]},
     "GPTNeoXForCausalLM": _USUAL_HEADS,
     "GptOssForCausalLM": {
