@@ -29,7 +29,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.layers.experts import register_experts
 from hpu_attn.vllm_plugin.layers.fused import register_fused_layers
-from hpu_attn.vllm_plugin.versions.wrapping import overrides, replaced
+from hpu_attn.vllm_plugin.versions.wrapping import overrides, replace, replaced
 
 _LOAD_FORMAT = "hpu_attn_shapes"
 _READS = (Tensor.tolist, Tensor.item, Tensor.__bool__, Tensor.__float__, torch.where)
@@ -121,7 +121,7 @@ def loading_shapes(config: VllmConfig) -> Iterator[None]:
     """Within it vLLM builds this model on the meta device, and reads no checkpoint."""
     _register_loader()
     config.load_config.load_format, config.load_config.device = _LOAD_FORMAT, None
-    config.load_config.model_loader_extra_config = {}
+    replace(config.load_config, "model_loader_extra_config", {})
     config.device_config.device = torch.device("meta")
     register_experts()
     try:
@@ -151,7 +151,12 @@ def start_caches(config: VllmConfig, call_workers: Callable[..., list[Any]]) -> 
             """They cannot die on their own."""
 
         def collective_rpc(
-            self, method: str, timeout: Any = None, args: Any = (), kwargs: Any = None
+            self,
+            method: str,
+            timeout: Any = None,
+            args: Any = (),
+            kwargs: Any = None,
+            non_block: bool = False,
         ) -> list[Any]:
             return call_workers(method, *args, **kwargs or {})
 
