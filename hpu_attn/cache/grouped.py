@@ -10,6 +10,7 @@ from torch import Tensor
 from hpu_attn.cache.layout import check_indices
 from hpu_attn.device import native
 from hpu_attn.device.graphs import readable_on_host
+from hpu_attn.device.integers import select
 from hpu_attn.errors import InputError, positive_int
 
 _GROUP_NAMES = ("group_len", "group_key_idx", "group_key_cache_idx")
@@ -112,7 +113,7 @@ def _find_groups(slots: Tensor, length: Tensor, token: Tensor, slot: Tensor, siz
 
     def by_group(marked: Tensor, numbers: Tensor) -> Tensor:
         """The marked token's number for each group. The others land in one more cell."""
-        indices = torch.where(marked, group, len(length))
+        indices = select(marked, group, len(length))
         return length.new_zeros(len(length) + 1).index_copy(0, indices, numbers)[:-1]
 
     first = by_group(starts, tokens)
@@ -126,7 +127,7 @@ def _copy_groups(
 ) -> None:
     count, size = len(source), cache.shape[1]
     tokens = torch.arange(count, device=source.device)
-    firsts = torch.where((length > 0) & (token >= 0) & (token < count), token, count).long()
+    firsts = select((length > 0) & (token >= 0) & (token < count), token, count).long()
     starts = length.new_zeros(count + 1).index_copy(0, firsts, torch.ones_like(length))[:-1]
     group = (starts.cumsum(0) - 1).clamp(min=0)
     offset = tokens - token.index_select(0, group)
@@ -135,8 +136,8 @@ def _copy_groups(
     written = written & (slots >= 0) & (slots < len(cache) * size)
     # The caller's cache has no scratch slot, so a skipped token repeats a write that happens
     # anyway. If none does, slot 0 gets its own content, which is appended as the last row.
-    stand_in = torch.where(written, tokens, count).amin()
-    rows = torch.where(written, tokens, stand_in)
+    stand_in = select(written, tokens, count).amin()
+    rows = select(written, tokens, stand_in)
     slots = torch.cat([slots, slots.new_zeros(1)]).index_select(0, rows)
     content = torch.cat([source, cache[0, :1]]).index_select(0, rows)
     cache.index_put_((slots // size, slots % size), content)

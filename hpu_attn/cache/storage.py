@@ -12,6 +12,7 @@ from hpu_attn.cache.grouped import is_compiled, store_kv_block, store_kv_block_m
 from hpu_attn.cache.layout import FP8, CacheLayout, as_number, check_indices, check_tokens
 from hpu_attn.cache.moves import checked_run
 from hpu_attn.device.graphs import readable_on_host
+from hpu_attn.device.integers import select
 from hpu_attn.device.registry import device_for, profile_for
 from hpu_attn.errors import InputError, positive_float
 from hpu_attn.planning.tables import integers
@@ -111,7 +112,7 @@ class KVCache:
                 "but they must be equal."
             )
         scratch = self.layout.num_slots
-        slots = torch.where((slots >= 0) & (slots < scratch), slots, scratch)
+        slots = select((slots >= 0) & (slots < scratch), slots, scratch)
         self.store(key.detach(), value.detach(), slots)
 
     def copy_blocks(self, sources: Any, targets: Any) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch._dynamo import lookup_backend
 
 from hpu_attn.device.graphs import GraphBackend, Program
+from hpu_attn.device.hpu_pieces import compile_in_pieces
 from hpu_attn.device.hpu_runtime import HpuRuntime
 from hpu_attn.errors import InputError
 
@@ -118,7 +119,7 @@ class CompiledGraphs(_HpuGraphs):
         self._traces += 1
         if any(node.target is move_rows for node in module.graph.nodes):
             return module.forward
-        return lookup_backend("hpu_backend")(module, inputs)
+        return compile_in_pieces(module, inputs, lookup_backend("hpu_backend"))
 
 
 def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:

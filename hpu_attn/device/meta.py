@@ -65,8 +65,6 @@ for _schema, _function in {
     "rotary_pos_embedding(Tensor input, Tensor sin, Tensor cos, Tensor? position_ids, int offset, "
     "int mode) -> Tensor": lambda x, *_: x.new_empty(x.shape),
     f"mixture_of_experts.fused_weights{_ROUTED}, *, str activation, {_RANGE}": _experts,
-    f"mixture_of_experts.bias_fused_weights{_ROUTED}, *, Tensor[] w12_bias, Tensor[] w3_bias, "
-    f"{_RANGE}": _experts,
     f"mixture_of_experts.fp8_fused_weights_dynamic{_ROUTED}, *, {_SCALES}, str activation, "
     f"{_RANGE}": _experts,
     f"mixture_of_experts.fp8_fused_weights{_ROUTED}, *, {_SCALES}, "

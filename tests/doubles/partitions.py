@@ -37,12 +37,19 @@ def judge(module):
         for node in inside
         if node.target is aten.index_copy.default and node.args[0].op == "placeholder"
     ]
+    faults += [
+        f"an input of {list(node.meta['val'].shape)} is written twice, but only once in place"
+        for node in inside
+        if node.target is aten.index_copy.default
+        and node.args[0].target is aten.index_copy_.default
+    ]
     return Verdict(len(inside), len(recipes), all_reduces, faults)
 
 
 def _operators(module):
     calls = (node for node in module.graph.nodes if node.op == "call_function")
-    return [node for node in calls if node.target is not getitem]
+    # The passes add `torch.as_strided` to give a result its strides back, which is no operator.
+    return [node for node in calls if node.target not in (getitem, torch.as_strided)]
 
 
 def _is_view(operator):

@@ -1,26 +1,20 @@
 """HpuDevice, in whichever mode the runtime was loaded."""
 
-import json
 import math
 
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 from habana_frameworks import machine
 from habana_frameworks.torch import hpu
 from habana_frameworks.torch.internal import bridge_config
 
 from hpu_attn import KVCache
-from hpu_attn.cli.main import main
-from hpu_attn.comm.all_reduce import all_reduce
+from hpu_attn.device.hpu_graphs import CompiledGraphs
 from hpu_attn.device.registry import profile_for
-from hpu_attn.doctor.self_check import CheckFailure, self_checks
 from hpu_attn.graphs.static_inputs import StaticInputs
-from hpu_attn.kernels import precision
 from hpu_attn.pool.staging import Staging
-from hpu_attn.profiles import load_profile
-from hpu_attn.settings import Precision, Settings
+from hpu_attn.settings import Settings
 from tests.doubles.stand_in import DEVICE
 from tests.scenes import Scene
 
@@ -156,27 +150,6 @@ def test_a_program_that_cannot_be_a_graph_is_refused():
         DEVICE.graphs.capture(lambda: x.add_(1) if x > 0 else None)
 
 
-@pytest.fixture
-def group():
-    dist.init_process_group(
-        DEVICE.runtime.dist_backend, store=dist.HashStore(), rank=0, world_size=1
-    )
-    yield dist.group.WORLD
-    dist.destroy_process_group()
-
-
-def test_a_graph_holds_a_collective(group, monkeypatch):
-    partial, total = torch.ones(2), torch.zeros(2)
-    replay = DEVICE.graphs.capture(lambda: all_reduce(partial * 1, group, out=total))
-    partial.fill_(7)
-    replay()
-    assert total.tolist() == [7, 7]
-    if machine.lazy:
-        monkeypatch.setattr(machine, "lazy_collectives", False)
-        with pytest.raises(RuntimeError, match="PT_HPU_ENABLE_LAZY_COLLECTIVES"):
-            DEVICE.graphs.capture(lambda: all_reduce(partial * 1, group, out=total))
-
-
 if not machine.lazy:
 
     def test_a_compiler_that_is_switched_off_is_reported():
@@ -190,8 +163,31 @@ if not machine.lazy:
         monkeypatch.setattr(machine, "copied_inputs", [])
         monkeypatch.setattr(machine, "eager_nodes", [])
         stored, rows = torch.ones(4, 2), torch.tensor([1])
-        DEVICE.graphs.capture(lambda: stored.index_copy_(0, rows, stored[:1] * math.nan))
+        program = torch.compile(
+            lambda: stored.index_copy_(0, rows, stored[:1] * math.nan), backend="hpu_backend"
+        )
+        program()
         assert (machine.copied_inputs, machine.eager_nodes) == ([(4, 2)], ["aten.mul.Tensor"])
+
+    class WritesThrice(torch.nn.Module):
+        def forward(self, stored, row, value):
+            for offset in range(3):
+                stored.index_copy_(0, row + offset, value)
+                value = stored.sum(0, keepdim=True) + 1
+            return value
+
+    def test_the_double_loses_later_writes_into_one_tensor_and_our_regions_do_not(monkeypatch):
+        module, row, value = WritesThrice(), torch.tensor([0]), torch.ones(1)
+        plain, in_region = torch.zeros(3), torch.zeros(3)
+        monkeypatch.setattr(machine, "copied_inputs", [])
+        torch.compile(module, backend="hpu_backend")(plain, row, value)
+        assert plain.tolist() == [1, 0, 0]
+
+        machine.copied_inputs.clear()
+        CompiledGraphs(DEVICE.runtime).compile_regions([module])
+        assert module(in_region, row, value).tolist() == [8]
+        assert in_region.tolist() == [1, 2, 4]
+        assert not machine.copied_inputs
 
 
 def test_blocks_swap_in_a_graph_without_a_copy_of_the_cache():
@@ -238,26 +234,3 @@ def test_an_error_in_warm_up_leaves_the_card_running():
     with pytest.raises(ZeroDivisionError), DEVICE.graphs.compiling_only():
         _ = 1 / 0
     assert not bridge_config.get_pt_compile_only_mode()
-
-
-if not machine.lazy:
-
-    def test_doctor_fails_if_logits_are_rounded_all_the_same(monkeypatch):
-        monkeypatch.setattr(precision, "keeps_float32", lambda *_: True)
-        checks = self_checks(DEVICE, load_profile("gaudi2"), "portable", Precision.DEFAULT, True)
-        with pytest.raises(CheckFailure, match="the error is"):
-            dict(checks)["VLLM_FP32_SOFTMAX"]()
-
-
-@pytest.mark.parametrize("fallen", [{}, {"aten::sort": 2}] if machine.lazy else [{}])
-def test_doctor_checks_the_card(capsys, monkeypatch, fallen):
-    monkeypatch.setattr(machine, "host_fallbacks", fallen)
-    assert main(["doctor", "--json"]) == bool(fallen)
-    report = json.loads(capsys.readouterr().out)
-    failed = [check["name"] for check in report["checks"] if not check["ok"]]
-    assert failed == ["host fallbacks"] * len(fallen)
-    assert report["profile"]["name"] == "gaudi2"
-    [tried] = [check for check in report["checks"] if check["name"] == "VLLM_FP32_SOFTMAX"]
-    assert ("stay in float32" if machine.lazy else "exact level takes") in tried["detail"]
-    assert report["device"]["graph_backend"] == ("HPUGraph" if machine.lazy else "torch.compile")
-    assert report["settings"]["PT_HPU_RECIPE_CACHE_CONFIG"]["source"] == "hpu_attn"

@@ -4,8 +4,11 @@ import os
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import torch
+
 from hpu_attn.engine.sampling import Variant, sampler
 from hpu_attn.vllm_plugin.launch import offline_engine
+from tests.models import reference_logprobs
 
 LIMITS = {"block_size": 8, "max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 32}
 
@@ -23,3 +26,35 @@ def engine_on_double(model, flags=(), **arguments):
 def greedy_sampler_only():
     """The sampler's other variants take long to compile, and one engine compiles them all."""
     return patch.object(sampler, "graph_variants", lambda config: (Variant(),))
+
+
+def prompt_logprobs(engine, prompt):
+    from vllm import SamplingParams
+
+    params = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0)
+    [result] = engine.llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)
+    rows = zip(prompt[1:], result.prompt_logprobs[1:], strict=True)
+    return torch.tensor([row[token].logprob for token, row in rows])
+
+
+def check_logprobs(engine, model, prompts, count=4):
+    """The first prompt's own logprobs, and the likeliest after each, are those of transformers.
+
+    Greedy tokens alone can stay right while a layer reads a wrong cache.
+    """
+    from vllm import SamplingParams
+
+    first = prompts[0]
+    expected = reference_logprobs(model, first)[range(len(first) - 1), first[1:]]
+    torch.testing.assert_close(prompt_logprobs(engine, first), expected, atol=2e-3, rtol=0)
+
+    params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, logprobs=5)
+    inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+    results = engine.llm.generate(inputs, params, use_tqdm=False)
+    for prompt, result in zip(prompts, results, strict=True):
+        [output] = result.outputs
+        expected = reference_logprobs(model, [*prompt, *output.token_ids[:-1]])[-count:]
+        assert list(output.token_ids) == expected.argmax(1).tolist()
+        ids = torch.tensor([list(row) for row in output.logprobs])
+        ours = torch.tensor([[x.logprob for x in row.values()] for row in output.logprobs])
+        torch.testing.assert_close(ours, expected.gather(1, ids), atol=2e-3, rtol=0)

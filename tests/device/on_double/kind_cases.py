@@ -4,7 +4,7 @@ import pytest
 from habana_frameworks import machine
 
 from tests.attention_kinds import KINDS
-from tests.device.on_double.engines import engine_on_double, greedy_sampler_only
+from tests.device.on_double.engines import check_logprobs, engine_on_double, greedy_sampler_only
 from tests.engines import check_greedy, counters, vllm_metric
 from tests.models import random_prompts, save_tiny_model
 
@@ -15,6 +15,7 @@ FLAGS = {
     "VLLM_FULL_WARMUP": "true",
 }
 OPTIONS = {"dtype": "float32", "kv_cache_memory_bytes": 2**18}
+FEW_BUCKETS = {name: value for name, value in FLAGS.items() if name != "VLLM_FULL_WARMUP"}
 BLOCKS = {"DeepSeek V3 with q_lora_rank": 10, "Llama 4": 17}
 
 
@@ -48,3 +49,14 @@ if not machine.lazy:
             assert len(worker.runner.caches.tables) == 4
             # The embedding, the full layer, the other three, the norm; and three for sampling.
             assert machine.calls["compile"] - before == 4 + 3
+
+    def test_layers_that_share_a_cache_are_right_in_one_graph_and_do_not_copy_it(tmp_path):
+        kinds = ["sliding_attention", "full_attention"]
+        sizes = {"head_dim": 16, "sliding_window": 5}
+        model = save_tiny_model(tmp_path, "gemma3_text", layer_types=kinds, **sizes)
+        flags = {"VLLM_SKIP_WARMUP": "true", "VLLM_T_COMPILE_REGIONAL_COMPILATION": "false"}
+        with engine_on_double(model, flags | FEW_BUCKETS, **OPTIONS) as (engine, worker):
+            windowed, full = worker.runner.caches.by_layer.values()
+            assert windowed is full
+            check_logprobs(engine, model, random_prompts([50]))
+        assert not machine.copied_inputs

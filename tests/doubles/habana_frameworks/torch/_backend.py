@@ -8,6 +8,7 @@ from torch._dynamo.backends.registry import register_backend
 from torch._functorch.aot_autograd import make_boxed_func
 
 from habana_frameworks import machine
+from habana_frameworks.torch._miscompiled import refuse_miscompiled
 from habana_frameworks.torch.internal.bridge_config import get_pt_compile_only_mode
 
 aten = torch.ops.aten
@@ -27,10 +28,23 @@ def _unwritten(like):
     return result.fill_(torch.nan if like.is_floating_point() else 0)
 
 
+def _lose_later_writes(first):
+    """Release 1.19 makes the first write in place, and drops the copy that would store the rest.
+
+    Later releases store them, by way of a copy of the whole tensor.
+    """
+    stored = first.args[0]
+    [_, storing] = stored.users
+    if storing.args[1] is not first:
+        storing.update_arg(1, first)
+        machine.copied_inputs.append(tuple(stored.meta["val"].shape))
+
+
 def _compile(module, example_inputs):
     if any(isinstance(x, torch.SymInt) for x in example_inputs):
         raise TypeError("A recipe needs static shapes.")
     for node in module.graph.nodes:
+        refuse_miscompiled(node)
         operator = getattr(node.target, "overloadpacket", None)
         # The real one moves an all-reduce behind the recipe that feeds it, and crashes without one.
         if operator is torch.ops._c10d_functional.all_reduce and not _is_computed(node.args[0]):
@@ -43,6 +57,9 @@ def _compile(module, example_inputs):
             users = [user.target for user in node.args[0].users]
             if users != [aten.index_copy.default, aten.copy_.default]:
                 machine.copied_inputs.append(tuple(node.args[0].meta["val"].shape))
+            else:
+                _lose_later_writes(node)
+    module.recompile()
     machine.calls["compile"] += 1
     [results] = module.graph.find_nodes(op="output")[0].args
 

@@ -1,0 +1,79 @@
+"""Cuts a traced graph into pieces in which hpu_backend writes rows in place.
+
+It does so only for a tensor that the graph has not touched before. Any other write copies the
+whole tensor, and release 1.19 then loses a second write. Layers of different windows share a
+cache, so a graph that holds several of them writes it several times.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.passes.split_module import split_module
+
+Compiler = Callable[[GraphModule, Sequence[Tensor]], Callable[..., Any]]
+
+
+def compile_in_pieces(
+    module: GraphModule, inputs: Sequence[Tensor], compiler: Compiler
+) -> Callable[..., Any]:
+    """Takes and gives what a back end of torch.compile does. Most graphs are one piece."""
+    numbers = _piece_numbers(module)
+    if not any(numbers.values()):
+        return compiler(module, inputs)
+    whole = split_module(module, module, numbers.__getitem__, keep_original_order=True)
+    fake_mode = detect_fake_mode(inputs)
+    assert fake_mode is not None
+    fakes = [fake_mode.from_tensor(x, static_shapes=True) for x in inputs]
+    with fake_mode, enable_python_dispatcher():
+        recorder = _PieceInputs(whole)
+        recorder.run(*fakes)
+    for name, piece_inputs in recorder.by_piece.items():
+        piece = getattr(whole, name)
+        piece.forward = _compile_piece(piece, piece_inputs, compiler)
+    return whole.forward
+
+
+def _piece_numbers(module: GraphModule) -> dict[Node, int]:
+    """A new piece begins at each write into an input that the current piece has touched."""
+    numbers = {}
+    number = 0
+    touched: set[Node] = set()
+    for node in module.graph.nodes:
+        if node.op == "output":
+            continue
+        if node.target == "index_copy_" and node.args[0] in touched:
+            number += 1
+            touched.clear()
+        touched.update(x for x in node.all_input_nodes if x.op == "placeholder")
+        numbers[node] = number
+    return numbers
+
+
+class _PieceInputs(Interpreter):
+    """Runs the pieces on fake tensors, to learn the shapes and strides that each one gets."""
+
+    def __init__(self, whole: GraphModule) -> None:
+        super().__init__(whole)
+        self.by_piece: dict[str, Sequence[Any]] = {}
+
+    def call_module(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.by_piece[target] = args
+        return super().call_module(target, args, kwargs)
+
+
+def _compile_piece(
+    piece: GraphModule, inputs: Sequence[Tensor], compiler: Compiler
+) -> Callable[..., Any]:
+    """A back end takes only a graph that gives a tuple, and a piece may give one tensor."""
+    [output] = piece.graph.find_nodes(op="output")
+    [results] = output.args
+    if not isinstance(results, Node):
+        return compiler(piece, inputs)
+    output.args = ((results,),)
+    piece.recompile()
+    compiled = compiler(piece, inputs)
+    return lambda *args: compiled(*args)[0]

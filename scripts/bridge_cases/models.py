@@ -1,0 +1,94 @@
+"""Tiny models in vLLM's engine, with their sampler. Each is judged by transformers' logprobs."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from scripts.bridge_cases.findings import verdicts
+from tests.attention_kinds import KINDS
+from tests.device.on_double.engines import check_logprobs, engine_on_double, prompt_logprobs
+from tests.device.on_double.ranks import two_ranks_on_double
+from tests.doubles.bridge_worker import BridgeWorker
+from tests.fp8_oracle import CT, QWEN3_MOE, Checkpoint, Format
+from tests.mixtures import save_mixture
+from tests.models import random_prompts, reference_logprobs, reference_model, save_tiny_model
+
+BY_LAYER = {"VLLM_SKIP_WARMUP": "true"}
+ONE_GRAPH = BY_LAYER | {"VLLM_T_COMPILE_REGIONAL_COMPILATION": "false"}
+OPTIONS = {"dtype": "float32", "kv_cache_memory_bytes": 2**18}
+PROMPTS = random_prompts([33, 1], shared=17)  # The first takes two chunks.
+
+
+def one_rank(save: Callable[[str], str], flags: dict[str, str]) -> None:
+    with TemporaryDirectory() as folder:
+        model = save(folder)
+        with engine_on_double(model, flags, **OPTIONS) as (engine, _):
+            check_logprobs(engine, model, PROMPTS)
+
+
+def two_ranks(flags: dict[str, str]) -> None:
+    with TemporaryDirectory() as folder:
+        model = save_tiny_model(folder)
+        with two_ranks_on_double(model, BridgeWorker, flags, **OPTIONS) as engine:
+            check_logprobs(engine, model, PROMPTS)
+            for of_rank in engine.llm.collective_rpc("verdicts"):
+                verdicts.extend(of_rank)
+    assert any(verdict.all_reduces for verdict in verdicts), "No graph has an all-reduce."
+
+
+def bfloat16_llama() -> None:
+    """It may stray from float32 twice as far as transformers does in bfloat16."""
+    prompt = PROMPTS[0]
+    targets = range(len(prompt) - 1), prompt[1:]
+    with TemporaryDirectory() as folder:
+        model = save_tiny_model(folder)
+        with engine_on_double(model, BY_LAYER, **OPTIONS | {"dtype": "bfloat16"}) as (engine, _):
+            ours = prompt_logprobs(engine, prompt)
+        exact = reference_logprobs(model, prompt)[targets]
+        with torch.inference_mode():
+            logits = deepcopy(reference_model(model)).bfloat16()(torch.tensor([prompt])).logits
+    theirs = logits[0].float().log_softmax(-1)[targets]
+    error = (ours - exact).abs().mean()
+    allowed = 2 * (theirs - exact).abs().mean()
+    assert error <= allowed, f"Logprobs are off by {error:.3f}, where {allowed:.3f} is allowed."
+
+
+def fp8_weights(form: Format) -> None:
+    """The oracle rounds as a Gaudi 2 does."""
+    with TemporaryDirectory() as folder:
+        checkpoint = Checkpoint(Path(folder), form, maximum=240, **QWEN3_MOE)
+        options = OPTIONS | checkpoint.arguments
+        with engine_on_double(checkpoint.folder, BY_LAYER, **options) as (engine, _):
+            checkpoint.check(engine, PROMPTS, count=3)
+
+
+def _kind(name: str) -> Callable[[str], str]:
+    kind, changes = KINDS[name]
+    return partial(save_tiny_model, kind=kind, **changes)
+
+
+_GEMMA_3 = partial(
+    save_tiny_model,
+    kind="gemma3_text",
+    layer_types=["sliding_attention", "full_attention"],
+    head_dim=16,
+    sliding_window=5,
+)
+CASES = {
+    "Llama in bfloat16": bfloat16_llama,
+    "tensor-parallel Llama, by layer": partial(two_ranks, BY_LAYER),
+    "tensor-parallel Llama, as one graph": partial(two_ranks, ONE_GRAPH),
+    "experts": partial(one_rank, partial(save_mixture, family="Qwen3-MoE"), BY_LAYER),
+    "experts with biases, and sinks": partial(
+        one_rank, partial(save_mixture, family="gpt-oss"), BY_LAYER
+    ),
+    "FP8 weights, static scales": partial(fp8_weights, Format("fp8", "tensor", "static", kv=True)),
+    "FP8 weights, dynamic scales": partial(fp8_weights, Format(CT, "block")),
+    "MLA": partial(one_rank, _kind("DeepSeek V3 with q_lora_rank"), BY_LAYER),
+    "windows, by layer": partial(one_rank, _GEMMA_3, BY_LAYER),
+    "windows, as one graph": partial(one_rank, _GEMMA_3, ONE_GRAPH),
+}
