@@ -16,10 +16,6 @@ _REPLACED = {
         VLLM_PROMPT_BS_BUCKET_LIMIT VLLM_PROMPT_SEQ_BUCKET_LIMIT""",
     "use HPU_ATTN_DECODE_GRAPHS to limit the number of buckets": """
         VLLM_DECODE_BS_BUCKET_LIMIT VLLM_DECODE_BLOCK_BUCKET_LIMIT""",
-    **{
-        f"its name is now VLLM_PROMPT_QUERY_BUCKET_{part}": f"VLLM_PROMPT_SEQ_BUCKET_{part}"
-        for part in ("MIN", "STEP", "MAX", "PAD_MAX", "PAD_PERCENT")
-    },
     "use VLLM_CONTIGUOUS_PA": "VLLM_USE_HPU_CONTIGUOUS_CACHE_FETCH",
     "use --enable-prefix-caching or --no-enable-prefix-caching": "VLLM_PREFIX_CACHING",
     "for a trace, use vLLM's --profiler-config": """
@@ -37,8 +33,8 @@ _DROPPED = {
         VLLM_HPU_CONVERT_TO_FP8UZ VLLM_SCALE_ADJUSTMENT""",
     "FP8 scales are always tensors, with the checkpoint's values": """
         VLLM_DISABLE_MARK_SCALES_AS_CONST HPU_ALIGNED_SCALE""",
-    "prompt and decode graphs share one memory budget": "VLLM_GRAPH_PROMPT_RATIO",
-    "graphs are always warmed largest first": """
+    "prompts get the memory that the graphs of decodes leave": "VLLM_GRAPH_PROMPT_RATIO",
+    "each kind of graph is warmed largest first": """
         VLLM_GRAPH_PROMPT_STRATEGY VLLM_GRAPH_DECODE_STRATEGY""",
     "prompts share a forward pass wherever that is cheaper": "VLLM_MERGED_PREFILL",
     "FusedSDPA is used wherever its features suffice": """
@@ -55,7 +51,7 @@ _DROPPED = {
     "ALiBi is always in float32": "VLLM_ALIBI_USE_FLOAT32_BIASES",
     "compiled shapes are always static": "VLLM_T_COMPILE_DYNAMIC_SHAPES",
     "a graph break is always an error": "VLLM_T_COMPILE_FULLGRAPH",
-    "only VLLM_T_COMPILE_REGIONAL_COMPILATION divides a model": "VLLM_CONFIG_HIDDEN_LAYERS",
+    "this flag does not change how a model is divided": "VLLM_CONFIG_HIDDEN_LAYERS",
     "tokens are always passed as one flat list": "VLLM_FLATTEN_INPUT",
     "positions are always looked up in the rotary table": "VLLM_COS_SIN_RECOMPUTE",
     "a product and its all-reduce are not cut by this flag": """

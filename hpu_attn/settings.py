@@ -84,6 +84,10 @@ _RANGE_FLAGS = {
     for axis in BUCKET_AXES
     for part in RANGE_PARTS
 }
+# As in vllm-gaudi, each of these older names stands in for the newer one while that is unset.
+OLDER_RANGE_FLAGS = {
+    f"VLLM_PROMPT_SEQ_BUCKET_{part}": f"VLLM_PROMPT_QUERY_BUCKET_{part}" for part in RANGE_PARTS
+}
 
 
 def _is_off(text: str) -> bool:
@@ -93,7 +97,7 @@ def _is_off(text: str) -> bool:
 def _misspelt(environ: Mapping[str, str]) -> list[str]:
     """One line for each variable that is set, and whose name is close to one of our flags."""
     names = (name for name, text in environ.items() if text.strip())
-    return spelling_notices(names, {*Settings.flags(), *_RANGE_FLAGS})
+    return spelling_notices(names, {*Settings.flags(), *_RANGE_FLAGS, *OLDER_RANGE_FLAGS})
 
 
 def _flag(name: str, syntax: Syntax, default: Any = None) -> Any:
@@ -138,15 +142,18 @@ class Settings:
         """Parse every flag. An empty one counts as unset, as in most container files."""
         syntaxes = {f.metadata["flag"]: f.metadata["syntax"] for f in fields(cls) if f.metadata}
         syntaxes |= _RANGE_FLAGS | dict.fromkeys(IDLE_FLAGS, TEXT)
+        syntaxes |= {older: _RANGE_FLAGS[newer] for older, newer in OLDER_RANGE_FLAGS.items()}
         values = {
             name: syntax.read(name, environ[name])
             for name, syntax in syntaxes.items()
             if environ.get(name, "").strip()
             and not (name in IDLE_SWITCHES and _is_off(environ[name]))
         }
+        ranges = {new: values[old] for old, new in OLDER_RANGE_FLAGS.items() if old in values}
+        ranges |= {name: values[name] for name in _RANGE_FLAGS if name in values}
         return cls(
             **{attr: values[name] for name, attr in cls.flags().items() if name in values},
-            bucket_ranges={name: values[name] for name in _RANGE_FLAGS if name in values},
+            bucket_ranges=ranges,
             given=frozenset(values),
         )
 

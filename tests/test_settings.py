@@ -52,12 +52,18 @@ def notices(**environ):
     return Settings.from_env(environ).notices(environ)
 
 
+def test_an_older_name_of_a_bucket_range_stands_in_for_an_unset_newer_one():
+    older = {"VLLM_PROMPT_SEQ_BUCKET_MIN": "8", "VLLM_PROMPT_SEQ_BUCKET_MAX": "64"}
+    ranges = Settings.from_env(older | {"VLLM_PROMPT_QUERY_BUCKET_MAX": "32"}).bucket_ranges
+    assert ranges == {"VLLM_PROMPT_QUERY_BUCKET_MIN": 8, "VLLM_PROMPT_QUERY_BUCKET_MAX": 32}
+    assert not notices(**older)
+
+
 @pytest.mark.parametrize(
     ("name", "text", "advice"),
     [
         ("VLLM_GRAPH_PROMPT_RATIO", "0.3", "has no effect"),
         ("QUANT_CONFIG", "q.json", "use --kv-cache-dtype fp8"),
-        ("VLLM_PROMPT_SEQ_BUCKET_PAD_MAX", "64", "now VLLM_PROMPT_QUERY_BUCKET_PAD_MAX"),
         ("VLLM_DECODE_BS_BUCKET_LIMIT", "4", "use HPU_ATTN_DECODE_GRAPHS"),
         ("VLLM_BATCH_INVARIANT", "1", "has no effect"),
         ("VLLM_COMPUTE_NANS_IN_LOGITS", "1", "has no effect"),

@@ -39,6 +39,11 @@ def uncounted(monkeypatch):
     monkeypatch.setattr(review, "count_graphs", lambda *_: None)
 
 
+def test_a_profile_that_is_assumed_is_named(doctor, uncounted):
+    assert "assumes a Gaudi 3" in " ".join(doctor("VLLM_SKIP_WARMUP=true")["notes"])
+    assert "assumes a Gaudi 3" not in " ".join(doctor("HPU_ATTN_PROFILE=gaudi2")["notes"])
+
+
 def verdicts(report):
     return {flag["name"]: flag["verdict"] for flag in report["recipe"]["flags"]}
 
@@ -50,7 +55,9 @@ def verdicts(report):
         ("VLLM_SKIP_WARMUP=ture", "changed", "'ture' is not understood", False),
         ("VLLM_CONTIGUOUS_PA=1", "changed", "leaves prefix caching on", True),
         ("VLLM_CONTIGOUS_PA=1", "changed", "Did you mean VLLM_CONTIGUOUS_PA?", True),
-        ("VLLM_PROMPT_SEQ_BUCKET_MAX=64", "changed", "VLLM_PROMPT_QUERY_BUCKET_MAX", True),
+        ("VLLM_PROMPT_SEQ_BUCKET_MAX=64", "changed", "a grid in place of our buckets", True),
+        ("PT_HPUGRAPH_DISABLE_TENSOR_CACHE=true", "changed", "turns the tensor cache on", True),
+        ("vllm serve m --max-cudagraph-capture-size 128", "keep", "in lazy mode", True),
         ("VLLM_MERGED_PREFILL=1", "drop", "wherever that is cheaper", True),
         ("VLLM_ALLOW_LONG_MAX_MODEL_LEN=1", "keep", "vLLM's own", True),
         ("VLLM_NO_SUCH_THING=1", "drop", "neither", True),

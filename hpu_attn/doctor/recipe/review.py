@@ -69,6 +69,11 @@ def review_recipe(recipe: Recipe, typed: list[str], asked: bool = True) -> Revie
         try:
             name = readable.get("HPU_ATTN_PROFILE") or os.environ.get("HPU_ATTN_PROFILE", "")
             profile = load_profile(name.strip() or "gaudi3")
+            if not name.strip():
+                review.notes.append(
+                    "The count of graphs assumes a Gaudi 3. For a Gaudi 2, set "
+                    "HPU_ATTN_PROFILE=gaudi2."
+                )
             review.graphs = count_graphs(readable, implied | flags, profile)
         except InputError as error:
             review.problems.append(str(error))

@@ -62,6 +62,9 @@ RULES = {
     "--no-enable-prefix-caching": [
         Rule(".*", "changed", "it is heeded, but the contiguous path no longer needs it", False)
     ],
+    "--max-cudagraph-capture-size": [
+        Rule(".*", "keep", "in lazy mode a longer prompt, with its context, gets no graph", False)
+    ],
     "--weights-load-device": [Rule(".*", "drop", "FP8 weights are converted layer by layer")],
     "--speculative-model": [Rule(".*", "changed", _NGRAM)],
     "--num-speculative-tokens": [Rule(".*", "changed", _NGRAM)],

@@ -10,10 +10,11 @@ from hpu_attn.doctor.facts import shown_value
 from hpu_attn.doctor.recipe.contents import UNKNOWN, Finding, Verdict
 from hpu_attn.errors import InputError
 from hpu_attn.idle_flags import IDLE_FLAGS, REPLACED_FLAGS
-from hpu_attn.settings import BUCKET_AXES, FALSE_WORDS, RANGE_PARTS, Settings
+from hpu_attn.settings import BUCKET_AXES, FALSE_WORDS, OLDER_RANGE_FLAGS, RANGE_PARTS, Settings
 
 BUCKET_FLAGS = (
     *(f"VLLM_{axis}_BUCKET_{part}" for axis in BUCKET_AXES for part in RANGE_PARTS),
+    *OLDER_RANGE_FLAGS,
     *("VLLM_BUCKETING_STRATEGY", "VLLM_EXPONENTIAL_BUCKETING", "VLLM_BUCKETING_FROM_FILE"),
 )
 # vllm-gaudi's container turns these into flags of `vllm serve`.
@@ -35,7 +36,6 @@ _OF_THE_RUNTIME = re.compile(
     r"PT_(HPU|HPUGRAPH|ENABLE|RECIPE|DEVMEM)|(HABANA|HCCL|HCL|HLS)_|(EXPERIMENTAL_WEIGHT_SHARING"
     r"|ENABLE_(CONSOLE|EXPERIMENTAL_FLAGS|SKIP_REMOVAL_OF_GRAPH_INPUT_IDENTITY_NODES))$"
 )
-_SET_BY_THE_PEER = "Habana's runtime reads it. vllm-gaudi turns it on by itself, and we do not"
 _NO_NIXL = "the only KV connector is --kv-pool"
 _OWN_ROUTING = "experts are routed by our own operators"
 _NO_WINDOW = "it is for FusedSDPA's own sliding window, and ours is a mask"
@@ -65,8 +65,11 @@ _VERDICTS: dict[str, tuple[Verdict, str]] = {
     "PT_COMPILE_ONLY_MODE": ("drop", "warm-up sets it by itself, and under it nothing is computed"),
     "PT_HPU_SDPA_QKV_SLICE_MODE_FWD": ("drop", _NO_WINDOW),
     "PT_HPU_SDPA_BC_FACTOR": ("drop", _NO_WINDOW),
-    "RUNTIME_SCALE_PATCHING": ("keep", _SET_BY_THE_PEER),
-    "FUSER_ENABLE_MULTI_THREADED_INVOCATIONS": ("keep", _SET_BY_THE_PEER),
+    "RUNTIME_SCALE_PATCHING": (
+        "keep",
+        "Habana's runtime reads it. vllm-gaudi turns it on by itself, and we do not",
+    ),
+    "FUSER_ENABLE_MULTI_THREADED_INVOCATIONS": ("keep", "under torch.compile it is on by default"),
     "VLLM_NIXL_SIDE_CHANNEL_HOST": ("drop", _NO_NIXL),
     "VLLM_NIXL_SIDE_CHANNEL_PORT": ("drop", _NO_NIXL),
     "VLLM_USE_FUSED_MOE_GROUPED_TOPK": ("drop", _OWN_ROUTING),
@@ -128,6 +131,8 @@ def _fault(name: str, text: str) -> str | None:
 def _for_this_value(name: str, text: str) -> tuple[Verdict, str] | None:
     if name == "PT_HPU_WEIGHT_SHARING" and text not in (*FALSE_WORDS, UNKNOWN):
         return "drop", "it replaces the classes of parameters that vLLM loads through"
+    if name == "PT_HPUGRAPH_DISABLE_TENSOR_CACHE" and text not in ("1", UNKNOWN):
+        return "changed", "any value but 1 turns the tensor cache on, so that fewer graphs fit"
     if name == "VLLM_WORKER_MULTIPROC_METHOD" and text == "fork":
         return "drop", "on a Gaudi a forked worker can hang at exit"
     if name == "VLLM_ENABLE_BUCKETING" and text in FALSE_WORDS:

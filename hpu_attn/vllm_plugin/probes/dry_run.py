@@ -34,6 +34,7 @@ from hpu_attn.vllm_plugin import platform, worker
 from hpu_attn.vllm_plugin.translation import config as translated
 from hpu_attn.vllm_plugin.versions import dry_start
 from hpu_attn.vllm_plugin.versions.cache_specs import narrowest_window
+from hpu_attn.vllm_plugin.versions.wrapping import overrides, replaced
 
 
 class Shares(NamedTuple):
@@ -124,6 +125,7 @@ class DryRun:
         return f"{what} take {needed / 2**30:,.2f} GiB on a card that has {total / 2**30:,.2f} GiB."
 
 
+@overrides(adds=["entered", "shares", "count"])
 class Stage(worker.Worker):
     def __init__(self, config: VllmConfig, number: int, card: Card) -> None:
         # Not rank 0, which would show its progress.
@@ -154,7 +156,7 @@ class Stage(worker.Worker):
 
     def determine_available_memory(self) -> int:
         """A cache of a given size must also leave room for the largest step."""
-        with patch.object(self.cache_config, "kv_cache_memory_bytes", None):
+        with replaced(self.cache_config, "kv_cache_memory_bytes", None):
             derived = super().determine_available_memory()
         return self.cache_config.kv_cache_memory_bytes or derived
 
