@@ -3,8 +3,8 @@ ARG BASE_IMAGE=vault.habana.ai/gaudi-docker/1.24.1/ubuntu24.04/habanalabs/pytorc
 FROM ${BASE_IMAGE}
 
 ARG PIP_NO_CACHE_DIR=1
-# The release that Gaudi software 1.24.1 is validated with.
-ARG VLLM_VERSION=0.26.0
+# docs/serving.md lists the other releases that are accepted.
+ARG VLLM_VERSION=0.30.0
 COPY scripts/install_vllm.sh /opt/hpu_attn/scripts/
 RUN /opt/hpu_attn/scripts/install_vllm.sh python3 "${VLLM_VERSION}"
 

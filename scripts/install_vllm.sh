@@ -3,13 +3,14 @@
 # Usage: scripts/install_vllm.sh PYTHON [VERSION]. docs/serving.md lists the tested versions.
 set -euo pipefail
 python=$(command -v "${1:?Give the python to install into.}")
-version=${2:-0.27.1}
+version=${2:-0.30.0}
 case $version in
-# These set no upper bound themselves, and cannot read how 5.15 describes Gemma 4's layers.
-0.26.* | 0.27.*) transformers="transformers<5.15" ;;
-# vLLM's own range holds: from 5.16.1 to 5.25 for 0.35.
+# These set no upper bound themselves. The families are checked with 5.14, and before 0.30 vLLM
+# cannot read how 5.15 describes Gemma 4's layers.
+0.26.* | 0.27.* | 0.30.*) transformers="transformers<5.15" ;;
+# vLLM's own range holds: from 5.18 to 5.27 for 0.36.
 [0-9]*.[0-9]*.[0-9]*) transformers=transformers ;;
-*) echo "Give a version of vLLM in full, such as 0.35.0, not '$version'." >&2 && exit 2 ;;
+*) echo "Give a version of vLLM in full, such as 0.30.0, not '$version'." >&2 && exit 2 ;;
 esac
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -25,3 +26,21 @@ PATH="$(dirname "$python"):/usr/bin:/bin" VLLM_TARGET_DEVICE=empty VLLM_VERSION_
     "$python" -m pip wheel --quiet --no-build-isolation --no-deps --no-binary vllm \
     --wheel-dir "$work" "vllm==$version"
 install "$work"/vllm-*.whl "$transformers"
+
+# On torch 2.10 and 2.11 `import vllm` patches a class that Habana's fork lacks, and so would fail.
+# That patch serves only vLLM's own compiler.
+"$python" - <<'PYTHON'
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+dynamo = Path(find_spec("torch").origin).parent / "_dynamo/convert_frame.py"
+overrides = Path(find_spec("vllm").origin).parent / "env_override.py"
+source = overrides.read_text()
+if "class GraphCaptureOutput" not in dynamo.read_text() and "import GraphCaptureOutput" in source:
+    block = r"^if .*:\n((?:    .*\n|\n)*    from \S+ import GraphCaptureOutput\n)"
+    source, count = re.subn(block, r"if False:  # This torch lacks the class.\n\1", source, flags=re.M)
+    if count != 1:
+        raise SystemExit(f"{overrides} imports GraphCaptureOutput, which this torch lacks.")
+    overrides.write_text(source)
+PYTHON

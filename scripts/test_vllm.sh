@@ -8,7 +8,7 @@ cd "$(dirname "$0")/.."
 unset PYTHONDONTWRITEBYTECODE # Or each process that a test starts would compile the same modules.
 
 if [[ ! ${1:-} =~ ^[0-9]+\.[0-9]+\.[0-9]+[a-z0-9.]*$ ]]; then
-    echo "Give a version of vLLM first, such as 0.35.0, not '${1:-}'." >&2
+    echo "Give a version of vLLM first, such as 0.36.0, not '${1:-}'." >&2
     exit 2
 fi
 vllm=$1

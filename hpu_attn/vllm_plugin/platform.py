@@ -22,7 +22,7 @@ from hpu_attn.vllm_plugin.translation.support import check_config, check_model
 from hpu_attn.vllm_plugin.versions import check_version, multimodal, patches, pool_arguments
 from hpu_attn.vllm_plugin.versions.models import check_each_model
 from hpu_attn.vllm_plugin.versions.server import arguments
-from hpu_attn.vllm_plugin.versions.wrapping import overrides
+from hpu_attn.vllm_plugin.versions.wrapping import overrides, replace
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -86,8 +86,8 @@ class HpuAttnPlatform(Platform):
         from vllm.config import CompilationMode, CUDAGraphMode
 
         # The runner has its own graphs.
-        vllm_config.compilation_config.mode = CompilationMode.NONE
-        vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+        replace(vllm_config.compilation_config, "mode", CompilationMode.NONE)
+        replace(vllm_config.compilation_config, "cudagraph_mode", CUDAGraphMode.NONE)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:

@@ -32,7 +32,7 @@ def server(model):
     arguments += ["--api-key", FIRST, SECOND, "--hf-token", HUB_TOKEN, "--root-path", "/llm"]
     arguments += ["--chat-template", PLAIN_TEMPLATE, "--enable-log-requests"]
     arguments += ["--allowed-origins", '["http://127.0.0.1"]']
-    if since("0.35"):
+    if since("0.30"):
         arguments.append("--enable-scale-out")
     with serving(*arguments, flags={"VLLM_SERVER_DEV_MODE": "1"}, command=None) as up:
         yield up

@@ -7,6 +7,7 @@ from hpu_attn.errors import InputError
 from tests.engines import GRAPHS_ON_DEMAND, check_prompt_logprobs
 from tests.mixtures import MIXTURES, PROMPTS, check_under_pressure, few_blocks, save_mixture
 
+UNVERIFIED = {"HPU_ATTN_ALLOW_UNVERIFIED_MODEL": "true"}  # Or the family is refused first.
 _BALANCED = {"enable_eplb": True, "enable_expert_parallel": True, "tensor_parallel_size": 2}
 
 
@@ -48,14 +49,16 @@ def test_two_ranks_match_transformers(engine, tmp_path, family, whole_experts):
 )
 def test_a_missing_option_is_refused(engine, tmp_path, changes, arguments, message):
     model = save_mixture(tmp_path, "gpt-oss", **changes)
-    with pytest.raises(ValueError, match=message), engine(model, **arguments):
+    with pytest.raises(ValueError, match=message), engine(model, UNVERIFIED, **arguments):
         pass
 
 
 def test_a_routing_of_the_models_own_is_refused(engine, tiny_model):
     with (
         pytest.raises(InputError, match=r"^PhiMoEForCausalLM .*routing by phimoe_routing_function"),
-        engine(tiny_model("phimoe"), hf_overrides={"architectures": ["PhiMoEForCausalLM"]}),
+        engine(
+            tiny_model("phimoe"), UNVERIFIED, hf_overrides={"architectures": ["PhiMoEForCausalLM"]}
+        ),
     ):
         pass
 

@@ -33,6 +33,18 @@ def test_text_matches_transformers(engine, tmp_path, family):
     check_text(engine, save_multimodal_model(tmp_path, family))
 
 
+def test_limits_of_0_on_all_that_a_model_takes_choose_its_text_model(engine, tmp_path):
+    model = save_multimodal_model(tmp_path, "Qwen3-VL")
+    for limits in ({"image": 0}, {"image": 1, "video": 0}):
+        with (
+            pytest.raises(InputError, match="--language-model-only"),
+            engine(model, limit_mm_per_prompt=limits),
+        ):
+            pass
+    with engine(model, limit_mm_per_prompt={"image": 0, "video": {"count": 0}}) as running:
+        check_greedy(running, model, PROMPTS[:2])
+
+
 def test_two_ranks_fuse_their_all_reduces_as_for_a_text_model(engine, tmp_path):
     model = save_multimodal_model(tmp_path, "Qwen3-VL")
     _, reports = check_text(engine, model, tensor_parallel_size=2)
@@ -75,10 +87,12 @@ def test_an_image_is_a_mistake_of_the_client_and_the_engine_goes_on(engine, tmp_
     from vllm.inputs import mm_input
 
     if since("0.35"):
-        from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
         from vllm.renderers.chat_utils.chat_message import parse_chat_messages
     else:
         from vllm.entrypoints.chat_utils import parse_chat_messages
+    if since("0.30"):
+        from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+    else:
         from vllm.entrypoints.serve.utils.error_response import create_error_response
 
     model, image = save_multimodal_model(tmp_path, "Gemma 3"), Image.new("RGB", (28, 28))

@@ -106,6 +106,39 @@ def test_a_load_that_is_given_up_frees_its_blocks_and_writes_no_more(
         assert running.llm.reset_prefix_cache()  # No block is still held.
 
 
+def test_answers_that_wait_for_a_save_keep_their_logprobs(engine, tiny_model, tmp_path):
+    from vllm import SamplingParams
+
+    requests = {"first": (NEW[:20], 1), "second": (SHORT, 3), "third": (POOLED[:20], None)}
+
+    def add(id):
+        prompt, logprobs = requests[id]
+        params = SamplingParams(temperature=0, max_tokens=1, logprobs=logprobs)
+        core.add_request(id, {"prompt_token_ids": prompt}, params)
+
+    def finish():
+        results = {}
+        while core.has_unfinished_requests():
+            results |= {result.request_id: result.outputs[0] for result in core.step()}
+        return {
+            id: [{token: x.logprob for token, x in row.items()} for row in output.logprobs or ()]
+            for id, output in results.items()
+        }
+
+    arguments = pool(f"file://{tmp_path}?timeout=100", "kv_producer")
+    with engine(tiny_model(), async_scheduling=False, **arguments) as running:
+        core = running.llm.llm_engine
+        with held_back("put"):
+            for id in requests:
+                add(id)
+                assert core.step() == []
+        together = finish()
+        for id in requests:
+            add(id)
+            assert together[id] == [pytest.approx(row, abs=1e-4) for row in finish()[id]]
+    assert [len(row) for id in requests for row in together[id]] == [1, 3]
+
+
 def test_a_prefix_that_is_being_saved_is_not_saved_again(engine, tiny_model, tmp_path):
     model, prompts = tiny_model(), random_prompts([1, 2, 3], shared=40)
     with engine(model, max_num_seqs=1, **pool(tmp_path)) as running:

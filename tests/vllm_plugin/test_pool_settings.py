@@ -152,6 +152,15 @@ def test_scales_that_start_up_chose_count(configure):
     assert_apart(*(spaces_of(config, kv_scales=chosen) for chosen in scales))
 
 
+def test_a_card_shares_no_key_with_the_cpu_or_the_first_releases(configure):
+    from hpu_attn.vllm_plugin.platform import DEVICE
+
+    config = configure()
+    on_cpu = spaces_of(config)
+    with patch.object(type(DEVICE.ops), "hpu", object()):
+        assert_apart(on_cpu, spaces_of(config))
+
+
 def test_a_cards_level_of_precision_counts(configure, tiny_model):
     llama = configure(dtype="bfloat16")
     qwen = configure(tiny_model("qwen2"), dtype="bfloat16")
@@ -171,9 +180,9 @@ def test_a_library_that_may_compute_otherwise_counts(configure, monkeypatch):
 
     config = configure()
     usual = spaces_of(config)
-    for tested in ("0.26.0", "0.27.1+empty", "0.35.0"):
+    for tested in ("0.26.0", "0.27.1+empty", "0.30.0", "0.35.0", "0.36.0"):
         assert spaces_with(config, vllm=tested, transformers="5.99.0") == usual
-    assert_apart(usual, spaces_with(config, vllm="0.27.2"), spaces_with(config, vllm="0.36.0"))
+    assert_apart(usual, spaces_with(config, vllm="0.27.2"), spaces_with(config, vllm="0.37.0"))
     config = configure(model_impl="transformers")
     assert_apart(*(spaces_with(config, transformers=x) for x in ("5.14.1", "5.16.1")))
     monkeypatch.setenv("HPU_ATTN_ALLOW_UNVERIFIED_MODEL", "true")

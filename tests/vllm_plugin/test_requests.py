@@ -78,11 +78,12 @@ def finish(running):
 def test_a_fault_ends_its_request_alone_and_says_why(
     running, model, prompt, options, output, cause
 ):
-    other, failing = add(running, [7, 8, 9], ignore_eos=True), add(running, prompt, **options)
+    other = add(running, [7, 8, 9], ignore_eos=True, logprobs=2)
+    failing = add(running, prompt, **options)
     results = finish(running)
     failed = results[failing][0]
     assert failed.text[: len(output)] == output
-    if since("0.35") and options.get("ignore_eos"):  # vLLM goes on without the grammar.
+    if since("0.30") and options.get("ignore_eos"):  # vLLM goes on without the grammar.
         assert failed.finish_reason == "length"
     else:
         assert failed.finish_reason == "error"

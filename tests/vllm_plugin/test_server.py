@@ -325,7 +325,7 @@ def test_constraints_that_leave_no_token_end_the_request_with_the_cause(server, 
         complete(extra_body=choice | {"min_tokens": 6}, n=2, temperature=1)
     with pytest.raises(openai.APIError, match="No token is left"):
         list(complete(extra_body=choice | {"allowed_token_ids": [5]}, stream=True))
-    if since("0.35"):  # vLLM goes on without the grammar.
+    if since("0.30"):  # vLLM goes on without the grammar.
         assert complete(extra_body=choice | {"ignore_eos": True}).usage.completion_tokens == 8
     else:
         with pytest.raises(openai.BadRequestError, match="Leave out ignore_eos"):

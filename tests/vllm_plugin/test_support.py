@@ -36,14 +36,22 @@ def test_any_patch_version_of_a_tested_release_is_accepted(monkeypatch, patched)
     assert versions.check_version() is None
 
 
-_NEWER_OPTIONS = {
+_OPTIONS_OF_0_30 = {
     "--watermark-config": {"watermark_config": {"key": 5}},
     "--enable-trace-replay": {"enable_trace_replay": True},
     "--return-sampling-mask": {"return_sampling_mask": True, "logprobs_mode": "processed_logprobs"},
 }
-_NEWEST_OPTIONS = {
+_OPTIONS_OF_0_35 = {
     "--masked-token-ids": {"masked_token_ids": [5]},
     "--async-scheduling-depth": {"async_scheduling_depth": 3},
+}
+_NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
+_OPTIONS_OF_0_36 = {
+    "--model-share-config": {"model_share_config": {"token": "shared-s3cret-of-the-engines"}},
+    "--release-weight-page-cache": {"release_weight_page_cache": True},
+    "prefill_skip_draft": {
+        "speculative_config": _NGRAM | {"prefill_skip_draft_verification": True}
+    },
 }
 
 
@@ -52,7 +60,11 @@ def test_the_options_of_this_release_alone_are_refused_by_name(tiny_model):
 
     options = {"--calculate-kv-scales": {"calculate_kv_scales": True}}
     if versions.since("0.30"):
-        options = _NEWER_OPTIONS | (_NEWEST_OPTIONS if versions.since("0.35") else {})
+        options = _OPTIONS_OF_0_30
+    if versions.since("0.35"):
+        options = options | _OPTIONS_OF_0_35
+    if versions.since("0.36"):
+        options = options | _OPTIONS_OF_0_36
     for flag, arguments in options.items():
         with pytest.raises(ValueError, match=f"hpu_attn does not support .*{flag}"):
             EngineArgs(tiny_model(), skip_tokenizer_init=True, **arguments).create_engine_config()

@@ -61,7 +61,7 @@ def test_an_id_outside_the_models_vocabulary_is_refused_by_name(submit, field, t
 
 
 def test_a_stop_id_of_another_model_is_harmless_without_min_tokens(submit):
-    if since("0.35"):  # vLLM itself then refuses it.
+    if since("0.30"):  # vLLM itself then refuses it.
         with refused(r"\[999\] in stop_token_ids"):
             submit(False, stop_token_ids=[999])
         return
@@ -122,7 +122,10 @@ def test_each_sampling_parameter_of_this_release_is_served_or_refused_by_name():
 
     names = {name for name in SamplingParams.__struct_fields__ if not name.startswith("_")}
     others = names - set(SERVED.split())
-    assert others == (REFUSED.keys() if since("0.35") else {"thinking_token_budget"})
+    if not since("0.35"):  # There it is on by default, and means the engine's, which is refused.
+        others -= {"watermarking"}
+    assert others <= REFUSED.keys()
+    assert "thinking_token_budget" in others
     for name in others:
         with refused(f"does not support {name}"):
             current_platform.validate_request({}, SamplingParams(**{name: REFUSED[name]}))

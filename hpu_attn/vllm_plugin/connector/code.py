@@ -12,7 +12,7 @@ from vllm.config import VllmConfig
 
 from hpu_attn.vllm_plugin.versions import TESTED_VERSIONS
 
-_USUAL_TRANSFORMERS = "5.14"  # that of the default install
+_USUAL_TRANSFORMERS = "5.14"  # that which scripts/install_vllm.sh gives the default vLLM
 _LIBRARIES = ("vllm", "transformers")
 
 

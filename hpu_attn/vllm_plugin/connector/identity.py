@@ -124,6 +124,8 @@ def _departures(
         "corrections": corrections_of(config.model_config),
         "versions": library_versions(config, is_verified=not options.settings.unverified_model),
         "code": sorted({digest for rank in ranks for digest in rank.foreign_code}),
+        # The first releases had a softmax and rotary tables in forms that a card gets wrong.
+        "device": "gaudi" if DEVICE.ops.hpu is not None else None,
         "precision": _unusual_precision(config, ranks[0].precision),
         "kv_scales": {name: pair for rank in ranks for name, pair in rank.kv_scales.items()},
         "other_hosts": [other.weights for other in checkpoints if other.weights != first.weights],

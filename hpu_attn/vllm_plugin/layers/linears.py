@@ -8,6 +8,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from hpu_attn.device.base import Device
 from hpu_attn.device.operators import Linear
 from hpu_attn.vllm_plugin.layers.fp8_linears import Fp8Linears
+from hpu_attn.vllm_plugin.versions.wrapping import replace
 
 
 class _Packed(NamedTuple):
@@ -30,5 +31,5 @@ def pack_linears(model: Any, device: Device) -> None:
     """The LM head stays as it is: it often shares its weight with the embedding."""
     for layer in model.modules():
         if isinstance(layer, LinearBase) and (linear := device.ops.packed_linear(layer.weight)):
-            layer.quant_method = _Packed(linear)
+            replace(layer, "quant_method", _Packed(linear))
             layer.weight.data = layer.weight.new_empty(0)

@@ -5,13 +5,14 @@ of a joined weight. So each parameter is filled with a mark first, which loading
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 from hpu_attn.cache.layout import FP8
@@ -21,6 +22,7 @@ from hpu_attn.vllm_plugin.layers.fp8_checkpoint import reading_fp8_layouts
 from hpu_attn.vllm_plugin.layers.tied_head import check_tied_head
 from hpu_attn.vllm_plugin.versions.conversion import load_unfinished_layers
 from hpu_attn.vllm_plugin.versions.mends import mend_modules
+from hpu_attn.vllm_plugin.versions.wrapping import replace, wrap
 
 # The FP8 layers check their own scales, and those of the KV cache are optional.
 _SCALES = re.compile(r"((weight|input)_scale(_inv)?|\.(q|k|v|prob)_(scale|zero_point))$")
@@ -29,9 +31,10 @@ _MOST_NAMES = 12
 
 def load_whole_model(config: VllmConfig) -> nn.Module:
     loader = get_model_loader(config.load_config)
-    load_weights = loader.load_weights
 
-    def load_and_check(model: nn.Module, model_config: Any) -> None:
+    def load_and_check(
+        load_weights: Callable[..., None], model: nn.Module, model_config: Any
+    ) -> None:
         mend_modules(model, model_config)
         check_tied_head(model, model_config.dtype)
         for _, parameter in _needed_parameters(model):
@@ -42,8 +45,9 @@ def load_whole_model(config: VllmConfig) -> nn.Module:
         _refuse_unless_loaded(model)
 
     if not isinstance(loader, DummyModelLoader):
-        loader.load_weights = load_and_check
-        loader.enable_weights_track = False
+        wrap(loader, "load_weights", load_and_check)
+    if isinstance(loader, DefaultModelLoader):
+        replace(loader, "enable_weights_track", False)
     return loader.load_model(vllm_config=config, model_config=config.model_config)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hpu_attn.cache.layout import FP8
 from hpu_attn.errors import InputError
+from hpu_attn.vllm_plugin.versions.wrapping import replace
 
 _Weights = Iterable[tuple[str, Tensor]]
 _EMBEDDINGS = ("embed_tokens.weight", "word_embeddings.weight", "wte.weight", "embed_in.weight")
@@ -21,7 +22,7 @@ def check_tied_head(model: Any, dtype: torch.dtype) -> None:
     """Have the model compare the two as its weights are loaded."""
     if getattr(getattr(model, "config", None), "tie_word_embeddings", False):
         load_weights = model.load_weights
-        model.load_weights = lambda weights: load_weights(_compared(weights, dtype))
+        replace(model, "load_weights", lambda weights: load_weights(_compared(weights, dtype)))
 
 
 def _compared(weights: _Weights, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from hpu_attn.errors import InputError
+from hpu_attn.vllm_plugin.versions.wrapping import replace
 
 
 def complete_lm_head(model: Any) -> None:
@@ -12,7 +13,7 @@ def complete_lm_head(model: Any) -> None:
     if (scaling := getattr(config, "logits_scaling", 1)) != 1:  # Some multiply, and some divide.
         raise InputError(f"vLLM would ignore its logits_scaling={scaling}. Use --model-impl vllm.")
     if processor := getattr(model, "logits_processor", None):  # Only the last stage has one.
-        processor.soft_cap = getattr(config, "final_logit_softcapping", None)
+        replace(processor, "soft_cap", getattr(config, "final_logit_softcapping", None))
 
 
 def fix_rope(model: Any) -> None:

@@ -20,6 +20,7 @@ from hpu_attn.vllm_plugin.layers.trial import TRIAL_TOKENS
 from hpu_attn.vllm_plugin.lora.files import Factors, read_adapter
 from hpu_attn.vllm_plugin.lora.registry import Outcome
 from hpu_attn.vllm_plugin.versions.models import names_in
+from hpu_attn.vllm_plugin.versions.wrapping import replace
 
 # Not their subclasses, which may divide their weights among the ranks in another way.
 _LINEARS = (
@@ -143,7 +144,7 @@ class AdaptedModel:
         sizes = columns.stop - columns.start, layer.output_partition_sizes
         stored = LowRank.zeros(self.adapters.slots, self._rank, *sizes, self._dtype, device)
         self.adapters.on_device.append(stored)
-        layer.quant_method = _Adapted(layer.quant_method, stored, self.adapters)
+        replace(layer, "quant_method", _Adapted(layer.quant_method, stored, self.adapters))
 
 
 @contextmanager

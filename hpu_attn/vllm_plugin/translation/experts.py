@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from hpu_attn.ops.experts import ALPHA, LIMIT
+from hpu_attn.ops.biased_experts import ALPHA, LIMIT
 from hpu_attn.vllm_plugin.versions.options import guesses_experts
 
 if TYPE_CHECKING:

@@ -16,6 +16,7 @@ from typing import Any
 from hpu_attn.errors import InputError
 from hpu_attn.pool.address import parse_address
 from hpu_attn.pool.connection import connect
+from hpu_attn.vllm_plugin.versions.wrapping import replace
 
 CONNECTOR, _MODULE = "PoolConnector", "hpu_attn.vllm_plugin.connector"
 _OPTIONS = ("url", "weights")
@@ -56,7 +57,7 @@ def completed(transfer: Any) -> Any:
     transfer.kv_connector_extra_config = options | {"url": _checked(options["url"])}
     transfer.kv_connector_module_path = _MODULE
     # vLLM's default fails the request, and any entry may be evicted just before its load.
-    transfer.kv_load_failure_policy = "recompute"
+    replace(transfer, "kv_load_failure_policy", "recompute")
     return transfer
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hpu_attn.vllm_plugin.versions.corrections import note_correction
+from hpu_attn.vllm_plugin.versions.wrapping import replace, require
 
 _Weights = Iterable[tuple[str, Tensor]]
 _LATENT_NORMS = ("q_a_layernorm", "kv_a_layernorm")
@@ -29,14 +30,22 @@ def mend_modules(module: nn.Module, model: Any) -> None:
     if model.using_transformers_backend():
         return
     if text.model_type == "laguna":
-        module.load_weights = _with_router_biases(module, module.load_weights)  # type: ignore
-    for name, inner in module.named_modules():
-        if type(inner).__name__ == "XIELU":  # vLLM keeps Apertus's activation in bfloat16.
-            inner.to(model.dtype)
-        elif _has_latents(text) and name.endswith(_LATENT_NORMS):
-            inner.variance_epsilon = _LATENT_EPSILON
-        elif _rotates_halves(text) and name.endswith("rotary_emb"):
-            inner.is_neox_style = True
+        replace(module, "load_weights", _with_router_biases(module, module.load_weights))  # type: ignore
+    if text.model_type == "apertus" and text.hidden_act == "xielu":
+        for activation in _modules_named(module, "act_fn"):  # vLLM keeps it in bfloat16.
+            activation.to(model.dtype)
+    if _has_latents(text) and text.qk_rope_head_dim:  # With 0, vLLM builds plain attention.
+        for norm in _modules_named(module, *_LATENT_NORMS):
+            replace(norm, "variance_epsilon", _LATENT_EPSILON)
+    if _rotates_halves(text):
+        for rotary in _modules_named(module, "rotary_emb"):
+            replace(rotary, "is_neox_style", True)
+
+
+def _modules_named(module: nn.Module, *names: str) -> list[nn.Module]:
+    found = [inner for path, inner in module.named_modules() if path.endswith(names)]
+    require(found, f"{type(module).__name__} has no module named {' or '.join(names)}")
+    return found
 
 
 def _has_latents(text: Any) -> bool:

@@ -40,7 +40,7 @@ def check_each_model(check: Callable[[Any], None]) -> None:
                 f"its sizes layer by layer, which vLLM {version('vllm')} cannot read. Install "
                 "'transformers<5.15', and use a config.json without per_layer_config."
             ) from error
-        multimodal.choose_text_model(model, arguments.language_model_only)
+        multimodal.choose_text_model(model, arguments)
         restate_config(model)
         note_mends(model)
         check(model)
@@ -81,7 +81,7 @@ def convert_to_fp8_by(kind: Any) -> None:
         if model_config.quantization != "fp8" or model_config.model_arch_config.quantization_config:
             return read(model_config, load_config)
         config = kind()
-        config.is_checkpoint_fp8_serialized = False
+        replace(config, "is_checkpoint_fp8_serialized", False)
         return config
 
     wrap(weight_utils, "get_quant_config", read_or_convert)
@@ -144,6 +144,11 @@ def _inspect_models_in_this_process() -> None:
             found = model.inspect_model_cls()
         except ImportError as error:
             raise _ClassError(_why_not_imported(model_arch, error)) from error
+        if found.supports_multimodal and found.is_hybrid:  # Its text model is refused too.
+            raise _ClassError(
+                "hpu_attn does not support state-space or hybrid models, so it cannot serve "
+                f"{model_arch}. See docs/models.md for what is served."
+            )
         if found.supports_multimodal:  # vLLM would go on to load its image processor.
             raise _ClassError(multimodal.why_refused(model_arch))
         return found

@@ -30,7 +30,7 @@ def register_text_models() -> None:
     replace(BaseRenderer, "_process_multimodal", refuse_media)
 
 
-def choose_text_model(model: Any, language_model_only: bool) -> None:
+def choose_text_model(model: Any, arguments: Any) -> None:
     """If the ModelConfig is multimodal, have every process build its text model, or refuse it."""
     name = model.architectures[0]
     if name not in TEXT_ARCHITECTURES:
@@ -40,12 +40,23 @@ def choose_text_model(model: Any, language_model_only: bool) -> None:
             f"hpu_attn does not support a {name} whose text model has experts or MLA, such as "
             "Mistral Large 3. See docs/models.md for what is served."
         )
-    if not language_model_only:
+    if not (arguments.language_model_only or _allows_no_media(model, arguments)):
         raise InputError(
             f"hpu_attn does not support multimodal inputs, which {name} takes. Serve a checkpoint "
             "like this with --language-model-only, which loads its text model alone."
         )
     model.model_class_overrides = {name: _TEXT_MODEL} | model.model_class_overrides
+
+
+def _allows_no_media(model: Any, arguments: Any) -> bool:
+    """Whether --limit-mm-per-prompt is 0 for all that the model takes, which vLLM reads so too."""
+    modalities = ["image"]
+    if getattr(model.hf_config, "video_token_id", None) is not None:
+        modalities.append("video")
+    if getattr(model.hf_config, "audio_config", None):
+        modalities.append("audio")
+    limits = [arguments.limit_mm_per_prompt.get(modality) for modality in modalities]
+    return all((limit.get("count") if isinstance(limit, dict) else limit) == 0 for limit in limits)
 
 
 def why_refused(architecture: str) -> str:

@@ -35,6 +35,11 @@ def missing_features(config: Any) -> Iterator[tuple[str, object]]:
     yield "--async-scheduling-depth above 2", config.scheduler_config.async_scheduling_depth > 2
     yield "LoRA on the embedding or the LM head", lora and lora.enable_embedding_modules
     yield "a custom method of speculation (use ngram)", drafts and drafts.custom_method
+    if not since("0.36"):
+        return
+    yield "weights from other engines (--model-share-config)", config.model_share_config
+    yield "--release-weight-page-cache", config.load_config.release_weight_page_cache
+    yield "prefill_skip_draft_verification", drafts and drafts.prefill_skip_draft_verification
 
 
 def missing_parameters(params: Any) -> Iterator[tuple[str, object]]:

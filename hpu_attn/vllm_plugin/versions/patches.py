@@ -58,5 +58,8 @@ def make_parameters_plain(model: torch.nn.Module) -> None:
 
 
 def bypass_lookup_by_name(attention: Any) -> None:
-    """vLLM's Attention finds its layer by name, and such a graph could serve no other layer."""
+    """vLLM's Attention finds its layer by name, and such a graph could serve no other layer.
+
+    It also writes an `empty`, which a lazy graph would keep.
+    """
     replace(attention, "forward", attention.impl.forward_unnamed)

@@ -10,6 +10,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import RequestStatus
 
 from hpu_attn.vllm_plugin.versions import since
+from hpu_attn.vllm_plugin.versions.outputs import append_outputs
 from hpu_attn.vllm_plugin.versions.wrapping import overrides, replace
 
 _Outputs = dict[int, EngineCoreOutputs]  # by client
@@ -74,7 +75,7 @@ class PoolScheduler(Scheduler):
         """
         for client, held in self._held_outputs.items():
             if newer := outputs.get(client):
-                held.outputs += newer.outputs
+                append_outputs(held, newer)
                 if held.scheduler_stats and (stats := newer.scheduler_stats):
                     held.scheduler_stats.kv_connector_stats = stats.kv_connector_stats
         outputs, self._held_outputs = outputs | self._held_outputs, {}

@@ -1,4 +1,4 @@
-"""The part of our scheduler that keeps the waiting queues of vLLM 0.35 moving."""
+"""The part of our scheduler that keeps the waiting queues moving, from vLLM 0.35."""
 
 from collections.abc import Iterable
 from itertools import chain
@@ -9,7 +9,7 @@ from vllm.v1.request import Request, StreamingUpdate
 
 from hpu_attn.vllm_plugin.versions.adapter_limit import AdapterScheduler
 from hpu_attn.vllm_plugin.versions.cache_specs import narrowest_window
-from hpu_attn.vllm_plugin.versions.wrapping import overrides
+from hpu_attn.vllm_plugin.versions.wrapping import overrides, replace
 
 
 @overrides()
@@ -21,7 +21,7 @@ class QueueScheduler(AdapterScheduler):
         """
         super().__init__(*args, **kwargs)
         tally = self.queued_workload_tally
-        self.kv_holding_waiting = create_request_queue(SchedulingPolicy.FCFS, tally)
+        replace(self, "kv_holding_waiting", create_request_queue(SchedulingPolicy.FCFS, tally))
 
     def _waiting_requests(self) -> Iterable[Request]:
         return chain(self.waiting, self.kv_holding_waiting, self.async_kv_waiting)
