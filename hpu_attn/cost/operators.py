@@ -19,7 +19,8 @@ _GROUPS = [
     (_ALL, "empty new_empty full new_zeros zeros_like index_select index_put masked_fill"),
     (_FLOAT | _FP8 | _INT, "amax amin ge gt le lt ne maximum mul sum index_copy"),
     (_FLOAT | _INT, "add sub div pow arange cumsum scalar_tensor ones_like"),
-    (_FLOAT | _INT | _BOOL, "any where"),
+    (_FLOAT | _INT | _BOOL, "any"),
+    (_FLOAT | _BOOL, "where"),  # Compiled, it is reported to be wrong on integers.
     (_FLOAT, "abs addmm bmm mm exp gelu mean native_layer_norm neg reciprocal rsqrt tanh"),
     (_FLOAT, "scatter_add scatter_reduce index_reduce rms_norm rotary_pos_embedding"),
     (_WIDE | _INT, "floor_divide remainder new_full nan_to_num"),

@@ -8,5 +8,5 @@ def select(condition: Tensor, if_true: Tensor, if_false: Tensor | int) -> Tensor
 
     One of the two terms is always zero, so no value can overflow.
     """
-    chosen = condition.to(if_true.dtype)
-    return if_true * chosen + if_false * (1 - chosen)
+    dtype = if_true.dtype
+    return if_true * condition.to(dtype) + if_false * (~condition).to(dtype)
