@@ -28,6 +28,7 @@ from hpu_attn.vllm_plugin.layers.kv_scales import calibrate_kv_scales, use_kv_sc
 from hpu_attn.vllm_plugin.layers.latent import LatentAttention, absorb_latents
 from hpu_attn.vllm_plugin.layers.linears import pack_linears
 from hpu_attn.vllm_plugin.layers.loading import load_whole_model
+from hpu_attn.vllm_plugin.layers.rotary_tables import building_tables_on_host, tabulate_rotations
 from hpu_attn.vllm_plugin.layers.trial import (
     TRIAL_TOKENS,
     attention_without_caches,
@@ -50,7 +51,9 @@ class VllmModel:
         replace_attention_kinds(LatentAttention)
         compile_regions = device.graphs.compile_regions if options.graphs else None
         with refusing_by_name(config.model_config.architectures[0]):
-            self.module: Any = _load(config)
+            with building_tables_on_host(self._where):
+                self.module: Any = _load(config)
+            tabulate_rotations(self.module, config.model_config, self._where)
             check_position_tables(self.module, config.model_config.max_model_len)
             attentions = _checked_attentions(config)
             patches.make_parameters_plain(self.module)
