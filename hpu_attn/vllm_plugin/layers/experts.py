@@ -17,6 +17,7 @@ from hpu_attn.device.registry import device_for
 from hpu_attn.errors import InputError
 from hpu_attn.ops.experts import mix, unquantized_products
 from hpu_attn.ops.routing import Routing
+from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 # These routers differ only in which options they have.
 _TOP_K_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
@@ -30,6 +31,7 @@ def register_experts() -> None:
     CustomOp.register_oot(UnquantizedExperts, name=UnquantizedFusedMoEMethod.__name__)
 
 
+@overrides()
 class Mixture(MoERunner):
     """vLLM's own finds its layer by name, and such a graph could serve no other layer.
 
@@ -45,9 +47,16 @@ class Mixture(MoERunner):
         self._sums_ranks = config.tp_size * config.ep_size > 1 and not config.skip_final_all_reduce
 
     def forward(
-        self, hidden_states: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
+        self,
+        hidden_states: Tensor,
+        router_logits: Tensor,
+        input_ids: Tensor | None = None,
+        *others: Any,
+        **named: Any,
     ) -> Tensor:
         """Every rank has all the tokens, and some of the experts or a part of each."""
+        if any(given is not None for given in (*others, *named.values())):
+            raise InputError("hpu_attn does not support shared experts with an input of their own.")
         x, experts = hidden_states, self.routed_experts
         ids, weights = self._routing.choose(router_logits if self.gate is None else self.gate(x)[0])
         result = mix(experts.products, x, ids, weights, experts.apply_router_weight_on_input)
@@ -57,6 +66,7 @@ class Mixture(MoERunner):
         return tensor_model_parallel_all_reduce(result) if self._sums_ranks else result
 
 
+@overrides()
 class UnquantizedExperts(UnquantizedFusedMoEMethod):
     is_monolithic = True
 

@@ -6,10 +6,12 @@ from torch import Tensor
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
 from hpu_attn.device.hpu_layers import rms_norm
+from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 Normed = Tensor | tuple[Tensor, Tensor]  # With a residual, the new residual follows the result.
 
 
+@overrides()
 class FusedRMSNorm(RMSNorm):
     def forward_oot(self, x: Tensor, residual: Tensor | None = None) -> Normed:
         # The operator always takes a weight, and its mean is over every channel.
@@ -18,6 +20,7 @@ class FusedRMSNorm(RMSNorm):
         return _add_and_norm(x, residual, self.weight, self.variance_epsilon)
 
 
+@overrides()
 class FusedGemmaRMSNorm(GemmaRMSNorm):
     def forward_oot(self, x: Tensor, residual: Tensor | None = None) -> Normed:
         # In bfloat16, adding one would round away most of a small weight.

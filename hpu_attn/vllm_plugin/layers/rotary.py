@@ -10,11 +10,13 @@ from vllm.model_executor.layers.rotary_embedding.deepseek_scaling_rope import (
 )
 
 from hpu_attn.device.hpu_layers import rotary_factors, rotate
+from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 # A subclass that keeps all of these differs only in its table of cosines and sines.
 _FORWARD_METHODS = ("forward", "forward_native", "forward_static", "forward_oot")
 
 
+@overrides()
 class FusedRotaryEmbedding(RotaryEmbedding):
     def forward_oot(
         self, positions: Tensor, query: Tensor, key: Tensor | None = None
@@ -29,6 +31,7 @@ class FusedRotaryEmbedding(RotaryEmbedding):
         return rotated(query), None if key is None else rotated(key)
 
 
+@overrides()
 class FusedDeepseekRotaryEmbedding(DeepseekScalingRotaryEmbedding):
     """Its own forward pass is the plain one, written with an indexing that a card runs eagerly."""
 
