@@ -11,7 +11,14 @@ from hpu_attn.device import habana
 from hpu_attn.settings import Settings
 
 _PACKAGES = ("hpu-attn", "torch", "vllm", "habana-torch-plugin", "vllm-gaudi", "vllm-hpu-extension")
-_RUNTIME_PREFIXES = ("PT_HPU_", "PT_ENABLE_", "PT_RECIPE_", "HABANA_VISIBLE_", "HLS_MODULE_ID")
+_RUNTIME_PREFIXES = (
+    "PT_HPU_",
+    "PT_ENABLE_",
+    "PT_RECIPE_",
+    "FUSER_",
+    "HABANA_VISIBLE_",
+    "HLS_MODULE_ID",
+)
 _OF_A_SECRET = re.compile(r"_(TOKEN|KEY|SECRET|PASSWORD|CREDENTIALS?)(_|$)")
 
 

@@ -1,10 +1,11 @@
 """Puts the report together. A step that fails is recorded, and what can still run does."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hpu_attn.device import habana
 from hpu_attn.doctor import facts
@@ -13,6 +14,11 @@ from hpu_attn.doctor.recipe.review import review_recipe
 from hpu_attn.doctor.shared_memory import check_shared_memory
 from hpu_attn.errors import InputError
 from hpu_attn.settings import Settings, drop_in_notices
+
+if TYPE_CHECKING:
+    from hpu_attn.device.base import Device
+
+_RELEASE_SECONDS = 30
 
 
 @dataclass
@@ -103,7 +109,9 @@ def _examine_device(report: Report, settings: Settings, name: str, by_argument: 
         report.record("shared memory", enough, detail)
     else:  # One rank needs none.
         report.notes.append(detail)
-    device.runtime.select(0)
+    # The ranks of this check need the cards, so it runs before this process takes one.
+    were_in_use = device.ops.hpu is not None and _examine_collectives(report, graphs)
+    _take_card(device, _RELEASE_SECONDS if were_in_use else 0)
     report.device = {
         "type": name,
         "graph_backend": device.graphs.name,
@@ -114,6 +122,31 @@ def _examine_device(report: Report, settings: Settings, name: str, by_argument: 
     for title, check in self_checks(device, profile, kernel, settings.precision(), graphs):
         with report.recording_failure(title):
             report.record(title, True, check())
+
+
+def _examine_collectives(report: Report, graphs: bool) -> bool:
+    """Whether the check ran and passed."""
+    from hpu_attn.doctor.collective import NotTried, check_collectives
+
+    with report.recording_failure("collectives"):
+        try:
+            report.record("collectives", True, check_collectives(graphs))
+            return True
+        except NotTried as reason:
+            report.notes.append(f"Collectives were not checked: {reason}.")
+    return False
+
+
+def _take_card(device: "Device", patience: float) -> None:
+    """A card that another process has just left may not be free at once."""
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            return device.runtime.select(0)
+        except InputError:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(1)
 
 
 def _drop_in_status() -> dict[str, Any]:

@@ -6,7 +6,17 @@ from tests.doubles.processes import run_python
 
 # The device's cases read our log, which vLLM takes over once a later file imports it.
 _MODELS = ["expert", "fp8", "kind", "lora"]
-IN_BOTH_MODES = ["device", "engine", "precision", "bench", "layer", *_MODELS, "parallel"]
+IN_BOTH_MODES = [
+    "device",
+    "doctor",
+    "engine",
+    "precision",
+    "bench",
+    "layer",
+    "rotary",
+    *_MODELS,
+    "parallel",
+]
 
 
 @pytest.mark.parametrize(

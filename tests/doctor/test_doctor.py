@@ -1,5 +1,6 @@
 import json
 import shutil
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
@@ -37,7 +38,8 @@ def test_a_sound_installation_passes_without_importing_vllm(tmp_path):
     lines = [line.split() for line in result.stdout.splitlines()]
     assert ["HPU_ATTN_KERNEL", "fused", "device"] in lines
     assert any(line[:4] == ["contiguous,", "graph", "replay", "ok"] for line in lines)
-    assert any(line[0] == "vllm" and line[1].startswith("0.2") for line in lines if line)
+    assert any(line[:2] == ["sampler", "ok"] for line in lines)
+    assert ["vllm", version("vllm")] in lines
 
 
 def test_each_setting_says_where_it_came_from(doctor, monkeypatch):

@@ -1,6 +1,7 @@
 """The benchmarks' rivals run from the Gaudi's graphs, and pass their own checks there."""
 
 import pytest
+from habana_frameworks import machine
 
 from hpu_attn.bench import calibration, decode, prefill
 from hpu_attn.bench.harness import Harness
@@ -37,7 +38,8 @@ def test_a_report_measures_the_cards_generation(tmp_path, monkeypatch):
     monkeypatch.setattr(calibration, "crossover", lambda *_: 1.2)
     monkeypatch.setattr(decode, "sweep_cases", lambda *_: [Case(batch=1, context=128)])
     monkeypatch.setattr(prefill, "MODELS", ["smollm2-135m"])
-    monkeypatch.setattr(self_check, "_STEPS", ["gather"])
+    monkeypatch.setattr(machine, "cards", 1)
+    monkeypatch.setattr(self_check, "self_checks", lambda *_: [("a check", lambda: "passed")])
     monkeypatch.setattr(report, "find_spec", lambda _: None)
     assert main(["report", "--quick", "--repeats", "1", "--output", str(tmp_path)]) == 0
     assert load_profile(tmp_path / "profile.yaml").name == DEVICE.runtime.profile_name()
