@@ -1,5 +1,6 @@
 """Linear layers with FP8 (e4m3) weights. Every scale is a float32 tensor, so graphs are shared."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from hpu_attn.cache.layout import FP8
 from hpu_attn.device.hpu_layers import has_fused_layers, hpu_ops
 
 _LEAST_PEAK = 1e-12  # A row of zeros needs a scale too.
+_BYTES_AT_ONCE = 2**16  # So many stay in the processor's cache.
 
 
 class Fp8Weight(NamedTuple):
@@ -49,6 +51,28 @@ def rounded_by_row(weight: Tensor, maximum: float) -> Fp8Weight:
     return Fp8Weight(quantise(weight, scale, maximum), scale.squeeze(-1))
 
 
+def halved(values: Tensor) -> Tensor:
+    """Half of each FP8 number, rounded to FP8, on the same device.
+
+    The host looks each byte up in a table. A Gaudi 2 reads 256 and above as Inf or NaN, and the
+    host's own casts are many times slower.
+    """
+    if values.is_meta:
+        return values
+    on_host = values.to("cpu", copy=True).contiguous()
+    stored = on_host.view(-1).view(torch.uint8).numpy().data
+    for start in range(0, len(stored), _BYTES_AT_ONCE):
+        part = stored[start : start + _BYTES_AT_ONCE]
+        part[:] = bytearray(part).translate(_halves())
+    return on_host.to(values.device)
+
+
+@cache
+def _halves() -> bytes:
+    every_value = torch.arange(256, dtype=torch.uint8, device="cpu").view(FP8)
+    return (every_value.float() / 2).to(FP8).view(torch.uint8).numpy().tobytes()
+
+
 def fp8_linear(
     x: Tensor,
     weight: Fp8Weight,
@@ -75,4 +99,5 @@ def fp8_linear(
     else:
         result = functional.linear(rows.float(), weight.values.float()) * scale * weight.scale
         result = (result if bias is None else result + bias).to(dtype)
-    return result.view(*x.shape[:-1], -1)
+    # An all-reduce may follow, and in lazy mode a view before it would cost two more launches.
+    return result if x.dim() == 2 else result.view(*x.shape[:-1], -1)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hpu_attn.ops.experts import mix
-from hpu_attn.ops.fp8 import Fp8Weight, fp8_linear
+from hpu_attn.ops.fp8 import Fp8Weight, fp8_linear, halved
 from hpu_attn.ops.fp8_experts import Fp8Experts
 
 FP8, MAXIMUM = torch.float8_e4m3fn, 240
@@ -59,3 +59,11 @@ def test_one_token_changes_no_other(mode, other):
     changed = x.index_fill(0, torch.tensor(0), other)
     for layer in (layer_for(mode, x.dtype)[0], experts_for(mode, x.dtype)):
         assert torch.equal(layer(changed)[1:], layer(x)[1:])
+
+
+def test_halving_gives_the_bytes_that_floats_give_for_all_256():
+    values = torch.arange(256, dtype=torch.uint8).repeat(300).view(FP8).view(300, 16, 16).mT
+    halves = halved(values)
+    assert torch.equal(halves.view(torch.uint8), (values.double() / 2).to(FP8).view(torch.uint8))
+    assert halves.float().nan_to_num().abs().max() == 224
+    assert values.float().nan_to_num().abs().max() == 448  # It is as it was.

@@ -20,6 +20,7 @@ from hpu_attn.errors import InputError
 from hpu_attn.ops.fp8 import Fp8Weight
 from hpu_attn.vllm_plugin.translation.quantization import fp8_blocks, has_static_inputs
 from hpu_attn.vllm_plugin.versions.expert_names import expert_names
+from hpu_attn.vllm_plugin.versions.wrapping import replaced
 
 Weights = Iterable[tuple[str, Tensor]]
 
@@ -77,11 +78,8 @@ def reading_fp8_layouts(model: Any, config: VllmConfig) -> Iterator[None]:
     load_weights = model.load_weights
     experts = _experts_of(model, config.model_config.hf_text_config.model_type)
     reader = _Reader(config.model_config, experts)
-    model.load_weights = lambda weights: load_weights(reader.read(weights))
-    try:
+    with replaced(model, "load_weights", lambda *args: load_weights(reader.read(*args))):
         yield
-    finally:
-        del model.load_weights
 
 
 def _experts_of(model: nn.Module, model_type: str) -> _Experts | None:

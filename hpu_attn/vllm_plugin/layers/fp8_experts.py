@@ -20,8 +20,10 @@ from hpu_attn.vllm_plugin.layers.fp8_scheme import (
     take_scales,
     unloaded_scales,
 )
+from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 
+@overrides(adds=["_served"])
 class Fp8ExpertsMethod(UnquantizedExperts):
     """The `quant_method` of a layer's routed experts. vLLM calls gate and up w13, and down w2."""
 
@@ -89,18 +91,10 @@ class Fp8ExpertsMethod(UnquantizedExperts):
         ).products()
 
     def _served(self, layer: Any, name: str) -> Fp8Weight:
-        """Expert by expert, since a whole layer's float32 copy may not fit."""
-        loaded = getattr(layer, f"{name}_weight").data
         scales = take_scales(layer, f"{name}_weight_scale", layer.layer_name)
-        experts = [
-            self._scheme.served(matrix, None if scales is None else scales[n])
-            for n, matrix in enumerate(loaded[:1] if loaded.is_meta else loaded)
-        ]
-        values = torch.stack([expert.values for expert in experts])
-        scales = torch.stack([expert.scale for expert in experts])
-        if loaded.is_meta:  # Only the shapes count, and the first expert has given them.
-            values, scales = (x.new_empty(len(loaded), *x.shape[1:]) for x in (values, scales))
-        set_parameters(layer, **{f"{name}_weight": values, f"{name}_weight_scale": scales})
+        weight = self._scheme.served(getattr(layer, f"{name}_weight").data, scales)
+        served = {f"{name}_weight": weight.values, f"{name}_weight_scale": weight.scale}
+        set_parameters(layer, **served)
         # Other ranks' experts may still follow in the checkpoint. The loader passes over them.
         getattr(layer, f"{name}_weight").weight_loader = layer.weight_loader
-        return Fp8Weight(values, scales, self._scheme.block_width)
+        return weight

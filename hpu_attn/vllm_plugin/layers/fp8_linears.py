@@ -22,8 +22,10 @@ from hpu_attn.vllm_plugin.layers.fp8_scheme import (
     take_scales,
     unloaded_scales,
 )
+from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 
+@overrides(adds=["weight_of"])
 @register_weight_loader_v2_supported_method
 class Fp8Linears(LinearMethodBase):
     """A layer's `quant_method`. It leaves `weight`, `weight_scale` and `input_scale` there."""

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from hpu_attn.cache.layout import FP8
 from hpu_attn.device.registry import device_for
 from hpu_attn.errors import InputError
-from hpu_attn.ops.fp8 import Fp8Weight, rounded_by_row
+from hpu_attn.ops.fp8 import Fp8Weight, halved, rounded_by_row
 from hpu_attn.vllm_plugin.layers.loading import unset_mark
+
+_NUMBERS_AT_ONCE = 2**26
 
 
 @dataclass(frozen=True)
@@ -48,17 +50,32 @@ class Scheme:
             )
 
     def served(self, values: Tensor, scale: Tensor | None) -> Fp8Weight:
-        """One loaded matrix and its scales, within the device's range."""
+        """A loaded matrix, or a stack of them, and its scales, within the device's range."""
         if scale is None:
-            return rounded_by_row(values, self.maximum)
+            return self._rounded_in_parts(values, None)
+        if self._shrinks > 1:
+            values = halved(values)
         if not self.stored_block_width:
-            scale = scale.view(-1)
-        if self._shrinks > 1:  # On the host, since a Gaudi 2 reads 256 and above as Inf or NaN.
-            values = (values.cpu().float() / self._shrinks).to(FP8).to(values.device)
-        weight = Fp8Weight(values, scale * self._shrinks, self.stored_block_width)
-        if self.stored_block_width and not self.block_width:
-            return rounded_by_row(weight.dense(torch.float32), self.maximum)
-        return weight
+            scale = scale.squeeze(-1)
+        scale = scale * self._shrinks
+        if self.block_width == self.stored_block_width:
+            return Fp8Weight(values, scale, self.block_width)
+        return self._rounded_in_parts(values, scale)
+
+    def _rounded_in_parts(self, values: Tensor, block_scale: Tensor | None) -> Fp8Weight:
+        """With a scale for each row. A float32 copy of all of a layer's experts may not fit."""
+        fitting = max(1, _NUMBERS_AT_ONCE // values.shape[1:].numel())
+        step = len(values) if values.is_meta else fitting
+        parts = []
+        for start in range(0, len(values), step):
+            part = values[start : start + step]
+            if block_scale is not None:
+                scale = block_scale[start : start + step]
+                part = Fp8Weight(part, scale, self.stored_block_width).dense(torch.float32)
+            parts.append(rounded_by_row(part, self.maximum))
+        if len(parts) == 1:
+            return parts[0]
+        return Fp8Weight(torch.cat([x.values for x in parts]), torch.cat([x.scale for x in parts]))
 
     def served_input_scale(self, scale: Tensor) -> Tensor:
         return scale * self._shrinks
