@@ -1,8 +1,7 @@
 """Finds, configures and loads Habana's runtime. Torch is not imported before `load`."""
 
-import logging
 import os
-import socket
+import signal
 import sys
 from importlib import import_module
 from importlib.metadata import version
@@ -10,13 +9,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
+from hpu_attn.device import recipe_cache
 from hpu_attn.errors import InputError
 
 _RUNTIME = "habana_frameworks.torch"
-_RECIPE_CACHE_MB = 8192
-_MOUNTS = Path("/proc/self/mounts")
-# With these options of NFS, Lustre and SMB, a file lock does not reach the other hosts.
-_LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=flock", "localflock", "noflock", "nobrl"}
 _OLDEST_TORCH = (2, 11)
 _WAY_OUT = (
     "Use Intel's Gaudi image or installer and the torch that it ships, or use the cpu device."
@@ -38,20 +34,16 @@ def check_installation() -> None:
     _check_torch()
     for folder in spec.submodule_search_locations or ():
         if (file := Path(folder, "torch", "required_version.txt")).is_file():
-            needed, installed = file.read_text().strip(), version("torch")
-            if needed.split(".")[:2] != installed.split(".")[:2]:
-                raise InputError(
-                    f"habana_frameworks was built for torch {needed}, but torch {installed} is "
-                    f"installed. {_WAY_OUT}"
-                )
+            _check_build(needed=file.read_text().strip())
 
 
 def configure() -> None:
-    """Fill in the variables that the user left unset.
+    """Block SIGPIPE, and fill in the variables that the user left unset.
 
     The runtime reads them when it is loaded. After that they reach only the processes that this
     one starts, which must keep its mode.
     """
+    block_sigpipe()
     loaded = sys.modules.get(_RUNTIME)
     _default("PT_HPU_LAZY_MODE", "1" if loaded and loaded.utils.internal.is_lazy() else "0")
     mode = os.environ["PT_HPU_LAZY_MODE"]
@@ -62,12 +54,14 @@ def configure() -> None:
         )
     if mode == "1":
         _default("PT_HPU_ENABLE_LAZY_COLLECTIVES", "true")  # Graphs cannot hold them otherwise.
+    else:
+        _default("FUSER_ENABLE_MULTI_THREADED_INVOCATIONS", "1")  # It compiles in parallel.
     # Sharing swaps the class of every parameter, and vLLM's loaders need their own.
     _default("PT_HPU_WEIGHT_SHARING", "0")
     if not _is_set("PT_HPU_RECIPE_CACHE_CONFIG") and not _is_set("PT_RECIPE_CACHE_PATH"):
         os.environ.pop("PT_HPU_RECIPE_CACHE_CONFIG", None)  # The runtime aborts on an empty one.
-        if folder := _recipe_folder():
-            _default("PT_HPU_RECIPE_CACHE_CONFIG", f"{folder},false,{_RECIPE_CACHE_MB}")
+        if config := recipe_cache.default_config():
+            _default("PT_HPU_RECIPE_CACHE_CONFIG", config)
 
 
 def load(set_defaults: bool = True) -> ModuleType:
@@ -76,8 +70,10 @@ def load(set_defaults: bool = True) -> ModuleType:
         check_installation()
         if set_defaults:
             configure()
-    else:
+    else:  # Importing torch has loaded it.
         _check_torch()
+        if set_defaults:
+            block_sigpipe()
     try:
         return import_module(_RUNTIME)
     # It asserts what it needs of torch, and then loads libraries that were linked against it.
@@ -88,16 +84,13 @@ def load(set_defaults: bool = True) -> ModuleType:
         ) from error
 
 
-def separate_recipe_cache(rank: int) -> None:
-    """Give this rank a folder of its own within the recipe cache, before it takes its card.
+def block_sigpipe() -> None:
+    """In this thread, and in the threads and processes that it starts from now on.
 
-    The runtime reads the variable when the card is taken. Ranks in one folder rely on file locks,
-    which a network file system may lack, and each would clear it at start if asked to.
+    The runtime's handler takes the signal for a fatal error, so one write to a closed socket would
+    lose the card. Blocked, the signal never arrives, and the write raises BrokenPipeError.
     """
-    for name in ("PT_HPU_RECIPE_CACHE_CONFIG", "PT_RECIPE_CACHE_PATH"):
-        folder, comma, options = os.environ.get(name, "").partition(",")
-        if folder.strip():  # An empty folder turns the cache off.
-            os.environ[name] = os.path.join(folder, f"rank{rank}") + comma + options
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
 
 
 def card_count() -> int:
@@ -115,6 +108,22 @@ def _check_torch() -> None:
         )
 
 
+def _check_build(needed: str) -> None:
+    """Make the two checks of torch's version that a build of the runtime makes as it is loaded."""
+    installed = version("torch")
+    if needed.split(".")[:2] != installed.split(".")[:2]:
+        raise InputError(
+            f"habana_frameworks was built for torch {needed}, but torch {installed} is "
+            f"installed. {_WAY_OUT}"
+        )
+    is_habanas_fork = installed.partition("+")[2].startswith(("git", "hpu"))
+    if os.environ.get("PT_HPU_LAZY_MODE") == "1" and not is_habanas_fork:
+        raise InputError(
+            f"PT_HPU_LAZY_MODE=1 needs Habana's fork of torch, but torch {installed} is the stock "
+            "one. Use a Gaudi image that has the fork, or set PT_HPU_LAZY_MODE=0."
+        )
+
+
 def _is_set(name: str) -> bool:
     return bool(os.environ.get(name, "").strip())
 
@@ -123,39 +132,3 @@ def _default(name: str, value: str) -> None:
     if not _is_set(name):
         os.environ[name] = value
         defaulted.add(name)
-
-
-def _recipe_folder() -> str | None:
-    """One folder serves all releases, since the runtime puts its version in each file's name."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = os.path.join(home, "hpu_attn", "recipes")
-    if _locks_are_local(folder):  # Another host could read a recipe that is half written.
-        folder = os.path.join(folder, socket.gethostname())
-    try:
-        os.makedirs(folder, exist_ok=True)
-        if "," not in folder and os.access(folder, os.W_OK):
-            return folder
-        cause = "it is read-only or has a comma in its name"
-    except OSError as error:
-        cause = str(error.strerror)
-    logging.getLogger(__name__).warning(
-        "Compiled recipes cannot be kept in %s (%s), so every start compiles anew. "
-        "Set PT_HPU_RECIPE_CACHE_CONFIG=<folder>,false,<MB>.",
-        folder,
-        cause,
-    )
-    return None
-
-
-def _locks_are_local(folder: str) -> bool:
-    """Whether it is on a network file system whose locks hold only within each host."""
-    path = Path(folder).resolve()
-    lines = _MOUNTS.read_text(errors="replace").splitlines() if _MOUNTS.exists() else []
-    options_by_mount = {}
-    for line in lines:
-        _, mount, _, options, *_ = line.split(" ")
-        options_by_mount[Path(mount.replace("\\040", " "))] = options.split(",")
-    for parent in (path, *path.parents):
-        if parent in options_by_mount:
-            return not _LOCAL_LOCKS.isdisjoint(options_by_mount[parent])
-    return False

@@ -21,7 +21,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from hpu_attn.device import habana
+from hpu_attn.device import habana, host_threads, recipe_cache
 from hpu_attn.engine.caches import specs_of
 from hpu_attn.engine.counters import Counters
 from hpu_attn.engine.memory import divide_memory
@@ -35,6 +35,7 @@ from hpu_attn.vllm_plugin.layers.model import VllmModel
 from hpu_attn.vllm_plugin.lora.registry import Outcome
 from hpu_attn.vllm_plugin.parallel import VllmRanks, of_all_stages, open_collectives
 from hpu_attn.vllm_plugin.platform import DEVICE
+from hpu_attn.vllm_plugin.recipes import served_digest
 from hpu_attn.vllm_plugin.translation import config as translated
 from hpu_attn.vllm_plugin.translation.params import sampling_notices
 from hpu_attn.vllm_plugin.versions import steps
@@ -42,10 +43,24 @@ from hpu_attn.vllm_plugin.versions.cache_specs import frees_windows, tables_of, 
 from hpu_attn.vllm_plugin.versions.options import memory_utilization
 from hpu_attn.vllm_plugin.versions.profiler import torch_profiler
 from hpu_attn.vllm_plugin.versions.workers import AnyReleaseWorker
+from hpu_attn.vllm_plugin.versions.wrapping import overrides, replace
 
 logger = logging.getLogger(__name__)
 
+# WorkerBase does not declare these. The executor calls them by name, and fails by name.
+_CALLED_BY_VLLM = (
+    "determine_available_memory",
+    "update_max_model_len",
+    "initialize_from_config",
+    "take_draft_token_ids",
+    "profile",
+    "get_supported_tasks",
+    "get_kv_connector_handshake_metadata",
+    "reset_encoder_cache",
+)
 
+
+@overrides(adds=[*_CALLED_BY_VLLM, "report", "load_adapter", "keep_adapters", "_new_counters"])
 class Worker(AnyReleaseWorker):
     runner: Runner
     _graph_bytes = 0
@@ -58,8 +73,11 @@ class Worker(AnyReleaseWorker):
     def init_device(self) -> None:
         self.options = translated.options_of(self.vllm_config, DEVICE)
         ranks = self.parallel_config
-        if ranks.world_size > 1:
-            habana.separate_recipe_cache(self.rank)
+        host_threads.keep_within_quota()
+        if DEVICE.runtime.dist_backend == "hccl":
+            habana.block_sigpipe()  # Another thread may have loaded the platform.
+            rank = self.rank if ranks.world_size > 1 else None
+            recipe_cache.use_folder(served_digest(self.vllm_config, self.options), rank)
         DEVICE.runtime.select(self.local_rank)
         self.device = DEVICE.torch_device
         seconds = ranks.distributed_timeout_seconds
@@ -116,7 +134,7 @@ class Worker(AnyReleaseWorker):
         self.model_config.max_model_len = max_model_len
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
-        self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
+        replace(self.cache_config, "num_gpu_blocks", kv_cache_config.num_blocks)
         config = self.vllm_config
         self.runner = Runner(
             self.model,
