@@ -8,10 +8,13 @@ from torch import Tensor
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 
-from hpu_attn.comm.all_reduce import all_reduce, gathered, summed
+from hpu_attn.comm.all_reduce import gathered, summed
+from hpu_attn.comm.rows import receive_rows, send_rows
 from hpu_attn.engine.model import Activations, Ranks
+from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 
+@overrides()
 class Communicator(DeviceCommunicatorBase):
     def all_reduce(self, input_: Tensor) -> Tensor:
         return summed(input_, self.device_group)
@@ -38,12 +41,16 @@ class VllmRanks(Ranks):
         return int(largest)
 
     def receive(self, buffers: Activations, tokens: int) -> None:
+        stages = get_pp_group()
         for buffer in buffers.values():
-            dist.recv(buffer[:tokens], get_pp_group().prev_rank, get_pp_group().device_group)
+            receive_rows(buffer, tokens, stages.prev_rank, stages.device_group)
 
     def send(self, buffers: Activations, tokens: int) -> None:
-        for buffer in () if self.is_last_stage else buffers.values():
-            dist.send(buffer[:tokens], get_pp_group().next_rank, get_pp_group().device_group)
+        if self.is_last_stage:
+            return
+        stages = get_pp_group()
+        for buffer in buffers.values():
+            send_rows(buffer, tokens, stages.next_rank, stages.device_group)
 
 
 def open_collectives(device: torch.device) -> None:
@@ -54,9 +61,8 @@ def open_collectives(device: torch.device) -> None:
     """
     for group in (get_tp_group(), get_pp_group()):
         if group.world_size > 1:
-            ones = torch.ones(1, device=device)
-            all_reduce(ones, group.device_group, out=ones)
-            if (count := ones.item()) != group.world_size:
+            count = summed(torch.ones(1, device=device), group.device_group).item()
+            if count != group.world_size:
                 raise RuntimeError(
                     f"An all-reduce of ones over ranks {group.ranks} gave {count}, not "
                     f"{group.world_size}. Check the links between their devices."

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
-from hpu_attn.comm.all_reduce import all_reduce, all_reduce_norm, all_reduce_norm_fp8
+from hpu_attn.comm.all_reduce import all_reduce_norm, all_reduce_norm_fp8, summed
 from hpu_attn.device.graphs import capture_on_cpu
 from tests.scenes import FLOATS
 
@@ -20,12 +20,12 @@ def check_patterns(rank, world, dtype, tokens):
     quantised = torch.zeros(tokens, HIDDEN, dtype=FP8)
 
     def program():
-        all_reduce(partial, group, out=total)
+        total.copy_(summed(partial, group))
         inputs = partial, residual, weight, EPS, group
-        all_reduce_norm(*inputs, residual_out=added, norm_out=normed)
-        all_reduce_norm_fp8(
-            *inputs, scale=scale, fp8_max=240, residual_out=added_too, quant_out=quantised
-        )
+        results = *all_reduce_norm(*inputs), *all_reduce_norm_fp8(*inputs, scale=scale, fp8_max=240)
+        for output, result in zip((normed, added, quantised, added_too), results, strict=True):
+            assert result.dtype == output.dtype
+            output.copy_(result)
 
     replay = capture_on_cpu(program)
     for turn, run in enumerate([program, replay, replay]):
@@ -41,7 +41,6 @@ def check_patterns(rank, world, dtype, tokens):
         run()
         hidden = partials.double().sum(0) + residual
         norm = hidden / (hidden.square().mean(-1, keepdim=True) + EPS).sqrt() * weight
-        assert torch.equal(partial, partials[rank])
         assert torch.equal(total.double(), partials.double().sum(0))
         assert torch.equal(added.double(), hidden)
         assert torch.equal(added_too.double(), hidden)
@@ -65,9 +64,9 @@ def test_the_patterns_replay_across_real_processes(tmp_path, world):
     mp.spawn(run_rank, (world, (tmp_path / "meeting").as_uri()), world)
 
 
-def test_an_unfit_output_is_refused_before_any_rank_waits():
+def test_an_unfit_input_is_refused_before_any_rank_waits():
     x = torch.ones(2, 4)
-    with pytest.raises(ValueError, match=r"out is \[3, 4\]"):
-        all_reduce(x, None, out=torch.ones(3, 4))
-    with pytest.raises(ValueError, match=r"residual_out is \[2, 4\] of torch.float16"):
-        all_reduce_norm(x, x, x[0], EPS, None, residual_out=x.half(), norm_out=x)
+    with pytest.raises(ValueError, match=r"residual is \[2, 4\] of torch.float16"):
+        all_reduce_norm(x, x.half(), x[0], EPS, None)
+    with pytest.raises(ValueError, match=r"weight has shape \[2\]"):
+        all_reduce_norm(x, x, x[:, 0], EPS, None)

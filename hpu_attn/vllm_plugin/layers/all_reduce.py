@@ -3,16 +3,15 @@
 from itertools import pairwise
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from hpu_attn.cache.layout import FP8
 from hpu_attn.comm.all_reduce import all_reduce_norm, all_reduce_norm_fp8
 from hpu_attn.vllm_plugin.layers.fp8_linears import Fp8Linears
 from hpu_attn.vllm_plugin.versions.models import pre_norm_stacks
+from hpu_attn.vllm_plugin.versions.wrapping import replace
 
 _READERS = {"input_layernorm": "self_attn.qkv_proj", "post_attention_layernorm": "mlp.gate_up_proj"}
 
@@ -33,15 +32,9 @@ class AllReduceNorm(nn.Module):
 
     def forward(self, partial: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         inputs = partial, residual, self.weight, self._eps, self._group
-        normed = torch.empty_like(partial, dtype=FP8 if self._fp8_max else partial.dtype)
-        added = torch.empty_like(residual)
-        if maximum := self._fp8_max:
-            all_reduce_norm_fp8(
-                *inputs, scale=self.scale, fp8_max=maximum, residual_out=added, quant_out=normed
-            )
-        else:
-            all_reduce_norm(*inputs, residual_out=added, norm_out=normed)
-        return normed, added
+        if self._fp8_max:
+            return all_reduce_norm_fp8(*inputs, scale=self.scale, fp8_max=self._fp8_max)
+        return all_reduce_norm(*inputs)
 
 
 def fuse_all_reduces(model: nn.Module, across_layers: bool) -> int:
@@ -63,8 +56,9 @@ def fuse_all_reduces(model: nn.Module, across_layers: bool) -> int:
         if get_pp_group().is_last_rank:
             sites.append((layers[-1].mlp.down_proj, body, "norm"))
     for projection, owner, name in sites:
-        projection.reduce_results = False  # vLLM adds a bias on one rank only, so the sum is right.
-        setattr(owner, name, AllReduceNorm(getattr(owner, name), get_tp_group().device_group))
+        # vLLM adds a bias on one rank only, so the sum is right.
+        replace(projection, "reduce_results", False)
+        replace(owner, name, AllReduceNorm(getattr(owner, name), get_tp_group().device_group))
     return len(sites)
 
 

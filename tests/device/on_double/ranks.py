@@ -2,10 +2,12 @@
 
 import os
 from contextlib import contextmanager, nullcontext
+from itertools import pairwise
 from unittest.mock import patch
 
 import zmq
 from habana_frameworks import machine
+from habana_frameworks.torch.distributed.launches import Launches
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hpu_attn.vllm_plugin.launch import offline_engine
@@ -20,11 +22,13 @@ zmq.Context.__del__ = lambda self: None
 
 @contextmanager
 def two_ranks_on_double(model, worker, flags=(), **arguments):
-    """Gives an engine with tensor parallelism, whose workers are of the class `worker`."""
+    """Gives an engine whose workers are of the class `worker`: by default, two tensor ranks."""
     path = os.pathsep.join([str(STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])])
-    arguments |= {"tensor_parallel_size": 2, "worker_cls": f"{worker.__module__}.{worker.__name__}"}
+    flags = {"PYTHONPATH": path, "VLLM_WORKER_MULTIPROC_METHOD": "spawn"} | dict(flags)
+    arguments.setdefault("tensor_parallel_size", 2)
+    arguments["worker_cls"] = f"{worker.__module__}.{worker.__name__}"
     with (
-        patch.dict(os.environ, flags, PYTHONPATH=path, VLLM_WORKER_MULTIPROC_METHOD="spawn"),
+        patch.dict(os.environ, flags),
         offline_engine(model, "hpu", skip_tokenizer_init=True, **LIMITS, **arguments) as engine,
     ):
         yield engine
@@ -56,6 +60,31 @@ class WatchedWorker(Worker):
             "calls": dict(machine.calls),
             "copied_inputs": machine.copied_inputs,
             "eager_nodes": machine.eager_nodes,
+        }
+
+
+class CountingWorker(Worker):
+    """Follows lazy mode's launches from the loaded model on."""
+
+    def load_model(self, **arguments):
+        super().load_model(**arguments)
+        self._launches, self._passes = Launches().__enter__(), []
+        body = self.model.module.model
+        body.layers[body.start_layer].register_forward_pre_hook(lambda *_: self._passes.append([]))
+        for layer in body.layers:
+            layer.register_forward_pre_hook(self._note_layer)
+
+    def _note_layer(self, *arguments):
+        self._passes[-1].append(len(self._launches.launched))
+
+    def launches(self):
+        """The first layer of a pass is left out, since it may lack an all-reduce of the others."""
+        launched = self._launches.launched
+        layers = [span for starts in self._passes for span in pairwise(starts[1:])]
+        return {
+            "of_layers": sorted({" ".join(launched[start:end]) for start, end in layers}),
+            "kinds": sorted(set(launched)),
+            "beside_collectives": sorted(set(self._launches.beside_collectives)),
         }
 
 
