@@ -1,5 +1,6 @@
 """Faults that a real server takes in by its own flags."""
 
+import signal
 import time
 
 
@@ -14,6 +15,20 @@ class FaultyWorker:
 
     def return_what_cannot_be_sent(self):
         return object()
+
+    def fail_in(self, call, rank):
+        """From now on that rank raises in this call of its runner.
+
+        The others never return from it. So do cards that wait in a collective, whereas gloo raises.
+        """
+
+        def fail(*arguments):
+            if self.rank == int(rank):
+                raise RuntimeError("The planted fault")
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            time.sleep(3600)
+
+        setattr(self.runner, call, fail)
 
 
 async def break_output_handling(request, call_next):

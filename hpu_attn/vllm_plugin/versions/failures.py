@@ -11,10 +11,13 @@ from vllm.v1.request import Request, RequestStatus
 
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.translation.validation import check_request
+from hpu_attn.vllm_plugin.versions.outputs import append_outputs
+from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 logger = logging.getLogger(__name__)
 
 
+@overrides(adds=["fail", "_check", "_end_failed_requests"])
 class FailureScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -50,7 +53,8 @@ class FailureScheduler(Scheduler):
         self._end_failed_requests()
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         for client, output in self._unsent:
-            outputs.setdefault(client, EngineCoreOutputs()).outputs.append(output)
+            batch = outputs.setdefault(client, EngineCoreOutputs())
+            append_outputs(batch, EngineCoreOutputs(outputs=[output]))
         self._unsent.clear()
         return outputs
 

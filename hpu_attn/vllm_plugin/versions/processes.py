@@ -13,6 +13,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core import EngineCoreProc
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor, WorkerProc
 
+from hpu_attn.vllm_plugin.versions import rank_failures
 from hpu_attn.vllm_plugin.versions.wrapping import precede, wrap
 
 logger = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ def install() -> None:
     precede(AsyncLLM, "__init__", _guard_api_server)
     wrap(engine_start, "wait_for_engine_startup", _wait_for_start)
     wrap(MultiprocExecutor, "start_worker_monitor", _monitor_workers)
+    rank_failures.install()
 
 
 def _guard_process(*args: Any, **kwargs: Any) -> None:
@@ -64,7 +66,8 @@ def _wait_for_start(wait: Callable[..., None], *args: Any) -> None:
     try:
         wait(*args)
     except KeyboardInterrupt:  # The server raises it for SIGTERM too.
-        managers = (getattr(x, "engine_manager", x) for x in args)  # 0.35 passes it within another.
+        # From 0.30 it is within another.
+        managers = (getattr(x, "engine_manager", x) for x in args)
         for engines in (x for x in managers if isinstance(x, engine_start.CoreEngineProcManager)):
             for process in engines.processes:
                 kill_process_tree(process.pid)
