@@ -38,7 +38,7 @@ dynamo = Path(find_spec("torch").origin).parent / "_dynamo/convert_frame.py"
 overrides = Path(find_spec("vllm").origin).parent / "env_override.py"
 source = overrides.read_text()
 if "class GraphCaptureOutput" not in dynamo.read_text() and "import GraphCaptureOutput" in source:
-    block = r"^if .*:\n((?:    .*\n|\n)*    from \S+ import GraphCaptureOutput\n)"
+    block = r"^if .*\n((?:    .*\n|\n)*    from \S+ import GraphCaptureOutput\n)"
     source, count = re.subn(block, r"if False:  # This torch lacks the class.\n\1", source, flags=re.M)
     if count != 1:
         raise SystemExit(f"{overrides} imports GraphCaptureOutput, which this torch lacks.")

@@ -17,13 +17,14 @@ from hpu_attn.vllm_plugin.connector.messages import Loaded, Orders, Receipt
 from hpu_attn.vllm_plugin.connector.scheduler import SchedulerHalf
 from hpu_attn.vllm_plugin.connector.stats import Exporter, Totals
 from hpu_attn.vllm_plugin.connector.worker import WorkerHalf
+from hpu_attn.vllm_plugin.versions import since
 from hpu_attn.vllm_plugin.versions.cache_specs import narrowest_window
 from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 logger = logging.getLogger(__name__)
 
 
-@overrides()
+@overrides(adds=[] if since("0.27") else ["requires_kv_delivery"])
 class PoolConnector(KVConnectorBase_V1, SupportsHMA):
     """An entry holds a block of every layer, whichever block tables those layers have."""
 

@@ -10,7 +10,7 @@ import torch
 import vllm.envs
 
 from hpu_attn.vllm_plugin.versions import since
-from hpu_attn.vllm_plugin.versions.wrapping import filter_log, replace, require
+from hpu_attn.vllm_plugin.versions.wrapping import add, filter_log, replace, require
 
 
 def choose_first_runner() -> None:
@@ -46,8 +46,10 @@ def filter_logged_arguments(mask: Callable[[logging.LogRecord], bool]) -> None:
 
 def skip_emptying_of_caches() -> None:
     """vLLM empties the accelerator's caches at shutdown, which raises on both of our devices."""
-    for name in ("empty_cache", "empty_host_cache"):
-        replace(torch.accelerator, name, lambda: None)
+    replace(torch.accelerator, "empty_cache", lambda: None)
+    # torch 2.11 lacks this one, and vLLM calls it all the same.
+    install = replace if hasattr(torch.accelerator, "empty_host_cache") else add
+    install(torch.accelerator, "empty_host_cache", lambda: None)
 
 
 def make_parameters_plain(model: torch.nn.Module) -> None:
