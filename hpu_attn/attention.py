@@ -191,7 +191,7 @@ class PagedAttention:
             logging.getLogger(__name__).warning(notice)
         if settings.bucketing is False:
             return WarmUpSummary(0, 0, 0.0, 0)
-        shapes = [*reversed(buckets.prompt), *reversed(buckets.decode)]
+        shapes = [*reversed(buckets.decode), *reversed(buckets.prompt)]
         most_tokens = max(shape.tokens for shape in shapes)
         kernel = self._new_kernel(capture)
         graph_set = GraphSet(device, settings, capture)

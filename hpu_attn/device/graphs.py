@@ -30,6 +30,8 @@ class GraphBackend:
     by_default = False  # whether the device serves from graphs unless it is told not to
     # Whether each graph holds memory of its own, so that a budget can stop further captures.
     holds_memory = True
+    # Whether a graph holds some activations of every layer, so that long prompts are left out.
+    keeps_activations = False
     # Makes each module a graph of its own, which those of the same class and shapes share. Only a
     # back end whose graphs take their tensors as arguments has it.
     compile_regions: Callable[[Iterable[nn.Module]], None] | None = None
@@ -37,6 +39,13 @@ class GraphBackend:
     def capture(self, program: Program) -> Program:
         """Record `program`, which may run in the process, and return what replays it."""
         return capture_on_cpu(program)
+
+    def write_rows(self, buffer: torch.Tensor, rows: torch.Tensor) -> None:
+        """Do `buffer[: len(rows)] = rows`, for a buffer that a graph reads or writes."""
+        buffer[: len(rows)].copy_(rows)
+
+    def launch_after(self, modules: Iterable[nn.Module]) -> None:
+        """Where operators queue up until a launch, let each of these modules end with one."""
 
     def compiling_only(self) -> AbstractContextManager[object]:
         """Within it the device may compile programs without running them, which is quicker."""

@@ -1,5 +1,6 @@
 """A Gaudi's graphs: by torch.compile, its default, or by HPUGraph in lazy mode."""
 
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -50,18 +51,39 @@ class _HpuGraphs(GraphBackend):
             flags.set_pt_compile_only_mode(before)
 
     def compilations(self) -> int:
-        """The recipes that were built, for graphs or for single operators."""
+        """The recipes that were built. Outside lazy mode most single operators do not count."""
         return int(self._runtime.metric("graph_compilation")["TotalNumber"])
 
 
 class LazyGraphs(_HpuGraphs):
+    """They are made as vllm-gaudi's are: on the default stream, and without the tensor cache.
+
+    A graph then frees its results, except for each `empty` that it writes and each tensor of a
+    collective. So a program must keep nothing that it computes, and write its buffers whole.
+    """
+
     name = "HPUGraph"
+    keeps_activations = True
 
     def capture(self, program: Program) -> Program:
-        graph = self._runtime.hpu.HPUGraph()
-        with self._runtime.hpu.graph(graph):
-            program()
-        return graph.replay
+        replay = self._runtime.hpu.wrap_in_hpu_graph_func(program, disable_tensor_cache=True)
+        collects = gc.isenabled()
+        gc.disable()  # The end of any other graph would end this capture too.
+        try:
+            replay()  # The first call captures.
+        finally:
+            if collects:
+                gc.enable()
+        return replay
+
+    def write_rows(self, buffer: Tensor, rows: Tensor) -> None:
+        # A write through a view makes a new version of the buffer, which the graph would free.
+        buffer.index_copy_(0, torch.arange(len(rows), device=rows.device), rows.to(buffer.dtype))
+
+    def launch_after(self, modules: Iterable[nn.Module]) -> None:
+        # Like layers then share one recipe, and the card starts while the host queues the rest.
+        for module in modules:
+            module.register_forward_hook(lambda *_: self._runtime.launch())
 
 
 class CompiledGraphs(_HpuGraphs):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,7 +60,8 @@ class AdapterSlots:
             is_full = len(slots) == self._adapters.slots
             slots[digest] = slots.pop(next(iter(slots))) if is_full else len(slots)
             write = _Write(np.array([slots[digest]]), self._adapters.on_host[digest])
-            graphs.run(self.graph(), write)
+            # A capture at this step must leave the other slots alone, so it runs on this write.
+            graphs.run(self.graph()._replace(idle_inputs=partial(_Write._make, write)), write)
         by_row = self._by_row.copy()
         by_row[[request.row for request in requests]] = False
         for request in requests:
@@ -79,7 +81,7 @@ class AdapterSlots:
         self._adapters.mask = None
 
     def graph(self) -> Graph:
-        """The write of one adapter. It is captured before the first, when every slot is blank."""
+        """The write of one adapter. Its idle inputs blank a slot, so they suit warm-up only."""
 
         def program(write: _Write) -> None:
             for stored, new in zip(self._adapters.on_device, write.adapter, strict=True):

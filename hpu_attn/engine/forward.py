@@ -62,16 +62,17 @@ class Forward:
         The `further` groups' shapes are by default those that follow from buckets.
         """
         further = further or self.further_shapes(shapes)
+        tokens = sum(shape.tokens for shape in shapes)
 
         def idle_inputs() -> Inputs:
-            padding = Tokens(*self._padding.repeat(sum(shape.tokens for shape in shapes), 1))
+            padding = Tokens(*self._padding.repeat(tokens, 1))
             indices = tuple(
                 tuple(shape.idle_index() for shape in own) for own in (shapes, *further)
             )
             return Inputs(padding, (padding.slots,) * len(further), indices)
 
         key = shapes[0] if len(shapes) == 1 else tuple(shapes)
-        return Graph(key, partial(self._run, [shapes, *further]), idle_inputs)
+        return Graph(key, partial(self._run, [shapes, *further]), idle_inputs, tokens=tokens)
 
     def further_shapes(self, shapes: Sequence[Shape]) -> list[list[Shape]]:
         """For each cache group after the first."""

@@ -46,6 +46,7 @@ class LmHead:
     ) -> None:
         self._model, self._hidden, self._table, self._sampler = model, hidden_states, table, sampler
         self._download, self._graphs, self._sizes = device.runtime.download, graphs, sizes
+        self._write_rows = device.graphs.write_rows
         self.prompt_rows = min(PROMPT_ROWS, len(hidden_states) - 1)
         config, rows = sampler.config, max(most_rows, self.prompt_rows)
 
@@ -102,18 +103,22 @@ class LmHead:
         return [*sampling, *map(self._storing_graph, sizes), self.scoring_graph(self.prompt_rows)]
 
     def warm_up_downloads(self) -> None:
-        """A card compiles a copy for each shape."""
-        for size in {*self._sizes, self.prompt_rows}:
-            self._download([self._tokens[:size], *self._leading(size, True)])()
+        """A card compiles a copy for each shape, and in lazy mode for each list of shapes."""
+        for size in self._sizes:
+            tokens = self._tokens[:size]
+            for logprobs in ([], self._leading(size, False), self._leading(size, True)):
+                self._download([tokens, *logprobs])()
+        for with_all in (False, True):
+            self._download(self._leading(self.prompt_rows, with_all))()
 
     def sampling_graph(self, size: int, variant: Variant, width: int) -> Graph:
         def program(inputs: _Sample) -> None:
             logits = self._model.logits(self._hidden.index_select(0, inputs.token_indices))
             history = self._table.by_row[:, :width]
             tokens, logprobs = self._sampler.sample(logits, inputs.sampling, history, variant)
-            self._tokens[:size].copy_(tokens)
+            self._write_rows(self._tokens, tokens)
             if logprobs is not None:
-                self._keep(logprobs, size)
+                self._keep(logprobs)
 
         def idle_inputs() -> _Sample:
             return _sample_inputs(_NONE, self._sampler.prepare(_NONE, _NONE, size)[0], variant)
@@ -124,7 +129,7 @@ class LmHead:
         def program(inputs: _Score) -> None:
             logits = self._model.logits(self._hidden.index_select(0, inputs.token_indices))
             targets = self._table.cells.index_select(0, inputs.target_cells)
-            self._keep(self._sampler.score(logits, targets), size)
+            self._keep(self._sampler.score(logits, targets))
 
         return Graph("prompt logprobs", program, lambda: _Score(*np.zeros((2, size), np.int64)))
 
@@ -137,10 +142,10 @@ class LmHead:
         idle = _padded(_NONE, size, self._table.scratch_cell)
         return Graph(f"storing of {size} sampled tokens", program, lambda: idle)
 
-    def _keep(self, logprobs: Logprobs, size: int) -> None:
+    def _keep(self, logprobs: Logprobs) -> None:
         for buffer, result in zip(self._logprobs, logprobs, strict=True):
             if result is not None:
-                buffer[:size].copy_(result)
+                self._write_rows(buffer, result)
 
     def _leading(self, size: int, with_all: bool) -> list[Tensor]:
         kept = self._logprobs if with_all else self._logprobs[:-1]

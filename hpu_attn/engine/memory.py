@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 
+from hpu_attn.device.base import Device
+from hpu_attn.device.graphs import Program
 from hpu_attn.engine.caches import specs_of
 from hpu_attn.engine.model import Model, Ranks
 from hpu_attn.engine.options import Options
@@ -73,7 +75,7 @@ def _run_largest_steps(
 ) -> None:
     device = options.device
     runner = Runner(model, options, limits, sampling, ranks=ranks, allocated_blocks=1)
-    graphs = [runner.passes.graph([shape]) for shape in largest_shapes(limits, runner.buckets)]
+    graphs = [runner.pass_graph([shape]) for shape in largest_shapes(limits, runner.buckets)]
     if head := runner.head:
         everything = graph_variants(sampling)[-1]
         graphs.append(head.sampling_graph(limits.decode_tokens, everything, runner.table.width))
@@ -81,5 +83,17 @@ def _run_largest_steps(
     for graph in graphs:
         inputs = StaticInputs(graph.idle_inputs(), device.torch_device)
         program = partial(graph.program, inputs.tensors)
-        (device.graphs.capture(program) if options.graphs else program)()
-        device.runtime.synchronize()
+        # What a prompt's graph keeps comes out of the graphs' budget, and not out of this peak.
+        captures = options.graphs and not (graph.is_prompt and device.graphs.keeps_activations)
+        if device.graphs.holds_memory or not captures:  # as in serving
+            program()
+            device.runtime.synchronize()
+        if captures:
+            _run_captured(device, program)
+
+
+def _run_captured(device: Device, program: Program) -> None:
+    """The graph ends with this call, once it has run."""
+    replay = device.graphs.capture(program)
+    replay()
+    device.runtime.synchronize()

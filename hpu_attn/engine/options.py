@@ -28,6 +28,8 @@ class Options:
     bucketing: bool
     remaps_blocks: bool
     prefix_caching: bool
+    # In lazy mode a prompt of more tokens, with its context, gets no graph. None is a step's most.
+    max_capture_size: int | None = None
 
     @classmethod
     def of(
@@ -39,6 +41,7 @@ class Options:
         prefix_caching: bool = True,
         enforce_eager: bool = False,
         model_type: str | None = None,
+        max_capture_size: int | None = None,
     ) -> "Options":
         profile, kernel = profile_for(device, settings), choose_kernel(settings.kernel, device)
         if cache_dtype == FP8:
@@ -61,6 +64,7 @@ class Options:
             bucketing,
             remaps,
             prefix_caching,
+            max_capture_size,
         )
 
     def with_precision_tried(self, dtype: torch.dtype, agree: Callable[[int], int]) -> "Options":

@@ -1,7 +1,7 @@
 """One step: update the requests, remap the blocks, plan, run the model, and sample."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -20,17 +20,19 @@ from hpu_attn.engine.model import Model, Ranks
 from hpu_attn.engine.options import Options
 from hpu_attn.engine.requests import Requests, Scheduled
 from hpu_attn.engine.results import start_sampling
-from hpu_attn.engine.sampling import Sampler, SamplerConfig
+from hpu_attn.engine.sampling import Sampler, SamplerConfig, SamplingParams
 from hpu_attn.engine.saturation import Saturation
 from hpu_attn.engine.step import Grammar, Step, StepOutput
 from hpu_attn.engine.token_table import Run, TokenTable
 from hpu_attn.graphs.eager import Eager
-from hpu_attn.graphs.graph_set import GraphSet
+from hpu_attn.graphs.graph_set import Graph, GraphSet
 from hpu_attn.planning.batch import Batch, Ints
 from hpu_attn.planning.buckets.design import design_buckets
 from hpu_attn.planning.buckets.fitting.recording import Recorder
 from hpu_attn.planning.buckets.limits import Limits
-from hpu_attn.planning.planner import PartPlan, Planner, StepPlan
+from hpu_attn.planning.planner import Buckets, PartPlan, Planner, StepPlan
+from hpu_attn.planning.prefill import PrefillShape
+from hpu_attn.planning.step_time import Shape
 from hpu_attn.planning.windows import following
 
 _DECODE_GRAPHS_PER_SAMPLER_SIZE = 20
@@ -79,6 +81,7 @@ class Runner:
                 sum(not x.shared for x in self.buckets.decode) // _DECODE_GRAPHS_PER_SAMPLER_SIZE
             )
             sampler_sizes = _padded_sizes(limits.decode_tokens, 4)[-max(count, 1) :]
+        self._prompt_shapes = _captured_prompts(self.buckets, options, limits)
         allocated = replace(limits, num_blocks=allocated_blocks or limits.num_blocks)
         self.caches = Caches(model.layers, options, allocated, tables, spans)
         self._saturation: Saturation | None = None
@@ -104,7 +107,7 @@ class Runner:
                 limits.decode_tokens,
                 sampler_sizes,
             )
-        admit = sampler.admit if self.head else lambda row, params, prompt_len: params
+        admit = partial(self._admit, sampler) if self.head else lambda row, params, length: params
         self._requests = Requests(rows, limits.block_size, len(tables), admit)
         self._drafts = NgramDrafts(ngram, rows, width, limits.max_model_len) if ngram else None
         self._transfer_sizes = (
@@ -129,14 +132,25 @@ class Runner:
                 self._ranks.send(self.passes.results, size)
             if self.head:
                 self.head.warm_up_downloads()
-        # Prompts first: their activations are the largest.
-        shapes = [*reversed(self.buckets.prompt), *reversed(self.buckets.decode)]
-        passes = [self.passes.graph([shape]) for shape in shapes]
-        if slots := self.passes.adapter_slots:
-            passes.append(slots.graph())
-        summary = graphs.warm_up([*passes, *self.caches.graphs()], graph_bytes, progress)
+            if self._saturation:
+                self._saturation.catch_up()
+        # What every step runs gets its graph first, and the prompts get the memory that is left.
         small = [*(self.head.graphs() if self.head else ()), *self.table.graphs()]
-        graphs.warm_up(small, graph_bytes - summary.graph_bytes, progress, "sampler shapes")
+        graphs.warm_up(small, graph_bytes, progress, "sampler shapes")
+        others = [self.pass_graph([shape]) for shape in reversed(self.buckets.decode)]
+        others += self.caches.graphs()
+        if slots := self.passes.adapter_slots:
+            others.append(slots.graph())
+        others += [self.pass_graph([shape]) for shape in reversed(self.buckets.prompt)]
+        graphs.warm_up(others, graph_bytes, progress)
+
+    def pass_graph(self, shapes: Sequence[Shape], further: Sequence[Sequence[Shape]] = ()) -> Graph:
+        """As `Forward.graph`, and it says whether the pass is a prompt's and may be captured."""
+        graph = self.passes.graph(shapes, further)
+        may_capture = self._prompt_shapes.get(graph.key)
+        if may_capture is None:
+            return graph
+        return graph._replace(is_prompt=True, may_capture=may_capture)
 
     def prepare(self, step: Step) -> None:
         """Afterwards the blocks lie where this step will use them, so the KV pool may load."""
@@ -206,6 +220,14 @@ class Runner:
             "host_seconds": self._seconds,  # in steps, without the programs that they run
         }
 
+    def _admit(
+        self, sampler: Sampler, row: int, params: SamplingParams, prompt_len: int
+    ) -> SamplingParams:
+        params = sampler.admit(row, params, prompt_len)
+        # Or lazy mode would compile these writes anew with whatever is queued after them.
+        self._options.device.runtime.launch()
+        return params
+
     def _arrange(self, fresh: Ints) -> None:
         copies = self.caches.extend(fresh, self._graphs) if self._last_decode else None
         if copies is None:
@@ -225,7 +247,7 @@ class Runner:
         ]
         shapes = [[part.shape for part in own] for own in (parts, *further)]
         inputs = self.passes.inputs([parts, *further], tokens, slots, padded)
-        self._graphs.run(self.passes.graph(shapes[0], shapes[1:]), inputs)
+        self._graphs.run(self.pass_graph(shapes[0], shapes[1:]), inputs)
         self._counters.add("forward_passes", 1)
 
     def _plan(self, scheduled: Scheduled) -> tuple[StepPlan, Tokens, list[Batch]]:
@@ -263,6 +285,27 @@ class Runner:
         started = time.perf_counter() - self._graphs.program_seconds
         yield
         self._seconds += time.perf_counter() - self._graphs.program_seconds - started
+
+
+def _captured_prompts(
+    buckets: Buckets | None, options: Options, limits: Limits
+) -> dict[Hashable, bool]:
+    """For each bucket that only prompts use, whether it may be captured."""
+    if buckets is None:
+        return {}
+    shapes = set(buckets.prompt) - set(buckets.decode)
+    if not options.device.graphs.keeps_activations:
+        return dict.fromkeys(shapes, True)
+    most = options.max_capture_size
+    if most is None:
+        most = limits.max_num_batched_tokens
+    return {shape: _tokens_with_context(shape, limits.block_size) <= most for shape in shapes}
+
+
+def _tokens_with_context(shape: Shape, block_size: int) -> int:
+    if isinstance(shape, PrefillShape):
+        return shape.rows * (shape.queries + shape.context)
+    return max(shape.tokens, shape.blocks * block_size)  # The blocks hold its own tokens too.
 
 
 def _decoding(scheduled: Scheduled) -> np.ndarray:

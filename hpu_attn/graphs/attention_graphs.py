@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from hpu_attn.cache.storage import KVCache
+from hpu_attn.device.registry import device_for
 from hpu_attn.graphs.graph_set import Graph, GraphSet
 from hpu_attn.kernels.kernel import Kernel, Part
 from hpu_attn.kernels.softmax import Attended
+from hpu_attn.planning.prefill import PrefillShape
 from hpu_attn.planning.step_time import Shape
 
 
@@ -42,6 +44,7 @@ class AttentionGraphs:
     ) -> None:
         self.graphs, self._kernel, self._most_tokens = graphs, kernel, most_tokens
         self._always_lse = always_lse
+        self._write_rows = device_for(kernel.layout.device).graphs.write_rows
         self._buffers: dict[torch.dtype, _Buffers] = {}
         self._last_inputs: tuple[Part, Hashable, Part] | None = None
         self._buffers_in_use = Lock()
@@ -58,7 +61,7 @@ class AttentionGraphs:
         with self._buffers_in_use:
             key = self._key(part.shape, cache, query.dtype, with_lse)
             graph, buffers, tokens = self._graph(key), self._buffers[query.dtype], len(query)
-            buffers.query[:tokens].copy_(query)
+            self._write_rows(buffers.query, query)
             last = self._last_inputs
             if not (last and last[0] is part and last[1] == graph.inputs_key):
                 last = self._last_inputs = part, graph.inputs_key, self._inputs(part, key)
@@ -90,11 +93,12 @@ class AttentionGraphs:
 
         def program(part: Part) -> None:
             attended = kernel.attend(query[: shape.tokens], cache, part, with_lse)
-            output[: shape.tokens].copy_(attended.output)
+            self._write_rows(output, attended.output)
             if attended.lse is not None:
-                lse[: shape.tokens].copy_(attended.lse)
+                self._write_rows(lse, attended.lse)
 
         def idle_inputs() -> Part:
             return self._inputs(Part.on(query.device, shape, shape.idle_index()), key)
 
-        return Graph(key, program, idle_inputs, inputs_key=(shape, dtype, with_lse))
+        is_prompt = isinstance(shape, PrefillShape)
+        return Graph(key, program, idle_inputs, (shape, dtype, with_lse), is_prompt)

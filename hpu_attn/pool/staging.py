@@ -52,9 +52,8 @@ class Staging:
         """Start to copy blocks to the host. The result waits for them, in any thread."""
         packed = []
         for run in self._runs(len(physical)):
-            slots, count = self._slots(physical[run]), len(physical[run])
-            rows = [x.index_select(0, slots[i]).view(count, -1) for i, x in enumerate(self._stored)]
-            packed.append(torch.cat(rows, 1))
+            packed.append(self._packed(physical[run]))
+            self._device.runtime.launch()  # Or lazy mode would compile each number of runs.
         copies = self._device.runtime.to_host(packed, copy=False)
         return lambda: [x for run in copies() for x in self._padded(run).view(-1, *self._shape)]
 
@@ -75,6 +74,12 @@ class Staging:
             physical = [self._layout.num_blocks] * count
             self.write(physical, torch.stack(self.read(physical)()))
         self._device.runtime.synchronize()
+
+    def _packed(self, physical: Sequence[Physical]) -> Tensor:
+        """A new tensor on the device, which no later step can change while it is being copied."""
+        slots, count = self._slots(physical), len(physical)
+        rows = [x.index_select(0, slots[i]).view(count, -1) for i, x in enumerate(self._stored)]
+        return torch.cat(rows, 1)
 
     def _padded(self, packed: Tensor) -> Tensor:
         """`packed` has a row for each block, with every K and V end to end."""

@@ -107,9 +107,11 @@ def test_warm_up_leaves_the_cache_as_it_was_and_reports(device, caplog, capsys):
     assert "6/6" in capsys.readouterr().err
 
 
-def test_the_largest_bucket_is_warmed_first():
-    times = [time_of(key.shape, 4) for key in warmed()[0]._warmed.graphs._ready]
-    for phase in (times[:2], times[2:]):
+def test_decodes_are_warmed_before_prompts_and_the_largest_of_each_first():
+    shapes = [key.shape for key in warmed()[0]._warmed.graphs._ready]
+    assert [shape.queries == 1 for shape in shapes] == [True] * 4 + [False] * 2
+    times = [time_of(shape, 4) for shape in shapes]
+    for phase in (times[:4], times[4:]):
         assert phase[0] == max(phase) != phase[-1]
 
 
@@ -147,8 +149,8 @@ def test_shapes_past_the_memory_budget_run_without_a_graph(monkeypatch, caplog):
     monkeypatch.setattr(device.memory, "state", lambda: MemoryState(1000, 1000))
     monkeypatch.setattr(device.memory, "in_use", lambda: next(in_use))
     attention, cache, summary = warmed()
-    assert (summary.warmed, summary.captured, summary.graph_bytes) == (6, 3, 300)
-    assert "3 shapes run without a graph" in caplog.text
+    assert (summary.warmed, summary.captured, summary.graph_bytes) == (6, 2, 200)
+    assert "4 shapes run without a graph" in caplog.text
     scene = scene_of([3])
     scene.check(scene.run(attention, scene.fill(cache)))
     assert attention.late_compilations == 0

@@ -53,6 +53,8 @@ EXAMPLES = """
 --enable-trace-replay
 --return-sampling-mask
 --masked-token-ids 5
+--model-share-config '{"token": "shared-s3cret-of-the-engines"}'
+--release-weight-page-cache
 --checkpoint-prepare-on-startup
 --enable-batch-sharded-sampling
 --async-scheduling-depth 3

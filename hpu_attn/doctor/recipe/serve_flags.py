@@ -111,6 +111,8 @@ RULES = {
     "--checkpoint-prepare-on-startup": [_refused("checkpoints of a process")],
     "--enable-batch-sharded-sampling": [_refused("sharded sampling")],
     "--async-scheduling-depth": [_refused("a depth above 2", r"(?![12]$)\d+")],
+    "--model-share-config": [_refused("weights from other engines")],
+    "--release-weight-page-cache": [_refused("dropping the checkpoint from the page cache")],
     "--runner": [_refused("pooling models", "pooling")],
 }
 

@@ -74,10 +74,13 @@ class VllmModel:
             name: attention.impl.layer for name, attention in attentions.items()
         }
         calibrate_kv_scales(self, options, config)
-        regions = _regions(self.module) if options.settings.compile_by_layer else []
-        if compile_regions and regions:
+        if options.graphs and device.graphs.by_default:
             for attention in attentions.values():
                 patches.bypass_lookup_by_name(attention)
+        regions = _regions(self.module)
+        if config.parallel_config.tensor_parallel_size == 1:  # Otherwise its all-reduces launch it.
+            device.graphs.launch_after(region for region in regions if _attentions(region))
+        if compile_regions and regions and options.settings.compile_by_layer:
             compile_regions(regions)
         elif compile_regions:
             copy_summed_embeddings(self.module)

@@ -31,6 +31,7 @@ def options_of(config: "VllmConfig", device: Device) -> Options:
         prefix_caching=bool(cache.enable_prefix_caching),
         enforce_eager=model.enforce_eager,
         model_type=model.hf_text_config.model_type,
+        max_capture_size=config.compilation_config.max_cudagraph_capture_size,
     )
 
 

@@ -96,9 +96,11 @@ def test_the_pool_reads_a_block_as_it_was_before_the_next_step_reused_it():
     scene = Scene([8])
     cache = scene.fill(KVCache(scene.layout()))
     block = scene.tables[0][0]
-    wait = Staging([cache]).read([block])
+    launches = machine.calls["mark_step"]
+    wait = Staging([cache]).read([block] * 3)
+    assert machine.calls["mark_step"] - launches == (3 + 1) * machine.lazy  # a recipe for each run
     cache.key.zero_()
-    [staged] = wait()
+    staged = wait()[0]
     assert torch.equal(staged[0, 0], scene.keys[0][: cache.layout.block_size])
 
 
@@ -151,6 +153,11 @@ def test_a_program_that_cannot_be_a_graph_is_refused():
 
 
 if not machine.lazy:
+
+    def test_an_eager_operator_of_a_new_shape_is_no_compilation():
+        before = DEVICE.graphs.compilations()
+        torch.ones(7, 11).exp()
+        assert DEVICE.graphs.compilations() == before
 
     def test_a_compiler_that_is_switched_off_is_reported():
         with (

@@ -1,6 +1,7 @@
 """vLLM's engine on the Gaudi device layer, with the whole model step in graphs."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -72,7 +73,8 @@ def assert_steps_overlap(engine, worker):
         return replay
 
     ready = {
-        key: (static, unwatched_run(run)) for key, (static, run) in runner._graphs._ready.items()
+        key: replace(shape, replay=unwatched_run(shape.replay))
+        for key, shape in runner._graphs._ready.items()
     }
     with (
         patch.object(runner._graphs, "_ready", ready),

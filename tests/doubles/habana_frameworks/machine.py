@@ -13,7 +13,7 @@ lazy = os.environ.get("PT_HPU_LAZY_MODE", "1") != "0"
 lazy_collectives = os.environ.get("PT_HPU_ENABLE_LAZY_COLLECTIVES", "").lower() in ("1", "true")
 
 module_id = None  # of the card that this process holds
-capturing = False
+capturing = None  # the recorder of the capture in progress
 bytes_in_use = 0
 calls = Counter()  # mark_step, synchronize, capture, replay, compile, compiled_run, fused operators
 host_fallbacks = Counter()

@@ -10,7 +10,7 @@ from habana_frameworks.torch.hpu.memory import (  # noqa: F401
 )
 
 if machine.lazy:
-    from habana_frameworks.torch.hpu.graphs import HPUGraph, graph  # noqa: F401
+    from habana_frameworks.torch.hpu.graphs import HPUGraph, wrap_in_hpu_graph_func  # noqa: F401
 
 
 class Stream:

@@ -1,8 +1,17 @@
-"""HPU graphs. A replay repeats the recorded operators on the recorded tensors, and no Python."""
+"""HPU graphs. A replay repeats the recorded operators on the recorded tensors, and no Python.
+
+A graph keeps each `empty` that it writes and each tensor of a collective. With its tensor cache it
+also keeps each result that is alive at a `mark_step`. Without, it frees those, even the ones that
+Python still holds, and the new version of any tensor that it writes through a view.
+"""
+
+import os
+from functools import cache
+from typing import NamedTuple
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from habana_frameworks import machine
 from habana_frameworks.torch import hpu
@@ -11,40 +20,145 @@ from habana_frameworks.torch.internal.bridge_config import get_pt_compile_only_m
 if not machine.lazy:
     raise ImportError("HPU graphs exist only in lazy mode.")
 
+_BYTES_PER_OPERATOR = 64  # of the recipe itself
+
+
+class _Result(NamedTuple):
+    """Stands for a tensor that an earlier operator of the same graph gives."""
+
+    number: int
+
+
+class _Allocation(NamedTuple):
+    storage: StorageWeakRef
+    size: int
+    is_empty: bool
+
 
 class _Recorder(TorchDispatchMode):
+    """It holds no result, so that it can tell which ones the program still does."""
+
     def __init__(self):
         super().__init__()
-        self.steps = []
+        self.steps = []  # each operator, its arguments, and the numbers of its results
+        self.allocations = {}  # by the storage's address, as are the two sets
+        self.always_kept = set()
+        self.cached = set()
+        self.written_through_views = []
+        self.interrupted = False
+        self._token = object()
+        self._results = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if "c10d" in func.namespace and not machine.lazy_collectives:
-            raise RuntimeError("A collective in a graph needs PT_HPU_ENABLE_LAZY_COLLECTIVES.")
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
         if func is torch.ops.aten.promote_types.default:  # It takes types, and gives one as an int.
             return result
         if isinstance(result, bool | int | float):
             raise RuntimeError(f"{func} reads a value on the host, which a replay would not do.")
-        self.steps.append((func, (args, kwargs or {}), result))
+        for position, name in _written_arguments(func):
+            for tensor in _tensors(args[position] if position < len(args) else kwargs.get(name)):
+                self._note_write(func, tensor)
+        inputs = _tensors((args, kwargs))
+        arguments = _mapped(self._recorded, (args, kwargs))
+        numbers = [self._note_result(func, x, inputs) for x in _tensors(result)]
+        self.steps.append((func, arguments, numbers))
         return result
+
+    def mark_step(self):
+        self.cached.update(self.alive())
+
+    def alive(self):
+        return [key for key, x in self.allocations.items() if not x.storage.expired()]
+
+    def _recorded(self, value):
+        token, number = getattr(value, "recorded_as", (None, None))
+        return _Result(number) if token is self._token else value
+
+    def _note_write(self, func, tensor):
+        if allocation := self.allocations.get(_address(tensor)):
+            if allocation.is_empty or func.namespace == "hccl":
+                self.always_kept.add(_address(tensor))
+        elif (
+            self._recorded(tensor) is not tensor or tensor.nbytes < tensor.untyped_storage().size()
+        ):
+            self.written_through_views.append(f"{func} on {[*tensor.shape]}")
+
+    def _note_result(self, func, tensor, inputs):
+        if any(tensor is given for given in inputs):
+            return None
+        if _address(tensor) not in map(_address, inputs):
+            storage = tensor.untyped_storage()
+            allocation = _Allocation(
+                StorageWeakRef(storage), storage.size(), "empty" in func.name()
+            )
+            self.allocations[_address(tensor)] = allocation
+        self._results += 1
+        tensor.recorded_as = self._token, self._results
+        return self._results
+
+
+@cache
+def _written_arguments(func):
+    arguments = enumerate(func._schema.arguments)
+    return [(i, x.name) for i, x in arguments if x.alias_info and x.alias_info.is_write]
+
+
+def _address(tensor):
+    return tensor.untyped_storage()._cdata
+
+
+def _tensors(tree):
+    if isinstance(tree, dict):
+        return _tensors([*tree.values()])
+    if isinstance(tree, tuple | list):
+        return [tensor for branch in tree for tensor in _tensors(branch)]
+    return [tree] if isinstance(tree, torch.Tensor) else []
+
+
+def _mapped(function, tree):
+    if isinstance(tree, torch.Tensor | _Result):
+        return function(tree)
+    if isinstance(tree, dict):
+        return {name: _mapped(function, branch) for name, branch in tree.items()}
+    if isinstance(tree, tuple | list):
+        return [_mapped(function, branch) for branch in tree]
+    return tree
 
 
 class HPUGraph:
     def __init__(self):
-        self._recorder, self._bytes = None, 0
+        self._recorder = None
+        self._bytes = 0
 
     def capture_begin(self, dry_run=False):
+        """Even a dry run computes here, since that is how the double learns the shapes."""
         if machine.capturing:
             raise RuntimeError("A capture is already in progress.")
         hpu.init()
-        machine.capturing, self._recorder = True, _Recorder().__enter__()
+        self._recorder = _Recorder().__enter__()
+        machine.capturing = self._recorder
 
     def capture_end(self):
-        self._recorder.__exit__(None, None, None)
-        machine.capturing = False
+        recorder = self._recorder
+        recorder.__exit__(None, None, None)
+        machine.capturing = None
+        if recorder.interrupted:
+            raise RuntimeError("Another graph was destroyed, which ended this capture early.")
         machine.calls["capture"] += 1
-        self._bytes = 64 * len(self._recorder.steps)
-        machine.bytes_in_use += self._bytes
+        recorder.mark_step()
+        self._keep(recorder.always_kept | recorder.cached)
+
+    def mark_user_outputs(self, static_tlist):
+        """Turns the tensor cache off. A card fails only when something reads what is freed."""
+        recorder = self._recorder
+        if writes := recorder.written_through_views:
+            raise RuntimeError(f"Without its tensor cache a graph loses {writes[0]}, a view.")
+        kept = recorder.always_kept | set(map(_address, static_tlist))
+        for address in set(recorder.alive()) - kept:
+            weak = recorder.allocations[address].storage
+            torch.UntypedStorage._new_with_weak_ptr(weak.cdata).fill_(0xFF)  # NaN, or -1
+        self._keep(kept)
 
     def replay(self, asynchronous=False):
         if machine.capturing or self._recorder is None:
@@ -52,24 +166,49 @@ class HPUGraph:
         if get_pt_compile_only_mode():
             return
         machine.calls["replay"] += 1
-        fresh = {}
+        results = {}
+
+        def current(value):
+            return results[value.number] if isinstance(value, _Result) else value
+
         with torch.inference_mode():
-            for func, arguments, recorded in self._recorder.steps:
-                args, kwargs = tree_map_only(torch.Tensor, lambda x: fresh.get(id(x), x), arguments)
-                results = tree_leaves(func(*args, **kwargs))
-                fresh.update(zip(map(id, tree_leaves(recorded)), results, strict=True))
+            for func, arguments, numbers in self._recorder.steps:
+                args, kwargs = _mapped(current, arguments)
+                results.update(zip(numbers, _tensors(func(*args, **kwargs)), strict=True))
+
+    def _keep(self, addresses):
+        allocations = self._recorder.allocations
+        size = _BYTES_PER_OPERATOR * len(self._recorder.steps)
+        size += sum(allocations[x].size for x in addresses if x in allocations)
+        machine.bytes_in_use += size - self._bytes
+        self._bytes = size
 
     def __del__(self):
+        """As in the bridge, this also ends whichever capture is in progress."""
         machine.bytes_in_use -= self._bytes
+        if machine.capturing:
+            machine.capturing.interrupted = True
 
 
-class graph:
-    def __init__(self, hpu_graph, stream=None, dry_run=False):
-        self._graph, self._dry_run = hpu_graph, dry_run
+def wrap_in_hpu_graph_func(
+    func, asynchronous=False, disable_tensor_cache=False, dry_run=False, max_graphs=None
+):
+    """The first call captures and runs, and later ones replay. The double takes no arguments."""
+    graphs = []
 
-    def __enter__(self):
-        hpu.synchronize()
-        self._graph.capture_begin(self._dry_run)
+    def forward():
+        if graphs:
+            graphs[0].replay(asynchronous)
+            return
+        graph = HPUGraph()
+        graph.capture_begin()
+        try:
+            func()
+        finally:
+            graph.capture_end()
+        variable = os.environ.get("PT_HPUGRAPH_DISABLE_TENSOR_CACHE")
+        if disable_tensor_cache if variable is None else variable == "1":
+            graph.mark_user_outputs([])
+        graphs.append(graph)
 
-    def __exit__(self, exc_type, exc_value, traceback):
-        self._graph.capture_end()
+    return forward

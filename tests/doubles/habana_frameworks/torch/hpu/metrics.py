@@ -2,6 +2,11 @@ from habana_frameworks import machine
 
 
 class _Compilations:
+    """As on a card, an eager operator does not count: the bridge reports only its graph compiler.
+
+    A card in lazy mode also counts what it launches outside graphs, which the double cannot see.
+    """
+
     def stats(self):
         count = machine.calls["compile"] + machine.calls["capture"]
         return [("TotalNumber", count), ("TotalTime", 0), ("AvgTime", 0)]
