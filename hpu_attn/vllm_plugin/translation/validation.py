@@ -24,7 +24,7 @@ _INT64_END = 2**63
 
 @overrides()
 class RequestError(VLLMValidationError, InputError):
-    """A request cannot be served. vLLM 0.27 answers a plain ValueError with a 500, not a 400."""
+    """A request cannot be served. From 0.27 vLLM answers a plain ValueError with a 500."""
 
 
 def check_params(params: Any) -> None:

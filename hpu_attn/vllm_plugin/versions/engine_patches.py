@@ -54,7 +54,7 @@ def _check_controls() -> None:
         precede(engine, "collective_rpc", controls.check_rpc)
         precede(engine, "start_profile", controls.check_profiler)
         precede(engine, "stop_profile", controls.check_profiler)
-    if since("0.30"):
+    if since("0.27"):
         _refuse_call(AsyncLLM, "checkpoint_prepare")
     if since("0.35"):
         _refuse_call(AsyncLLM, "compute_weight_checksums")

@@ -1,4 +1,4 @@
-"""Families that vLLM 0.35 leaves to transformers' code, on the Llama code that it still has.
+"""Families that vLLM from 0.35 leaves to transformers' code, on the Llama code that it still has.
 
 Only there do the fused RoPE and the fused all-reduce apply.
 """

@@ -67,7 +67,7 @@ def list_loras(core: Any) -> set[int]:
 
 
 def _load(core: Any, lora: LoRARequest, again: bool) -> str:
-    if getattr(lora, "tensorizer_config_dict", None):  # vLLM 0.35 has no such field.
+    if getattr(lora, "tensorizer_config_dict", None):  # From 0.35 there is no such field.
         raise InputError(f"{REFUSAL.format(lora.name)}: hpu_attn does not support tensorizer.")
     return _registry(core).load(lora.lora_int_id, lora.name, lora.path, again)
 

@@ -79,7 +79,7 @@ def refuse_media(*arguments: Any, **keywords: Any) -> NoReturn:
 def hide_idle_warnings() -> None:
     """Each process would warn that a replaced model class is meant for debugging.
 
-    vLLM 0.35 would also print a traceback because a decoder of video is not installed.
+    From 0.35 vLLM would also print a traceback because a decoder of video is not installed.
     """
     filter_log("vllm.utils.import_utils", "torchcodec", partial(_lacks, "torchcodec"))
     filter_log("vllm.config.model", "model_class_overrides", partial(_lacks, _TEXT_MODEL))

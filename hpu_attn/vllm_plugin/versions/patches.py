@@ -22,7 +22,7 @@ def choose_first_runner() -> None:
 
 
 def vllm_has_a_log_handler() -> bool:
-    """Or will have one: 0.35 sets it up only once it has read its arguments."""
+    """Or will have one: from 0.35 it is set up only once the arguments are read."""
     is_due = since("0.35") and vllm.envs.VLLM_CONFIGURE_LOGGING
     return bool(is_due or logging.getLogger("vllm").handlers)
 

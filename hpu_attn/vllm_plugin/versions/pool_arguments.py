@@ -22,7 +22,7 @@ def adapt_reading(parser: ArgumentParser | None) -> None:
 
 
 def requested_revision(model: Any) -> str | None:
-    """As the user gave it. From 0.35, vLLM replaces a hub model's with the hub's own object."""
+    """As the user gave it. From 0.30, vLLM replaces a hub model's with the hub's own object."""
     return getattr(model.revision, "initial", model.revision)
 
 

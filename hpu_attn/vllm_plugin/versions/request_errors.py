@@ -59,7 +59,7 @@ def _process_inputs(process: Callable[..., Any], self: Any, *args: Any, **kwargs
     """The platform's `validate_request` sees no model, EOS ids or tokenized bad words."""
     try:
         request = process(self, *args, **kwargs)
-    except ValueError as error:  # As for a bad grammar, which vLLM 0.27 answers with a bare 500.
+    except ValueError as error:  # From 0.27 vLLM answers it with a bare 500.
         if isinstance(error, VLLMValidationError):
             raise
         raise RequestError(str(error)) from error

@@ -12,17 +12,19 @@ from hpu_attn.vllm_plugin.versions.cache_specs import LAYOUT
 from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 
-def _not_yet_called() -> list[str]:
+def _unknown_to_vllm() -> list[str]:
     """The methods below that the installed release does not know."""
     names = []
     if not since("0.30"):
         names += ["get_supported_kv_cache_layouts", "synchronize_device"]
-    if not since("0.35"):
+    if since("0.35"):
+        names += ["get_kv_cache_spec"]
+    else:
         names += ["get_kv_cache_layer_configs", "probe_forward"]
     return names
 
 
-@overrides(adds=["ignore_signals", *_not_yet_called()])
+@overrides(adds=["ignore_signals", *_unknown_to_vllm()])
 class AnyReleaseWorker(WorkerBase):
     """Before 0.35 vLLM asks for `get_kv_cache_spec`, and from then on for the layers' configs."""
 
@@ -30,6 +32,9 @@ class AnyReleaseWorker(WorkerBase):
         """The engine ends a worker by closing a pipe, and kills one that stays."""
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+    def get_kv_cache_spec(self) -> dict[str, Any]:
+        raise NotImplementedError
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         return self.get_kv_cache_spec()

@@ -1,4 +1,4 @@
-"""Gives /v1/messages the errors and stop reasons of Anthropic's API, as vLLM 0.35 does itself."""
+"""Gives /v1/messages the errors and stop reasons of Anthropic's API, as vLLM does from 0.35."""
 
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable
