@@ -91,7 +91,7 @@ def _compare(mode: Mode, kinds: dict[str, Products], expert: _Expert, tolerance:
     """Run each kind of products on one token, and on a prompt."""
     generator = torch.Generator().manual_seed(1)
     inputs = []
-    expected = {}
+    expected: dict[str, Tensor] = {}
     for title, tokens in _TOKEN_COUNTS.items():
         x = torch.randn(tokens, _HIDDEN, generator=generator).bfloat16()
         # Evenly spaced, so that no rounding changes the choice.

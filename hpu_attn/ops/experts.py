@@ -8,7 +8,7 @@ from torch.nn.functional import linear, silu
 
 from hpu_attn.device.hpu_layers import has_fused_layers, hpu_ops
 from hpu_attn.device.native import define_operator
-from hpu_attn.ops.biased_experts import ALPHA, LIMIT, BiasedExperts, clamped_swiglu  # noqa: F401
+from hpu_attn.ops.biased_experts import BiasedExperts, clamped_swiglu
 
 # Takes x [tokens, hidden], and the experts' ids and weights [tokens, top_k]. Gives the weighted sum
 # of the results of those experts that this rank holds. Each format of weights has its own.

@@ -23,7 +23,7 @@ IN_BOTH_MODES = [
     ("lazy", "files"),
     [
         ("0", ["attention", "sharing", *IN_BOTH_MODES]),
-        ("1", [*IN_BOTH_MODES, "multimodal", "programs", "profiler"]),
+        ("1", [*IN_BOTH_MODES, "lazy", "multimodal", "programs", "profiler"]),
     ],
     ids=["torch.compile", "lazy"],
 )

@@ -9,6 +9,7 @@ import pytest
 import torch
 from habana_frameworks import machine
 
+from hpu_attn.device.host import built_on_host
 from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.launch import offline_engine
 from tests import models
@@ -36,6 +37,13 @@ def test_the_doubles_cosine_fails_at_large_angles_except_on_the_host():
     assert angles.cos().tolist() == pytest.approx([-0.999361, 0])
     with torch.device("cpu"):
         assert angles.cos().tolist() == pytest.approx([-0.999361, 0.997444])
+
+
+def test_a_table_is_built_on_the_host_whatever_the_default_device_and_then_moved():
+    card, built = torch.device("meta"), []
+    with card:
+        table = built_on_host(lambda: built.append(torch.arange(4.0).cos()) or built[0], card)
+    assert (built[0].device.type, table.device) == ("cpu", card)
 
 
 @pytest.mark.parametrize("code", ["vllm", "transformers"] if machine.lazy else ["transformers"])
@@ -70,7 +78,7 @@ def test_a_prompt_far_into_the_context_has_the_logprobs_of_transformers(tmp_path
 if machine.lazy:  # These use no graphs.
 
     @pytest.mark.parametrize("kind", KINDS)
-    def test_each_of_vllms_tables_is_the_hosts_and_ends_on_the_device(kind):
+    def test_each_of_vllms_tables_is_the_hosts(kind):
         from vllm.config import VllmConfig, set_current_vllm_config
         from vllm.model_executor.layers.rotary_embedding import get_rope
 
