@@ -73,17 +73,30 @@ def _rounded_by_row(weight, maximum):
 
 
 class Checkpoint:
-    """Saves a checkpoint in `folder`, and knows what a device of this `maximum` makes of it."""
+    """Saves a checkpoint in `folder`, and knows what a device of this `maximum` makes of it.
+
+    It quantizes the model in the folder `plain`, or else a tiny one of this `kind`.
+    """
 
     def __init__(
-        self, home, form, kind="llama", *, maximum=448, ranks=1, keeps_blocks=False, **changes
+        self,
+        home,
+        form,
+        kind="llama",
+        *,
+        maximum=448,
+        ranks=1,
+        keeps_blocks=False,
+        plain=None,
+        load=reference_model,
+        **changes,
     ):
         self.form, self._maximum, self._ranks = form, maximum, ranks
         self.expert_ranks = changes.pop("expert_ranks", ranks)
         self._widened = not form.inputs or (form.weights == "block" and keeps_blocks)
         self._shrinks, self._generator = 1 + (maximum < 448), random.Random(0)
         self._input_scales, self.kv_scales, self._rounded = {}, [], set()
-        plain = Path(save_tiny_model(home / "plain", kind, uneven=True, **changes))
+        plain = Path(plain or save_tiny_model(home / "plain", kind, uneven=True, **changes))
         config = json.loads((plain / "config.json").read_text())
         served = load_file(plain / "model.safetensors")
         stored = dict(served)
@@ -105,7 +118,7 @@ class Checkpoint:
         self.arguments = {} if form.method else {"quantization": "fp8"}
         if form.kv and form.method == "fp8":  # The other format asks for the cache itself.
             self.arguments["kv_cache_dtype"] = "fp8"
-        self._model = reference_model(str(home / "served"))
+        self._model = load(str(home / "served"))
         for name, module in self._model.named_modules() if not self._widened else ():
             if name in self._rounded and "kv_b" not in name:  # MLA absorbs that one's weight.
                 module.register_forward_pre_hook(partial(self._before_linear, name))
@@ -164,7 +177,7 @@ class Checkpoint:
             pattern = rf"{stem}\.{expert}\.(down_proj|w2)"
             inner = self._round_input(module.act_fn(gate) * up, pattern, self.expert_ranks, rows)
             down = functional.linear(inner, module.down_proj[expert])
-            result.index_add_(0, rows, down * weights[rows, slots, None])
+            result.index_add_(0, rows, (down * weights[rows, slots, None]).to(x.dtype))
         return result
 
     def _round_input(self, x, pattern, cuts, positions=None):
@@ -191,7 +204,7 @@ class Checkpoint:
             self._ties.setdefault(number, (position, distance[row, column].item()))
             if number in self._flipped:
                 rounded[row, column] += (steps - rounded)[row, column].sign()
-        return (rounded * step * scale).float()
+        return (rounded * step * scale).to(x.dtype)
 
     def logprobs(self, tokens, flipped=frozenset()):
         """[tokens, vocabulary]. The numbers in `flipped` are rounded to their other neighbour."""
@@ -211,7 +224,7 @@ class Checkpoint:
             cache.update = rounded
         with torch.inference_mode():
             logits = self._model(torch.tensor([tokens]), past_key_values=cache).logits
-        return logits[0].log_softmax(-1)
+        return logits[0].float().log_softmax(-1)
 
     def check(self, engine, prompts, count=8):
         """Each greedy token, and the likeliest logprobs beside it, are those of transformers."""

@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
-_BETWEEN_MARKERS = re.compile(r"(?<=<!-- sweep -->\n).*(?=<!-- end of sweep -->)", re.DOTALL)
 # Words of a refusal, and the cause that the page gives for it.
 _CAUSES = {
     "state-space or hybrid": "State-space or hybrid layers",
@@ -16,8 +15,14 @@ _UNVERIFIED = "[Unverified](#unverified-models): the tiny model does not load, o
 def write_tables(results):
     served = [result for result in results if result.base.verdict == "served"]
     refused = [result for result in results if result.base.verdict != "served"]
-    tables = f"{_served_table(served)}\n\n{_refused_table(refused)}\n"
-    PAGE.write_text(_BETWEEN_MARKERS.sub(lambda _: tables, PAGE.read_text()))
+    write_between_markers("sweep", f"{_served_table(served)}\n\n{_refused_table(refused)}")
+
+
+def write_between_markers(name, text):
+    opening, closing = f"<!-- {name} -->", f"<!-- end of {name} -->"
+    before, rest = PAGE.read_text().split(opening)
+    _, after = rest.split(closing)
+    PAGE.write_text(f"{before}{opening}\n{text}\n{closing}{after}")
 
 
 def _served_table(results):

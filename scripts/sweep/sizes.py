@@ -98,14 +98,17 @@ _PROJECTOR = _each("vision_output_dim projector_input_dim projector_output_dim",
 _QWEN = _TOWER | {"depth": 1, "num_heads": 2, "embed_dim": 16, "out_hidden_size": 64}
 _QWEN3 = _QWEN | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16}
 
-# The checkpoints whose text is served: the type of the text model, and the vision tower.
+# Multimodal checkpoints: the type of the text model, and the vision tower.
 MULTIMODAL = {
     "gemma3": ("gemma3_text", _IMAGES),
     "gemma4": ("gemma4_text", _LAYERS | {"position_embedding_size": 4}),
+    "glm4v_moe": ("glm4v_moe_text", _QWEN),
     "llama4": ("llama4_text", _IMAGES | _PROJECTOR),
     "mistral3": ("ministral3", _IMAGES),
     "qwen2_vl": ("qwen2_vl_text", _QWEN),
     "qwen2_5_vl": ("qwen2_5_vl_text", _QWEN),
+    "qwen3_5": ("qwen3_5_text", _QWEN),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN),
     "qwen3_vl": ("qwen3_vl_text", _QWEN3),
     "qwen3_vl_moe": ("qwen3_vl_moe_text", _QWEN3),
 }

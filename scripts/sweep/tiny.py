@@ -76,11 +76,11 @@ class Family:
         except StrictDataclassError:
             self.config_class(**named).save_pretrained(folder)
 
-    def load(self, folder):
-        """The oracle: transformers' model from these files, in float32."""
+    def load(self, folder, dtype=torch.float32):
+        """The oracle: transformers' model from these files."""
         config = self.config_class.from_json_file(Path(folder, "config.json"))
         model = self.model_class.from_pretrained(
-            folder, config=config, dtype=torch.float32, attn_implementation=self._attention
+            folder, config=config, dtype=dtype, attn_implementation=self._attention
         )
         return _with_publishers_scale(model).eval()
 

@@ -69,7 +69,8 @@ def outcome_of(error):
 @torch.inference_mode()
 def logprobs_of(oracle, tokens):
     """[len(tokens), vocabulary]: row i is the distribution after token i."""
-    return oracle(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
+    logits = oracle(input_ids=torch.tensor([tokens]), use_cache=False).logits
+    return logits[0].float().log_softmax(-1)
 
 
 def random_tokens(count):

@@ -1,0 +1,1 @@
+"""Runs the deployments that owners of Gaudi cards have published."""

@@ -1,0 +1,81 @@
+"""A deployment's checkpoint: its configuration at full size, or a tiny one with its oracle."""
+
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from scripts.sweep.tiny import Family
+from scripts.sweep.trial import logprobs_of
+from tests.fp8_oracle import CT, Checkpoint, Format
+
+_GAUDI_2_FP8_MAX = 240
+_TINY_BLOCK = (16, 16)
+_FP8 = {
+    "FP8 by block": Format("fp8", "block", block=(128, 128)),
+    "FP8 by channel": Format(CT, "channel"),
+    "FP8 by tensor": Format("fp8", "tensor", "static"),
+}
+_DESCRIBED = {name: form.described() for name, form in _FP8.items()}
+_DESCRIBED["MXFP4"] = {"quant_method": "mxfp4"}
+
+
+def full_config(model):
+    family, sizes = Family(model.type), model.full_sizes()
+    return family.config_class(**{"text_config": sizes} if family.is_multimodal else sizes)
+
+
+def tiny_config(model):
+    return Family(model.type).config_class(**_tiny_settings(model))
+
+
+def save_config(row, config, folder):
+    config.architectures = [Family(row.model.type).architecture]
+    config.dtype = torch.bfloat16
+    if row.weights != "bfloat16":
+        config.quantization_config = _DESCRIBED[row.weights]
+    config.save_pretrained(folder)
+    return str(folder)
+
+
+def tiny_checkpoint(row, home, ranks, dtype):
+    """It has a `folder`, and transformers' `logprobs` in this dtype."""
+    family = Family(row.model.type)
+    plain = family.save(home / "plain", _tiny_settings(row.model))
+    load = partial(family.load, dtype=dtype)
+    if row.weights == "bfloat16":
+        return Unquantized(plain, load(plain))
+    form = replace(_FP8[row.weights], block=_TINY_BLOCK)
+    checkpoint = Checkpoint(
+        home, form, maximum=_GAUDI_2_FP8_MAX, ranks=ranks, plain=plain, load=load
+    )
+    if form.inputs == "static":
+        _name_scales_as_mistral_does(checkpoint.folder)
+    return checkpoint
+
+
+class Unquantized:
+    def __init__(self, folder, oracle):
+        self.folder, self._oracle = folder, oracle
+
+    def logprobs(self, tokens):
+        return logprobs_of(self._oracle, tokens)
+
+
+def _tiny_settings(model):
+    settings = Family(model.type).settings()
+    text = settings.get("text_config", settings)
+    text.update(deepcopy(model.tiny))
+    return settings
+
+
+def _name_scales_as_mistral_does(folder):
+    file = Path(folder, "model.safetensors")
+    renamed = {}
+    for name, tensor in load_file(file).items():
+        name = name.replace("weight_scale", "weight_scale_inv")
+        renamed[name.replace("input_scale", "activation_scale")] = tensor
+    save_file(renamed, file)
