@@ -27,6 +27,8 @@ STAY_LOCAL = {
     "VLLM_LOOPBACK_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
+# A command that an earlier test ran in this process has turned the log down.
+_FLAGS = STAY_LOCAL | {"VLLM_LOGGING_LEVEL": "INFO"}
 PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 # Each process that vLLM spawns would import it anew, which is most of a tiny server's start.
 FORKING = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
@@ -45,7 +47,7 @@ class Forked:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(_IMPORTED_ONCE)
         self._process = context.Process(target=function, args=arguments)
-        with patch.dict(os.environ, STAY_LOCAL, HPU_ATTN_DEVICE="cpu"):
+        with patch.dict(os.environ, _FLAGS, HPU_ATTN_DEVICE="cpu"):
             self._process.start()
         self.pid, self.terminate = self._process.pid, self._process.terminate
 
@@ -133,7 +135,7 @@ def serving(*arguments, flags=(), command=OURS, until=Server.is_up):
         if command:
             process = subprocess.Popen(
                 [*command, *arguments],
-                env=os.environ | STAY_LOCAL | dict(flags),
+                env=os.environ | _FLAGS | dict(flags),
                 stdout=log,
                 stderr=log,
                 start_new_session=True,

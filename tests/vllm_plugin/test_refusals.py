@@ -66,7 +66,7 @@ def test_no_install_is_advised_for_a_family_that_is_not_served(tmp_path):
 def test_sizes_by_layer_in_a_family_whose_code_has_one_size(engine, tiny_model):
     model = tiny_model()
     by_layer = {"hf_overrides": {"per_layer_config": {1: {"head_dim": 64}}}}
-    message = r"^LlamaForCausalLM .*head_dim" if since("0.35") else r"Install 'transformers<5\.15'"
+    message = r"^LlamaForCausalLM .*head_dim" if since("0.30") else r"Install 'transformers<5\.15'"
     with pytest.raises(InputError, match=message), engine(model, **by_layer):
         pass
 
@@ -144,7 +144,7 @@ def test_a_pool_never_takes_different_ranks_for_copies(engine, tiny_model, tmp_p
         kind, **changes | {"num_key_value_heads": 1, "num_global_key_value_heads": 2}
     )
     arguments = pool(tmp_path / "pool") | {"tensor_parallel_size": 2}
-    if since("0.35"):  # Its configuration names the most heads that any layer has.
+    if since("0.30"):  # Its configuration names the most heads that any layer has.
         with engine(model, enable_prefix_caching=False, **arguments) as running:
             for _ in range(2):
                 check_greedy(running, model, random_prompts([30]))

@@ -26,6 +26,7 @@ def check_model(model: "ModelConfig") -> None:
             f"hpu_attn does not support {'; '.join(kinds)}, so it cannot serve {name}. "
             "Serve a decoder-only text model; docs/models.md lists those that are tested."
         )
+    _refuse(options.missing_model_options(model))
     check_quantization(model)
     allows_unverified = Settings.from_env().unverified_model
     check_family(model, allows_unverified)
@@ -50,7 +51,11 @@ def _kinds_of_model(model: "ModelConfig") -> Iterator[tuple[str, object]]:
 
 def check_config(config: "VllmConfig") -> None:
     check_model(config.model_config)
-    if missing := [name for name, asked in _features(config) if asked]:
+    _refuse(_features(config))
+
+
+def _refuse(features: Iterator[tuple[str, object]]) -> None:
+    if missing := [name for name, asked in features if asked]:
         raise InputError(f"hpu_attn does not support {'; '.join(missing)}.")
 
 

@@ -12,6 +12,13 @@ def memory_utilization(config: Any) -> float:
     return cache.resolved_gpu_memory_utilization if since("0.35") else cache.gpu_memory_utilization
 
 
+def missing_model_options(model: Any) -> Iterator[tuple[str, object]]:
+    """Those that we refuse early. vLLM 0.30 would ask for a model runner that nobody can choose."""
+    if since("0.30"):
+        yield "--enable-trace-replay", model.enable_trace_replay
+        yield "--return-sampling-mask", model.return_sampling_mask
+
+
 def missing_features(config: Any) -> Iterator[tuple[str, object]]:
     """Each feature that we lack, and whether the configuration asks for it."""
     model, lora, drafts = config.model_config, config.lora_config, config.speculative_config
@@ -24,8 +31,6 @@ def missing_features(config: Any) -> Iterator[tuple[str, object]]:
         )
         return
     yield "watermarks (--watermark-config)", config.watermark_config
-    yield "--enable-trace-replay", model.enable_trace_replay
-    yield "--return-sampling-mask", model.return_sampling_mask
     yield "--enable-batch-sharded-sampling", config.parallel_config.enable_batch_sharded_sampling
     yield "HiSparse (hisparse_config)", config.attention_config.hisparse_config
     if not since("0.35"):
