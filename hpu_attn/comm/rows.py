@@ -1,6 +1,6 @@
 """Passes the first rows of a static buffer from one rank to another.
 
-Rows are read and written by index. In lazy mode a slice is a view, which a collective cannot use
+They travel as a tensor of their own. In lazy mode a slice is a view, which a collective cannot use
 in place, and a write to it may move the buffer from under the graphs that read it.
 """
 
@@ -19,9 +19,9 @@ def send_rows(buffer: Tensor, count: int, rank: int, group: ProcessGroup) -> Non
 
 
 def receive_rows(buffer: Tensor, count: int, rank: int, group: ProcessGroup) -> None:
-    runtime = device_for(buffer.device).runtime
+    device = device_for(buffer.device)
     rows = buffer.new_zeros(count, *buffer.shape[1:])
-    runtime.launch()
+    device.runtime.launch()
     dist.recv(rows, rank, group)
-    buffer.index_copy_(0, torch.arange(count, device=buffer.device), rows)
-    runtime.launch()  # A graph that is replayed next must find the rows there.
+    device.graphs.write_rows(buffer, rows)
+    device.runtime.launch()  # A graph that is replayed next must find the rows there.

@@ -48,6 +48,7 @@ def test_a_model_that_only_resembles_a_known_one_keeps_its_all_reduces(
     engine, tiny_model, kind, arguments, fused
 ):
     model = tiny_model(kind)
-    with engine(model, tensor_parallel_size=2, **arguments) as running:
+    flags = {"HPU_ATTN_ALLOW_UNVERIFIED_MODEL": "true"}  # for MiMo
+    with engine(model, flags, tensor_parallel_size=2, **arguments) as running:
         check_greedy(running, model, PROMPTS[:3], 6)
         assert [report["fused_all_reduces"] for report in running.reports()] == fused

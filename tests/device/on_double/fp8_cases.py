@@ -52,7 +52,9 @@ def check_graphs(checkpoint):
 if machine.lazy:
 
     @pytest.mark.parametrize("form", [STATIC, Format(CT, "block")], ids=["static", "dynamic"])
-    def test_graphs_match_transformers_and_nothing_is_captured_late(tmp_path, form):
+    def test_graphs_match_transformers_and_nothing_is_captured_late(tmp_path, monkeypatch, form):
+        # Blocks are then rounded again in several parts, as those of a real model are.
+        monkeypatch.setattr("hpu_attn.vllm_plugin.layers.fp8_scheme._NUMBERS_AT_ONCE", 3000)
         served = check_graphs(Checkpoint(tmp_path, form, maximum=240, **QWEN3_MOE))
         assert served["fp8_gemm"] == 2 * served["fp8_mixture_of_experts"] > 0
 
