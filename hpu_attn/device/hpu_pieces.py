@@ -5,7 +5,7 @@ whole tensor, and release 1.19 then loses a second write. Layers of different wi
 cache, so a graph that holds several of them writes it several times.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -14,11 +14,11 @@ from torch._guards import detect_fake_mode
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.passes.split_module import split_module
 
-Compiler = Callable[[GraphModule, Sequence[Tensor]], Callable[..., Any]]
+Compiler = Callable[[GraphModule, list[Tensor]], Callable[..., Any]]
 
 
 def compile_in_pieces(
-    module: GraphModule, inputs: Sequence[Tensor], compiler: Compiler
+    module: GraphModule, inputs: list[Tensor], compiler: Compiler
 ) -> Callable[..., Any]:
     """Takes and gives what a back end of torch.compile does. Most graphs are one piece."""
     numbers = _piece_numbers(module)
@@ -58,15 +58,15 @@ class _PieceInputs(Interpreter):
 
     def __init__(self, whole: GraphModule) -> None:
         super().__init__(whole)
-        self.by_piece: dict[str, Sequence[Any]] = {}
+        self.by_piece: dict[str, list[Any]] = {}
 
     def call_module(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.by_piece[target] = args
+        self.by_piece[target] = list(args)
         return super().call_module(target, args, kwargs)
 
 
 def _compile_piece(
-    piece: GraphModule, inputs: Sequence[Tensor], compiler: Compiler
+    piece: GraphModule, inputs: list[Tensor], compiler: Compiler
 ) -> Callable[..., Any]:
     """A back end takes only a graph that gives a tuple, and a piece may give one tensor."""
     [output] = piece.graph.find_nodes(op="output")

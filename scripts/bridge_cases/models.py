@@ -30,9 +30,9 @@ def one_rank(save: Callable[[str], str], flags: dict[str, str]) -> None:
             check_logprobs(engine, model, PROMPTS)
 
 
-def two_ranks(flags: dict[str, str]) -> None:
+def two_ranks(save: Callable[[str], str], flags: dict[str, str]) -> None:
     with TemporaryDirectory() as folder:
-        model = save_tiny_model(folder)
+        model = save(folder)
         with two_ranks_on_double(model, BridgeWorker, flags, **OPTIONS) as engine:
             check_logprobs(engine, model, PROMPTS)
             for of_rank in engine.llm.collective_rpc("verdicts"):
@@ -80,8 +80,8 @@ _GEMMA_3 = partial(
 )
 CASES = {
     "Llama in bfloat16": bfloat16_llama,
-    "tensor-parallel Llama, by layer": partial(two_ranks, BY_LAYER),
-    "tensor-parallel Llama, as one graph": partial(two_ranks, ONE_GRAPH),
+    "tensor-parallel Llama, by layer": partial(two_ranks, save_tiny_model, BY_LAYER),
+    "tensor-parallel Llama, as one graph": partial(two_ranks, save_tiny_model, ONE_GRAPH),
     "experts": partial(one_rank, partial(save_mixture, family="Qwen3-MoE"), BY_LAYER),
     "experts with biases, and sinks": partial(
         one_rank, partial(save_mixture, family="gpt-oss"), BY_LAYER
@@ -91,4 +91,5 @@ CASES = {
     "MLA": partial(one_rank, _kind("DeepSeek V3 with q_lora_rank"), BY_LAYER),
     "windows, by layer": partial(one_rank, _GEMMA_3, BY_LAYER),
     "windows, as one graph": partial(one_rank, _GEMMA_3, ONE_GRAPH),
+    "tensor-parallel windows, as one graph": partial(two_ranks, _GEMMA_3, ONE_GRAPH),
 }

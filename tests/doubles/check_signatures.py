@@ -46,7 +46,7 @@ def compare_functions(checkout):
         source = "\n".join((bridge / file).read_text() for file in theirs.split())
         real = dict(signatures(ast.parse(source).body))
         for name, signature in signatures(ast.parse((DOUBLE / ours).read_text()).body):
-            if name in real or not name.startswith("_"):
+            if name in real or not any(part.startswith("_") for part in name.split(".")):
                 yield f"{ours} {name}", real.get(name) == signature
 
 

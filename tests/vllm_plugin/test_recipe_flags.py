@@ -53,6 +53,7 @@ EXAMPLES = """
 --enable-trace-replay
 --return-sampling-mask
 --masked-token-ids 5
+--max-cudagraph-capture-size 128
 --model-share-config '{"token": "shared-s3cret-of-the-engines"}'
 --release-weight-page-cache
 --checkpoint-prepare-on-startup

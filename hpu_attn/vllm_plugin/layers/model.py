@@ -177,7 +177,7 @@ def _regions(model: nn.Module) -> list[nn.Module]:
     """Each layer of the stack, and the modules beside it, such as the embedding and the last norm.
 
     Layers share their graphs, so a bucket traces one or two of them and not the whole stack.
-    Before vLLM 0.35 a model of transformers' has none: its Attention layers are outside the stack.
+    Before vLLM 0.30 a model of transformers' has none: its Attention layers are outside the stack.
     """
 
     def is_stack(module: nn.Module) -> bool:

@@ -140,8 +140,8 @@ def test_a_model_run_by_transformers_code_is_held_in_graphs(tmp_path):
         check_greedy(engine, model, random_prompts([9], seed=1), count=1)
         served = machine.calls - before
     # The prompt's write, the whole model, the sampler and its token's write.
-    # Under 0.35 the model compiles in regions: the embedding, the layer and the norm.
-    in_regions = since("0.35") and not machine.lazy
+    # From 0.30 on the model compiles in regions: the embedding, the layer and the norm.
+    in_regions = since("0.30") and not machine.lazy
     assert served["replay" if machine.lazy else "compiled_run"] == (6 if in_regions else 4)
     assert served["capture"] == served["compile"] == 0
 
