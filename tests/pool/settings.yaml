@@ -26,7 +26,7 @@ Options:
   rounding:
     graphs kernel
   no_effect:
-    bucketing prefix_caching remaps_blocks
+    bucketing max_capture_size prefix_caching remaps_blocks
 
 Profile:
   in_key:

@@ -77,17 +77,20 @@ def text(generator, length):
 
 def test_echo_with_logprobs_of_one_token_is_answered(server):
     body = {"prompt": "a", "max_tokens": 1, "echo": True, "logprobs": 1}
-    [(status, answers)] = send(server, [body])
-    assert status == 200
-    first, second = choices(answers)[0]["logprobs"]["token_logprobs"]
+    replies = send(server, [body | {"return_token_ids": with_ids} for with_ids in (False, True)])
+    assert [status for status, _ in replies] == [200, 200]
+    plain, with_ids = (choices(answers)[0]["logprobs"]["token_logprobs"] for _, answers in replies)
+    first, second = plain
     assert first is None
     assert second < 0
+    assert len(with_ids) == (1 if since("0.36") else 2)  # vLLM then leaves the prompt's out.
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_every_size_has_the_logprobs_of_transformers(server, model, stream):
     generator = random.Random(0)
     common = {"echo": True, "temperature": 0, "ignore_eos": True, "stream": stream}
+    common["return_token_ids"] = False
     bodies = [
         common | {"prompt": text(generator, length), "max_tokens": count, "logprobs": logprobs}
         for (length, count), logprobs in product(SIZES, [0, 1, 5])

@@ -41,7 +41,9 @@ def save_config(folder, kind, architecture, **changes):
     ],
 )
 def test_a_missing_kind_of_model(tmp_path, kind, architecture, message):
-    with pytest.raises(InputError, match=f"not support.*{message}.*{architecture}.*Serve a"):
+    with pytest.raises(
+        InputError, match=f"not support.*{message}.*{architecture}.*(Serve a|lists)"
+    ):
         configure(save_config(tmp_path, kind, architecture))
 
 
@@ -79,7 +81,8 @@ def test_sizes_by_layer_in_a_family_whose_code_has_one_size(engine, tiny_model):
         {"hf_overrides": {"quantization_config": {"quant_method": "quark"}}},
     ],
 )
-def test_quantized_weights(tiny_model, arguments):
+def test_quantized_weights(tiny_model, monkeypatch, arguments):
+    monkeypatch.setenv("HPU_ATTN_DEVICE", "cpu")  # The advice depends on it.
     with pytest.raises(InputError, match=r"LlamaFor.*--quantization fp8.*--kv-cache-dtype fp8"):
         configure(tiny_model(), **arguments)
 

@@ -291,7 +291,7 @@ def assert_refuses(complete, id):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"top_k": 2**70}, f"top_k={2**70}"),
+        ({"top_k": 2**70}, f"top_k.*{2**70}"),
         ({"max_tokens": 4, "vllm_xargs": {"size": -(2**70)}}, f"{-(2**70)}|extra_args integers"),
         ({"priority": 2**70}, "priority"),
         ({"stop": ["\ud800"]}, "stop"),

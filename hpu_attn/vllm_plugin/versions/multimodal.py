@@ -67,8 +67,8 @@ def why_refused(architecture: str) -> str:
             "vllm, with a checkpoint that docs/models.md lists for --language-model-only."
         )
     return (
-        f"hpu_attn does not support the multimodal model {architecture}. Serve a checkpoint of its "
-        "text model alone, or one that docs/models.md lists for --language-model-only."
+        f"hpu_attn does not support the multimodal model {architecture}. docs/models.md lists "
+        "those whose text is served."
     )
 
 
