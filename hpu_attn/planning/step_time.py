@@ -22,7 +22,7 @@ KEY = WEIGHTS * (32 * 2 * 8 * 128) / _PARAMETERS
 PAIR = 32 * 2 * 32 * 128 / _PARAMETERS
 # From the cost meter, per byte of K and V: a gather's copy, and the softmax of each query.
 _COPY, _SOFTMAX = 2.0, 0.28
-_SHARED = 5.5  # The same for a shared block: its copy, the cleaning of its keys, and the read.
+_SHARED = 6.5  # The same for a shared block: its copy, the cleaning of its keys, and the read.
 
 
 class KernelCosts(NamedTuple):
@@ -34,7 +34,7 @@ class KernelCosts(NamedTuple):
 
 
 # From the cost meter at 32/8 heads. Plain operators hold the shared blocks' logits in memory.
-FUSED_SDPA = KernelCosts(0.21, 1.7, PAIR / KEY / (1 + _SOFTMAX))
+FUSED_SDPA = KernelCosts(0.21, 2.0, PAIR / KEY / (1 + _SOFTMAX))
 PLAIN_OPERATORS = KernelCosts(0.21, 1.0, 0.12)
 
 
