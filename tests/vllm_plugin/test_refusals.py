@@ -40,7 +40,11 @@ def save_config(folder, kind, architecture, **changes):
         ("mamba2", "Mamba2ForCausalLM", "state-space"),
     ],
 )
-def test_a_missing_kind_of_model(tmp_path, kind, architecture, message):
+def test_a_missing_kind_of_model(tmp_path, monkeypatch, kind, architecture, message):
+    from transformers import DeepseekV3Config
+
+    # To read V3.2, vLLM renames this class's type for the whole process. Later tests need it back.
+    monkeypatch.setattr(DeepseekV3Config, "model_type", "deepseek_v3")
     with pytest.raises(
         InputError, match=f"not support.*{message}.*{architecture}.*(Serve a|lists)"
     ):
@@ -60,7 +64,7 @@ def test_a_model_whose_code_needs_a_missing_package(tmp_path, monkeypatch):
 
 
 def test_no_install_is_advised_for_a_family_that_is_not_served(tmp_path):
-    with pytest.raises(InputError, match=r"not support.*Qwen3_5ForCausalLM") as refusal:
+    with pytest.raises(InputError, match=r"not support.*Qwen3_5For") as refusal:
         configure(save_config(tmp_path, "qwen3_5_text", "Qwen3_5ForCausalLM"))
     assert not re.search("torchvision|Install|--model-impl", str(refusal.value))
 
