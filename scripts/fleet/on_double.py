@@ -23,6 +23,7 @@ from tests.models import random_prompts
 _TINY_FLAGS = [
     f"--max-model-len={POSITIONS}",
     "--max-num-batched-tokens=32",
+    "--max-num-seqs=4",
     "--block-size=8",
     "--skip-tokenizer-init",
 ]

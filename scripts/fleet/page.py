@@ -9,9 +9,10 @@ from scripts.sweep.trial import Outcome
 # Words of a refusal, and the cause that the page gives for it.
 _CAUSES = {
     "state-space or hybrid": "hybrid layers",
+    "Qwen3_5": "hybrid layers",
     "pooling": "pooling",
     "mxfp4": "MXFP4",
-    "share": "layers that share a cache",
+    "kv_sharing": "layers that share a cache",
     "multimodal": "its multimodal class",
 }
 

@@ -7,6 +7,9 @@ PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 # Words of a refusal, and the cause that the page gives for it.
 _CAUSES = {
     "state-space or hybrid": "State-space or hybrid layers",
+    "Qwen3_5": "State-space or hybrid layers",
+    "multimodal model": "A multimodal class",
+    "own class of expert": "Its experts, [from vLLM 0.30](#other-releases-of-vllm)",
     "sparse MLA": "Sparse MLA",
 }
 _UNVERIFIED = "[Unverified](#unverified-models): the tiny model does not load, or differs"

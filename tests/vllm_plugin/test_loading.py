@@ -9,6 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from hpu_attn.errors import InputError
+from hpu_attn.vllm_plugin.versions import since
 from scripts.sweep.tiny import Family
 from tests.engines import check_prompt_logprobs
 
@@ -72,7 +73,7 @@ def test_no_tensor_can_go_unnoticed(engine, tmp_path, model_type):
 
 
 @pytest.mark.parametrize("change", [0, 0.1])
-def test_a_stored_head_has_to_be_the_embedding_that_it_is_tied_to(engine, tmp_path, change):
+def test_a_tied_head_that_differs_from_the_embedding_is_not_dropped(engine, tmp_path, change):
     family = Family("llama")
     model = family.save(tmp_path, family.settings() | {"tie_word_embeddings": True})
     weights = {name: weight.clone() for name, weight in weights_of(model).items()}
@@ -80,5 +81,6 @@ def test_a_stored_head_has_to_be_the_embedding_that_it_is_tied_to(engine, tmp_pa
     weights["lm_head.weight"][-1] += change  # as for a token that a fine-tune has added
     save_file(weights, Path(model, "model.safetensors"), {"format": "pt"})
     refused = pytest.raises(InputError, match=r"tie_word_embeddings.*LM head that differs")
-    with refused if change else nullcontext(), engine(model, **LIMITS) as running:
+    is_refused = change and not since("0.30")  # From there on vLLM unties such a head.
+    with refused if is_refused else nullcontext(), engine(model, **LIMITS) as running:
         check_prompt_logprobs(running, model, [3, 255, 4])

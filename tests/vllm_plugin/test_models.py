@@ -65,7 +65,7 @@ def test_architectures_match_transformers(engine, tiny_model, kind, flags):
 def test_dense_families_match_transformers(engine, tiny_model, family):
     kind, changes = FAMILIES[family]
     model = tiny_model(kind, uneven=True, **changes)
-    if since("0.35") and family == "MPT":
+    if since("0.30") and family == "MPT":
         with pytest.raises(ValueError, match=r"MptForCausalLM was supported in vLLM until v0\.28"):
             check_model(engine, model)
         return

@@ -6,12 +6,12 @@ import re
 import pytest
 
 from hpu_attn.vllm_plugin.translation.families import VERIFIED
-from hpu_attn.vllm_plugin.versions import since
 from scripts.sweep.family import sweep
 from scripts.sweep.page import PAGE
 from scripts.sweep.tiny import Family
 
 SERVED = re.findall(r"^\| `(\S+)` \| \d+ \|", PAGE.read_text(), re.MULTILINE)
+BEFORE_0_30 = ["mpt", "hunyuan_v1_moe"]
 
 
 def named(*names):
@@ -19,16 +19,16 @@ def named(*names):
 
 
 def test_the_models_page_lists_the_families_that_are_served():
+    listed = {Family(name).architecture for name in (*SERVED, *BEFORE_0_30)}
     other_names = {"MPTForCausalLM", "PixtralForConditionalGeneration"}
-    assert {Family(name).architecture for name in SERVED} == VERIFIED - other_names
+    assert listed == VERIFIED - other_names
 
 
 @pytest.mark.parametrize("model_type", random.Random(0).sample(SERVED, 10))
 def test_a_sample_of_variants_matches_transformers_or_is_refused(model_type):
     draw = random.Random(model_type)
     result = sweep(Family(model_type), lambda variants: draw.sample(variants, 4))
-    is_dropped = since("0.35") and model_type in ("mpt", "hunyuan_v1_moe")
-    assert result.base.verdict == ("refused" if is_dropped else "served"), result.base
+    assert result.base.verdict == "served", result.base
     assert not result.faults()
 
 
