@@ -6,8 +6,10 @@ import inspect
 import logging
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from hpu_attn import vllm_plugin
 from hpu_attn.vllm_plugin.versions import since, wrapping
@@ -141,6 +143,15 @@ def test_our_patches_fail_on_a_vllm_that_has_changed(monkeypatch):
     monkeypatch.delattr(Scheduler, "_preempt_request")
     with pytest.raises(PatchError, match=r"Scheduler\._preempt_request is missing"):
         exec(Path(scheduler.__file__).read_text(), {"__name__": scheduler.__name__})
+
+
+def test_a_mend_that_finds_no_module_fails_by_name():
+    from hpu_attn.vllm_plugin.versions.mends import mend_modules
+
+    text = SimpleNamespace(model_type="minicpm3", qk_rope_head_dim=8)
+    model = SimpleNamespace(hf_text_config=text, using_transformers_backend=lambda: False)
+    with pytest.raises(PatchError, match="Linear has no module named q_a_layernorm"):
+        mend_modules(torch.nn.Linear(1, 1), model)
 
 
 # No patch goes around the checks

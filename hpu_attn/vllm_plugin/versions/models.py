@@ -144,11 +144,6 @@ def _inspect_models_in_this_process() -> None:
             found = model.inspect_model_cls()
         except ImportError as error:
             raise _ClassError(_why_not_imported(model_arch, error)) from error
-        if found.supports_multimodal and found.is_hybrid:  # Its text model is refused too.
-            raise _ClassError(
-                "hpu_attn does not support state-space or hybrid models, so it cannot serve "
-                f"{model_arch}. See docs/models.md for what is served."
-            )
         if found.supports_multimodal:  # vLLM would go on to load its image processor.
             raise _ClassError(multimodal.why_refused(model_arch))
         return found
