@@ -11,13 +11,13 @@ STARTUP = DOUBLES / "startup"  # On PYTHONPATH, it loads the stand-in as Python 
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # The tensors are tiny.
 # The CPU stands in for the card. On AMX, torch 2.11's bfloat16 product can leak a NaN across rows.
 NO_AMX = {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE_BF16"}
+# An engine in the tests' own process leaves its device in the environment.
+_NOT_INHERITED = ("PT_", "HABANA_", "HLS_", "HPU_ATTN_DEVICE")
 
 
 def run_python(*arguments, home, runtime=DOUBLES, **variables):
     """`runtime` is the folder that holds habana_frameworks, and `home` takes the recipe cache."""
-    inherited = {
-        k: v for k, v in os.environ.items() if not k.startswith(("PT_", "HABANA_", "HLS_"))
-    }
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
     path = os.pathsep.join(str(folder) for folder in (runtime, ROOT) if folder)
     variables = ONE_THREAD | NO_AMX | variables
     return subprocess.run(
