@@ -6,7 +6,9 @@ It exits with 1 if one is served wrong, fails or does not fit.
 import argparse
 import sys
 
-from hpu_attn.vllm_plugin.launch import opt_in_quietly
+from scripts.fleet.full_size import plan_full_size
+from scripts.fleet.on_double import run_tiny
+from scripts.fleet.page import Result, count, write_table
 from scripts.fleet.table import deployments
 
 
@@ -20,11 +22,6 @@ def main():
         parser.error("--page needs all deployments.")
     if unknown := set(options.names) - set(rows):
         parser.error(f"{unknown.pop()!r} is not one of {', '.join(rows)}.")
-    opt_in_quietly("cpu")
-
-    from scripts.fleet.full_size import plan_full_size
-    from scripts.fleet.on_double import run_tiny
-    from scripts.fleet.page import Result, count, write_table
 
     results = []
     for name in options.names or rows:

@@ -81,7 +81,7 @@ models:
     sizes: {num_hidden_layers: 46, hidden_size: 4096, head_dim: 128, n_routed_experts: 128}
   Qwen3-VL-32B:
     type: qwen3_vl
-    billions: 32
+    billions: 32.8  # as for Qwen3-32B, whose sizes its text model has
     sizes: &qwen3
       {num_hidden_layers: 64, hidden_size: 5120, intermediate_size: 25600, num_attention_heads: 64,
        num_key_value_heads: 8, head_dim: 128, vocab_size: 151936, max_position_embeddings: 262144}

@@ -73,10 +73,10 @@ def test_a_field_that_vllm_would_ignore_is_refused_by_name(model_type, variant, 
 
 
 def test_an_unverified_family_is_refused_unless_the_flag_is_set(monkeypatch):
-    """This one has recurrent layers, which vLLM does not see: the sweep finds it wrong."""
-    family = Family("recurrent_gemma")
+    """vLLM's code for this one starts, and the sweep finds it wrong."""
+    family = Family("gemma3n_text")
     refused = sweep(family).base
     assert refused.verdict == "refused"
-    assert re.match("RecurrentGemmaForCausalLM .*HPU_ATTN_ALLOW_UNVERIFIED_MODEL", refused.detail)
+    assert re.match("Gemma3nForCausalLM .*HPU_ATTN_ALLOW_UNVERIFIED_MODEL", refused.detail)
     monkeypatch.setenv("HPU_ATTN_ALLOW_UNVERIFIED_MODEL", "true")
     assert sweep(family).base.verdict == "wrong"
