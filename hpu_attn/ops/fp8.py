@@ -51,20 +51,22 @@ def rounded_by_row(weight: Tensor, maximum: float) -> Fp8Weight:
     return Fp8Weight(quantise(weight, scale, maximum), scale.squeeze(-1))
 
 
-def halved(values: Tensor) -> Tensor:
-    """Half of each FP8 number, rounded to FP8, on the same device.
+def needs_halving(maximum: float) -> bool:
+    """Whether a device of this range needs half of a checkpoint's numbers, and twice its scales.
 
-    The host looks each byte up in a table. A Gaudi 2 reads 256 and above as Inf or NaN, and the
-    host's own casts are many times slower.
+    Checkpoints are made for a range of 448. Halving rounds only numbers below 1/32.
     """
-    if values.is_meta:
-        return values
-    on_host = values.to("cpu", copy=True).contiguous()
-    stored = on_host.view(-1).view(torch.uint8).numpy().data
+    return maximum < torch.finfo(FP8).max
+
+
+def halved(values: Tensor) -> Tensor:
+    """Half of each FP8 number on the host, by a table of bytes. Casts are many times slower."""
+    halves = values.clone(memory_format=torch.contiguous_format)
+    stored = halves.view(-1).view(torch.uint8).numpy().data
     for start in range(0, len(stored), _BYTES_AT_ONCE):
         part = stored[start : start + _BYTES_AT_ONCE]
         part[:] = bytearray(part).translate(_halves())
-    return on_host.to(values.device)
+    return halves
 
 
 @cache

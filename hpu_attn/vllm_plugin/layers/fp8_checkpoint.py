@@ -3,6 +3,9 @@
 In that layout each matrix is a module of its own, with `weight`, `weight_scale` and perhaps
 `input_scale`. Its `weight_scale` is [rows, blocks of columns], also where the checkpoint has one
 scale for many rows. So the scales stay with their rows when vLLM joins, cuts or reorders those.
+
+The weights are also brought within the device's range here, while they are on the host. A Gaudi 2
+reads 256 and above as Inf or NaN.
 """
 
 import re
@@ -15,9 +18,12 @@ from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
+from hpu_attn.cache.fp8 import fp8_max
 from hpu_attn.cache.layout import FP8
+from hpu_attn.device.registry import device_for
 from hpu_attn.errors import InputError
-from hpu_attn.ops.fp8 import Fp8Weight
+from hpu_attn.ops.fp8 import Fp8Weight, halved, needs_halving
+from hpu_attn.vllm_plugin.translation.config import options_of
 from hpu_attn.vllm_plugin.translation.quantization import fp8_blocks, has_static_inputs
 from hpu_attn.vllm_plugin.versions.expert_names import expert_names
 from hpu_attn.vllm_plugin.versions.wrapping import replaced
@@ -77,7 +83,8 @@ def reading_fp8_layouts(model: Any, config: VllmConfig) -> Iterator[None]:
         return
     load_weights = model.load_weights
     experts = _experts_of(model, config.model_config.hf_text_config.model_type)
-    reader = _Reader(config.model_config, experts)
+    profile = options_of(config, device_for(config.device_config.device)).profile
+    reader = _Reader(config.model_config, experts, halves=needs_halving(fp8_max(profile)))
     with replaced(model, "load_weights", lambda *args: load_weights(reader.read(*args))):
         yield
 
@@ -94,7 +101,8 @@ def _experts_of(model: nn.Module, model_type: str) -> _Experts | None:
 class _Reader:
     """A scale may lie in an earlier file than its weight, and then waits for it."""
 
-    def __init__(self, model: Any, experts: _Experts | None) -> None:
+    def __init__(self, model: Any, experts: _Experts | None, halves: bool) -> None:
+        self._halves = halves
         self._blocks = fp8_blocks(model)
         self._experts = experts
         self._needed = ["weight_scale"]
@@ -130,12 +138,16 @@ class _Reader:
         self._matrices[module] = _Matrix(weight.dtype, weight.shape)
         if weight.dtype != FP8:
             yield name, weight
-        elif self._is_widened(module):
+            return
+        if self._is_widened(module):
             self._to_widen[module] = weight
-        elif not _STACKED.fullmatch(module):
-            yield name, weight
-        else:
+            return
+        if self._halves:
+            weight = halved(weight)
+        if _STACKED.fullmatch(module):
             yield from self._unstacked(module, "weight", self._upright(module, weight))
+        else:
+            yield name, weight
 
     def _is_widened(self, module: str) -> bool:
         if self._experts and not self._experts.take_fp8 and _OF_ONE_EXPERT.search(module):
@@ -167,6 +179,8 @@ class _Reader:
 
     def _weight_scale(self, module: str, name: str, scale: Tensor) -> Weights:
         shape = self._matrices[module].shape
+        if self._halves and not self._is_widened(module):
+            scale = scale * 2
         if _STACKED.fullmatch(module):
             by_row = self._stacked_scales(module, name, scale)
             yield from self._unstacked(module, "weight_scale", by_row)

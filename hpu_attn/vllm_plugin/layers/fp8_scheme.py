@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from hpu_attn.cache.layout import FP8
 from hpu_attn.device.registry import device_for
 from hpu_attn.errors import InputError
-from hpu_attn.ops.fp8 import Fp8Weight, halved, rounded_by_row
+from hpu_attn.ops.fp8 import Fp8Weight, needs_halving, rounded_by_row
 from hpu_attn.vllm_plugin.layers.loading import unset_mark
 
 _NUMBERS_AT_ONCE = 2**26
@@ -50,14 +50,11 @@ class Scheme:
             )
 
     def served(self, values: Tensor, scale: Tensor | None) -> Fp8Weight:
-        """A loaded matrix, or a stack of them, and its scales, within the device's range."""
+        """A loaded matrix, or a stack of them, and its scales, as the device multiplies them."""
         if scale is None:
             return self._rounded_in_parts(values, None)
-        if self._shrinks > 1:
-            values = halved(values)
         if not self.stored_block_width:
             scale = scale.squeeze(-1)
-        scale = scale * self._shrinks
         if self.block_width == self.stored_block_width:
             return Fp8Weight(values, scale, self.block_width)
         return self._rounded_in_parts(values, scale)
@@ -78,12 +75,7 @@ class Scheme:
         return Fp8Weight(torch.cat([x.values for x in parts]), torch.cat([x.scale for x in parts]))
 
     def served_input_scale(self, scale: Tensor) -> Tensor:
-        return scale * self._shrinks
-
-    @property
-    def _shrinks(self) -> int:
-        """Checkpoints are made for a range of 448. Halving rounds only numbers below 1/32."""
-        return 2 if self.maximum < torch.finfo(FP8).max else 1
+        return scale * 2 if needs_halving(self.maximum) else scale
 
 
 class StoredWeights:

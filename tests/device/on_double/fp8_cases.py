@@ -7,6 +7,7 @@ import torch
 from habana_frameworks import machine
 
 from hpu_attn.engine.sampling import Variant, sampler
+from hpu_attn.vllm_plugin.layers.fp8_scheme import Scheme
 from tests.device.on_double.checks import check_operators, run_on_fake_hpu
 from tests.device.on_double.engines import engine_on_double
 from tests.device.on_double.expert_cases import FLAGS, OPTIONS
@@ -55,7 +56,10 @@ if machine.lazy:
     def test_graphs_match_transformers_and_nothing_is_captured_late(tmp_path, monkeypatch, form):
         # Blocks are then rounded again in several parts, as those of a real model are.
         monkeypatch.setattr("hpu_attn.vllm_plugin.layers.fp8_scheme._NUMBERS_AT_ONCE", 3000)
-        served = check_graphs(Checkpoint(tmp_path, form, maximum=240, **QWEN3_MOE))
+        with patch.object(Scheme, "served", autospec=True, side_effect=Scheme.served) as finishing:
+            served = check_graphs(Checkpoint(tmp_path, form, maximum=240, **QWEN3_MOE))
+        # To a Gaudi 2 anything larger is Inf or NaN, which even a copy might not keep.
+        assert max(call.args[1].float().abs().max() for call in finishing.call_args_list) == 224
         assert served["fp8_gemm"] == 2 * served["fp8_mixture_of_experts"] > 0
 
 else:
