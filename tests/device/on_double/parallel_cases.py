@@ -18,6 +18,7 @@ from habana_frameworks.torch.distributed.launches import Launches
 from hpu_attn.cli.main import main
 from hpu_attn.comm.all_reduce import gathered, summed
 from hpu_attn.doctor import report, self_check
+from tests.device.on_double.engines import check_logprobs
 from tests.doubles.stand_in import DEVICE
 from tests.engines import greedy
 from tests.fp8_oracle import CT, QWEN3_MOE, Checkpoint, Format
@@ -199,6 +200,18 @@ if machine.lazy:
             for seen in engine.llm.collective_rpc("launches"):
                 assert seen["of_layers"] == LAUNCHES
                 assert seen["beside_collectives"] == []
+
+    def test_ranks_stay_in_step_while_their_graphs_give_way(tmp_path):
+        from tests.device.on_double.ranks import TightWorker, two_ranks_on_double
+
+        model = save_tiny_model(tmp_path)
+        with two_ranks_on_double(model, TightWorker, FORKED, **SMALL) as engine:
+            check_logprobs(engine, model, random_prompts([3]))
+            engine.llm.collective_rpc("allow_no_more_graph_memory")
+            for seed, lengths in enumerate(([40], [20, 30], [40] * 4, [3])):
+                check_logprobs(engine, model, random_prompts(lengths, seed=seed), count=8)
+            first, second = engine.llm.collective_rpc("displaced")
+        assert first == second != []
 
     def test_pipeline_stages_of_tensor_ranks_give_the_tokens_of_transformers(tmp_path):
         from tests.device.on_double.ranks import CountingWorker, two_ranks_on_double

@@ -3,7 +3,7 @@
 import os
 from contextlib import contextmanager, nullcontext
 from itertools import pairwise
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import zmq
 from habana_frameworks import machine
@@ -86,6 +86,18 @@ class CountingWorker(Worker):
             "kinds": sorted(set(launched)),
             "beside_collectives": sorted(set(self._launches.beside_collectives)),
         }
+
+
+class TightWorker(Worker):
+    """Notes the graphs that give way to others."""
+
+    def allow_no_more_graph_memory(self):
+        budget = self.runner._graphs._budget
+        budget.limit = budget.used
+        self._remove = budget.remove = Mock(wraps=budget.remove)
+
+    def displaced(self):
+        return [str(call.args[0]) for call in self._remove.call_args_list]
 
 
 class _Operators(TorchDispatchMode):
