@@ -5,6 +5,9 @@ from glob import glob
 
 from setuptools import Extension, find_packages, setup
 
+PACKAGE = "hpu_attn.attention.kernels.csrc"
+FOLDER = PACKAGE.replace(".", "/")
+
 
 def kernel_library(name: str, *flags: str) -> Extension:
     """A plain C library for ctypes: with no torch headers, one build serves every torch."""
@@ -12,9 +15,9 @@ def kernel_library(name: str, *flags: str) -> Extension:
     # Python's own flags have -fwrapv, which keeps the compiler from simplifying the loops' indices.
     usual = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-wrapv"]
     return Extension(
-        f"hpu_attn.csrc.{name}",
-        sources=[f"hpu_attn/csrc/{name}.cpp"],
-        depends=[*glob("hpu_attn/csrc/*.h"), "hpu_attn/csrc/baseline.cpp"],
+        f"{PACKAGE}.{name}",
+        sources=[f"{FOLDER}/{name}.cpp"],
+        depends=[*glob(f"{FOLDER}/*.h"), f"{FOLDER}/baseline.cpp"],
         extra_compile_args=[*usual, *openmp, *flags],
         extra_link_args=openmp,
         optional=True,  # Without a compiler the portable kernel still runs.
@@ -35,7 +38,7 @@ setup(
     package_data={
         "hpu_attn": ["py.typed"],
         "hpu_attn.configs": ["*.yaml"],
-        "hpu_attn.csrc": ["*.h", "*.cpp"],
+        PACKAGE: ["*.h", "*.cpp"],
     },
     ext_modules=libraries,
     options={"build_ext": {"parallel": len(libraries)}},

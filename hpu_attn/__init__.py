@@ -8,11 +8,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from hpu_attn.attention import PagedAttention
-    from hpu_attn.cache.grouped import store_kv_block, store_kv_block_metadata
-    from hpu_attn.cache.layout import CacheLayout
-    from hpu_attn.cache.storage import KVCache
-    from hpu_attn.kernels.merging import merge_state
+    from hpu_attn.attention.cache.grouped import store_kv_block, store_kv_block_metadata
+    from hpu_attn.attention.cache.layout import CacheLayout
+    from hpu_attn.attention.cache.storage import KVCache
+    from hpu_attn.attention.kernels.merging import merge_state
+    from hpu_attn.attention.paged import PagedAttention
 
 __all__ = [
     "CacheLayout",
@@ -24,12 +24,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "CacheLayout": "cache.layout",
-    "KVCache": "cache.storage",
-    "PagedAttention": "attention",
-    "merge_state": "kernels.merging",
-    "store_kv_block": "cache.grouped",
-    "store_kv_block_metadata": "cache.grouped",
+    "CacheLayout": "attention.cache.layout",
+    "KVCache": "attention.cache.storage",
+    "PagedAttention": "attention.paged",
+    "merge_state": "attention.kernels.merging",
+    "store_kv_block": "attention.cache.grouped",
+    "store_kv_block_metadata": "attention.cache.grouped",
 }
 
 

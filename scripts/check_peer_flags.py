@@ -11,8 +11,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from hpu_attn.doctor.recipe.serve_flags import RULES
-from hpu_attn.doctor.recipe.variables import is_known
+from hpu_attn.tools.doctor.recipe.serve_flags import RULES
+from hpu_attn.tools.doctor.recipe.variables import is_known
 from hpu_attn.vllm_plugin import vocabulary
 
 # What the search also finds, and sets no server up.

@@ -19,7 +19,7 @@ from unittest.mock import patch
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hpu_attn.bench.serving import text_tokens
+from hpu_attn.tools.bench.serving import text_tokens
 from hpu_attn.vllm_plugin.launch import offline_engine
 from hpu_attn.vllm_plugin.probes.serving import prompt_logprobs
 from tests.doubles.processes import DOUBLES

@@ -25,16 +25,16 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from hpu_attn import KVCache
-from hpu_attn.bench.counts import flat_pa_cost
-from hpu_attn.bench.peer import configured, latent_arguments
+from hpu_attn.attention.buckets import peer as peer_buckets
+from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.attention.kernels.arithmetic import Arithmetic
+from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.cli.main import main as hpu_attn
 from hpu_attn.compat import kernel
+from hpu_attn.config.settings import Precision
 from hpu_attn.device.hpu import HpuDevice
-from hpu_attn.kernels.arithmetic import Arithmetic
-from hpu_attn.planning.buckets import peer as peer_buckets
-from hpu_attn.planning.buckets.limits import Limits
-from hpu_attn.planning.decode import DecodeShape
-from hpu_attn.settings import Precision
+from hpu_attn.tools.bench.counts import flat_pa_cost
+from hpu_attn.tools.bench.peer import configured, latent_arguments
 from tests.peers import adapters, model, runtime
 from tests.scenes import Scene
 
@@ -114,7 +114,9 @@ def card_errors(peer: Any) -> Iterator[Row]:
             with (
                 configured(False, level > Precision.DEFAULT),
                 patch.object(kernel, "level_on", lambda *_, level=level: (level, False)),
-                patch("hpu_attn.attention.arithmetic_for", lambda *_, chosen=arithmetic: chosen),
+                patch(
+                    "hpu_attn.attention.paged.arithmetic_for", lambda *_, chosen=arithmetic: chosen
+                ),
             ):
                 theirs = rms_error(run(peer.theirs), expected)
                 ratios["drop-in"].append(rms_error(run(peer.ours), expected) / theirs)

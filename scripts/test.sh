@@ -9,7 +9,7 @@ scripts/setup.sh dev
 export PATH="$PWD/.venv/bin:$PATH"
 
 if [[ " $* " =~ " --device"[\ =] ]]; then
-    exec pytest tests/kernels tests/cache tests/graphs "$@"
+    exec pytest tests/attention/{kernels,cache,test_graphs.py} tests/device/graphs "$@"
 fi
 
 # The KV pool's tests start a real server on the loopback address.

@@ -4,7 +4,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from hpu_attn.settings import IDLE_FLAGS, Settings
+from hpu_attn.config.settings import IDLE_FLAGS, Settings
 from tests.garbage import FrozenImports
 
 settings.register_profile(
@@ -40,10 +40,10 @@ SLOW = (
     "tests/cli/",
     "tests/compat/test_graphs.py",
     "tests/test_packaging.py",
-    "tests/bench/",
+    "tests/tools/bench/",
     "tests/comm/",
     "tests/device/test_habana.py",
-    "tests/doctor/",
+    "tests/tools/doctor/",
 )
 
 

@@ -8,7 +8,7 @@ import torch
 from hypothesis import strategies as st
 
 from hpu_attn import CacheLayout, KVCache, PagedAttention
-from hpu_attn.reference import dense_attention
+from hpu_attn.attention.reference import dense_attention
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 # About one rounding of an output near 2.

@@ -3,9 +3,9 @@
 import argparse
 import os
 
+from hpu_attn.config.profiles import load_profile
+from hpu_attn.config.settings import Settings
 from hpu_attn.device import habana
-from hpu_attn.profiles import load_profile
-from hpu_attn.settings import Settings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from hpu_attn.settings import Settings
+from hpu_attn.config.settings import Settings
 
 _ASSUMED = "gaudi3"
 

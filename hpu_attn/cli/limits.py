@@ -2,8 +2,8 @@
 
 import argparse
 
+from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.cli.arguments import positive
-from hpu_attn.planning.buckets.limits import Limits
 
 NAMES = ("max_num_seqs", "max_model_len", "max_num_batched_tokens", "num_blocks")
 

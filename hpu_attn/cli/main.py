@@ -10,7 +10,7 @@ from pkgutil import iter_modules
 from typing import NoReturn
 
 from hpu_attn.cli import commands, mistakes
-from hpu_attn.doctor.facts import version_of
+from hpu_attn.tools.doctor.facts import version_of
 
 
 class _Parser(argparse.ArgumentParser):

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hpu_attn.cli import arguments
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 
 if TYPE_CHECKING:
-    from hpu_attn.bench.harness import Harness
+    from hpu_attn.tools.bench.harness import Harness
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,8 +25,8 @@ def open_harness(args: argparse.Namespace, model: str = "") -> "Harness":
 
     import torch
 
-    from hpu_attn.bench.harness import Harness
     from hpu_attn.device.registry import device_for
+    from hpu_attn.tools.bench.harness import Harness
 
     if args.threads:
         torch.set_num_threads(args.threads)

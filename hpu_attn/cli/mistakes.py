@@ -3,7 +3,7 @@
 from traceback import walk_tb
 from typing import Any
 
-from hpu_attn.errors import CompilationError, InputError
+from hpu_attn.config.errors import CompilationError, InputError
 
 # vLLM has no type of error for a refusal. These modules check its arguments, the model's files
 # and the prompts, and refuse them with a plain ValueError.

@@ -2,12 +2,12 @@
 
 import argparse
 
-from hpu_attn.bench.cases import MODELS
-from hpu_attn.bench.model_config import read_model
-from hpu_attn.bench.question import Question
 from hpu_attn.cli.arguments import DEFAULT_MODEL, positive
-from hpu_attn.errors import InputError
-from hpu_attn.profiles import Profile
+from hpu_attn.config.errors import InputError
+from hpu_attn.config.profiles import Profile
+from hpu_attn.tools.bench.cases import MODELS
+from hpu_attn.tools.bench.model_config import read_model
+from hpu_attn.tools.bench.question import Question
 
 _FOR_THE_SWEEP = (
     "tensor_parallel_size",

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import MISSING, fields
 from pathlib import Path
 
+from hpu_attn.attention.buckets.fitting.description import Description, Range
+from hpu_attn.attention.buckets.fitting.replay import Cost
 from hpu_attn.cli.arguments import positive
-from hpu_attn.errors import InputError
-from hpu_attn.planning.buckets.fitting.description import Description, Range
-from hpu_attn.planning.buckets.fitting.replay import Cost
+from hpu_attn.config.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from hpu_attn.config.errors import InputError
 from hpu_attn.device.hpu_layers import has_fused_layers, rms_norm
 from hpu_attn.device.registry import device_for
-from hpu_attn.errors import InputError
 from hpu_attn.ops.fp8 import to_fp8
 
 # Torch 2.13 has renamed it, and warns of the older name.

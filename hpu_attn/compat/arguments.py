@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 
 # Takes a cache [blocks, block_size, kv_heads, size] and the block list; with scales, those too.
 Fetch = Callable[..., Tensor]

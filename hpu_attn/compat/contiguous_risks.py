@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import Any
 
 from hpu_attn.compat.hosts import HOMES
-from hpu_attn.settings import FALSE_WORDS
+from hpu_attn.config.settings import FALSE_WORDS
 
 ALIBI = "ALiBi"
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from hpu_attn.compat.contiguous_risks import ALIBI, doubtful_features, wrong_features
 from hpu_attn.compat.hosts import HOMES
 from hpu_attn.compat.level import logger
+from hpu_attn.config.errors import InputError
+from hpu_attn.config.profiles import load_profile
+from hpu_attn.config.settings import Settings
 from hpu_attn.device import habana
 from hpu_attn.device.registry import device_for
-from hpu_attn.errors import InputError
-from hpu_attn.profiles import load_profile
-from hpu_attn.settings import Settings
 
 FLAG = "VLLM_CONTIGUOUS_PA"
 # Workers inherit the flag. This tells them that a profile set it, not the user.

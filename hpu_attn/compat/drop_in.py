@@ -7,8 +7,8 @@ from hpu_attn.compat import default_path, hosts, level
 from hpu_attn.compat.default_path import FLAG, MARK
 from hpu_attn.compat.kernel import flat_pa
 from hpu_attn.compat.level import logger
-from hpu_attn.errors import InputError
-from hpu_attn.settings import Settings, drop_in_notices
+from hpu_attn.config.errors import InputError
+from hpu_attn.config.settings import Settings, drop_in_notices
 
 SWITCH = "HPU_ATTN_DROP_IN"
 PLUGIN = "hpu_attn_drop_in"

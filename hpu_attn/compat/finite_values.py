@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpu_attn.cache.storage import with_finite_values
+from hpu_attn.attention.cache.storage import with_finite_values
 
 
 def clean_values(attention: Any) -> bool:

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hpu_attn.attention.kernels.arithmetic import Arithmetic, CpuArithmetic
+from hpu_attn.attention.kernels.softmax import HIDDEN, TINY, joined, max_by_row, sum_by_row
 from hpu_attn.compat import arguments
 from hpu_attn.compat.level import level_on
-from hpu_attn.kernels.arithmetic import Arithmetic, CpuArithmetic
-from hpu_attn.kernels.softmax import HIDDEN, TINY, joined, max_by_row, sum_by_row
-from hpu_attn.settings import Precision
+from hpu_attn.config.settings import Precision
 
 Matmul = Callable[..., Tensor]
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hpu_attn.compat import arguments
 from hpu_attn.compat.kernel import flat_pa
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 
 
 def flat_pa_mla(

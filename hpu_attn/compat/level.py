@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
+from hpu_attn.attention.kernels.precision import precision_in_use
 from hpu_attn.compat.finite_values import clean_latents, clean_values
+from hpu_attn.config.settings import Precision, Settings
 from hpu_attn.device.cpu import CpuDevice
 from hpu_attn.device.registry import device_for
-from hpu_attn.kernels.precision import precision_in_use
-from hpu_attn.settings import Precision, Settings
 
 # Under vLLM's logger, since nothing else prints information in the host's process.
 logger = logging.getLogger("vllm.hpu_attn")

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hpu_attn.config.profiles import Profile
 from hpu_attn.cost.meter import Meter
-from hpu_attn.device.graphs import GraphBackend, Program
+from hpu_attn.device.graph_backend import GraphBackend, Program
 from hpu_attn.device.memory import Memory, MemoryState
 from hpu_attn.device.meta import MetaDevice
 from hpu_attn.device.registry import device_for
 from hpu_attn.device.runtime import Runtime
-from hpu_attn.profiles import Profile
 
 # The runtime keeps some memory: the log in vllm-gaudi's manual has 94.62 GiB for a Gaudi 2's 96.
 _KEPT_BY_RUNTIME = 1.38

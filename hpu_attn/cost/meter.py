@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from hpu_attn.config.errors import InputError
 from hpu_attn.cost.operators import DTYPES, name_of
-from hpu_attn.errors import InputError
 
 _ALIASES = {"_unsafe_view", "wait_tensor"}
 _FREE = {"empty", "empty_like", "new_empty", "lift_fresh", *_ALIASES}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from hpu_attn.device.graphs import GraphBackend
+from hpu_attn.device.graph_backend import GraphBackend
 from hpu_attn.device.memory import Memory
 from hpu_attn.device.operators import Operators
 from hpu_attn.device.runtime import Runtime

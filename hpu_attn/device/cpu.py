@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hpu_attn.device.base import Device
-from hpu_attn.device.graphs import GraphBackend, Program
+from hpu_attn.device.graph_backend import GraphBackend, Program
 from hpu_attn.device.memory import Memory, MemoryState
 from hpu_attn.device.operators import Linear, Operators
 from hpu_attn.device.runtime import Runtime

@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 
 from hpu_attn.device.base import Device
-from hpu_attn.device.graphs import GraphBackend, Program
+from hpu_attn.device.graph_backend import GraphBackend, Program
 from hpu_attn.device.memory import Memory, MemoryState
 from hpu_attn.device.operators import Operators
 from hpu_attn.device.runtime import Runtime

@@ -9,8 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
+from hpu_attn.config.errors import InputError
 from hpu_attn.device import recipe_cache
-from hpu_attn.errors import InputError
 
 _RUNTIME = "habana_frameworks.torch"
 _OLDEST_TORCH = (2, 11)

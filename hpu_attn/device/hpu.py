@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from hpu_attn.device.base import Device
-from hpu_attn.device.graphs import Program
+from hpu_attn.device.graph_backend import Program
 from hpu_attn.device.hpu_graphs import CompiledGraphs, LazyGraphs, move_rows
 from hpu_attn.device.hpu_runtime import HpuRuntime
 from hpu_attn.device.memory import Memory, MemoryState

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo import lookup_backend
 
-from hpu_attn.device.graphs import GraphBackend, Program
+from hpu_attn.config.errors import InputError
+from hpu_attn.device.graph_backend import GraphBackend, Program
 from hpu_attn.device.hpu_pieces import compile_in_pieces
 from hpu_attn.device.hpu_runtime import HpuRuntime
-from hpu_attn.errors import InputError
 
 # A region has a graph for each bucket and each kind of layer. Torch's own limit is 8.
 _RECOMPILE_LIMIT = 8192

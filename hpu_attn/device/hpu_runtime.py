@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from hpu_attn.config.errors import InputError
 from hpu_attn.device import habana
 from hpu_attn.device.runtime import Runtime
-from hpu_attn.errors import InputError
 
 _PROFILES = {"synDeviceGaudi": "gaudi1", "synDeviceGaudi2": "gaudi2", "synDeviceGaudi3": "gaudi3"}
 

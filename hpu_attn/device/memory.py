@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from hpu_attn.device.graphs import Program
+from hpu_attn.device.graph_backend import Program
 
 
 class MemoryState(NamedTuple):

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch  # First, so that the library shares torch's OpenMP threads.
 
-from hpu_attn.errors import InputError
-from hpu_attn.settings import Settings
+from hpu_attn.config.errors import InputError
+from hpu_attn.config.settings import Settings
 
 # The codes of `Dtype` in csrc/simd.h.
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 3}
@@ -27,7 +27,7 @@ MISSING = "the fused kernel was not built; install a C++ compiler and reinstall 
 
 @cache
 def _load(name: str) -> ctypes.CDLL | None:
-    spec = find_spec(f"hpu_attn.csrc.{name}")
+    spec = find_spec(f"hpu_attn.attention.kernels.csrc.{name}")
     if not (spec and spec.origin):
         return None
     loaded = ctypes.CDLL(spec.origin)

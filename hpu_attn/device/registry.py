@@ -5,13 +5,13 @@ from os import PathLike
 
 import torch
 
+from hpu_attn.config.errors import InputError
+from hpu_attn.config.profiles import Profile, load_profile
+from hpu_attn.config.settings import Settings
 from hpu_attn.device.base import Device
 from hpu_attn.device.cpu import CpuDevice
 from hpu_attn.device.cuda import CudaDevice
 from hpu_attn.device.meta import MetaDevice
-from hpu_attn.errors import InputError
-from hpu_attn.profiles import Profile, load_profile
-from hpu_attn.settings import Settings
 
 
 def device_for(device: str | torch.device) -> Device:

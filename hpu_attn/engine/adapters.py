@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hpu_attn.device.graphs.eager import Eager
+from hpu_attn.device.graphs.graph_set import Graph, GraphSet
+from hpu_attn.device.graphs.static_inputs import StaticInputs
 from hpu_attn.engine.requests import Request
 from hpu_attn.engine.token_table import TokenTable
-from hpu_attn.graphs.eager import Eager
-from hpu_attn.graphs.graph_set import Graph, GraphSet
-from hpu_attn.graphs.static_inputs import StaticInputs
 from hpu_attn.ops.lora import LowRank
 
 

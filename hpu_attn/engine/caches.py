@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpu_attn.cache.groups import CacheSpec, allocate_caches, groups_of
-from hpu_attn.cache.moves import MOVE_SIZES, in_fixed_sizes
+from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.attention.cache.groups import CacheSpec, allocate_caches, groups_of
+from hpu_attn.attention.cache.moves import MOVE_SIZES, in_fixed_sizes
+from hpu_attn.attention.planning.batch import Ints
+from hpu_attn.attention.planning.placement import BlockRemapping, Moves
+from hpu_attn.device.graphs.eager import Eager
+from hpu_attn.device.graphs.graph_set import Graph, GraphSet
 from hpu_attn.engine.model import AttentionLayer, GroupInputs
 from hpu_attn.engine.options import Options
-from hpu_attn.graphs.eager import Eager
-from hpu_attn.graphs.graph_set import Graph, GraphSet
-from hpu_attn.planning.batch import Ints
-from hpu_attn.planning.buckets.limits import Limits
-from hpu_attn.planning.placement import BlockRemapping, Moves
 
 
 def specs_of(

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from hpu_attn.planning.batch import Ints
-from hpu_attn.planning.planner import StepPlan
+from hpu_attn.attention.planning.batch import Ints
+from hpu_attn.attention.planning.planner import StepPlan
 
 PATHS = ("gather", "contiguous")
 MEANINGS = {

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpu_attn.cache.groups import CacheGroup
+from hpu_attn.attention.cache.groups import CacheGroup
+from hpu_attn.attention.kernels.kernel import Part
+from hpu_attn.attention.planning.batch import Ints, Spread
+from hpu_attn.attention.planning.narrowing import narrowed
+from hpu_attn.attention.planning.planner import PartPlan
+from hpu_attn.attention.planning.step_time import Shape
+from hpu_attn.device.graphs.graph_set import Graph
 from hpu_attn.engine.adapters import AdapterSlots
 from hpu_attn.engine.model import Model
 from hpu_attn.engine.token_table import TokenTable
-from hpu_attn.graphs.graph_set import Graph
-from hpu_attn.kernels.kernel import Part
-from hpu_attn.planning.batch import Ints, Spread
-from hpu_attn.planning.narrowing import narrowed
-from hpu_attn.planning.planner import PartPlan
-from hpu_attn.planning.step_time import Shape
 
 # Every pass asks again, for one of a few buckets. Exact shapes are countless, hence the bound.
 _narrowed = lru_cache(maxsize=4096)(narrowed)

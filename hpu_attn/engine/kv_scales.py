@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpu_attn.cache.fp8 import fp8_max
-from hpu_attn.cache.storage import KVCache
+from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.attention.cache.fp8 import fp8_max
+from hpu_attn.attention.cache.storage import KVCache
+from hpu_attn.attention.planning.batch import ceil_div
 from hpu_attn.engine.model import KvScales, Model, Ranks
 from hpu_attn.engine.options import Options
 from hpu_attn.engine.runner import Runner
 from hpu_attn.engine.sampling import SamplerConfig, SamplingParams
 from hpu_attn.engine.step import NewRequest, Step
-from hpu_attn.planning.batch import ceil_div
-from hpu_attn.planning.buckets.limits import Limits
 
 _HEADROOM = 4  # Other texts may bring numbers so many times as large, before any saturates.
 # Below this peak most numbers would be subnormal, where FP8 has fewer bits.

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hpu_attn.attention.planning.batch import Ints
 from hpu_attn.device.base import Device
+from hpu_attn.device.graphs.eager import Eager
+from hpu_attn.device.graphs.graph_set import Graph, GraphSet
 from hpu_attn.engine.model import Model
 from hpu_attn.engine.sampling import Logprobs, Sampler, SamplingInputs, Variant
 from hpu_attn.engine.sampling.config import MAX_LOGPROB_TOKEN_IDS
 from hpu_attn.engine.token_table import TokenTable
-from hpu_attn.graphs.eager import Eager
-from hpu_attn.graphs.graph_set import Graph, GraphSet
-from hpu_attn.planning.batch import Ints
 
 PROMPT_ROWS = 128  # Prompts are scored so many positions at a time, to bound the logits.
 _NONE = np.zeros(0, np.int64)

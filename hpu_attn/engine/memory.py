@@ -4,21 +4,21 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 
+from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.attention.planning.batch import ceil_div
+from hpu_attn.attention.planning.decode import DecodeShape
+from hpu_attn.attention.planning.planner import Buckets
+from hpu_attn.attention.planning.prefill import PrefillShape
+from hpu_attn.attention.planning.step_time import Shape
 from hpu_attn.device.base import Device
-from hpu_attn.device.graphs import Program
+from hpu_attn.device.graph_backend import Program
+from hpu_attn.device.graphs.static_inputs import StaticInputs
 from hpu_attn.engine.caches import specs_of
 from hpu_attn.engine.model import Model, Ranks
 from hpu_attn.engine.options import Options
 from hpu_attn.engine.runner import Runner
 from hpu_attn.engine.sampling import SamplerConfig
 from hpu_attn.engine.sampling.variants import graph_variants
-from hpu_attn.graphs.static_inputs import StaticInputs
-from hpu_attn.planning.batch import ceil_div
-from hpu_attn.planning.buckets.limits import Limits
-from hpu_attn.planning.decode import DecodeShape
-from hpu_attn.planning.planner import Buckets
-from hpu_attn.planning.prefill import PrefillShape
-from hpu_attn.planning.step_time import Shape
 
 
 def divide_memory(

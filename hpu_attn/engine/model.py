@@ -6,17 +6,17 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from hpu_attn.cache.fp8 import fp8_max
-from hpu_attn.cache.groups import CacheSpec
-from hpu_attn.cache.layout import FP8
-from hpu_attn.cache.storage import KVCache
+from hpu_attn.attention.cache.fp8 import fp8_max
+from hpu_attn.attention.cache.groups import CacheSpec
+from hpu_attn.attention.cache.layout import FP8
+from hpu_attn.attention.cache.storage import KVCache
+from hpu_attn.attention.kernels.kernel import Kernel, Part
+from hpu_attn.attention.kernels.scoring import Scoring
+from hpu_attn.attention.planning.batch import Spread
+from hpu_attn.config.errors import positive_float
+from hpu_attn.config.profiles import Profile
 from hpu_attn.engine.adapters import Adapters
 from hpu_attn.engine.options import Options
-from hpu_attn.errors import positive_float
-from hpu_attn.kernels.kernel import Kernel, Part
-from hpu_attn.kernels.scoring import Scoring
-from hpu_attn.planning.batch import Spread
-from hpu_attn.profiles import Profile
 
 Activations = dict[str, Tensor]  # each is [tokens, ...]
 

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from hpu_attn.cache.fp8 import fp8_max
-from hpu_attn.cache.layout import FP8
+from hpu_attn.attention.cache.fp8 import fp8_max
+from hpu_attn.attention.cache.layout import FP8
+from hpu_attn.attention.kernels.arithmetic import Arithmetic, arithmetic_for
+from hpu_attn.attention.kernels.kernel import choose_kernel
+from hpu_attn.attention.kernels.precision import precision_in_use
+from hpu_attn.config.profiles import Profile
+from hpu_attn.config.settings import Precision, Settings
 from hpu_attn.device.base import Device
 from hpu_attn.device.registry import profile_for
-from hpu_attn.kernels.arithmetic import Arithmetic, arithmetic_for
-from hpu_attn.kernels.kernel import choose_kernel
-from hpu_attn.kernels.precision import precision_in_use
-from hpu_attn.profiles import Profile
-from hpu_attn.settings import Precision, Settings
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpu_attn.cache.groups import CacheGroup
+from hpu_attn.attention.cache.groups import CacheGroup
+from hpu_attn.attention.planning.batch import Batch, Ints, ceil_div, first_visible, starts_of
 from hpu_attn.engine.sampling import SamplingParams
 from hpu_attn.engine.step import Blocks, Step
 from hpu_attn.engine.token_table import Run
-from hpu_attn.planning.batch import Batch, Ints, ceil_div, first_visible, starts_of
 
 # Takes a row of the token table, the parameters and the prompt's length. Gives those with a seed.
 Admit = Callable[[int, SamplingParams, int], SamplingParams]

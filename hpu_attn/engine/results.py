@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from hpu_attn.attention.planning.batch import Ints, ranges, starts_of
 from hpu_attn.engine.lm_head import LmHead
 from hpu_attn.engine.requests import Request, Scheduled
 from hpu_attn.engine.sampling import FAILURES, Logprobs
 from hpu_attn.engine.step import Grammar, StepOutput, TokenLogprobs
 from hpu_attn.engine.token_table import TokenTable
-from hpu_attn.planning.batch import Ints, ranges, starts_of
 
 
 def start_sampling(

@@ -9,8 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from hpu_attn.cache.groups import groups_of
-from hpu_attn.cache.layout import FP8
+from hpu_attn.attention.buckets.design import design_buckets
+from hpu_attn.attention.buckets.fitting.recording import Recorder
+from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.attention.cache.groups import groups_of
+from hpu_attn.attention.cache.layout import FP8
+from hpu_attn.attention.planning.batch import Batch, Ints
+from hpu_attn.attention.planning.planner import Buckets, PartPlan, Planner, StepPlan
+from hpu_attn.attention.planning.prefill import PrefillShape
+from hpu_attn.attention.planning.step_time import Shape
+from hpu_attn.attention.planning.windows import following
+from hpu_attn.device.graphs.eager import Eager
+from hpu_attn.device.graphs.graph_set import Graph, GraphSet
 from hpu_attn.engine.caches import Caches, specs_of
 from hpu_attn.engine.counters import Counters
 from hpu_attn.engine.drafts import NgramConfig, NgramDrafts
@@ -24,16 +34,6 @@ from hpu_attn.engine.sampling import Sampler, SamplerConfig, SamplingParams
 from hpu_attn.engine.saturation import Saturation
 from hpu_attn.engine.step import Grammar, Step, StepOutput
 from hpu_attn.engine.token_table import Run, TokenTable
-from hpu_attn.graphs.eager import Eager
-from hpu_attn.graphs.graph_set import Graph, GraphSet
-from hpu_attn.planning.batch import Batch, Ints
-from hpu_attn.planning.buckets.design import design_buckets
-from hpu_attn.planning.buckets.fitting.recording import Recorder
-from hpu_attn.planning.buckets.limits import Limits
-from hpu_attn.planning.planner import Buckets, PartPlan, Planner, StepPlan
-from hpu_attn.planning.prefill import PrefillShape
-from hpu_attn.planning.step_time import Shape
-from hpu_attn.planning.windows import following
 
 _DECODE_GRAPHS_PER_SAMPLER_SIZE = 20
 

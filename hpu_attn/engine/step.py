@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hpu_attn.attention.planning.batch import Ints
 from hpu_attn.engine.sampling import SamplingParams
-from hpu_attn.planning.batch import Ints
 
 _Ids = Mapping[str, Sequence[int]]
 Blocks = (

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpu_attn.graphs.eager import Eager
-from hpu_attn.graphs.graph_set import Graph, GraphSet
-from hpu_attn.planning.batch import Ints, ranges
+from hpu_attn.attention.planning.batch import Ints, ranges
+from hpu_attn.device.graphs.eager import Eager
+from hpu_attn.device.graphs.graph_set import Graph, GraphSet
 
 _WRITE_SIZES = (256, 8192)
 

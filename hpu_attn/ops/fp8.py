@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hpu_attn.cache.fp8 import quantise
-from hpu_attn.cache.layout import FP8
+from hpu_attn.attention.cache.fp8 import quantise
+from hpu_attn.attention.cache.layout import FP8
 from hpu_attn.device.hpu_layers import has_fused_layers, hpu_ops
 
 _LEAST_PEAK = 1e-12  # A row of zeros needs a scale too.

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult, parse_qsl, unquote, unquote_plus, urlsplit
 
-from hpu_attn.errors import InputError
-from hpu_attn.settings import BOOLEAN, Syntax
+from hpu_attn.config.errors import InputError
+from hpu_attn.config.settings import BOOLEAN, Syntax
 
 _FORMS = "Use a folder's path, file:///folder, redis://host:port, rediss://host:port or env:NAME."
 _ENCODE = "Percent-encode any of / ? # @ & [ ] in a password."

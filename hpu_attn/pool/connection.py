@@ -8,7 +8,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import TypeVar
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.pool.address import Address
 from hpu_attn.pool.directory import DirectoryStore
 from hpu_attn.pool.store import (

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpu_attn.cache.layout import FLOATS, FP8
+from hpu_attn.attention.cache.layout import FLOATS, FP8
 from hpu_attn.pool.header import EntryError, opened, sealed
 from hpu_attn.pool.store import Data
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.pool.header import EntryError, LaterFormatError
 from hpu_attn.pool.keys import space_in
 from hpu_attn.pool.labels import Label, read_label

@@ -4,8 +4,8 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Literal
 
-from hpu_attn import strict_json
-from hpu_attn.errors import InputError
+from hpu_attn.config import strict_json
+from hpu_attn.config.errors import InputError
 from hpu_attn.pool.keys import KeySpace
 
 

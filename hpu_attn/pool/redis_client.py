@@ -13,7 +13,7 @@ from redis.crc import key_slot
 from redis.exceptions import ClusterDownError, OutOfMemoryError, RedisClusterException
 from redis.retry import Retry
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.pool.address import Address
 from hpu_attn.pool.store import StoreDownError, StoreError, StoreFullError
 

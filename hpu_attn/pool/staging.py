@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpu_attn.cache.storage import KVCache
-from hpu_attn.errors import InputError
+from hpu_attn.attention.cache.storage import KVCache
+from hpu_attn.config.errors import InputError
 
 BATCH_BYTES = 2**24
 _MOST_BLOCKS = 16

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.translation.pool import concealed_flags
 from hpu_attn.vllm_plugin.versions import check_version
 from hpu_attn.vllm_plugin.versions.server import EngineDiedError

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from hpu_attn.config.errors import InputError
+from hpu_attn.config.settings import Settings
 from hpu_attn.device import habana
 from hpu_attn.device.registry import device_for, profile_for
-from hpu_attn.errors import InputError
-from hpu_attn.settings import Settings
 from hpu_attn.vllm_plugin import metrics
 from hpu_attn.vllm_plugin.translation import pool, validation
 from hpu_attn.vllm_plugin.translation.config import options_of

@@ -8,8 +8,8 @@ from importlib.metadata import distributions
 
 from vllm.config import VllmConfig
 
+from hpu_attn.attention.buckets.file import read_bucket_file
 from hpu_attn.engine.options import Options
-from hpu_attn.planning.buckets.file import read_bucket_file
 from hpu_attn.vllm_plugin.translation.config import limits_of
 from hpu_attn.vllm_plugin.versions.options import memory_utilization
 

@@ -8,7 +8,7 @@ from argparse import ArgumentParser
 from importlib.util import find_spec
 from pathlib import Path
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.versions import check_version
 
 

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import torch
 
 from hpu_attn import CacheLayout, KVCache, PagedAttention
-from hpu_attn.cache.layout import FP8
+from hpu_attn.attention.cache.layout import FP8
 from scripts.bridge_cases.findings import run_compiled
 
 BLOCK_SIZE, BLOCKS, HEADS, KV_HEADS, HEAD_SIZE = 128, 64, 8, 2, 128

@@ -4,8 +4,8 @@ import os
 import tempfile
 from unittest.mock import patch
 
+from hpu_attn.config.profiles import load_profile
 from hpu_attn.cost.card import memory_of
-from hpu_attn.profiles import load_profile
 from hpu_attn.vllm_plugin.launch import opt_in_quietly
 from scripts.fleet.checkpoints import full_config, save_config
 from scripts.sweep.trial import Outcome, outcome_of
@@ -17,7 +17,7 @@ _USUAL_CONTEXT = 19000  # of the fleet's prompts
 def plan_full_size(row):
     """If it is served, the detail is the tokens that its cache holds."""
     opt_in_quietly("cpu")
-    from hpu_attn.sizing.estimate import estimate
+    from hpu_attn.tools.sizing.estimate import estimate
 
     profile = load_profile(_PROFILE)
     with (

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 from transformers.pytorch_utils import Conv1D
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.launch import offline_engine
 from scripts.sweep import trial
 from scripts.sweep.table import print_sweep

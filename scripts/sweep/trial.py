@@ -8,7 +8,7 @@ from unittest.mock import patch
 import torch
 from pydantic import ValidationError
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.launch import offline_engine
 from scripts.sweep.sizes import POSITIONS, VOCABULARY
 

@@ -8,8 +8,8 @@ from unittest.mock import patch
 
 import pytest
 
+from hpu_attn.attention.buckets.fitting import description, fit
 from hpu_attn.cli.main import main
-from hpu_attn.planning.buckets.fitting import description, fit
 
 RECORDING = Path(__file__).parents[1] / "fixtures/recording_format_1.jsonl"
 DESCRIBED = "--concurrency 3-4 --prompt-len 20-40 --output-len 9"

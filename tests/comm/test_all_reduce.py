@@ -7,7 +7,7 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 from hpu_attn.comm.all_reduce import all_reduce_norm, all_reduce_norm_fp8, summed
-from hpu_attn.device.graphs import capture_on_cpu
+from hpu_attn.device.graph_backend import capture_on_cpu
 from tests.scenes import FLOATS
 
 HIDDEN, EPS, FP8 = 48, 1e-5, torch.float8_e4m3fn

@@ -15,8 +15,8 @@ import torch
 
 from hpu_attn.compat import default_path, flat_pa, flat_pa_mla, level
 from hpu_attn.compat.drop_in import install, status
-from hpu_attn.errors import InputError
-from hpu_attn.settings import Precision
+from hpu_attn.config.errors import InputError
+from hpu_attn.config.settings import Precision
 from hpu_attn.vllm_plugin import register_drop_in
 from tests.compat.host import BACKEND, write_attention
 

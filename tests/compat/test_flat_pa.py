@@ -8,8 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpu_attn.attention.kernels.arithmetic import CpuArithmetic
 from hpu_attn.compat import flat_pa
-from hpu_attn.kernels.arithmetic import CpuArithmetic
 from tests.compat.calls import GENERATIONS, Matmul, call
 from tests.scenes import Scene, scenes
 

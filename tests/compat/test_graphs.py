@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hpu_attn.compat import flat_pa
-from hpu_attn.device.graphs import capture_on_cpu
+from hpu_attn.device.graph_backend import capture_on_cpu
 from tests.compat.calls import GENERATIONS, call
 from tests.scenes import Scene
 

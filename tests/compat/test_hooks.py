@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from hpu_attn.compat import flat_pa, kernel
-from hpu_attn.errors import InputError
-from hpu_attn.settings import Precision
+from hpu_attn.config.errors import InputError
+from hpu_attn.config.settings import Precision
 from tests.compat.calls import call
 from tests.scenes import Scene
 

@@ -10,22 +10,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpu_attn import CacheLayout, KVCache, PagedAttention
-from hpu_attn.bench import counts, peer, sharing_counts
-from hpu_attn.bench.counts import flat_pa_cost, layer_cost, prompt_figures
-from hpu_attn.bench.latent_counts import latent_decode
-from hpu_attn.cache.layout import FP8
+from hpu_attn.attention.buckets.design import design_buckets
+from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.attention.cache.layout import FP8
+from hpu_attn.attention.kernels import fused_sdpa
+from hpu_attn.attention.planning.decode import DecodeShape
+from hpu_attn.attention.planning.planner import Planner
+from hpu_attn.attention.planning.prefill import PrefillShape
+from hpu_attn.attention.planning.step_time import needed_pairs, pairs_of
 from hpu_attn.cli.main import main
 from hpu_attn.compat import flat_pa
+from hpu_attn.config.profiles import load_profile
+from hpu_attn.config.settings import Precision, Settings
 from hpu_attn.cost.meter import measure
-from hpu_attn.kernels import fused_sdpa
-from hpu_attn.planning.buckets.design import design_buckets
-from hpu_attn.planning.buckets.limits import Limits
-from hpu_attn.planning.decode import DecodeShape
-from hpu_attn.planning.planner import Planner
-from hpu_attn.planning.prefill import PrefillShape
-from hpu_attn.planning.step_time import needed_pairs, pairs_of
-from hpu_attn.profiles import load_profile
-from hpu_attn.settings import Precision, Settings
+from hpu_attn.tools.bench import counts, peer, sharing_counts
+from hpu_attn.tools.bench.counts import flat_pa_cost, layer_cost, prompt_figures
+from hpu_attn.tools.bench.latent_counts import latent_decode
 from tests.peers import model
 
 GAUDI3 = load_profile("gaudi3")

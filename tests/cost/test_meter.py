@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from hpu_attn.bench.counts import flat_pa_cost
+from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.cost.known_shapes import KnownShapes
 from hpu_attn.cost.meter import Meter, measure
 from hpu_attn.device.registry import device_for
 from hpu_attn.ops.experts import unquantized_products
-from hpu_attn.planning.decode import DecodeShape
+from hpu_attn.tools.bench.counts import flat_pa_cost
 from tests.peers import model
 
 A, B, ROWS = torch.ones(4, 8), torch.ones(8, 2), torch.tensor([1, 2])

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from hpu_attn import CacheLayout, KVCache, PagedAttention
-from hpu_attn.cache.layout import FP8
+from hpu_attn.attention.cache.layout import FP8
+from hpu_attn.config.settings import Settings
 from hpu_attn.device.registry import device_for
 from hpu_attn.device.runtime import Runtime
 from hpu_attn.engine.counters import Counters
@@ -14,7 +15,6 @@ from hpu_attn.engine.options import Options
 from hpu_attn.engine.runner import Runner
 from hpu_attn.engine.sampling import SamplerConfig
 from hpu_attn.engine.saturation import Saturation
-from hpu_attn.settings import Settings
 from tests.engine.tiny import GREEDY, LIMITS, VOCABULARY, Request, Scheduler, TinyModel
 from tests.scenes import Scene
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
+from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.engine.step import NewRequest, Step
-from hpu_attn.planning.buckets.limits import Limits
-from hpu_attn.planning.decode import DecodeShape
 from tests.engine.tiny import BLOCK, FULL_LAYERS, GREEDY, MIXED_LAYERS, VOCABULARY, new_runner
 
 PADDED = {

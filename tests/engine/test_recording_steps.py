@@ -5,10 +5,10 @@ from unittest.mock import patch
 
 import pytest
 
+from hpu_attn.attention.buckets.fitting import fit
+from hpu_attn.attention.buckets.fitting.recording import read_recording
 from hpu_attn.cli.main import main
 from hpu_attn.engine.model import Ranks
-from hpu_attn.planning.buckets.fitting import fit
-from hpu_attn.planning.buckets.fitting.recording import read_recording
 from tests.engine.tiny import (
     FULL_LAYERS,
     LAYERS,

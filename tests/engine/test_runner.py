@@ -11,18 +11,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpu_attn.bench.counts import layer_cost
+from hpu_attn.attention.buckets.design import design_buckets
+from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.attention.planning.prefill import PrefillShape
+from hpu_attn.config.profiles import load_profile
+from hpu_attn.config.settings import Settings
 from hpu_attn.cost.meter import measure
 from hpu_attn.engine.drafts import NgramConfig, NgramDrafts
 from hpu_attn.engine.memory import largest_shapes
 from hpu_attn.engine.sampling import SamplingParams
 from hpu_attn.engine.step import Grammar, NewRequest, Step
 from hpu_attn.engine.token_table import Run
-from hpu_attn.planning.buckets.design import design_buckets
-from hpu_attn.planning.buckets.limits import Limits
-from hpu_attn.planning.prefill import PrefillShape
-from hpu_attn.profiles import load_profile
-from hpu_attn.settings import Settings
+from hpu_attn.tools.bench.counts import layer_cost
 from tests.engine.tiny import (
     FULL_LAYERS,
     GREEDY,

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from hpu_attn.config.errors import InputError
 from hpu_attn.engine.sampling import (
     LOGITS_NOT_FINITE,
     NO_TOKEN_LEFT,
@@ -14,7 +15,6 @@ from hpu_attn.engine.sampling import (
     SamplingParams,
     Variant,
 )
-from hpu_attn.errors import InputError
 from tests.engine.sampling_steps import (
     Row,
     new_sampler,

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hpu_attn.device.graphs import capture_on_cpu
+from hpu_attn.device.graph_backend import capture_on_cpu
 from hpu_attn.engine.sampling import SamplingParams
 from tests.engine.sampling_steps import Row, new_sampler, prepare, random_rows
 

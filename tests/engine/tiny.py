@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.attention.reference import dense_attention
+from hpu_attn.config.settings import Settings
 from hpu_attn.device.registry import device_for
 from hpu_attn.engine.model import AttentionLayer
 from hpu_attn.engine.options import Options
 from hpu_attn.engine.runner import Runner
 from hpu_attn.engine.sampling import SamplerConfig, SamplingParams
 from hpu_attn.engine.step import NewRequest, Step
-from hpu_attn.planning.buckets.limits import Limits
-from hpu_attn.reference import dense_attention
-from hpu_attn.settings import Settings
 
 VOCABULARY, WIDTH, BLOCK = 40, 16, 4
 LIMITS = Limits(4, 48, 12, 20, BLOCK)

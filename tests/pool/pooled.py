@@ -4,12 +4,12 @@ import hashlib
 from concurrent.futures import wait
 from contextlib import closing
 
+from hpu_attn.config.settings import Precision
 from hpu_attn.pool.address import parse_address
 from hpu_attn.pool.connection import connect
 from hpu_attn.pool.keys import KeySpace, block_hashes, first_parent
 from hpu_attn.pool.lookup import held_blocks, hit_tokens
 from hpu_attn.pool.stamps import Clock
-from hpu_attn.settings import Precision
 from tests.engines import counters, greedy
 from tests.models import assert_greedy
 

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpu_attn.cache.layout import FLOATS, FP8
+from hpu_attn.attention.cache.layout import FLOATS, FP8
 from hpu_attn.pool.entry import decode, encode, verify
 from hpu_attn.pool.header import EntryError
 

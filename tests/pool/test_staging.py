@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hpu_attn import CacheLayout, KVCache
-from hpu_attn.cache.layout import FP8
+from hpu_attn.attention.cache.layout import FP8
 from hpu_attn.pool.staging import Staging
 
 BLOCKS, SIZE = 20, 2

@@ -15,7 +15,7 @@ import pytest
 import redis
 from redis.crc import key_slot
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.pool.address import parse_address
 from hpu_attn.pool.connection import connect
 from hpu_attn.pool.directory import DirectoryStore

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hpu_attn import CacheLayout, KVCache
-from hpu_attn.cache.layout import FLOATS, FP8
+from hpu_attn.attention.cache.layout import FLOATS, FP8
 from hpu_attn.pool.block import Block
 from hpu_attn.pool.keys import KeySpace
 from hpu_attn.pool.loads import Loads

@@ -9,7 +9,7 @@ import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.translation.tenants import sole_tenant, tenant_of
 from hpu_attn.vllm_plugin.versions import since
 from tests.faulty_model import save_faulty_model

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from hpu_attn.bench import serving
-from hpu_attn.bench.harness import Harness
-from hpu_attn.bench.placement import TRACES, placement, replayed
 from hpu_attn.device.registry import device_for
+from hpu_attn.tools.bench import serving
+from hpu_attn.tools.bench.harness import Harness
+from hpu_attn.tools.bench.placement import TRACES, placement, replayed
 from tests.models import GPT2, save_tiny_model
 
 QUICK = Harness(device_for("cpu"), repeats=1, quick=True, model=GPT2)

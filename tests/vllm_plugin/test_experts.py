@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from tests.engines import GRAPHS_ON_DEMAND, check_prompt_logprobs
 from tests.mixtures import MIXTURES, PROMPTS, check_under_pressure, few_blocks, save_mixture
 

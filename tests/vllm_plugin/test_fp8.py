@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from tests.engines import GRAPHS_ON_DEMAND, vllm_metric
 from tests.fp8_oracle import CT, FP8, QWEN3_MOE, Checkpoint, Format
 from tests.mixtures import MIXTURES, save_mixture

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from scripts.sweep.fp8 import BY_BLOCK, BY_CHANNEL, WEIGHTS, quantize
 from scripts.sweep.tiny import Family
 from scripts.sweep.trial import hold

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from tests.engines import GRAPHS_ON_DEMAND, check_greedy, check_prompt_logprobs
 from tests.models import random_prompts
 

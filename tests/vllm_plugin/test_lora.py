@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from tests.adapters import (
     WEIGHTS,
     Adapter,

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from scripts.sweep.lora import sweep_family
 from scripts.sweep.tiny import Family
 from tests.adapters import WEIGHTS, Adapter, assert_matches, generate, save_adapter, write_adapter

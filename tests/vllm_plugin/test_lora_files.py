@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.lora.files import read_adapter
 from hpu_attn.vllm_plugin.lora.registry import Outcome, Registry
 from tests.adapters import WEIGHTS, write_adapter

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.versions import since
 from tests.engines import check_greedy, check_prompt_logprobs, vllm_metric
 from tests.models import random_prompts

@@ -15,7 +15,7 @@ from tests.engines import counters, greedy
 from tests.families import FAMILIES
 from tests.mixtures import MIXTURES
 from tests.models import random_prompts
-from tests.sizing.configs import save_config
+from tests.tools.sizing.configs import save_config
 
 GIB = 2**30
 FEW_GRAPHS = {"HPU_ATTN_DECODE_GRAPHS": "4", "HPU_ATTN_PROMPT_GRAPHS": "2"}

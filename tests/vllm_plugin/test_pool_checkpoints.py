@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 from safetensors.torch import load_file, save_file
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.pool.weights import marks_of
 from tests.engines import counters, greedy
 from tests.models import random_prompts

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import pytest
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from tests.models import random_prompts
 from tests.pool.pooled import computed, entry_files, pool, spaces_of
 

@@ -11,9 +11,9 @@ from unittest.mock import patch
 import pytest
 import yaml
 
+from hpu_attn.config.profiles import Profile
+from hpu_attn.config.settings import IDLE_FLAGS, Precision, Settings
 from hpu_attn.engine.options import Options
-from hpu_attn.profiles import Profile
-from hpu_attn.settings import IDLE_FLAGS, Precision, Settings
 from tests.mixtures import MIXTURES
 from tests.pool.pooled import pool, spaces_of
 

@@ -5,7 +5,7 @@ from copy import deepcopy
 
 import pytest
 
-from hpu_attn.doctor.recipe.serve_flags import RULES, judge_flag, parse_flags
+from hpu_attn.tools.doctor.recipe.serve_flags import RULES, judge_flag, parse_flags
 from hpu_attn.vllm_plugin import vocabulary
 
 EXAMPLES = """

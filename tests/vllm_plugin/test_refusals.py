@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.versions import since
 from tests.engines import check_greedy
 from tests.families import FAMILIES

@@ -6,7 +6,7 @@ from itertools import count
 
 import pytest
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.versions import since
 from tests.engines import check_greedy, vllm_metric
 from tests.faulty_model import POISON, save_faulty_model

@@ -5,15 +5,15 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from hpu_attn.bench.compare import comparison
-from hpu_attn.bench.question import check_memory, sweep_cases
-from hpu_attn.bench.results import QUICK_MARK, Results
-from hpu_attn.bench.table import conclusion, heading, suite_table
-from hpu_attn.bench.verdict import verdicts
 from hpu_attn.cli import arguments, measuring, question
-from hpu_attn.errors import InputError, advice_on_name
-from hpu_attn.profiles import SHIPPED, load_profile
-from hpu_attn.settings import Settings
+from hpu_attn.config.errors import InputError, advice_on_name
+from hpu_attn.config.profiles import SHIPPED, load_profile
+from hpu_attn.config.settings import Settings
+from hpu_attn.tools.bench.compare import comparison
+from hpu_attn.tools.bench.question import check_memory, sweep_cases
+from hpu_attn.tools.bench.results import QUICK_MARK, Results
+from hpu_attn.tools.bench.table import conclusion, heading, suite_table
+from hpu_attn.tools.bench.verdict import verdicts
 
 _DEFAULT_SUITES = ("reference", "plan", "memory", "sweep")
 _OTHER_SUITES = ("floors", "prefill", "scaling", "writes", "prefixes", "drafts", "windows")
@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> None:
         results.save(args.output)
     try:
         if args.plots:
-            from hpu_attn.bench.plots import draw
+            from hpu_attn.tools.bench.plots import draw
 
             args.plots.mkdir(parents=True, exist_ok=True)
             print("Drew", *draw(results, args.plots), file=sys.stderr)
@@ -115,7 +115,7 @@ def _check(args: argparse.Namespace) -> None:
     if without_sweep and (flags := question.sweep_flags(args)):
         raise InputError(f"{flags[0]} is for the sweep suite, which would not run.")
     if args.plots:
-        from hpu_attn.bench.plots import check_matplotlib
+        from hpu_attn.tools.bench.plots import check_matplotlib
 
         check_matplotlib()
         if args.suites and not {"sweep", "prefixes"} & set(args.suites):
@@ -135,7 +135,7 @@ def _estimated(args: argparse.Namespace) -> Results:
     profile = load_profile(source)
     asked = question.question_of(args, profile)
 
-    from hpu_attn.bench.estimate import estimate
+    from hpu_attn.tools.bench.estimate import estimate
 
     origin = f"HPU_ATTN_PROFILE={source}" if settings.profile else "its profile"
     results = Results.start(
@@ -164,9 +164,9 @@ def _measured(args: argparse.Namespace) -> Results:
     if expected not in (None, found := harness.device.runtime.profile_name()):
         raise InputError(f"This benchmark is for {expected}, but the device here is {found}.")
 
-    from hpu_attn.bench.suites import SUITES
     from hpu_attn.device import native
     from hpu_attn.device.registry import profile_for
+    from hpu_attn.tools.bench.suites import SUITES
 
     profile = profile_for(harness.device, Settings.from_env())
     suites = args.suites or (("sweep",) if question.is_asked(args) else _DEFAULT_SUITES)

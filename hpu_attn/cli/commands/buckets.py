@@ -10,24 +10,24 @@ from functools import partial
 from shlex import quote
 from typing import Any
 
+from hpu_attn.attention.buckets.design import as_listed, design_buckets
+from hpu_attn.attention.buckets.fitting.fit import fit_buckets
+from hpu_attn.attention.buckets.fitting.recording import read_recording
+from hpu_attn.attention.buckets.fitting.replay import replay
+from hpu_attn.attention.buckets.fitting.samples import Traffic
+from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.attention.buckets.padding import decode_padding, prompt_padding
+from hpu_attn.attention.planning.decode import DecodeShape
+from hpu_attn.attention.planning.planner import Buckets
+from hpu_attn.attention.planning.step_time import Shape, blocks_of
 from hpu_attn.cli import card
 from hpu_attn.cli import limits as limit_arguments
 from hpu_attn.cli import traffic as traffic_arguments
 from hpu_attn.cli.arguments import positive
 from hpu_attn.cli.measuring import prepare_output
-from hpu_attn.errors import InputError
-from hpu_attn.planning.buckets.design import as_listed, design_buckets
-from hpu_attn.planning.buckets.fitting.fit import fit_buckets
-from hpu_attn.planning.buckets.fitting.recording import read_recording
-from hpu_attn.planning.buckets.fitting.replay import replay
-from hpu_attn.planning.buckets.fitting.samples import Traffic
-from hpu_attn.planning.buckets.limits import Limits
-from hpu_attn.planning.buckets.padding import decode_padding, prompt_padding
-from hpu_attn.planning.decode import DecodeShape
-from hpu_attn.planning.planner import Buckets
-from hpu_attn.planning.step_time import Shape, blocks_of
-from hpu_attn.profiles import Profile, load_profile
-from hpu_attn.settings import Settings
+from hpu_attn.config.errors import InputError
+from hpu_attn.config.profiles import Profile, load_profile
+from hpu_attn.config.settings import Settings
 
 _DEFAULT_LIMITS = Limits(128, 8192, 8192, 4096, 128)
 

@@ -5,9 +5,9 @@ import shlex
 from pathlib import Path
 from statistics import mean
 
-from hpu_attn.bench.table import suite_table
 from hpu_attn.cli import measuring
-from hpu_attn.profiles import Profile, load_profile
+from hpu_attn.config.profiles import Profile, load_profile
+from hpu_attn.tools.bench.table import suite_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     measuring.prepare_output(args.output)
     harness = measuring.open_harness(args)
 
-    from hpu_attn.bench.calibration import calibrate, try_sharing, try_unmeasured
+    from hpu_attn.tools.bench.calibration import calibrate, try_sharing, try_unmeasured
 
     dtypes = (
         [args.dtype] if args.dtype else ["float32", "bfloat16"] if harness.on_cpu else ["bfloat16"]

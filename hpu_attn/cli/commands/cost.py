@@ -5,12 +5,12 @@ import json
 import sys
 from dataclasses import asdict
 
-from hpu_attn.bench.results import Results
-from hpu_attn.bench.table import table
+from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.cli import card, limits
-from hpu_attn.planning.buckets.limits import Limits
-from hpu_attn.profiles import load_profile
-from hpu_attn.settings import Settings
+from hpu_attn.config.profiles import load_profile
+from hpu_attn.config.settings import Settings
+from hpu_attn.tools.bench.results import Results
+from hpu_attn.tools.bench.table import table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,9 +23,9 @@ def run(args: argparse.Namespace) -> None:
     settings = Settings.from_env()
     profile = load_profile(card.profile_of(args, settings))
 
-    from hpu_attn.bench import counts
-    from hpu_attn.bench.latent_counts import latent_decode
-    from hpu_attn.bench.sharing_counts import drafts, mixed_steps, sharing, windows
+    from hpu_attn.tools.bench import counts
+    from hpu_attn.tools.bench.latent_counts import latent_decode
+    from hpu_attn.tools.bench.sharing_counts import drafts, mixed_steps, sharing, windows
 
     engine = Limits(*limits.sizes(args), block_size=counts.BLOCK_SIZE)
     for notice in (*card.notices(args, settings), *limits.notices(engine)):

@@ -9,11 +9,11 @@ from dataclasses import asdict
 from difflib import get_close_matches
 
 from hpu_attn.cli import arguments
-from hpu_attn.doctor.recipe.contents import Recipe
-from hpu_attn.doctor.recipe.files import read_recipe
-from hpu_attn.doctor.report import examine, examine_recipe
-from hpu_attn.doctor.text import as_text
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
+from hpu_attn.tools.doctor.recipe.contents import Recipe
+from hpu_attn.tools.doctor.recipe.files import read_recipe
+from hpu_attn.tools.doctor.report import examine, examine_recipe
+from hpu_attn.tools.doctor.text import as_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

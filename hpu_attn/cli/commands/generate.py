@@ -10,7 +10,7 @@ from typing import Any
 
 from hpu_attn.cli import arguments, kv_pool
 from hpu_attn.cli.log import log_to_stderr
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

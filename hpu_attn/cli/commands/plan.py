@@ -9,11 +9,11 @@ from pathlib import Path
 from unittest.mock import patch
 
 from hpu_attn.cli import arguments, card
-from hpu_attn.errors import InputError
-from hpu_attn.profiles import load_profile
-from hpu_attn.settings import Settings
-from hpu_attn.sizing import plot
-from hpu_attn.sizing.text import as_text
+from hpu_attn.config.errors import InputError
+from hpu_attn.config.profiles import load_profile
+from hpu_attn.config.settings import Settings
+from hpu_attn.tools.sizing import plot
+from hpu_attn.tools.sizing.text import as_text
 
 _MOST_GIB = 4096
 
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
     with patch.dict(os.environ, HPU_ATTN_PROFILE=chosen), redirect_stdout(sys.stderr):
         arguments.apply_graphs(args)
         opt_in_quietly("cpu")  # So no card is taken, even where there is one.
-        from hpu_attn.sizing.estimate import estimate
+        from hpu_attn.tools.sizing.estimate import estimate
 
         memory = int(args.memory_gib * 2**30) if args.memory_gib else memory_of(profile)
         found = estimate(args.vllm_flags, profile, memory, args.contexts, args.batch_sizes)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.pool.address import Address, parse_address
 from hpu_attn.pool.connection import connect
 from hpu_attn.pool.inventory import Holding, Inventory

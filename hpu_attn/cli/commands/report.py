@@ -11,7 +11,7 @@ from types import ModuleType
 
 from hpu_attn.cli import measuring
 from hpu_attn.cli.commands import bench, calibrate, doctor
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

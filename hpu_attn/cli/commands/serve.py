@@ -5,7 +5,7 @@ import json
 from importlib.metadata import version
 
 from hpu_attn.cli import arguments, kv_pool
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from hpu_attn.errors import InputError
-from hpu_attn.planning.batch import ceil_div
+from hpu_attn.attention.planning.batch import ceil_div
+from hpu_attn.config.errors import InputError
 
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 

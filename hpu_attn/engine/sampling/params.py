@@ -7,8 +7,8 @@ from numbers import Integral
 
 import numpy as np
 
+from hpu_attn.config.errors import InputError
 from hpu_attn.engine.sampling.config import MAX_LOGPROB_TOKEN_IDS, SamplerConfig
-from hpu_attn.errors import InputError
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _GREEDY_BELOW = 1e-5

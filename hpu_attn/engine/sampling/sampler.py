@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hpu_attn.config.errors import InputError
 from hpu_attn.device.integers import select
 from hpu_attn.engine.sampling import inputs as columns
 from hpu_attn.engine.sampling import processors, rng, selection
@@ -17,7 +18,6 @@ from hpu_attn.engine.sampling.inputs import Indices, RequestArrays, SamplingInpu
 from hpu_attn.engine.sampling.logprobs import Logprobs, compute_logprobs
 from hpu_attn.engine.sampling.params import SamplingParams
 from hpu_attn.engine.sampling.variants import Variant, graph_variants
-from hpu_attn.errors import InputError
 
 
 class SamplerOutput(NamedTuple):

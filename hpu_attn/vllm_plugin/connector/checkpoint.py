@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from vllm.config import VllmConfig
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.pool.weights import Marks, changed_files, file_digests, marks_of, repository_of
 from hpu_attn.vllm_plugin.versions.pool_arguments import (
     config_files,

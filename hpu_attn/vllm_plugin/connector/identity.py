@@ -15,12 +15,12 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.distributed.utils import get_pp_indices
 
-from hpu_attn.cache.fp8 import fp8_max
-from hpu_attn.cache.layout import FP8
+from hpu_attn.attention.cache.fp8 import fp8_max
+from hpu_attn.attention.cache.layout import FP8
+from hpu_attn.config.settings import Precision, Settings
 from hpu_attn.engine.options import Options
 from hpu_attn.pool.keys import KeySpace, digest_of
 from hpu_attn.pool.weights import repository_of
-from hpu_attn.settings import Precision, Settings
 from hpu_attn.vllm_plugin.connector.checkpoint import Checkpoint, Fields, model_fields
 from hpu_attn.vllm_plugin.connector.code import library_versions
 from hpu_attn.vllm_plugin.connector.messages import Loaded

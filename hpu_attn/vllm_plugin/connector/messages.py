@@ -10,10 +10,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from hpu_attn.config.settings import Precision
 from hpu_attn.pool.block import Block
 from hpu_attn.pool.saves import Save
 from hpu_attn.pool.tally import Tally
-from hpu_attn.settings import Precision
 from hpu_attn.vllm_plugin.connector.checkpoint import Checkpoint
 from hpu_attn.vllm_plugin.versions.wrapping import overrides
 

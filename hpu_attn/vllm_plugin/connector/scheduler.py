@@ -18,7 +18,7 @@ from vllm import envs
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
-from hpu_attn.planning.batch import ceil_div
+from hpu_attn.attention.planning.batch import ceil_div
 from hpu_attn.pool.address import Address
 from hpu_attn.pool.block import Block
 from hpu_attn.pool.connection import connect

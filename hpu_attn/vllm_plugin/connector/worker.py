@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from vllm.distributed import get_pp_group, get_tp_group
 
+from hpu_attn.config.errors import InputError
 from hpu_attn.engine.caches import Caches
-from hpu_attn.errors import InputError
 from hpu_attn.pool.address import Address
 from hpu_attn.pool.block import Block
 from hpu_attn.pool.connection import connect

@@ -13,8 +13,8 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
+from hpu_attn.config.errors import InputError
 from hpu_attn.device.registry import device_for
-from hpu_attn.errors import InputError
 from hpu_attn.ops.experts import mix, unquantized_products
 from hpu_attn.ops.routing import Routing
 from hpu_attn.vllm_plugin.versions.wrapping import overrides

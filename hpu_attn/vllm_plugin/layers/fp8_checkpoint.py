@@ -18,10 +18,10 @@ from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
-from hpu_attn.cache.fp8 import fp8_max
-from hpu_attn.cache.layout import FP8
+from hpu_attn.attention.cache.fp8 import fp8_max
+from hpu_attn.attention.cache.layout import FP8
+from hpu_attn.config.errors import InputError
 from hpu_attn.device.registry import device_for
-from hpu_attn.errors import InputError
 from hpu_attn.ops.fp8 import Fp8Weight, halved, needs_halving
 from hpu_attn.vllm_plugin.translation.config import options_of
 from hpu_attn.vllm_plugin.translation.quantization import fp8_blocks, has_static_inputs

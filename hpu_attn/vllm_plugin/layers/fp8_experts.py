@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
 from vllm.model_executor.utils import set_weight_attrs
 
-from hpu_attn.cache.layout import FP8
-from hpu_attn.errors import InputError
+from hpu_attn.attention.cache.layout import FP8
+from hpu_attn.config.errors import InputError
 from hpu_attn.ops.fp8 import Fp8Weight
 from hpu_attn.ops.fp8_experts import Fp8Experts
 from hpu_attn.vllm_plugin.layers.experts import UnquantizedExperts, first_expert

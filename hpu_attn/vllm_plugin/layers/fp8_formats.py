@@ -17,9 +17,9 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_s
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.utils import WeightsMapper
 
-from hpu_attn.cache.fp8 import fp8_max
+from hpu_attn.attention.cache.fp8 import fp8_max
+from hpu_attn.config.errors import InputError
 from hpu_attn.device.registry import device_for
-from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.layers.fp8_experts import Fp8ExpertsMethod
 from hpu_attn.vllm_plugin.layers.fp8_linears import Fp8Linears
 from hpu_attn.vllm_plugin.layers.fp8_scheme import Scheme

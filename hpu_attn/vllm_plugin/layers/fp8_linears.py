@@ -12,7 +12,7 @@ from vllm.model_executor.layers.linear import (
 )
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
 
-from hpu_attn.cache.layout import FP8
+from hpu_attn.attention.cache.layout import FP8
 from hpu_attn.ops.fp8 import Fp8Weight, fp8_linear
 from hpu_attn.vllm_plugin.layers.fp8_scheme import (
     Scheme,

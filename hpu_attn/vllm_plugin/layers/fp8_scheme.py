@@ -8,9 +8,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from hpu_attn.cache.layout import FP8
+from hpu_attn.attention.cache.layout import FP8
+from hpu_attn.config.errors import InputError
 from hpu_attn.device.registry import device_for
-from hpu_attn.errors import InputError
 from hpu_attn.ops.fp8 import Fp8Weight, needs_halving, rounded_by_row
 from hpu_attn.vllm_plugin.layers.loading import unset_mark
 

@@ -10,7 +10,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.distributed import get_world_group
 from vllm.tokenizers import cached_tokenizer_from_config
 
-from hpu_attn.cache.layout import FP8
+from hpu_attn.attention.cache.layout import FP8
 from hpu_attn.engine.kv_scales import calibrate
 from hpu_attn.engine.model import Model
 from hpu_attn.engine.options import Options

@@ -15,8 +15,8 @@ from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-from hpu_attn.cache.layout import FP8
-from hpu_attn.errors import InputError
+from hpu_attn.attention.cache.layout import FP8
+from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.layers.experts import first_expert
 from hpu_attn.vllm_plugin.layers.fp8_checkpoint import reading_fp8_layouts
 from hpu_attn.vllm_plugin.layers.tied_head import check_tied_head

@@ -12,10 +12,10 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.sequence import IntermediateTensors
 
+from hpu_attn.config.errors import InputError
 from hpu_attn.device.hpu_layers import has_fused_layers
 from hpu_attn.engine.model import Activations, AttentionLayer
 from hpu_attn.engine.options import Options
-from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.layers import transformers_code
 from hpu_attn.vllm_plugin.layers.all_reduce import (
     copy_summed_embeddings,

@@ -13,9 +13,9 @@ from vllm.model_executor.layers.rotary_embedding.phi3_long_rope_scaled_rope impo
     Phi3LongRoPEScaledRotaryEmbedding,
 )
 
+from hpu_attn.config.errors import InputError
 from hpu_attn.device.host import built_on_host
 from hpu_attn.device.hpu_layers import has_fused_layers
-from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.layers.transformers_code import fix_rope
 from hpu_attn.vllm_plugin.versions.wrapping import replaced
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpu_attn.cache.layout import FP8
-from hpu_attn.errors import InputError
+from hpu_attn.attention.cache.layout import FP8
+from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.versions.wrapping import replace
 
 _Weights = Iterable[tuple[str, Tensor]]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.versions.wrapping import replace
 
 

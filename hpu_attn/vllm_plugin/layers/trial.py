@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 
 TRIAL_TOKENS = 2
 _LEARNED_POSITIONS = ("wpe", "embed_positions")

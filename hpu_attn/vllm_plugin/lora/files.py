@@ -12,9 +12,9 @@ import torch
 from huggingface_hub import snapshot_download
 from torch import Tensor
 
-from hpu_attn import strict_json
-from hpu_attn.errors import InputError, finite_float, positive_int
-from hpu_attn.files import read_at_most
+from hpu_attn.config import strict_json
+from hpu_attn.config.errors import InputError, finite_float, positive_int
+from hpu_attn.config.files import read_at_most
 from hpu_attn.pool.keys import digest_of
 
 _CONFIG, _WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")

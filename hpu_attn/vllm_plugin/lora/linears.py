@@ -12,8 +12,8 @@ from vllm.model_executor.models.interfaces import supports_lora
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.model_executor.utils import get_packed_modules_mapping
 
+from hpu_attn.config.errors import InputError
 from hpu_attn.engine.adapters import Adapters
-from hpu_attn.errors import InputError
 from hpu_attn.ops.lora import LowRank
 from hpu_attn.pool.keys import digest_of
 from hpu_attn.vllm_plugin.layers.trial import TRIAL_TOKENS

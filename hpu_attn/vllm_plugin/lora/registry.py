@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 
 REFUSAL = "The LoRA adapter {!r} cannot be loaded"
 

@@ -20,6 +20,9 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.config.errors import InputError
+from hpu_attn.config.profiles import Profile
 from hpu_attn.cost.card import Card, bytes_of, is_host
 from hpu_attn.cost.known_shapes import KnownShapes
 from hpu_attn.cost.meter import Cost, Meter
@@ -27,9 +30,6 @@ from hpu_attn.device.registry import device_for
 from hpu_attn.engine.caches import specs_of
 from hpu_attn.engine.counters import Counters
 from hpu_attn.engine.step import Step
-from hpu_attn.errors import InputError
-from hpu_attn.planning.buckets.limits import Limits
-from hpu_attn.profiles import Profile
 from hpu_attn.vllm_plugin import platform, worker
 from hpu_attn.vllm_plugin.translation import config as translated
 from hpu_attn.vllm_plugin.versions import dry_start

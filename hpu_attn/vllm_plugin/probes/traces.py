@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hpu_attn.planning.batch import Ints
+from hpu_attn.attention.planning.batch import Ints
 
 _BLOCK_SIZE, _MOST_RUNNING, _PREFIX_TOKENS = 128, 128, 1024
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.translation.differences import ignored_fields
 from hpu_attn.vllm_plugin.versions.corrections import note_correction
 

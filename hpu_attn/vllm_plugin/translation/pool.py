@@ -13,7 +13,7 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.pool.address import parse_address
 from hpu_attn.pool.connection import connect
 from hpu_attn.vllm_plugin.versions.wrapping import replace

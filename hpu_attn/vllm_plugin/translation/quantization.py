@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from hpu_attn.config.errors import InputError
+from hpu_attn.config.settings import Settings
 from hpu_attn.cost.card import is_host
 from hpu_attn.device.cpu import CpuDevice
 from hpu_attn.device.registry import device_for, profile_for
-from hpu_attn.errors import InputError
-from hpu_attn.settings import Settings
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig

@@ -3,7 +3,7 @@
 import logging
 from typing import TYPE_CHECKING
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING
 
-from hpu_attn.errors import InputError
-from hpu_attn.settings import Settings
+from hpu_attn.config.errors import InputError
+from hpu_attn.config.settings import Settings
 from hpu_attn.vllm_plugin.translation import experts, pool
 from hpu_attn.vllm_plugin.translation.families import check_family
 from hpu_attn.vllm_plugin.translation.lora import lora_features

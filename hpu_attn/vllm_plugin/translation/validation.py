@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from vllm.exceptions import VLLMValidationError
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.translation.config import sampler_config_of
 from hpu_attn.vllm_plugin.translation.params import sampling_params
 from hpu_attn.vllm_plugin.versions.options import missing_parameters

@@ -4,7 +4,7 @@ import os
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 
 # Any patch version of these is accepted.
 TESTED_VERSIONS = ("0.26.0", "0.27.1", "0.30.0", "0.35.0", "0.36.0")

@@ -26,7 +26,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.layers.experts import register_experts
 from hpu_attn.vllm_plugin.layers.fused import register_fused_layers
 from hpu_attn.vllm_plugin.versions.wrapping import overrides, replace, replaced

@@ -9,7 +9,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.translation.validation import check_request
 from hpu_attn.vllm_plugin.versions.outputs import append_outputs
 from hpu_attn.vllm_plugin.versions.wrapping import overrides

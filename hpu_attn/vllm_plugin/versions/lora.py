@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import asdict
 from vllm.lora.request import LoRARequest
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.lora.registry import REFUSAL, Registry
 from hpu_attn.vllm_plugin.versions.wrapping import overrides
 

@@ -5,7 +5,7 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.translation.families import VERIFIED
 from hpu_attn.vllm_plugin.versions import multimodal, since
 from hpu_attn.vllm_plugin.versions.fp8_descriptions import accept_fp8_descriptions

@@ -4,7 +4,7 @@ import logging
 from functools import partial
 from typing import Any, NoReturn
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.translation.families import TEXT_ARCHITECTURES
 from hpu_attn.vllm_plugin.translation.validation import RequestError
 from hpu_attn.vllm_plugin.versions import since

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.translation.rope import ropes_of
 from hpu_attn.vllm_plugin.versions import since
 from hpu_attn.vllm_plugin.versions.corrections import note_correction

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from vllm.v1.core.sched import async_scheduler, scheduler
 from vllm.v1.request import Request
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.versions import since
 from hpu_attn.vllm_plugin.versions.pool import PoolScheduler
 from hpu_attn.vllm_plugin.versions.wrapping import overrides

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from unittest.mock import patch
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 
 _Class = TypeVar("_Class", bound=type)
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)

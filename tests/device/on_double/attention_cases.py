@@ -10,9 +10,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from hpu_attn import CacheLayout, KVCache, PagedAttention
-from hpu_attn.cache.layout import FP8
+from hpu_attn.attention.cache.layout import FP8
+from hpu_attn.attention.kernels.arithmetic import Arithmetic
 from hpu_attn.compat import flat_pa
-from hpu_attn.kernels.arithmetic import Arithmetic
 from tests.compat.calls import call
 from tests.peers import model
 from tests.scenes import FLOATS, Scene, scenes

@@ -3,14 +3,14 @@
 import pytest
 from habana_frameworks import machine
 
-from hpu_attn.bench import calibration, decode, prefill
-from hpu_attn.bench.harness import Harness
-from hpu_attn.bench.results import Results
-from hpu_attn.bench.workload import Case
 from hpu_attn.cli.commands import report
 from hpu_attn.cli.main import main
-from hpu_attn.doctor import self_check
-from hpu_attn.profiles import load_profile
+from hpu_attn.config.profiles import load_profile
+from hpu_attn.tools.bench import calibration, decode, prefill
+from hpu_attn.tools.bench.harness import Harness
+from hpu_attn.tools.bench.results import Results
+from hpu_attn.tools.bench.workload import Case
+from hpu_attn.tools.doctor import self_check
 from tests.doubles.stand_in import DEVICE
 
 

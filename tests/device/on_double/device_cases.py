@@ -10,11 +10,11 @@ from habana_frameworks.torch import hpu
 from habana_frameworks.torch.internal import bridge_config
 
 from hpu_attn import KVCache
+from hpu_attn.config.settings import Settings
+from hpu_attn.device.graphs.static_inputs import StaticInputs
 from hpu_attn.device.hpu_graphs import CompiledGraphs
 from hpu_attn.device.registry import profile_for
-from hpu_attn.graphs.static_inputs import StaticInputs
 from hpu_attn.pool.staging import Staging
-from hpu_attn.settings import Settings
 from tests.doubles.stand_in import DEVICE
 from tests.scenes import Scene
 

@@ -9,13 +9,13 @@ from habana_frameworks import machine
 from habana_frameworks.torch import hpu
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from hpu_attn.attention.kernels import precision
 from hpu_attn.cli.main import main
-from hpu_attn.doctor import collective, layer_checks, report
-from hpu_attn.doctor.self_check import self_checks
-from hpu_attn.doctor.trials import CheckFailure
-from hpu_attn.kernels import precision
-from hpu_attn.profiles import load_profile
-from hpu_attn.settings import Precision
+from hpu_attn.config.profiles import load_profile
+from hpu_attn.config.settings import Precision
+from hpu_attn.tools.doctor import collective, layer_checks, report
+from hpu_attn.tools.doctor.self_check import self_checks
+from hpu_attn.tools.doctor.trials import CheckFailure
 from tests.doubles.processes import STARTUP
 from tests.doubles.stand_in import DEVICE
 

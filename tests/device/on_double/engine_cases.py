@@ -10,10 +10,10 @@ from habana_frameworks import machine
 from habana_frameworks.torch import hpu
 from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
 
+from hpu_attn.attention.planning.decode import DecodeShape
+from hpu_attn.attention.planning.prefill import PrefillShape
+from hpu_attn.device.graphs.static_inputs import StaticInputs
 from hpu_attn.device.memory import MemoryState
-from hpu_attn.graphs.static_inputs import StaticInputs
-from hpu_attn.planning.decode import DecodeShape
-from hpu_attn.planning.prefill import PrefillShape
 from hpu_attn.vllm_plugin.versions import since
 from tests.device.on_double.engines import engine_on_double, greedy_sampler_only
 from tests.doubles.stand_in import DEVICE

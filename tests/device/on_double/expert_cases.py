@@ -6,8 +6,8 @@ import pytest
 import torch
 from habana_frameworks import machine
 
+from hpu_attn.config.errors import InputError
 from hpu_attn.cost.meter import measure
-from hpu_attn.errors import InputError
 from hpu_attn.ops import biased_experts
 from hpu_attn.ops.experts import mix
 from tests.device.on_double.checks import check_operators, run_on_fake_hpu

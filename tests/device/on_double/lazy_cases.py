@@ -10,8 +10,8 @@ import torch
 from habana_frameworks import machine
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hpu_attn.graphs.graph_set import GraphSet
-from hpu_attn.planning.prefill import PrefillShape
+from hpu_attn.attention.planning.prefill import PrefillShape
+from hpu_attn.device.graphs.graph_set import GraphSet
 from tests.adapters import check_mixed_batch, save_adapter
 from tests.device.on_double.engines import check_logprobs, engine_on_double, greedy_sampler_only
 from tests.doubles.stand_in import DEVICE

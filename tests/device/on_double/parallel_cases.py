@@ -17,7 +17,7 @@ from habana_frameworks.torch.distributed.launches import Launches
 
 from hpu_attn.cli.main import main
 from hpu_attn.comm.all_reduce import gathered, summed
-from hpu_attn.doctor import report, self_check
+from hpu_attn.tools.doctor import report, self_check
 from tests.device.on_double.engines import check_logprobs
 from tests.doubles.stand_in import DEVICE
 from tests.engines import greedy

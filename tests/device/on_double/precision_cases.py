@@ -10,10 +10,10 @@ import torch
 from habana_frameworks import machine
 
 from hpu_attn import KVCache, PagedAttention
-from hpu_attn.cache.layout import FP8
+from hpu_attn.attention.cache.layout import FP8
 from hpu_attn.compat import flat_pa, level
+from hpu_attn.config.settings import Precision
 from hpu_attn.engine.sampling import Variant, sampler
-from hpu_attn.settings import Precision
 from tests.compat import calls
 from tests.compat.host import BACKEND, write_attention
 from tests.device.on_double.engine_cases import assert_steps_overlap

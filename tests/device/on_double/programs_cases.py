@@ -9,19 +9,19 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from hpu_attn import CacheLayout, KVCache, store_kv_block, store_kv_block_metadata
-from hpu_attn.cache import storage
-from hpu_attn.cache.layout import FP8
+from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.attention.cache import storage
+from hpu_attn.attention.cache.layout import FP8
+from hpu_attn.attention.kernels.arithmetic import Arithmetic
+from hpu_attn.attention.kernels.kernel import Kernel, Part
+from hpu_attn.attention.kernels.scoring import Scoring
+from hpu_attn.attention.planning.decode import DecodeShape
+from hpu_attn.attention.planning.prefill import PrefillShape
 from hpu_attn.compat import flat_pa
 from hpu_attn.compat import kernel as drop_in_kernel
+from hpu_attn.config.settings import Precision
 from hpu_attn.engine.runner import Runner
 from hpu_attn.engine.sampling import SamplerConfig
-from hpu_attn.kernels.arithmetic import Arithmetic
-from hpu_attn.kernels.kernel import Kernel, Part
-from hpu_attn.kernels.scoring import Scoring
-from hpu_attn.planning.buckets.limits import Limits
-from hpu_attn.planning.decode import DecodeShape
-from hpu_attn.planning.prefill import PrefillShape
-from hpu_attn.settings import Precision
 from tests.compat.calls import gather
 from tests.device.on_double.checks import check_operators, run_on_fake_hpu, run_on_meta
 from tests.device.on_double.engines import engine_on_double

@@ -9,8 +9,8 @@ import pytest
 import torch
 from habana_frameworks import machine
 
+from hpu_attn.config.errors import InputError
 from hpu_attn.device.host import built_on_host
-from hpu_attn.errors import InputError
 from hpu_attn.vllm_plugin.launch import offline_engine
 from tests import models
 from tests.doubles.stand_in import DEVICE

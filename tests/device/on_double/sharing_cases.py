@@ -8,17 +8,17 @@ from habana_frameworks import machine
 from hypothesis import given, settings
 
 from hpu_attn import KVCache, PagedAttention
-from hpu_attn.cache.layout import FP8
+from hpu_attn.attention.cache.layout import FP8
+from hpu_attn.attention.kernels.kernel import Part
+from hpu_attn.attention.planning.planner import Planner
+from hpu_attn.attention.planning.tables import read_batch
+from hpu_attn.attention.reference import dense_attention
+from hpu_attn.config.settings import Settings
 from hpu_attn.device.registry import device_for
 from hpu_attn.engine.model import AttentionLayer, GroupInputs
 from hpu_attn.engine.options import Options
-from hpu_attn.kernels.kernel import Part
-from hpu_attn.planning.planner import Planner
-from hpu_attn.planning.tables import read_batch
-from hpu_attn.reference import dense_attention
-from hpu_attn.settings import Settings
-from tests.kernels.test_latent import deepseek, latent_scenes
-from tests.kernels.test_sharing import SHARED, plan_of, two_prefixes
+from tests.attention.kernels.test_latent import deepseek, latent_scenes
+from tests.attention.kernels.test_sharing import SHARED, plan_of, two_prefixes
 from tests.scenes import Scene, forking_scenes
 
 

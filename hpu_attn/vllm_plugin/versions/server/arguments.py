@@ -8,7 +8,7 @@ from typing import Any
 
 import vllm.envs
 
-from hpu_attn.errors import InputError
+from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.translation.tenants import SOLE_TENANT, tenant_of
 from hpu_attn.vllm_plugin.versions import since
 from hpu_attn.vllm_plugin.versions.wrapping import filter_log, wrap

@@ -20,7 +20,7 @@ from vllm.config import VllmConfig
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core import EngineCoreProc
 
-from hpu_attn.settings import Settings
+from hpu_attn.config.settings import Settings
 from hpu_attn.vllm_plugin.versions.wrapping import add, precede, wrap
 
 logger = logging.getLogger(__name__)

@@ -1,0 +1,112 @@
+"""A decode plan: a flat list of blocks, each with the row of queries that reads it.
+
+A row is one query, or a few consecutive queries of one sequence, which then share each read of a
+block. An entry is one block as one row reads it. A shared block has no entries: it is read once,
+against all the queries of the pass, and hidden from those that are not its readers.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hpu_attn.attention.planning.batch import Chunks, Ints
+
+
+class SharedIndex(NamedTuple):
+    blocks: Any  # [shared]
+    query_offsets: Any  # [tokens, shared]: negative for a query that does not read the block
+
+
+class DecodeIndex(NamedTuple):
+    """The integers that steer a decode, as arrays on the host or as tensors on the device.
+
+    The sliced entries come first, and entry i among them is block i. A hole or a padding entry
+    belongs to row 0, which sees none of its slots.
+    """
+
+    gathered_blocks: Any  # [gathered]
+    rows: Any  # [entries]
+    # [entries, queries]: the query's position less that of the block's first slot; -1 for padding.
+    query_offsets: Any
+    shared: SharedIndex | None = None
+
+
+@dataclass(frozen=True, order=True)
+class DecodeShape:
+    """All that decides a decode's tensor shapes, and so which graph runs it."""
+
+    rows: int
+    sliced: int  # entries that are read in place, as cache[:sliced]
+    gathered: int  # entries that are read by id
+    queries: int = 1  # in each row
+    shared: int = 0  # blocks that are read by id, once for all rows
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.queries
+
+    @property
+    def entries(self) -> int:
+        return self.sliced + self.gathered
+
+    @property
+    def blocks(self) -> int:
+        return self.entries + self.shared
+
+    @property
+    def path(self) -> str:
+        return "contiguous" if self.sliced else "gather"
+
+    def idle_index(self) -> DecodeIndex:
+        """An index in which everything is padding."""
+        shared = None
+        if count := self.shared:
+            shared = SharedIndex(np.zeros(count, np.int64), np.full((self.tokens, count), -1))
+        return DecodeIndex(
+            np.zeros(self.gathered, np.int64),
+            np.zeros(self.entries, np.int64),
+            np.full((self.entries, self.queries), -1),
+            shared,
+        )
+
+    def __str__(self) -> str:
+        tokens = self.rows if self.queries == 1 else f"{self.rows} x {self.queries}"
+        blocks = f"{self.sliced} sliced and {self.gathered} gathered blocks"
+        shared = f", and {self.shared} shared ones" if self.shared else ""
+        return f"decode of {tokens} tokens over {blocks}{shared}"
+
+
+@dataclass(frozen=True)
+class DecodePlan:
+    shape: DecodeShape
+    index: DecodeIndex
+    token_indices: Ints  # [shape.tokens]: each query's index in the step; -1 for padding
+    blocks_in_use: int  # what its queries would read one by one, without padding or holes
+    rows: Chunks
+    blocks_shared: int = 0  # without padding
+
+    def one_token_later(self, rows: Ints, blocks: Ints) -> "DecodePlan | None":
+        """The same shape's next plan, in which `rows` begin the unshared `blocks`, if they fit."""
+        shape, (gathered, owners, offsets, shared) = self.shape, self.index
+        if shape.queries > 1:
+            return None
+        offsets = offsets + (offsets >= 0)
+        if shared:
+            shared = SharedIndex(shared.blocks, shared.query_offsets + (shared.query_offsets >= 0))
+        if len(rows):
+            entries, outside = blocks.copy(), (blocks >= shape.sliced).nonzero()[0]
+            if len(outside):
+                first = np.count_nonzero(offsets[shape.sliced :] >= 0)
+                if first + len(outside) > shape.gathered:
+                    return None
+                gathered, lane = gathered.copy(), np.arange(first, first + len(outside))
+                gathered[lane], entries[outside] = blocks[outside], shape.sliced + lane
+            owners = owners.copy()
+            owners[entries], offsets[entries] = rows, 0
+        index, in_use = (
+            DecodeIndex(gathered, owners, offsets, shared),
+            self.blocks_in_use + len(rows),
+        )
+        later = Chunks(self.rows.sequences, self.rows.stops, self.rows.stops + 1)
+        return DecodePlan(shape, index, self.token_indices, in_use, later, self.blocks_shared)

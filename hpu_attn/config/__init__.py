@@ -1,0 +1,1 @@
+"""Settings, device profiles, the readers of their files, and the errors for bad input."""

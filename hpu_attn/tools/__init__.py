@@ -1,0 +1,1 @@
+"""What runs beside serving: benchmarks, the self-check and the sizing of a deployment."""

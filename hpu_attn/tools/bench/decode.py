@@ -1,0 +1,74 @@
+"""Decode beside its rivals: at one reference point, and across a sweep."""
+
+from collections.abc import Callable, Iterator
+
+from torch import Tensor
+from tqdm import tqdm
+
+from hpu_attn.compat import flat_pa
+from hpu_attn.tools.bench.cases import DTYPES, Case
+from hpu_attn.tools.bench.floors import kv_over_caches
+from hpu_attn.tools.bench.harness import Harness, threads
+from hpu_attn.tools.bench.peer import host_decode, installed_flat_pa
+from hpu_attn.tools.bench.question import sweep_cases
+from hpu_attn.tools.bench.results import Row, Timing
+from hpu_attn.tools.bench.workload import PATH_FLAGS, Workload
+
+RATIOS = (
+    "gather/contiguous",
+    "sdpa/fused",
+    "fused/read",
+    "peer/gather",
+    "peer/contiguous",
+    "peer/drop-in",
+)
+
+
+def reference(harness: Harness) -> Iterator[Row]:
+    """One decode beside its rivals, on 1 and 2 threads."""
+    for dtype in DTYPES:
+        case = Case(dtype=dtype, batch=2 if harness.quick else 16)
+        workload = Workload(case, harness.device.torch_device)
+        for count in (1, 2):
+            with threads(count):
+                ms = _race(harness, workload, ("gather", "contiguous"))
+            row = Row.with_ratios(case.sizes() | {"threads": count}, ms, *RATIOS)
+            yield _labelled(harness, case, row)
+
+
+def sweep(harness: Harness) -> Iterator[Row]:
+    """The two paths, by batch, context, fragmentation and shared prefix."""
+    cases = sweep_cases(harness.on_cpu, harness.quick, harness.question)
+    for case in tqdm(cases, "sweep", leave=False, disable=None):
+        workload = Workload(case, harness.device.torch_device)
+        ms, (_, plan) = _race(harness, workload, tuple(PATH_FLAGS)), workload.planned("portable")
+        yield _labelled(harness, case, sweep_row(case, ms, plan.path))
+
+
+def sweep_row(case: Case, ms: dict[str, Timing], chosen: str) -> Row:
+    """`chosen` is the path that auto took."""
+    row = Row.with_ratios(case.described("queries") | {"kv_mb": case.kv_bytes >> 20}, ms, *RATIOS)
+    row.figures["auto/best"] = ms["auto"].median / min(ms["gather"].median, ms["contiguous"].median)
+    row.figures["auto_slices"] = float(chosen == "contiguous")
+    return row
+
+
+def _labelled(harness: Harness, case: Case, row: Row) -> Row:
+    if harness.on_cpu:
+        row.figures.update(kv_over_caches(case))
+    return row
+
+
+def _race(harness: Harness, workload: Workload, paths: tuple[str, ...]) -> dict[str, Timing]:
+    """The paths are the portable kernel's. The fused kernel reads blocks in place on either."""
+    case = workload.case
+    rivals: dict[str, Callable[[], Tensor]] = {}
+    if "fused" in harness.kernels:
+        rivals["fused"] = workload.paged("fused")
+    rivals |= {path: workload.paged("portable", path) for path in paths}
+    rivals["sdpa"] = workload.sdpa
+    # A peer's FP8 needs its calibration tool, and its MLA is another function.
+    if case.dtype != "fp8" and not case.layer.kv_lora_rank and (theirs := installed_flat_pa()):
+        rivals |= {"peer": host_decode(theirs, workload), "drop-in": host_decode(flat_pa, workload)}
+    rivals = workload.verified(harness, rivals)
+    return harness.race(rivals | {"read": harness.as_served(workload.read)})

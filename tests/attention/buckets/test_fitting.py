@@ -1,0 +1,222 @@
+"""Buckets fitted to traffic: samples, descriptions, the fit, and its file."""
+
+import json
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hpu_attn.attention.buckets.design import as_listed, design_buckets
+from hpu_attn.attention.buckets.fitting import description, fit, search
+from hpu_attn.attention.buckets.fitting.description import Description, Range
+from hpu_attn.attention.buckets.fitting.replay import replay
+from hpu_attn.attention.buckets.fitting.samples import Sample, Traffic, thinned
+from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.attention.buckets.listed import Listed
+from hpu_attn.attention.planning.batch import Chunks
+from hpu_attn.attention.planning.decode import DecodeShape
+from hpu_attn.attention.planning.planner import Planner
+from hpu_attn.attention.planning.prefill import PrefillShape
+from hpu_attn.attention.planning.tables import read_batch
+from hpu_attn.config.errors import InputError
+from hpu_attn.config.profiles import load_profile
+from hpu_attn.config.settings import Settings
+from tests.attention.planning.steps import limits, scheduled_step
+
+GAUDI3 = load_profile("gaudi3")
+REFERENCE = Limits(128, 8192, 8192, 4096, 128)
+CHAT = Description(Range(24, 40), Range(50, 600), Range(50, 300), Range(1500, 1500), prefixes=2)
+FIXTURE = Path(__file__).parents[2] / "fixtures/buckets_format_1.json"
+WINDOWS = st.none() | st.integers(1, 99)
+PATHS = st.sampled_from([True, False, None])
+
+
+def assert_covered(buckets, limits, forced, window, random):
+    planner = Planner(GAUDI3, forced, buckets)
+    for shape in (*buckets.decode, *buckets.prompt):
+        if isinstance(shape, DecodeShape):
+            assert max(shape.entries, shape.shared) <= limits.num_blocks
+    for _ in range(12):
+        batch, decoding = scheduled_step(limits, random, window)
+        parts = planner.plan(batch, decoding).parts
+        assert {part.shape for part in parts} <= {*buckets.decode, *buckets.prompt}
+        tokens = np.concatenate([part.token_indices for part in parts])
+        assert sorted(tokens[tokens >= 0]) == list(range(batch.query_lens.sum()))
+
+
+@settings(max_examples=30)
+@given(limits(), limits(), PATHS, WINDOWS, st.integers(2, 24), st.integers(1, 8))
+def test_fitted_buckets_keep_their_budget_and_cover_every_step(
+    limits, other, forced, window, decode_graphs, prompt_graphs
+):
+    random, flags, phases = np.random.default_rng(0), Settings(contiguous=forced), ([], [])
+    for _ in range(6):  # They are another server's steps.
+        batch, decoding = scheduled_step(other, random, window)
+        for samples, own in zip(phases, (decoding, ~decoding), strict=True):
+            samples += [Sample.of(1, batch, own.nonzero()[0])] if own.any() else []
+    with (
+        patch.multiple(fit, _NEARBY_STEPS=10, _ANY_STEPS=10),
+        patch.object(search, "_ROUNDS", 2),
+    ):
+        traffic = Traffic(*phases, window)
+        listed = fit.fit_buckets(traffic, limits, flags, GAUDI3, decode_graphs, prompt_graphs)
+    buckets = as_listed(limits, flags, GAUDI3, Listed.parse(listed.text().encode()))
+    assert len(buckets.decode) <= decode_graphs
+    assert len(buckets.prompt) <= prompt_graphs
+    assert {*listed.decode, *listed.prompt} <= {*buckets.decode, *buckets.prompt}
+    assert_covered(buckets, limits, forced, window, random)
+    assert all(
+        x.padded_tokens >= x.tokens
+        for x in replay(traffic, buckets, limits, flags, GAUDI3).values()
+    )
+
+
+SIZES, BLOCKS = st.integers(1, 50), st.sampled_from([0, 0, 1, 7, 500])
+
+
+@given(limits(), PATHS, WINDOWS, st.data())
+def test_any_file_is_completed_to_cover_every_step(limits, forced, window, data):
+    queries = st.integers(1, limits.tokens_per_decode)
+    decodes = st.builds(DecodeShape, SIZES, BLOCKS, BLOCKS, queries, BLOCKS)
+    prompts = st.one_of(
+        st.builds(PrefillShape, SIZES, SIZES, BLOCKS),
+        st.builds(DecodeShape, SIZES, st.just(0), SIZES, SIZES),
+        st.builds(DecodeShape, SIZES, st.just(0), st.just(0), st.just(1), SIZES),
+    )
+    decode = [
+        shape
+        for shape in data.draw(st.lists(decodes, max_size=6))
+        if shape.entries and forced in (None, bool(shape.sliced))
+    ]
+    listed = Listed(limits.block_size, decode, data.draw(st.lists(prompts, max_size=4)))
+    buckets = as_listed(limits, Settings(contiguous=forced), GAUDI3, listed)
+    assert_covered(buckets, limits, forced, window, np.random.default_rng(0))
+
+
+def readers_of_each_block(batch):
+    chunks, readers = Chunks.of(batch, np.arange(len(batch.seq_lens))), {}
+    owners = chunks.sequences.repeat(chunks.block_counts(batch))
+    for owner, block in zip(owners.tolist(), chunks.blocks(batch).tolist(), strict=True):
+        readers.setdefault(block, []).append(owner)
+    return sorted(readers.values())
+
+
+@given(st.integers(0, 999), st.sampled_from([None, 10]), st.floats(0, 9))
+def test_a_sample_keeps_who_shares_what_in_any_forest_of_prefixes(seed, window, holes):
+    random, tables = np.random.default_rng(seed), [[]]
+    free = iter(random.permutation(300).tolist())
+    for _ in range(9):
+        parent = tables[random.integers(len(tables))][:-1][: random.integers(9)]
+        own = 6 - len(parent) if window else random.integers(1, 4)  # A window sees them all alike.
+        tables.append(parent + [next(free) for _ in range(own)])
+    lengths = [4 * len(table) - 1 for table in tables[1:]]
+    batch = read_batch(tables[1:], lengths, None, 300, 4, window)
+    rebuilt = Sample.of(1, batch, np.arange(9)).batch(Limits(9, 99, 99, 300, 4), window, holes)
+    assert readers_of_each_block(rebuilt) == readers_of_each_block(batch)
+    assert rebuilt.seq_lens.tolist() == lengths
+    assert rebuilt.blocks.max() + 1 == min(int(len(set(batch.blocks)) * (1 + holes)), 300)
+
+
+def test_thinning_keeps_each_kinds_share_of_the_weight():
+    items = [Sample.unshared(weight, [weight], [1]) for weight in [1] * 3000 + [90] * 100]
+    kept = thinned(items, 200)
+    assert len(kept) <= 200
+    for kind, total in ((1, 3000), (90, 9000)):
+        assert sum(w for w, x in kept if x.weight == kind) == pytest.approx(total, abs=60)
+
+
+@pytest.mark.parametrize(("caching", "computed"), [(True, 300 + 39 * 44), (False, 40 * 300)])
+def test_a_description_computes_each_token_once(caching, computed):
+    """40 prompts of 280 + 20 tokens, of which two blocks of 128 can be cached."""
+    described = Description(Range(5, 5), Range(20, 20), Range(9, 9), Range(280, 280))
+    with patch.object(description, "_REQUESTS", 40):
+        traffic = described.traffic(Limits(8, 512, 100, 99, 128, shared_blocks=caching))
+    assert sum(x.weight * x.queries.sum() for x in traffic.prompt) == computed
+    assert sum(x.weight * x.queries.sum() for x in traffic.decode) == 40 * 8
+    assert max(len(x.queries) for x in traffic.decode) == (5 if caching else 3)
+    assert {int(x.common.max()) for x in traffic.decode} - {0} == ({256} if caching else set())
+
+
+@cache
+def fitted_to_chat():
+    with patch.object(description, "_REQUESTS", 200):
+        seen, unseen = (CHAT.traffic(REFERENCE, seed) for seed in (0, 1))
+    listed = fit.fit_buckets(seen, REFERENCE, Settings(), GAUDI3, 24, 16)
+    return as_listed(REFERENCE, Settings(), GAUDI3, listed), unseen
+
+
+def test_a_quarter_of_the_graphs_serve_unseen_steps_better_than_the_default_ones():
+    (buckets, unseen), usual = fitted_to_chat(), design_buckets(REFERENCE, Settings(), GAUDI3)
+    unseen = Traffic(unseen.decode[::4], unseen.prompt)
+    ours, default = (replay(unseen, x, REFERENCE, Settings(), GAUDI3) for x in (buckets, usual))
+    for phase, cost in ours.items():
+        assert cost.time < 0.9 * default[phase].time
+        assert cost.padded_tokens < 1.2 * cost.tokens < default[phase].padded_tokens
+    assert ours["decode"].blocks_read < 1.5 * ours["decode"].blocks  # So prefixes are read once.
+
+
+def test_a_prefix_that_the_traffic_did_not_foretell_does_not_take_the_largest_bucket():
+    buckets, _ = fitted_to_chat()
+    tables = [[*range(i // 2 * 10, i // 2 * 10 + 10), 160 + i] for i in range(32)]
+    [part] = (
+        Planner(GAUDI3, None, buckets).plan(read_batch(tables, [1300] * 32, None, 4096, 128)).parts
+    )
+    assert part.shape.blocks < 3 * 32 * 11
+
+
+def from_file(path, limits=REFERENCE, **flags):
+    return design_buckets(limits, Settings(bucket_file=str(path), **flags), GAUDI3)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_first_format_is_warmed_as_listed(tmp_path, encoding):
+    (tmp_path / "b").write_text(" " + FIXTURE.read_text(), encoding, newline="\r\n")
+    buckets = from_file(tmp_path / "b", bucket_strategy="lin")
+    listed = [(8, 0, 64), (32, 200, 0, 1, 22), (48, 320, 40)]
+    assert set(buckets.decode) == {
+        DecodeShape(*x) for x in (*listed, (128, 4096, 0), (128, 0, 4096))
+    }
+    assert set(buckets.prompt) == {
+        *(PrefillShape(*x) for x in ((2, 256, 0), (1, 512, 1408), (1, 512, 8191))),
+        DecodeShape(8, 0, 128, 16),
+        DecodeShape(1024, 0, 0, 1, 32),
+    }
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 2, "new": 1}, "format_version is 2, and this release reads 1"),
+        ({"block_size": 32}, "is for blocks of 32 tokens, not of 128"),
+        ({"decode": [{"rows": 0, "sliced": 1}]}, r"decode\[0\].rows, expected 'int' >= 1"),
+        ({"decode": [{"rows": "8", "sliced": 1}]}, "Only text takes quotes"),
+        ({"decode": [{"rows": 8, "slice": 1}]}, "unknown field 'slice'"),
+        ({"decode": [{"rows": 8, "shared": 1}]}, "needs sliced or gathered blocks"),
+        ({"decode": [{"rows": 8, "sliced": 1, "queries": 4}]}, "is for 3 drafts, not for 0"),
+        ({"prompt": [{"rows": 8, "context": 1, "shared": 1}]}, "only one of context"),
+        ({"prompt": [{"rows": 8, "queries": 2, "shared": 1}]}, "a row has one query"),
+        ({"prompt": [{"rows": 8}] * 4097}, "more than 4096 buckets"),
+    ],
+)
+def test_a_fault_in_the_file_is_named(tmp_path, change, message):
+    (tmp_path / "b.json").write_text(json.dumps(json.loads(FIXTURE.read_text()) | change))
+    with pytest.raises(InputError, match=f"Bucket file .*b.json.*{message}"):
+        from_file(tmp_path / "b.json")
+
+
+def test_flags_that_contradict_the_file_are_refused():
+    with pytest.raises(InputError, match="has contiguous buckets, which VLLM_CONTIGUOUS_PA"):
+        from_file(FIXTURE, contiguous=False)
+    with pytest.raises(InputError, match="HPU_ATTN_DECODE_GRAPHS=4 is too few"):
+        from_file(FIXTURE, decode_graphs=4)
+
+
+def test_a_smaller_cache_cuts_the_files_buckets_down():
+    buckets = from_file(FIXTURE, replace(REFERENCE, num_blocks=100, max_num_seqs=16))
+    assert DecodeShape(16, 100, 0, 1, 22) in buckets.decode
+    assert max(shape.entries for shape in buckets.decode) == 100
