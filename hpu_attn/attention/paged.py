@@ -225,7 +225,7 @@ class PagedAttention:
 
     def _run_parts(self, query: Tensor, cache: KVCache, plan: Plan, with_lse: bool) -> Attended:
         if plan._spread is not None:
-            query = query.index_select(0, plan._spread.sources)
+            query = query.index_select(0, plan._spread.pad)
         results, start = [], 0
         for part in plan._parts:
             own = query[start : start + part.shape.tokens]
@@ -236,7 +236,7 @@ class PagedAttention:
 
         def in_order(pieces: list[Any]) -> Tensor:
             whole = joined(pieces)
-            return whole if plan._spread is None else whole.index_select(0, plan._spread.places)
+            return whole if plan._spread is None else whole.index_select(0, plan._spread.unpad)
 
         lse = in_order([result.lse for result in results]) if with_lse else None
         return Attended(in_order([result.output for result in results]), lse)

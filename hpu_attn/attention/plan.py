@@ -7,7 +7,7 @@ import torch
 
 from hpu_attn.attention.cache.layout import CacheLayout
 from hpu_attn.attention.kernels.kernel import Part
-from hpu_attn.attention.planning.batch import Spread, ranges, starts_of
+from hpu_attn.attention.planning.batch import PaddingIndex, ranges, starts_of
 from hpu_attn.attention.planning.planner import StepPlan
 from hpu_attn.attention.planning.step_time import blocks_of
 from hpu_attn.attention.planning.tables import Tables
@@ -27,7 +27,7 @@ class Plan:
     _window: int | None = field(repr=False)
     _tokens: int = field(repr=False)
     _parts: tuple[Part, ...] = field(repr=False)
-    _spread: Spread | None = field(repr=False)  # None if the queries just come first
+    _spread: PaddingIndex | None = field(repr=False)  # None if the queries just come first
     _has_empty_rows: bool = field(repr=False)  # Their queries come after the parts' tokens there.
 
 
@@ -43,7 +43,7 @@ def plan_of(step: StepPlan, tables: Tables, layout: CacheLayout, window: int | N
     return Plan(*facts, layout, window, tokens, parts, spread, empty)
 
 
-def _spread(step: StepPlan, tables: Tables) -> Spread | None:
+def _spread(step: StepPlan, tables: Tables) -> PaddingIndex | None:
     counts, has_keys = tables.query_lens, tables.seq_lens > 0
     planned = np.append(ranges(starts_of(counts)[has_keys], counts[has_keys]), -1)
     padded = planned[np.concatenate([[], *(x.token_indices for x in step.parts)]).astype(int)]
@@ -51,4 +51,4 @@ def _spread(step: StepPlan, tables: Tables) -> Spread | None:
         return None
     reverse = np.full(counts.sum(), len(padded))
     reverse[padded[padded >= 0]] = (padded >= 0).nonzero()[0]
-    return Spread(padded.clip(min=0), reverse)
+    return PaddingIndex(padded.clip(min=0), reverse)

@@ -8,8 +8,8 @@ import numpy as np
 
 from hpu_attn.attention.cache.groups import CacheGroup
 from hpu_attn.attention.kernels.kernel import Part
-from hpu_attn.attention.planning.batch import Ints, Spread
-from hpu_attn.attention.planning.narrowing import narrowed
+from hpu_attn.attention.planning.batch import Ints, PaddingIndex
+from hpu_attn.attention.planning.narrowing import shape_for_window
 from hpu_attn.attention.planning.planner import PartPlan
 from hpu_attn.attention.planning.step_time import Shape
 from hpu_attn.device.graphs.graph_set import Graph
@@ -18,7 +18,7 @@ from hpu_attn.engine.model import Model
 from hpu_attn.engine.token_table import TokenTable
 
 # Every pass asks again, for one of a few buckets. Exact shapes are countless, hence the bound.
-_narrowed = lru_cache(maxsize=4096)(narrowed)
+_narrowed = lru_cache(maxsize=4096)(shape_for_window)
 
 
 class Tokens(NamedTuple):
@@ -34,7 +34,7 @@ class Inputs(NamedTuple):
     tokens: Tokens
     further_slots: tuple[Any, ...]  # for each cache group after the first
     indices: tuple[tuple[Any, ...], ...]  # by group: a DecodeIndex or PrefillIndex for each part
-    spread: Spread | None = None
+    spread: PaddingIndex | None = None
 
 
 class Forward:
@@ -95,7 +95,7 @@ class Forward:
         order = np.concatenate([plan.token_indices for plan in plans[0]])
         spread = None
         if not padded and not (real := order >= 0).all():
-            order, spread = order[real], Spread(real.cumsum() - 1, real.nonzero()[0])
+            order, spread = order[real], PaddingIndex(real.cumsum() - 1, real.nonzero()[0])
         ordered = np.concatenate([np.array(tokens), self._padding], 1).take(order, 1)
         slots = tuple([np.append(own, self._layout.num_slots)[order] for own in further_slots])
         indices = tuple([tuple([plan.index for plan in own]) for own in plans])
@@ -105,7 +105,7 @@ class Forward:
         tokens = inputs.tokens
         positions: Sequence[Any] = [None] * len(shapes[0])
         if self._has_chunks:
-            spread = tokens.positions[inputs.spread.sources] if inputs.spread else tokens.positions
+            spread = tokens.positions[inputs.spread.pad] if inputs.spread else tokens.positions
             positions = spread.split([shape.tokens for shape in shapes[0]])
         for group, slots in enumerate([tokens.slots, *inputs.further_slots]):
             layers, indices = self._layers[group], inputs.indices[group]

@@ -12,7 +12,7 @@ from hpu_attn.attention.cache.layout import FP8
 from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.attention.kernels.kernel import Kernel, Part
 from hpu_attn.attention.kernels.scoring import Scoring
-from hpu_attn.attention.planning.batch import Spread
+from hpu_attn.attention.planning.batch import PaddingIndex
 from hpu_attn.config.errors import positive_float
 from hpu_attn.config.profiles import Profile
 from hpu_attn.engine.adapters import Adapters
@@ -37,7 +37,7 @@ class GroupInputs:
 
     slots: Any = None  # of the pass's tokens, which without `spread` are its parts', end to end
     parts: tuple[Part, ...] = ()
-    spread: Spread | None = None
+    spread: PaddingIndex | None = None
 
 
 class AttentionLayer:
@@ -93,10 +93,8 @@ class AttentionLayer:
         self.cache.store(key, value, self.inputs.slots)
         if (spread := self.inputs.spread) is None:
             return self.kernel.run(query, self.cache, self.inputs.parts)
-        padded = self.kernel.run(
-            query.index_select(0, spread.sources), self.cache, self.inputs.parts
-        )
-        return padded.index_select(0, spread.places)
+        padded = self.kernel.run(query.index_select(0, spread.pad), self.cache, self.inputs.parts)
+        return padded.index_select(0, spread.unpad)
 
     def _scales_within(self, profile: Profile) -> KvScales | None:
         if self.checkpoint_scales is None:

@@ -14,11 +14,12 @@ from hpu_attn.attention.buckets.fitting.recording import Recorder
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.cache.groups import groups_of
 from hpu_attn.attention.cache.layout import FP8
+from hpu_attn.attention.planning.advancing import one_token_later
 from hpu_attn.attention.planning.batch import Batch, Ints
 from hpu_attn.attention.planning.planner import Buckets, PartPlan, Planner, StepPlan
 from hpu_attn.attention.planning.prefill import PrefillShape
 from hpu_attn.attention.planning.step_time import Shape
-from hpu_attn.attention.planning.windows import following
+from hpu_attn.attention.planning.windows import plan_for_window
 from hpu_attn.device.graphs.eager import Eager
 from hpu_attn.device.graphs.graph_set import Graph, GraphSet
 from hpu_attn.engine.caches import Caches, specs_of
@@ -242,7 +243,7 @@ class Runner:
         padded = self.buckets is not None
         narrowed = self.passes.further_shapes([part.shape for part in parts])
         further = [
-            [following(x, batches[0], batch, own[i], padded) for i, x in enumerate(parts)]
+            [plan_for_window(x, batches[0], batch, own[i], padded) for i, x in enumerate(parts)]
             for batch, own in zip(batches[1:], narrowed, strict=True)
         ]
         shapes = [[part.shape for part in own] for own in (parts, *further)]
@@ -265,8 +266,10 @@ class Runner:
             return None
         (last, tokens), (growing, ids) = self._last_decode, scheduled.steady
         blocks, slots = self.caches.physical[ids[0]], tokens.slots + 1
-        if not (decode := last.decode[0].one_token_later(growing, blocks)):
+        decode = last.decode[0]
+        if not (index := one_token_later(decode.shape, decode.index, growing, blocks)):
             return None
+        decode = replace(decode, index=index, blocks_in_use=decode.blocks_in_use + len(growing))
         slots[growing] = blocks * self._limits.block_size
         plan = StepPlan([decode], (), last.path, last.reason)
         return plan, Tokens(tokens.cells + 1, scheduled.step.starts, slots, tokens.indices), []

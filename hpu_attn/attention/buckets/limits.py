@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields, replace
 
 from hpu_attn.attention.planning.batch import ceil_div
-from hpu_attn.attention.planning.narrowing import FurtherGroups, by_group
+from hpu_attn.attention.planning.narrowing import NarrowerGroups, by_group
 from hpu_attn.attention.planning.step_time import Shape, time_of
 from hpu_attn.config.errors import positive_int
 
@@ -18,7 +18,7 @@ class Limits:
     tokens_per_decode: int = 1  # above 1 with speculative decoding
     shared_blocks: bool = True  # whether two sequences of a step can read one block
     undeclared_drafts: bool = False  # whether steps may bring a few more queries all the same
-    further_groups: FurtherGroups = ()
+    further_groups: NarrowerGroups = ()
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -11,11 +11,11 @@ Ints = NDArray[np.int64]
 _Count = TypeVar("_Count", int, Ints)
 
 
-class Spread(NamedTuple):
+class PaddingIndex(NamedTuple):
     """How a step's tokens become those of its parts, which are padded or in another order."""
 
-    sources: Any  # for each of the parts' tokens, one of the step's
-    places: Any  # the reverse
+    pad: Any  # for each of the parts' tokens, one of the step's
+    unpad: Any  # the reverse
 
 
 def ceil_div(count: _Count, size: int) -> _Count:

@@ -85,28 +85,3 @@ class DecodePlan:
     blocks_in_use: int  # what its queries would read one by one, without padding or holes
     rows: Chunks
     blocks_shared: int = 0  # without padding
-
-    def one_token_later(self, rows: Ints, blocks: Ints) -> "DecodePlan | None":
-        """The same shape's next plan, in which `rows` begin the unshared `blocks`, if they fit."""
-        shape, (gathered, owners, offsets, shared) = self.shape, self.index
-        if shape.queries > 1:
-            return None
-        offsets = offsets + (offsets >= 0)
-        if shared:
-            shared = SharedIndex(shared.blocks, shared.query_offsets + (shared.query_offsets >= 0))
-        if len(rows):
-            entries, outside = blocks.copy(), (blocks >= shape.sliced).nonzero()[0]
-            if len(outside):
-                first = np.count_nonzero(offsets[shape.sliced :] >= 0)
-                if first + len(outside) > shape.gathered:
-                    return None
-                gathered, lane = gathered.copy(), np.arange(first, first + len(outside))
-                gathered[lane], entries[outside] = blocks[outside], shape.sliced + lane
-            owners = owners.copy()
-            owners[entries], offsets[entries] = rows, 0
-        index, in_use = (
-            DecodeIndex(gathered, owners, offsets, shared),
-            self.blocks_in_use + len(rows),
-        )
-        later = Chunks(self.rows.sequences, self.rows.stops, self.rows.stops + 1)
-        return DecodePlan(shape, index, self.token_indices, in_use, later, self.blocks_shared)

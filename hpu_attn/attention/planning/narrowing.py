@@ -11,10 +11,12 @@ from hpu_attn.attention.planning.prefill import PrefillShape
 from hpu_attn.attention.planning.step_time import Shape, time_of
 
 # The window of each cache group after the first, and its share of the layers.
-FurtherGroups = tuple[tuple[int | None, float], ...]
+NarrowerGroups = tuple[tuple[int | None, float], ...]
 
 
-def narrowed(shape: Shape, window: int | None, block_size: int, same_table: bool = False) -> Shape:
+def shape_for_window(
+    shape: Shape, window: int | None, block_size: int, same_table: bool = False
+) -> Shape:
     """What holds the rows of any plan of `shape`, for a window no wider than that plan's."""
     if isinstance(shape, PrefillShape):
         most = ceil_div(window - 1, block_size) * block_size if window else shape.context
@@ -31,7 +33,7 @@ def narrowed(shape: Shape, window: int | None, block_size: int, same_table: bool
     return min(shapes, key=lambda shape: time_of(shape, block_size))
 
 
-def by_group(shape: Shape, groups: FurtherGroups, block_size: int) -> list[tuple[Shape, float]]:
+def by_group(shape: Shape, groups: NarrowerGroups, block_size: int) -> list[tuple[Shape, float]]:
     """Each group's shape and its share of the layers, the first's included."""
-    further = [(narrowed(shape, window, block_size), share) for window, share in groups]
+    further = [(shape_for_window(shape, window, block_size), share) for window, share in groups]
     return [(shape, 1 - sum(share for _, share in groups)), *further]

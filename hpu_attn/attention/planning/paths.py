@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 from hpu_attn.attention.planning.batch import Batch, Chunks
 from hpu_attn.attention.planning.decode import DecodePlan, DecodeShape
 from hpu_attn.attention.planning.entries import Entries
-from hpu_attn.attention.planning.narrowing import FurtherGroups, by_group
+from hpu_attn.attention.planning.narrowing import NarrowerGroups, by_group
 from hpu_attn.attention.planning.step_time import (
     FUSED_SDPA,
     KEY,
@@ -53,7 +53,7 @@ class Paths:
         contiguous: bool | None,
         costs: KernelCosts,
         buckets: Sequence[DecodeShape],
-        further_groups: FurtherGroups,
+        further_groups: NarrowerGroups,
     ) -> None:
         self._profile, self._forced, self._costs = profile, contiguous, costs
         self._shared_block, self._shared_query = _shared_costs(profile, costs)

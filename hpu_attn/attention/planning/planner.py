@@ -9,7 +9,7 @@ import numpy as np
 from hpu_attn.attention.planning.batch import Batch, Chunks
 from hpu_attn.attention.planning.decode import DecodePlan, DecodeShape
 from hpu_attn.attention.planning.entries import Entries
-from hpu_attn.attention.planning.narrowing import FurtherGroups
+from hpu_attn.attention.planning.narrowing import NarrowerGroups
 from hpu_attn.attention.planning.packing import PromptBuckets
 from hpu_attn.attention.planning.paths import Paths
 from hpu_attn.attention.planning.prefill import PrefillPlan, unpadded_plans
@@ -30,7 +30,7 @@ class Buckets(NamedTuple):
     decode: Sequence[DecodeShape]
     prompt: Sequence[Shape]
     block_size: int
-    further_groups: FurtherGroups = ()
+    further_groups: NarrowerGroups = ()
 
 
 @dataclass(frozen=True)

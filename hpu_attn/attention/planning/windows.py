@@ -10,7 +10,9 @@ from hpu_attn.attention.planning.prefill import PrefillPlan, PrefillShape
 from hpu_attn.attention.planning.step_time import Shape
 
 
-def following(plan: PartPlan, first: Batch, batch: Batch, shape: Shape, padded: bool) -> PartPlan:
+def plan_for_window(
+    plan: PartPlan, first: Batch, batch: Batch, shape: Shape, padded: bool
+) -> PartPlan:
     """The rows of `plan`, which is for `first`, over the blocks of `batch` in the `narrowed` shape.
 
     Unless it is to be `padded`, a decode takes its exact shape instead.

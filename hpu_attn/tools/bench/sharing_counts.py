@@ -11,7 +11,7 @@ from hpu_attn.attention.buckets.optimiser import choose
 from hpu_attn.attention.buckets.traffic import decode_steps, prompt_steps
 from hpu_attn.attention.planning.batch import Batch
 from hpu_attn.attention.planning.decode import DecodeShape
-from hpu_attn.attention.planning.narrowing import narrowed
+from hpu_attn.attention.planning.narrowing import shape_for_window
 from hpu_attn.attention.planning.planner import PartPlan, Planner
 from hpu_attn.attention.planning.step_time import WEIGHTS, Shape, time_of
 from hpu_attn.attention.planning.tables import read_batch
@@ -85,7 +85,7 @@ def windows(limits: Limits, profile: Profile) -> Iterator[Row]:
         batch = Batch.compact(np.full(sequences, length), np.ones(sequences, int), BLOCK_SIZE)
         if _is_within(batch, limits):
             full = [part.shape for part in planner.plan(batch).decode]
-            windowed = [narrowed(shape, _WINDOW, BLOCK_SIZE) for shape in full]
+            windowed = [shape_for_window(shape, _WINDOW, BLOCK_SIZE) for shape in full]
             figures = {
                 name: sum(counts.layer_cost(x)[0].bytes_moved for x in shapes) / _needed(batch)
                 for name, shapes in (("full", full), ("windowed", windowed))
