@@ -5,11 +5,16 @@ import os
 from collections.abc import Mapping
 from dataclasses import MISSING, fields
 from pathlib import Path
+from shlex import quote
+
+from tabulate import tabulate
 
 from hpu_attn.attention.buckets.fitting.description import Description, Range
 from hpu_attn.attention.buckets.fitting.replay import Cost
 from hpu_attn.cli.arguments import positive
 from hpu_attn.config.errors import InputError
+
+Costs = Mapping[str, Mapping[str, Cost]]  # by set of buckets, "default" or "these", and by phase
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,21 +58,42 @@ def description_of(args: argparse.Namespace) -> Description | None:
     return Description(**given)
 
 
-def as_text(costs: Mapping[str, Mapping[str, Cost]]) -> str:
-    """`costs` is by set of buckets and by phase. Times are relative to those of the first set."""
-    first = next(iter(costs.values()))
-    lines = [
-        f"{'On this traffic':16}{'graphs':>8}{'passes a step':>15}{'padding tokens':>16}"
-        f"{'blocks read / needed':>22}{'modelled time':>15}"
-    ]
-    for phase in first:
-        for name, cost in ((name, own[phase]) for name, own in costs.items()):
-            lines.append(
-                f"{phase + ', ' + name:16}{cost.graphs:8}{cost.passes / cost.steps:15.2f}"
-                f"{cost.padded_tokens / cost.tokens - 1:16.1%}"
-                f"{cost.blocks_read / cost.blocks:22.2f}{cost.time / first[phase].time:15.2f}"
+def as_text(costs: Costs) -> str:
+    """Times are relative to those of the default buckets."""
+    rows = []
+    for phase, default in costs["default"].items():
+        for name, by_phase in costs.items():
+            cost = by_phase[phase]
+            rows.append(
+                {
+                    "On this traffic": f"{phase}, {name}",
+                    "graphs": cost.graphs,
+                    "passes a step": cost.passes / cost.steps,
+                    "padding tokens": cost.padded_tokens / cost.tokens - 1,
+                    "blocks read / needed": cost.blocks_read / cost.blocks,
+                    "modelled time": cost.time / default.time,
+                }
             )
-    return "\n".join(lines)
+    return tabulate(rows, "keys", "plain", floatfmt=("", "", ".2f", ".1%", ".2f", ".2f"))
+
+
+def as_json(costs: Costs) -> dict[str, object]:
+    return {
+        name: {phase: cost._asdict() for phase, cost in by_phase.items()}
+        for name, by_phase in costs.items()
+    }
+
+
+def advice(costs: Costs, file: Path) -> str:
+    """Say whether to serve with the fitted buckets, which are in `file`."""
+    times = {name: sum(cost.time for cost in by_phase.values()) for name, by_phase in costs.items()}
+    excess = times.get("these", times["default"]) / times["default"] - 1
+    if excess > 0:
+        return (
+            f"Keep the default buckets: on this traffic, those in {file} take {excess:.1%} more "
+            "modelled time. A larger --decode-graphs or --prompt-graphs may give a better fit."
+        )
+    return f"To serve with these, set VLLM_BUCKETING_FROM_FILE={quote(str(file))}"
 
 
 def _flag(name: str) -> str:

@@ -89,15 +89,17 @@ class Profile:
         """Whether slicing beats gathering on a compact cache."""
         return self.sliced_block_cost < self.gathered_block_cost
 
-    def to_yaml(self) -> str:
+    def to_document(self) -> dict[str, object]:
         figures = {
             key: {"value": getattr(self, key), **asdict(self.provenance[key])}
             for key in _FIGURES
             if key in self.provenance
         }
         how = {"calibration": dict(self.calibration)} if self.calibration else {}
-        document = {"format_version": FORMAT_VERSION, "name": self.name, **how, **figures}
-        return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=96)
+        return {"format_version": FORMAT_VERSION, "name": self.name, **how, **figures}
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.to_document(), sort_keys=False, allow_unicode=True, width=96)
 
 
 _FIGURES = {f.name: f.metadata["check"] for f in fields(Profile) if f.metadata}
@@ -112,7 +114,7 @@ def load_profile(name_or_path: str | PathLike[str]) -> Profile:
     if text.strip().lower() in SHIPPED:
         return _shipped(text.strip().lower())
     try:
-        return _build(strict_yaml.load(read_at_most(text, _MOST_KIB)))
+        return profile_from(strict_yaml.load(read_at_most(text, _MOST_KIB)))
     except OSError as error:
         raise InputError(
             f"Profile {text!r} is not one of {', '.join(SHIPPED)}, "
@@ -124,10 +126,12 @@ def load_profile(name_or_path: str | PathLike[str]) -> Profile:
 
 @cache
 def _shipped(name: str) -> Profile:
-    return _build(strict_yaml.load(files("hpu_attn.configs").joinpath(f"{name}.yaml").read_bytes()))
+    return profile_from(
+        strict_yaml.load(files("hpu_attn.configs").joinpath(f"{name}.yaml").read_bytes())
+    )
 
 
-def _build(document: Any) -> Profile:
+def profile_from(document: Any) -> Profile:
     # The version comes first: a later format's new keys are no typos.
     if isinstance(document, dict) and "format_version" in document:
         version = _number(_count, "format_version", document["format_version"])

@@ -69,7 +69,7 @@ class Runner:
         specs, tables = specs_of(model.layers, options, limits), tables or [[*model.layers]]
         groups = groups_of(specs, tables)
         further = tuple((group.window, len(group.layers) / len(specs)) for group in groups[1:])
-        limits = replace(limits, further_groups=further)
+        limits = replace(limits, narrower_groups=further)
         self.buckets = (
             design_buckets(limits, settings, options.profile) if options.bucketing else None
         )
@@ -116,7 +116,9 @@ class Runner:
         )
         self._recorder = None
         if settings.record_steps and self._ranks.is_first and not allocated_blocks:
-            self._recorder = Recorder(settings.record_steps, limits, groups[0].window)
+            self._recorder = Recorder(
+                settings.record_steps, limits, groups[0].window, options.profile, settings
+            )
         self._scheduled: Scheduled | None = None
         self._last_decode: tuple[StepPlan, Tokens] | None = None  # while the next may follow it
         self.proposed_drafts: dict[str, list[int]] = {}

@@ -8,10 +8,14 @@ from unittest.mock import patch
 
 import pytest
 
+from hpu_attn.attention.buckets.design import design_buckets
 from hpu_attn.attention.buckets.fitting import description, fit
+from hpu_attn.attention.buckets.fitting.recording import read_recording
 from hpu_attn.cli.main import main
+from hpu_attn.config.settings import Settings
 
 RECORDING = Path(__file__).parents[1] / "fixtures/recording_format_1.jsonl"
+SECOND_RECORDING = RECORDING.with_name("recording_format_2.jsonl")
 DESCRIBED = "--concurrency 3-4 --prompt-len 20-40 --output-len 9"
 
 
@@ -32,6 +36,8 @@ DESCRIBED = "--concurrency 3-4 --prompt-len 20-40 --output-len 9"
         ("--recording r --output ./r", "would overwrite the recording"),
         ("--recording r --output .", "is a folder"),
         ("--recording r --output b --decode-graphs 1", "the decode paths need 2"),
+        ("--recording r --output b --num-blocks 2000000000", "num_blocks=2000000000 is above"),
+        (f"{DESCRIBED} --output b --max-num-seqs 1000000", "max_num_seqs=1000000 is above"),
     ],
 )
 def test_a_mistake_is_one_line_and_writes_nothing(
@@ -66,3 +72,49 @@ def test_a_described_fit_is_judged_alike_from_its_file(tmp_path, monkeypatch, ca
         assert (
             cost["tokens"] == default["tokens"] <= cost["padded_tokens"] < default["padded_tokens"]
         )
+
+
+def fit_to(recording, output, *arguments):
+    with patch.multiple(fit, _NEARBY_STEPS=20, _ANY_STEPS=20):
+        files = ["--recording", str(recording), "--output", str(output)]
+        assert main(["buckets", *files, *arguments]) == 0
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("", ""), ("0.94", "1.3"), ('"contiguous":null', '"contiguous":true')],
+    ids=["only gathers", "both paths", "forced to slice"],
+)
+def test_fitted_buckets_suit_the_server_that_was_recorded(tmp_path, capsys, old, new):
+    (tmp_path / "r").write_text(SECOND_RECORDING.read_text().replace(old, new))
+    fit_to(tmp_path / "r", tmp_path / "b", "--json")
+    output = capsys.readouterr()
+    result = json.loads(output.out)
+    assert result["profile"] == "gaudi2"
+    assert "assumes a Gaudi 3" not in output.err
+    server = read_recording(str(tmp_path / "r")).server
+    settings = Settings(bucket_file=str(tmp_path / "b"), contiguous=server.contiguous)
+    buckets = design_buckets(server.limits, settings, server.profile)
+    assert len(buckets.decode) == result["decode_graphs"]
+
+
+def test_a_named_profile_outranks_the_recorded_one_with_a_notice(capsys):
+    assert main(["buckets", "--recording", str(SECOND_RECORDING), "--profile", "gaudi3"]) == 0
+    output = capsys.readouterr()
+    assert "from the gaudi3 profile" in output.out
+    assert "made with another profile, named gaudi2" in output.err
+
+
+@pytest.mark.parametrize(("graphs", "is_advised"), [("2", False), ("40", True)])
+def test_a_fit_is_advised_only_if_it_is_no_slower_than_the_default(
+    tmp_path, capsys, graphs, is_advised
+):
+    budgets = ["--decode-graphs", graphs, "--prompt-graphs", graphs]
+    fit_to(RECORDING, tmp_path / "b", "--json", *budgets)
+    costs = json.loads(capsys.readouterr().out)["traffic"]
+    times = {name: sum(cost["time"] for cost in costs[name].values()) for name in costs}
+    assert (times["these"] <= times["default"]) == is_advised
+    fit_to(RECORDING, tmp_path / "b", *budgets)
+    text = capsys.readouterr().out
+    assert ("VLLM_BUCKETING_FROM_FILE" in text) == is_advised
+    assert ("Keep the default buckets" in text) != is_advised

@@ -29,7 +29,7 @@ def test_a_recording_holds_every_token_and_its_buckets_serve_other_requests(
     steps, buckets = str(tmp_path / "steps"), str(tmp_path / "buckets")
     runner, _ = new_runner(PADDED | FEW | {"HPU_ATTN_RECORD_STEPS": steps}, layers=layers)
     Scheduler(runner).run(random_requests(0))
-    counters, (_, traffic) = runner.report()["counters"], read_recording(steps)
+    counters, traffic = runner.report()["counters"], read_recording(steps).traffic
     assert sum(x.queries.sum() for x in (*traffic.decode, *traffic.prompt)) == counters["tokens"]
     assert sum((x.contexts // 4 + 1).sum() for x in traffic.decode) == counters["blocks_in_use"]
 

@@ -85,7 +85,7 @@ def _cheapest_first(limits: Limits, decode: set[DecodeShape], prompt: set[Shape]
     def cost(shape: Shape) -> tuple[float, str]:
         return limits.time_of(shape), str(shape)
 
-    size, further = limits.block_size, limits.further_groups
+    size, further = limits.block_size, limits.narrower_groups
     return Buckets(sorted(decode, key=cost), sorted(prompt, key=cost), size, further)
 
 

@@ -35,10 +35,10 @@ class Family:
 
     def time(self, limits: Limits, rows: Ints, blocks: Ints) -> np.ndarray:
         """The further cache groups gather each row's window, so there a row of padding costs."""
-        size, first = limits.block_size, 1 - sum(share for _, share in limits.further_groups)
+        size, first = limits.block_size, 1 - sum(share for _, share in limits.narrower_groups)
         sliced = first * blocks * self.sliced_eighths / 8
         gathered = first * blocks - sliced
-        for window, share in limits.further_groups:
+        for window, share in limits.narrower_groups:
             seen = rows * blocks_in_window(window, self.queries, size) if window else blocks
             gathered = gathered + share * np.minimum(seen, blocks)
         tokens = rows * self.queries

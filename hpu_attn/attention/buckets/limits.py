@@ -18,7 +18,7 @@ class Limits:
     tokens_per_decode: int = 1  # above 1 with speculative decoding
     shared_blocks: bool = True  # whether two sequences of a step can read one block
     undeclared_drafts: bool = False  # whether steps may bring a few more queries all the same
-    further_groups: NarrowerGroups = ()
+    narrower_groups: NarrowerGroups = ()
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -53,5 +53,5 @@ class Limits:
 
     def time_of(self, shape: Shape) -> float:
         """The modelled time of a pass, in which each cache group has its own shape."""
-        groups = by_group(shape, self.further_groups, self.block_size)
+        groups = by_group(shape, self.narrower_groups, self.block_size)
         return sum(share * time_of(own, self.block_size) for own, share in groups)

@@ -6,17 +6,16 @@ import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from functools import partial
-from shlex import quote
 from typing import Any
 
 from hpu_attn.attention.buckets.design import as_listed, design_buckets
+from hpu_attn.attention.buckets.fitting.bounds import check_bounds
 from hpu_attn.attention.buckets.fitting.fit import fit_buckets
-from hpu_attn.attention.buckets.fitting.recording import read_recording
+from hpu_attn.attention.buckets.fitting.recording import RecordedServer, Recording, read_recording
 from hpu_attn.attention.buckets.fitting.replay import replay
-from hpu_attn.attention.buckets.fitting.samples import Traffic
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.buckets.padding import decode_padding, prompt_padding
+from hpu_attn.attention.buckets.stored import limits_as_json
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.planner import Buckets
 from hpu_attn.attention.planning.step_time import Shape, blocks_of
@@ -50,66 +49,93 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    settings = Settings.from_env()
-    settings = replace(
-        settings,
-        decode_graphs=args.decode_graphs or settings.decode_graphs,
-        prompt_graphs=args.prompt_graphs or settings.prompt_graphs,
-    )
-    profile = load_profile(card.profile_of(args, settings))
-    limits, traffic = _limits_and_traffic(args, profile)
-    # What a server warms up if no flag but those of the path is set.
-    usual = partial(design_buckets, limits, Settings(contiguous=settings.contiguous), profile)
+    description = traffic_arguments.description_of(args)
+    recording = _recording(args)
+    server = recording.server if recording else None
+    settings = _settings(args, server)
+    profile, notices = _profile(args, settings, server)
+    limits = _limits(args, profile, server)
+    traffic = recording.traffic if recording else None
+    if description:
+        traffic = description.traffic(limits)
+    # What a server warms up if no flag but that of the path is set.
+    default_settings = Settings(contiguous=settings.contiguous)
     if traffic and args.output:
         prepare_output(args.output)
-        budgets = (
-            settings.decode_graphs or len(usual().decode),
-            settings.prompt_graphs or len(usual().prompt),
-        )
-        listed = fit_buckets(traffic, limits, settings, profile, *budgets)
-        args.output.write_text(listed.text())
+        default = design_buckets(limits, default_settings, profile)
+        decode_graphs = settings.decode_graphs or len(default.decode)
+        prompt_graphs = settings.prompt_graphs or len(default.prompt)
+        listed = fit_buckets(traffic, limits, settings, profile, decode_graphs, prompt_graphs)
         buckets = as_listed(limits, settings, profile, listed)
+        args.output.write_text(listed.text())
     else:
         buckets = design_buckets(limits, settings, profile)
     result = _summary(buckets, limits, profile)
     texts = [_as_text(result)]
     if traffic:
-        sets = {"default": usual()} | ({"these": buckets} if buckets != usual() else {})
-        costs = {name: replay(traffic, x, limits, settings, profile) for name, x in sets.items()}
-        result["traffic"] = {
-            name: {phase: cost._asdict() for phase, cost in own.items()}
-            for name, own in costs.items()
-        }
+        default = design_buckets(limits, default_settings, profile)
+        costs = {"default": replay(traffic, default, limits, settings, profile)}
+        if buckets != default:
+            costs["these"] = replay(traffic, buckets, limits, settings, profile)
+        result["traffic"] = traffic_arguments.as_json(costs)
         texts.append(traffic_arguments.as_text(costs))
-    if args.output:
-        texts.append(f"To serve with these, set VLLM_BUCKETING_FROM_FILE={quote(str(args.output))}")
+        if args.output:
+            advice = traffic_arguments.advice(costs, args.output)
+            (notices if args.json else texts).append(advice)
     if settings.bucketing is False:
-        print("VLLM_ENABLE_BUCKETING is false, so an engine would not use these.", file=sys.stderr)
-    notices = card.notices(args, settings) + limit_arguments.notices(limits) + settings.notices()
-    for notice in notices:
+        notices.append("VLLM_ENABLE_BUCKETING is false, so an engine would not use these.")
+    for notice in notices + limit_arguments.notices(limits) + settings.notices():
         print(notice, file=sys.stderr)
     print(json.dumps(result, indent=2) if args.json else "\n\n".join(texts))
 
 
-def _limits_and_traffic(
-    args: argparse.Namespace, profile: Profile
-) -> tuple[Limits, Traffic | None]:
-    """An argument outranks the recorded server's limit, and that the default."""
-    description, traffic = traffic_arguments.description_of(args), None
-    limits = replace(_DEFAULT_LIMITS, block_size=profile.block_size)
-    if args.recording:
-        limits, traffic = read_recording(str(args.recording))
-        if args.output and args.output.exists() and args.output.samefile(args.recording):
-            raise InputError(f"--output {args.output} would overwrite the recording.")
-    names = (*limit_arguments.NAMES, "block_size")
-    limits = replace(
-        limits,
-        **{name: getattr(args, name) for name in names if getattr(args, name)},
-        shared_blocks=limits.shared_blocks and not args.no_prefix_caching,
+def _recording(args: argparse.Namespace) -> Recording | None:
+    if not args.recording:
+        return None
+    recording = read_recording(str(args.recording))
+    if args.output and args.output.exists() and args.output.samefile(args.recording):
+        raise InputError(f"--output {args.output} would overwrite the recording.")
+    return recording
+
+
+def _settings(args: argparse.Namespace, server: RecordedServer | None) -> Settings:
+    settings = Settings.from_env()
+    if server:
+        settings = server.settings(settings)
+    return replace(
+        settings,
+        decode_graphs=args.decode_graphs or settings.decode_graphs,
+        prompt_graphs=args.prompt_graphs or settings.prompt_graphs,
     )
+
+
+def _profile(
+    args: argparse.Namespace, settings: Settings, server: RecordedServer | None
+) -> tuple[Profile, list[str]]:
+    """The profile, and notices about it. One that the user names outranks the recorded one."""
+    recorded = server.profile if server else None
+    if recorded and not (args.profile or settings.profile):
+        return recorded, []
+    profile = load_profile(card.profile_of(args, settings))
+    if recorded and recorded != profile:
+        return profile, [
+            f"The recording was made with another profile, named {recorded.name}. These buckets "
+            f"are for {card.profile_of(args, settings)}, and the recorded server may refuse them."
+        ]
+    return profile, card.notices(args, settings)
+
+
+def _limits(args: argparse.Namespace, profile: Profile, server: RecordedServer | None) -> Limits:
+    """An argument outranks the recorded server's limit, and that the default."""
+    limits = server.limits if server else replace(_DEFAULT_LIMITS, block_size=profile.block_size)
+    names = (*limit_arguments.NAMES, "block_size")
+    limits = replace(limits, **{name: getattr(args, name) for name in names if getattr(args, name)})
+    if args.no_prefix_caching:
+        limits = replace(limits, shared_blocks=False)
     if args.num_speculative_tokens:
         limits = replace(limits, tokens_per_decode=1 + args.num_speculative_tokens)
-    return limits, description.traffic(limits) if description else traffic
+    check_bounds(limits)
+    return limits
 
 
 def _summary(buckets: Buckets, limits: Limits, profile: Profile) -> dict[str, Any]:
@@ -124,7 +150,7 @@ def _summary(buckets: Buckets, limits: Limits, profile: Profile) -> dict[str, An
     graphs = len(buckets.decode) + len(buckets.prompt)
     return {
         "profile": profile.name,
-        "limits": asdict(limits),
+        "limits": limits_as_json(limits),
         "decode_graphs": len(buckets.decode),
         "prompt_graphs": len(buckets.prompt),
         "estimated_warm_up_seconds": graphs * profile.seconds_per_graph,

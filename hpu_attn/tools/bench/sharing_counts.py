@@ -80,7 +80,7 @@ def drafts(limits: Limits, profile: Profile) -> Iterator[Row]:
 
 def windows(limits: Limits, profile: Profile) -> Iterator[Row]:
     """Five layers with a window of 1,024 to a full one: bytes per byte of the whole context."""
-    planner = _planner(replace(limits, further_groups=((_WINDOW, 5 / 6),)), profile)
+    planner = _planner(replace(limits, narrower_groups=((_WINDOW, 5 / 6),)), profile)
     for sequences, length in ((16, 32768), (64, 4096), (64, 512)):
         batch = Batch.compact(np.full(sequences, length), np.ones(sequences, int), BLOCK_SIZE)
         if _is_within(batch, limits):

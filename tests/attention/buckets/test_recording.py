@@ -1,5 +1,6 @@
 """The file to which a server records its steps."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,23 @@ from hpu_attn.attention.buckets.fitting.recording import Recorder, read_recordin
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning.batch import Batch
 from hpu_attn.config.errors import InputError
+from hpu_attn.config.profiles import load_profile
+from hpu_attn.config.settings import Settings
 
-LIMITS = Limits(4, 48, 12, 20, 4, further_groups=((5, 0.5),))
-TEXT = (Path(__file__).parents[2] / "fixtures/recording_format_1.jsonl").read_text()
+LIMITS = Limits(4, 48, 12, 20, 4, narrower_groups=((5, 0.5),))
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+TEXT = (FIXTURES / "recording_format_1.jsonl").read_text()
+SECOND = (FIXTURES / "recording_format_2.jsonl").read_text()
 RUN, STEP = TEXT.splitlines()[:2]
+GAUDI2 = load_profile("gaudi2")
+
+
+def recorder_of(path, profile=GAUDI2, **flags):
+    return Recorder(str(path), LIMITS, None, profile, Settings(**flags))
+
+
+def count_steps(recording):
+    return len(recording.traffic.decode) + len(recording.traffic.prompt)
 
 
 def record(recorder, steps=1, length=9):
@@ -30,12 +44,47 @@ def read(folder, text, encoding="utf-8", newline="\n"):
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-16", "\r\n")])
 def test_the_first_format_opens(tmp_path, encoding, newline):
-    limits, traffic = read(tmp_path, TEXT, encoding, newline)
-    assert limits == LIMITS
+    server, traffic = read(tmp_path, TEXT, encoding, newline)
+    assert (server.limits, server.profile) == (LIMITS, None)
     assert [x.queries.tolist() for x in traffic.prompt] == [[11], [3, 5]]
     assert [x.weight for x in traffic.decode] == [1, 4]
-    blocks = traffic.decode[1].batch(limits, None, 0).blocks
+    blocks = traffic.decode[1].batch(LIMITS, None, 0).blocks
     assert blocks.tolist() == [0, 1, 2, 3, 0, 1, 4, 0, 1, 5, 6]
+
+
+def test_the_second_format_opens(tmp_path):
+    server, traffic = read(tmp_path, SECOND)
+    assert (server.limits, server.contiguous, server.defrag) == (LIMITS, None, False)
+    assert (server.profile.name, server.profile.gathered_block_cost) == ("gaudi2", 0.94)
+    assert [sample.queries.tolist() for sample in traffic.prompt] == [[11], [3, 5]]
+    assert [sample.weight for sample in traffic.decode] == [1, 4]
+
+
+def test_a_recording_holds_the_profile_and_the_flags_of_its_last_run(tmp_path):
+    (tmp_path / "r").write_text(TEXT)
+    profile = replace(GAUDI2, name="mine", sliced_block_cost=2.5)
+    record(recorder_of(tmp_path / "r", profile, contiguous=True, defrag=False))
+    server, _ = read_recording(str(tmp_path / "r"))
+    assert server.profile == profile
+    assert server.settings(Settings()) == Settings(contiguous=True, defrag=False)
+    assert server.settings(Settings.from_env({"VLLM_CONTIGUOUS_PA": "auto"})).contiguous is None
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [(TEXT, SECOND), (SECOND, TEXT), (TEXT, "\ufeff" + TEXT), (TEXT, "\n" + TEXT)],
+    ids=["1, 2", "2, 1", "byte-order mark", "newline"],
+)
+def test_a_recording_cut_at_any_byte_and_joined_to_another_loses_only_that_line(
+    tmp_path, first, second
+):
+    for length in range(len(first)):
+        whole = sum(line.endswith("}") for line in first[:length].splitlines()[1:])
+        assert count_steps(read(tmp_path, first[:length] + second)) == whole + 4
+
+
+def test_a_line_cut_short_by_one_of_two_writers_does_not_spoil_the_others(tmp_path):
+    assert count_steps(read(tmp_path, TEXT.replace(STEP, STEP[:-9] + STEP))) == 4
 
 
 def test_a_kill_at_any_byte_loses_at_most_one_line_even_after_a_restart(tmp_path):
@@ -43,14 +92,14 @@ def test_a_kill_at_any_byte_loses_at_most_one_line_even_after_a_restart(tmp_path
         whole = sum(line.endswith("}") for line in TEXT[:length].splitlines()[1:])
         _, traffic = read(tmp_path, TEXT[:length])
         assert len(traffic.decode) + len(traffic.prompt) == whole
-        record(Recorder(str(tmp_path / "r"), LIMITS, None))
+        record(recorder_of(tmp_path / "r"))
         _, traffic = read_recording(str(tmp_path / "r"))
         assert len(traffic.decode) + len(traffic.prompt) == whole + 2
 
 
 def test_a_long_run_stays_small_and_its_late_steps_count_in_full(tmp_path, monkeypatch):
     monkeypatch.setattr(recording, "MOST_BYTES", 1 << 20)
-    recorder = Recorder(str(tmp_path / "r"), LIMITS, None)
+    recorder = recorder_of(tmp_path / "r")
     recorder._random.seed(0)
     record(recorder, 10_000, length=9)
     record(recorder, 30_000, length=20)
@@ -63,23 +112,23 @@ def test_a_long_run_stays_small_and_its_late_steps_count_in_full(tmp_path, monke
 
 
 def test_a_full_file_stops_the_recording_and_not_the_server(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(recording, "MOST_BYTES", 1024)
+    monkeypatch.setattr(recording, "MOST_BYTES", 4096)
     monkeypatch.setattr(recording, "_HALVINGS", 0)
-    record(Recorder(str(tmp_path / "r"), LIMITS, None), 50)
-    assert 900 < (tmp_path / "r").stat().st_size <= 1024
+    record(recorder_of(tmp_path / "r"), 50)
+    assert 3900 < (tmp_path / "r").stat().st_size <= 4096
     assert caplog.text.count("No further steps are recorded") == 1
 
 
-def test_so_does_a_folder_that_is_gone(tmp_path, caplog):
+def test_a_folder_that_is_gone_stops_the_recording_and_not_the_server(tmp_path, caplog):
     (folder := tmp_path / "folder").mkdir()
-    recorder = Recorder(str(folder / "r"), LIMITS, None)
+    recorder = recorder_of(folder / "r")
     folder.rename(tmp_path / "moved")
     record(recorder, 3)
     assert caplog.text.count("No such file or directory") == 1
 
 
 def test_moving_the_file_away_starts_a_new_recording(tmp_path):
-    recorder = Recorder(str(tmp_path / "r"), LIMITS, None)
+    recorder = recorder_of(tmp_path / "r")
     record(recorder, 3)
     (tmp_path / "r").rename(tmp_path / "old")
     record(recorder, 2)
@@ -89,10 +138,10 @@ def test_moving_the_file_away_starts_a_new_recording(tmp_path):
 def test_another_file_is_never_written_to(tmp_path):
     (tmp_path / "r").write_text("(1, 1, 8)")
     with pytest.raises(InputError, match=r"HPU_ATTN_RECORD_STEPS=.* holds something else"):
-        Recorder(str(tmp_path / "r"), LIMITS, None)
+        recorder_of(tmp_path / "r")
     assert (tmp_path / "r").read_text() == "(1, 1, 8)"
     with pytest.raises(InputError, match="cannot be written: Is a directory"):
-        Recorder(str(tmp_path), LIMITS, None)
+        recorder_of(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +150,17 @@ def test_another_file_is_never_written_to(tmp_path):
         (TEXT, "", "holds no step"),
         (TEXT, RUN, "holds no step"),
         (RUN, "(1, 1, 8)", "line 1: it is not what HPU_ATTN_RECORD_STEPS writes"),
-        ('"format_version":1', '"format_version":2,"new":1', "line 1: its format_version is 2"),
+        ('"format_version":1', '"format_version":3,"new":1', "line 1: its format_version is 3"),
+        ('"num_blocks":20', '"num_blocks":2000000000', "line 1: num_blocks=2000000000 is above"),
+        ('"max_num_seqs":4', '"max_num_seqs":1000000', "line 1: max_num_seqs=1000000 is above"),
+        ('"max_model_len":48', f'"max_model_len":{10**30}', "line 1: .*max_model_len"),
+        ('tokens":12', 'tokens":1000000000', "line 1: max_num_batched_tokens=1000000000 is above"),
+        ('"block_size":4', '"block_size":1000000', "line 1: block_size=1000000 is above"),
+        ('decode":1', 'decode":100000', "line 1: tokens_per_decode=100000 is above"),
+        (RUN, RUN.replace(":48", ":16000000").replace(":20", ":16000000"), "a step of 16000000"),
+        ("[[5,0.5]]", "[[0,0.5]]", "line 1: .*further_groups"),
+        ("[[5,0.5]]", "[[5,0.5],[3,0.6]]", "line 1: .*add up to less than 1"),
+        ("[12,11,13]", "[2000000000,11,13]", "line 5: its contexts take 500000006 blocks"),
         ('"num_blocks":20', '"num_blocks":0', "line 1: .*num_blocks"),
         (STEP, STEP[:-9], "line 2: it is no step"),
         (STEP, "[" * 10**5, "line 2: it is no step"),

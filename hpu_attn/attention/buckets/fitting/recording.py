@@ -1,109 +1,179 @@
 """A recording of a server's steps: JSON lines, which are only ever appended.
 
-Each run begins with a line of its limits. Every further line is a `Sample`, and stands alone, so
-several servers may write to one file. The larger the file, the fewer steps get a line.
+Each run begins with a header, which describes the server. Every other line is one phase of a step,
+and stands alone, so several servers may write to one file. The larger the file, the fewer steps get
+a line.
 """
 
 import logging
 import os
 import random
-from collections.abc import Callable
-from typing import Annotated, Literal
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 import numpy as np
 
+from hpu_attn.attention.buckets.fitting.bounds import MOST_BLOCKS_IN_A_STEP, check_bounds
 from hpu_attn.attention.buckets.fitting.samples import Sample, Traffic, thinned
 from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.attention.buckets.stored import Count, Positive, StoredLimits
 from hpu_attn.attention.planning.batch import Batch
 from hpu_attn.config import strict_json
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.files import read_at_most, text_of
+from hpu_attn.config.profiles import Profile, profile_from
+from hpu_attn.config.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 lacks the header's profile and flags.
 MOST_BYTES = 64 << 20
 _HALVINGS = 32  # of the share of steps that get a line, on the way to MOST_BYTES
 _PROMPT_FAVOUR = 8  # Steps with prompts are the rarer ones, and their lines are short.
-_START = b'{"format_version":%d,"limits":' % FORMAT_VERSION
+_FILE_STARTS = [b'{"format_version":%d,"limits":' % version for version in (1, 2)]
+# Where a line begins, though the one before it has lost its end.
+_LINE_START = re.compile(r'\ufeff?(?=\{"format_version":\d+,"limits":|\{"phase":)')
 
-_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
-_Positive = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+_Phase = Literal["decode", "prompt"]
+_PHASES: tuple[_Phase, ...] = ("decode", "prompt")
 
 
-class _Run(msgspec.Struct, forbid_unknown_fields=True):
+class _Header(msgspec.Struct, forbid_unknown_fields=True):
     format_version: int
-    limits: Limits
-    window: _Positive | None
+    limits: StoredLimits
+    window: Positive | None
+    contiguous: bool | None = None  # VLLM_CONTIGUOUS_PA
+    defrag: bool | None = None  # VLLM_DEFRAG
+    profile: dict[str, object] | None = None  # what a profile's file would hold
 
 
-class _Line(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
-    phase: Literal["decode", "prompt"]
+class _Step(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    phase: _Phase
     weight: Annotated[int, msgspec.Meta(ge=1, le=2**_HALVINGS)]
-    contexts: Annotated[list[_Count], msgspec.Meta(min_length=1)]
-    queries: list[_Positive]
-    parents: list[_Count] = []
-    common: list[_Count] = []
+    contexts: Annotated[list[Count], msgspec.Meta(min_length=1)]
+    queries: list[Positive]
+    parents: list[Count] = []
+    common: list[Count] = []
+
+    @classmethod
+    def of(cls, phase: _Phase, weight: int, sample: Sample) -> "_Step":
+        step = cls(phase, weight, sample.contexts.tolist(), sample.queries.tolist())
+        if sample.common.any():
+            step.parents = sample.parents.tolist()
+            step.common = sample.common.tolist()
+        return step
 
     def sample(self, weight: float) -> Sample:
-        contexts, queries = np.array(self.contexts), np.array(self.queries)
+        contexts = np.array(self.contexts)
+        queries = np.array(self.queries)
         if not self.common:
             return Sample.unshared(weight, contexts, queries)
         return Sample(weight, contexts, queries, np.array(self.parents), np.array(self.common))
 
-    def check(self) -> None:
-        sharing = (self.parents, self.common) if self.parents or self.common else ()
-        if any(len(numbers) != len(self.contexts) for numbers in (self.queries, *sharing)):
+    def check(self, block_size: int) -> None:
+        lengths = {len(self.contexts), len(self.queries)}
+        if self.parents or self.common:
+            lengths |= {len(self.parents), len(self.common)}
+        if len(lengths) > 1:
             raise InputError("its lists differ in length.")
-        if any(self.common[:1]) or any(x >= max(i, 1) for i, x in enumerate(self.parents)):
+        has_later_parent = any(parent >= max(i, 1) for i, parent in enumerate(self.parents))
+        if any(self.common[:1]) or has_later_parent:
             raise InputError("a sequence shares blocks with one that does not come before it.")
+        blocks = sum(self.contexts) // block_size
+        if blocks > MOST_BLOCKS_IN_A_STEP:
+            raise InputError(
+                f"its contexts take {blocks} blocks, above the limit of {MOST_BLOCKS_IN_A_STEP}."
+            )
+
+
+@dataclass(frozen=True)
+class RecordedServer:
+    """What decided the buckets and the plans of the server that was recorded."""
+
+    limits: Limits
+    window: int | None
+    profile: Profile | None  # Version 1 does not tell.
+    contiguous: bool | None
+    defrag: bool | None
+
+    def settings(self, ours: Settings) -> Settings:
+        """Add the server's flags to `ours`. A flag that the environment sets outranks them."""
+        if "VLLM_CONTIGUOUS_PA" not in ours.given:
+            ours = replace(ours, contiguous=self.contiguous)
+        if "VLLM_DEFRAG" not in ours.given:
+            ours = replace(ours, defrag=self.defrag)
+        return ours
+
+
+class Recording(NamedTuple):
+    server: RecordedServer  # of the file's last run
+    traffic: Traffic  # of all its runs
 
 
 class Recorder:
     """Appends a random share of the steps to a file. A step that is left out costs two draws."""
 
-    def __init__(self, path: str, limits: Limits, window: int | None) -> None:
-        self._path, self._random = os.path.expanduser(path), random.Random()
-        self._run = msgspec.json.encode(_Run(FORMAT_VERSION, limits, window)) + b"\n"
-        self._has_begun = self._has_stopped = False
-        where = f"HPU_ATTN_RECORD_STEPS={path!r}"
+    def __init__(
+        self, path: str, limits: Limits, window: int | None, profile: Profile, settings: Settings
+    ) -> None:
+        header = _Header(
+            FORMAT_VERSION,
+            StoredLimits.of(limits),
+            window,
+            contiguous=settings.contiguous,
+            defrag=settings.defrag,
+            profile=profile.to_document(),
+        )
+        self._header = msgspec.json.encode(header) + b"\n"
+        self._path = os.path.expanduser(path)
+        self._random = random.Random()
+        self._has_begun = False
+        self._has_stopped = False
+        flag = f"HPU_ATTN_RECORD_STEPS={path!r}"
         try:
             with open(self._path, "a+b") as file:
                 self._size = file.seek(0, os.SEEK_END)
                 file.seek(0)
-                start = file.read(len(_START))
+                start = file.read(len(_FILE_STARTS[0]))
         except OSError as error:
-            raise InputError(f"{where} cannot be written: {error.strerror or error}.") from None
-        if start not in (b"", _START):
-            raise InputError(f"{where} is a file that holds something else. Name a new one.")
+            raise InputError(f"{flag} cannot be written: {error.strerror or error}.") from None
+        if start and start not in _FILE_STARTS:
+            raise InputError(f"{flag} is a file that holds something else. Name a new one.")
 
     def record(self, decoding: np.ndarray, batch: Callable[[], Batch]) -> None:
         """`decoding` marks the step's sequences that decode. `batch` is called only if needed."""
         made = None
-        for phase in ("decode", "prompt"):
+        for phase in _PHASES:
             weight = self._weight(phase)
             if self._has_stopped or self._random.random() * weight >= 1:
                 continue
-            if len(sequences := (decoding == (phase == "decode")).nonzero()[0]):
+            sequences = np.flatnonzero(decoding == (phase == "decode"))
+            if len(sequences):
                 made = made or batch()
                 self._write(phase, Sample.of(weight, made, sequences))
 
-    def _weight(self, phase: str) -> int:
+    def _weight(self, phase: _Phase) -> int:
+        """One step in so many gets a line, at the file's present size."""
         weight = 1 << min(self._size * _HALVINGS // MOST_BYTES, _HALVINGS)
-        return weight if phase == "decode" else max(weight // _PROMPT_FAVOUR, 1)
+        if phase == "prompt":
+            return max(weight // _PROMPT_FAVOUR, 1)
+        return weight
 
-    def _write(self, phase: Literal["decode", "prompt"], sample: Sample) -> None:
+    def _write(self, phase: _Phase, sample: Sample) -> None:
         """The file is opened each time, so moving it away starts a new recording."""
-        arrays = sample[1:] if sample.common.any() else (sample.contexts, sample.queries)
-        lists = [numbers.tolist() for numbers in arrays]
         try:
             with open(self._path, "ab", buffering=0) as file:
                 self._size = file.tell()
                 weight = min(int(sample.weight), self._weight(phase))
-                content = msgspec.json.encode(_Line(phase, weight, *lists)) + b"\n"
-                if not (self._has_begun and self._size):  # The run before may have ended mid-line.
-                    content = b"\n" * bool(self._size) + self._run + content
+                content = msgspec.json.encode(_Step.of(phase, weight, sample)) + b"\n"
+                if not self._size:
+                    content = self._header + content
+                elif not self._has_begun:  # The run before may have ended in mid-line.
+                    content = b"\n" + self._header + content
                 if self._size + len(content) > MOST_BYTES:
                     raise OSError(f"it has reached its limit of {MOST_BYTES >> 20} MiB")
                 if file.write(content) < len(content):
@@ -115,52 +185,83 @@ class Recorder:
         self._has_begun = True
 
 
-def read_recording(path: str) -> tuple[Limits, Traffic]:
-    """The limits of the file's last run, and the steps of all its runs."""
+def read_recording(path: str) -> Recording:
     try:
-        texts = text_of(read_at_most(path, MOST_BYTES >> 10)).split("\n")
+        text = text_of(read_at_most(path, MOST_BYTES >> 10))
     except OSError as error:
         raise InputError(f"Recording {path!r} cannot be read: {error.strerror}.") from None
     except InputError as error:
         raise InputError(f"Recording {path}: {error}") from None
-    numbered = [(number, text) for number, text in enumerate(texts, 1) if text.strip()]
-    # A line may be cut short at the end of a run: its server is still writing, or was killed.
-    begins_run = [*('"format_version"' in text for _, text in numbered), True]
-    run, lines = None, []
-    for i, (number, text) in enumerate(numbered):
+    server = None
+    steps: dict[_Phase, list[_Step]] = {phase: [] for phase in _PHASES}
+    for line in _whole_lines(text):
         try:
-            if run and begins_run[i + 1] and not text.rstrip().endswith("}"):
-                continue
-            if begins_run[i]:
-                run = _run_of(text)
-            elif run:
-                lines.append(_line_of(text))
+            if line.is_header:
+                server = _read_header(line.text)
+            elif server:
+                step = _read_step(line.text, server.limits.block_size)
+                steps[step.phase].append(step)
             else:
                 raise InputError("it is not what HPU_ATTN_RECORD_STEPS writes.")
         except InputError as error:
-            raise InputError(f"Recording {path}, line {number}: {error}") from None
-    if not (run and lines):
+            raise InputError(f"Recording {path}, line {line.number}: {error}") from None
+    if not (server and any(steps.values())):
         raise InputError(f"Recording {path} holds no step. Send its server some requests first.")
-    decode, prompt = (
-        [line.sample(weight) for weight, line in thinned([x for x in lines if x.phase == phase])]
-        for phase in ("decode", "prompt")
-    )
-    return run.limits, Traffic(decode, prompt, run.window)
+    decode = [step.sample(weight) for weight, step in thinned(steps["decode"])]
+    prompt = [step.sample(weight) for weight, step in thinned(steps["prompt"])]
+    return Recording(server, Traffic(decode, prompt, server.window))
 
 
-def _run_of(text: str) -> _Run:
+class _Line(NamedTuple):
+    number: int
+    text: str
+
+    @property
+    def is_header(self) -> bool:
+        return '"format_version"' in self.text
+
+
+def _lines(text: str) -> Iterator[_Line]:
+    """Two lines have one number if they were joined without a newline."""
+    for number, joined in enumerate(re.split(r"\r\n?|\n", text), 1):
+        for part in _LINE_START.split(joined):
+            if part.strip():
+                yield _Line(number, part.strip())
+
+
+def _whole_lines(text: str) -> Iterator[_Line]:
+    """Leave out each line that was cut short, because its server was killed or is still writing."""
+    for line, following in pairwise(chain(_lines(text), [None])):
+        assert line
+        ends_a_run = not following or following.is_header or following.number == line.number
+        if not (ends_a_run and _is_cut_short(line.text)):
+            yield line
+
+
+def _is_cut_short(text: str) -> bool:
+    """Whether the text opens a JSON object and does not close it."""
+    outside_strings = re.sub(r'"(?:[^"\\]|\\.?)*"?', "", text)
+    return text.startswith("{") and outside_strings.count("{") > outside_strings.count("}")
+
+
+def _read_header(text: str) -> RecordedServer:
     document = strict_json.convert(strict_json.load(text.encode()), dict)
-    if (version := document.get("format_version")) != FORMAT_VERSION:
+    version = document.get("format_version")
+    if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(
-            f"its format_version is {version!r:.20}, and this release reads {FORMAT_VERSION}."
+            f"its format_version is {version!r:.20}, and this release reads up to {FORMAT_VERSION}."
         )
-    return strict_json.convert(document, _Run)
+    header = strict_json.convert(document, _Header)
+    limits = header.limits.limits()
+    check_bounds(limits)
+    profile = None if header.profile is None else profile_from(header.profile)
+    return RecordedServer(limits, header.window, profile, header.contiguous, header.defrag)
 
 
-def _line_of(text: str) -> _Line:
+def _read_step(text: str, block_size: int) -> _Step:
     try:
-        line = msgspec.json.decode(text, type=_Line)
+        step = msgspec.json.decode(text, type=_Step)
     except msgspec.DecodeError as error:
         raise InputError(f"it is no step: {error!s:.200}.") from None
-    line.check()
-    return line
+    step.check(block_size)
+    return step

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 from hpu_attn.attention.buckets.design import design_buckets
 from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.attention.buckets.stored import limits_as_json
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.profiles import Profile
 from hpu_attn.config.settings import Settings
@@ -49,7 +49,7 @@ def count_graphs(
     others = {name: text for name, text in variables.items() if name not in BUCKET_FLAGS}
     return {
         "profile": profile.name,
-        "limits": asdict(limits),
+        "limits": limits_as_json(limits),
         "assumed": {name: size for name, size in _ASSUMED.items() if name not in given},
         "with_bucket_flags": count(variables) if len(others) < len(variables) else None,
         "without_bucket_flags": count(others),
