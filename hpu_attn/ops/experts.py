@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
+from hpu_attn.device.custom_ops import define_operator
 from hpu_attn.device.hpu_layers import has_fused_layers, hpu_ops
-from hpu_attn.device.native import define_operator
 from hpu_attn.ops.biased_experts import BiasedExperts, clamped_swiglu
 
 # Takes x [tokens, hidden], and the experts' ids and weights [tokens, top_k]. Gives the weighted sum

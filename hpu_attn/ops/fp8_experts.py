@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from hpu_attn.device.custom_ops import define_operator
 from hpu_attn.device.hpu_layers import has_fused_layers, hpu_ops
-from hpu_attn.device.native import define_operator
 from hpu_attn.ops.experts import Products, sum_of_chosen
 from hpu_attn.ops.fp8 import Fp8Weight, fp8_linear, row_scales, to_fp8
 

@@ -11,8 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hpu_attn import CacheLayout, KVCache, PagedAttention
+from hpu_attn.attention import native
 from hpu_attn.attention.kernels import kernel as kernels
-from hpu_attn.device import native
 from tests.scenes import Scene
 
 LAYOUT = CacheLayout(8, 4, 2, 16, torch.float32)

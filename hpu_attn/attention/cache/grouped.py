@@ -7,9 +7,10 @@ them. On the CPU they are compiled loops, and a group is one memcpy.
 import torch
 from torch import Tensor
 
+from hpu_attn.attention import native
 from hpu_attn.attention.cache.layout import check_indices
 from hpu_attn.config.errors import InputError, positive_int
-from hpu_attn.device import native
+from hpu_attn.device.custom_ops import define_operator
 from hpu_attn.device.graph_backend import readable_on_host
 from hpu_attn.device.integers import select
 
@@ -158,9 +159,9 @@ def _copy_compiled(
         _check_ranges(source, cache, length, token, slot)
 
 
-_FIND_GROUPS = native.define_operator(
+_FIND_GROUPS = define_operator(
     "find_groups", _find_compiled, fake=lambda *_: None, mutates=("length", "token", "slot")
 )
-_COPY_GROUPS = native.define_operator(
+_COPY_GROUPS = define_operator(
     "copy_groups", _copy_compiled, fake=lambda *_: None, mutates=("cache",)
 )

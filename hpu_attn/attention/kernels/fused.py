@@ -8,13 +8,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from hpu_attn.attention import native
 from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.attention.kernels.scoring import Scoring
 from hpu_attn.attention.kernels.softmax import Attended
 from hpu_attn.attention.planning.decode import DecodeIndex, DecodeShape
 from hpu_attn.attention.planning.prefill import PrefillIndex, PrefillShape
 from hpu_attn.attention.planning.step_time import KernelCosts
-from hpu_attn.device import native
+from hpu_attn.device.custom_ops import define_operator
 
 _PANEL = 24  # Shared blocks meet so many query heads at once, however few of them are real.
 
@@ -54,7 +55,7 @@ def _define(name: str) -> Callable[..., tuple[Tensor, Tensor]]:
             raise MemoryError("The fused kernel could not allocate its workspace.")
         return out, lse
 
-    return native.define_operator(name, attend, fake=_results)
+    return define_operator(name, attend, fake=_results)
 
 
 _DECODE, _PREFILL = _define("decode"), _define("prefill")

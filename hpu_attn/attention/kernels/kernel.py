@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hpu_attn.attention import native
 from hpu_attn.attention.cache.layout import CacheLayout
 from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.attention.kernels.arithmetic import Arithmetic
@@ -27,7 +28,6 @@ from hpu_attn.attention.kernels.softmax import Attended, joined
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.step_time import FUSED_SDPA, PLAIN_OPERATORS, KernelCosts, Shape
 from hpu_attn.config.errors import InputError
-from hpu_attn.device import native
 from hpu_attn.device.base import Device
 from hpu_attn.device.uploads import uploaded
 

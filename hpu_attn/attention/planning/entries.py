@@ -21,7 +21,8 @@ class Entries:
         self._numbers: Ints | None = None
         self._own, self.shared = self.blocks, 0
 
-    def __len__(self) -> int:
+    @property
+    def num_rows(self) -> int:
         """The number of rows."""
         return len(self._counts)
 
@@ -81,16 +82,16 @@ class Entries:
     def exact_shape(self, contiguous: bool) -> DecodeShape:
         sliced = len(self._owner) if contiguous else 0
         gathered = self.left_to_gather(sliced)
-        return DecodeShape(len(self), sliced, gathered, self.queries, self.shared)
+        return DecodeShape(self.num_rows, sliced, gathered, self.queries, self.shared)
 
     def fits(self, shape: DecodeShape) -> bool:
-        large_enough = shape.rows >= len(self) and shape.entries >= len(self._own)
+        large_enough = shape.rows >= self.num_rows and shape.entries >= len(self._own)
         return large_enough and self.left_to_gather(shape.sliced) <= shape.gathered
 
     def plan(self, shape: DecodeShape) -> DecodePlan:
         """Give each block of the slice to one of its readers, and gather for all the others."""
         index, size = shape.idle_index(), self._batch.block_size
-        rows = np.arange(len(self)).repeat(self._counts)
+        rows = np.arange(self.num_rows).repeat(self._counts)
         first = self.rows.first_keys(self._batch) // size * size
         offsets = ranges(self.rows.starts - first, self._counts, -size)[:, None]
         in_use = len(rows)

@@ -53,11 +53,11 @@ class Paths:
         contiguous: bool | None,
         costs: KernelCosts,
         buckets: Sequence[DecodeShape],
-        further_groups: NarrowerGroups,
+        narrower_groups: NarrowerGroups,
     ) -> None:
         self._profile, self._forced, self._costs = profile, contiguous, costs
         self._shared_block, self._shared_query = _shared_costs(profile, costs)
-        self._buckets, self._further_groups = buckets, further_groups
+        self._buckets, self._narrower_groups = buckets, narrower_groups
         self._paths = _PATHS if contiguous is None else (_PATHS[contiguous],)
         self._never_slices = bool(buckets) and not any(shape.sliced for shape in buckets)
         self.widths = sorted({shape.queries for shape in buckets})
@@ -78,7 +78,7 @@ class Paths:
 
     def worth_sharing(self, entries: Entries) -> Entries:
         """With every block shared that has enough readers to pay for it."""
-        tokens, gathered = len(entries) * entries.queries, self._profile.gathered_block_cost
+        tokens, gathered = entries.num_rows * entries.queries, self._profile.gathered_block_cost
         each = gathered + self._costs.query * (entries.queries - 1)
         least = max(2, self._shared_block_cost(tokens) // each + 1)
         return entries.sharing(len(entries.blocks), least)
@@ -122,7 +122,7 @@ class Paths:
             own = sum(
                 share * (self.cost(cast(DecodeShape, x)) + padding * x.tokens)
                 for _, shape in passes
-                for x, share in by_group(shape, self._further_groups, batch.block_size)
+                for x, share in by_group(shape, self._narrower_groups, batch.block_size)
             )
             return _Option(own + (len(passes) - 1) * WEIGHTS * token, passes)
 
@@ -192,7 +192,7 @@ class Paths:
     def _split(self, entries: Entries, path: str) -> Iterator[tuple[Entries, DecodeShape]]:
         """Cut off the longest run of rows that has a bucket, until the rest has one."""
         while (shape := self._shape_for(entries, path)) is None:
-            take, total = entries.take, len(entries)
+            take, total = entries.take, entries.num_rows
             count = bisect_left(
                 range(1, total), True, key=lambda n: not self._shape_for(take(0, n), path)
             )

@@ -30,7 +30,7 @@ class Buckets(NamedTuple):
     decode: Sequence[DecodeShape]
     prompt: Sequence[Shape]
     block_size: int
-    further_groups: NarrowerGroups = ()
+    narrower_groups: NarrowerGroups = ()
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Planner:
         costs: KernelCosts = FUSED_SDPA,
     ) -> None:
         self._idle_path = "contiguous" if contiguous else "gather"
-        decode, further = (buckets.decode, buckets.further_groups) if buckets else ((), ())
+        decode, further = (buckets.decode, buckets.narrower_groups) if buckets else ((), ())
         self._paths = Paths(profile, contiguous, costs, decode, further)
         self._prompts = PromptBuckets(buckets.prompt, buckets.block_size) if buckets else None
         self.cost = self._paths.cost

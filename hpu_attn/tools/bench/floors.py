@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hpu_attn.device import native
+from hpu_attn.attention import native
 from hpu_attn.tools.bench.cases import DTYPES, Case
 from hpu_attn.tools.bench.harness import Harness
 from hpu_attn.tools.bench.processor import l2_bytes, last_level_bytes

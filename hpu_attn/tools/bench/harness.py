@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpu_attn.device import native
+from hpu_attn.attention import native
 from hpu_attn.device.base import Device
 from hpu_attn.tools.bench.processor import last_level_bytes
 from hpu_attn.tools.bench.question import Question

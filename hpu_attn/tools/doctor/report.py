@@ -78,8 +78,8 @@ def examine_recipe(recipe: Recipe, typed: list[str]) -> Report:
 
 
 def _examine_device(report: Report, settings: Settings, name: str, by_argument: bool) -> None:
+    from hpu_attn.attention import native
     from hpu_attn.attention.kernels.kernel import choose_kernel
-    from hpu_attn.device import native
     from hpu_attn.device.registry import device_for, profile_for
     from hpu_attn.tools.doctor.self_check import self_checks
 

@@ -13,8 +13,8 @@ import torch
 from hypothesis import given, settings
 
 from hpu_attn import KVCache, PagedAttention
+from hpu_attn.attention import native
 from hpu_attn.config.errors import InputError
-from hpu_attn.device import native
 from tests.scenes import FLOATS, Scene, forking_scenes, scenes
 
 ROOT, FP8 = Path(__file__).parents[3], torch.float8_e4m3fn

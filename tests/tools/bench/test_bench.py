@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from hpu_attn.attention import native
 from hpu_attn.cli.main import main
 from hpu_attn.compat import flat_pa
-from hpu_attn.device import native
 from hpu_attn.device.registry import device_for
 from hpu_attn.tools.bench import calibration, decode, floors, peer
 from hpu_attn.tools.bench.cases import Case, Model

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from hpu_attn.attention import native
 from hpu_attn.attention.kernels import cpu_flash
 from hpu_attn.attention.kernels.arithmetic import CpuArithmetic
 from hpu_attn.cli.main import main
-from hpu_attn.device import native
 from hpu_attn.device.graph_backend import GraphBackend
 from hpu_attn.device.runtime import Runtime
 from tests.doubles.processes import run_python

@@ -33,7 +33,7 @@ class _Need(NamedTuple):
         readers = entries.readers
         saved = np.append(0, np.sort(readers[readers > 1])[::-1].cumsum())
         distinct = int(np.count_nonzero(readers))
-        return cls(len(entries), queries, len(entries.blocks), distinct, len(readers), saved)
+        return cls(entries.num_rows, queries, len(entries.blocks), distinct, len(readers), saved)
 
     def shapes(self, paths: set[str]) -> list[DecodeShape]:
         """With no block shared, and with all that have several readers."""

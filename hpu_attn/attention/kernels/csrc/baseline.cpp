@@ -1,4 +1,4 @@
-// The C interface that device/native.py calls. The callers have checked every shape and type.
+// The C interface that attention/native.py calls. The callers have checked every shape and type.
 #include <new>
 #if defined(__x86_64__) && defined(__linux__)
 #include <sys/syscall.h>

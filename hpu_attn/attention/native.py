@@ -1,10 +1,8 @@
 """Loads the C++ library that `setup.py` builds, in the fastest build that this CPU runs."""
 
 import ctypes
-from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.util import find_spec
-from typing import Any
 
 import torch  # First, so that the library shares torch's OpenMP threads.
 
@@ -27,7 +25,7 @@ MISSING = "the fused kernel was not built; install a C++ compiler and reinstall 
 
 @cache
 def _load(name: str) -> ctypes.CDLL | None:
-    spec = find_spec(f"hpu_attn.attention.kernels.csrc.{name}")
+    spec = find_spec(f"{__package__}.kernels.csrc.{name}")
     if not (spec and spec.origin):
         return None
     loaded = ctypes.CDLL(spec.origin)
@@ -73,19 +71,3 @@ def multiply_adds(count: int, threads: int, build: str) -> float:
     done = ctypes.c_float()
     call("multiply_adds", ctypes.byref(done), 1.0, count, threads, build=build)
     return done.value
-
-
-_OPERATORS = torch.library.Library("hpu_attn", "DEF")
-
-
-def define_operator(
-    name: str, function: Callable[..., Any], fake: Callable[..., Any], mutates: Sequence[str] = ()
-) -> Callable[..., Any]:
-    """Register `function` as torch.ops.hpu_attn.<name>, which graphs record as one step.
-
-    torch.library.custom_op does the same, but its wrappers cost more than a small decode does.
-    """
-    _OPERATORS.define(name + torch.library.infer_schema(function, mutates_args=mutates))
-    _OPERATORS.impl(name, function, "CPU")
-    _OPERATORS.impl(name, fake, "Meta")
-    return getattr(torch.ops.hpu_attn, name).default
