@@ -16,6 +16,7 @@ import tempfile
 from pathlib import Path
 
 import openai
+from tabulate import tabulate
 
 from hpu_attn.cli.main import main as hpu_attn
 from tests.models import random_prompts, save_tiny_model
@@ -54,13 +55,13 @@ def main() -> None:
         with contextlib.redirect_stdout(io.StringIO()) as output:
             hpu_attn(["buckets", "--recording", steps, "--output", buckets, "--json", *budgets])
         costs = json.loads(output.getvalue())["traffic"].values()
-        graphs = [sum(phase["graphs"] for phase in own.values()) for own in costs]
+        graphs = [sum(phase["graphs"] for phase in by_phase.values()) for by_phase in costs]
         default, expected = serve(model, args, seed=2)
         warmed = {"HPU_ATTN_GRAPHS": "true", "VLLM_FULL_WARMUP": "true"}
         fitted, outputs = serve(model, args, seed=2, VLLM_BUCKETING_FROM_FILE=buckets, **warmed)
-    print(f"{'':20}{'default':>10}{'fitted':>10}\n{'graphs':20}{graphs[0]:10}{graphs[1]:10}")
-    for name in COUNTERS:
-        print(f"{name:20}{default[name]:10}{fitted[name]:10}")
+    rows = [["graphs", *graphs]]
+    rows += [[name, default[name], fitted[name]] for name in COUNTERS]
+    print(tabulate(rows, ["", "default", "fitted"], "plain"))
     same = sum(a == b for a, b in zip(expected, outputs, strict=True))
     print(f"{same} of {len(outputs)} requests got the same tokens from both.")
 
@@ -76,12 +77,13 @@ def serve(
 
 async def send(server: Server, model: str, args: argparse.Namespace, seed: int) -> list[list[int]]:
     """A prompt is one of two prefixes and 50 to 600 tokens. An output has 30 to 150."""
-    dice, seats = random.Random(seed), asyncio.Semaphore(args.concurrency)
+    dice = random.Random(seed)
+    running = asyncio.Semaphore(args.concurrency)
     prefixes = random_prompts([args.prefix_len] * 2, seed=seed)
     rests = random_prompts([dice.randint(50, 600) for _ in range(args.requests)], seed=seed + 100)
 
     async def complete(prompt: list[int], length: int) -> list[int]:
-        async with seats:
+        async with running:
             reply = await client.completions.create(
                 model=model,
                 prompt=prompt,

@@ -21,6 +21,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from tabulate import tabulate
 
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.buckets.peer import decode_sizes
@@ -131,13 +132,14 @@ def main() -> int:
         parser.error(f"{checkout} is no checkout of vllm-gaudi: it lacks {missing[0]}.")
     os.environ.update(VLLM_LOGGING_LEVEL="ERROR", HPU_ATTN_DEVICE="cpu")
     torch.set_num_threads(1)
-    print("| Mean context | Path | Their metadata, ms | Our steady step | Our step planned anew |")
-    print("|---" * 5 + "|")
+    rows = []
     missed = False
     for context, path in itertools.product((1024, 2400), ("contiguous", "gather")):
         theirs, ours, anew = measure(checkout, path == "contiguous", context)
-        print(f"| {context} | {path} | {theirs:.2f} | {ours / theirs:.2f} | {anew / theirs:.2f} |")
+        rows.append([context, path, theirs, ours / theirs, anew / theirs])
         missed |= ours > TARGET * theirs
+    times = ["Their metadata, ms", "Our steady step", "Our step planned anew"]
+    print(tabulate(rows, ["Mean context", "Path", *times], "github", floatfmt=".2f"))
     return int(missed)
 
 

@@ -24,6 +24,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+from tabulate import tabulate
+
 from hpu_attn.cli import arguments
 from hpu_attn.pool.address import parse_address
 from hpu_attn.pool.connection import connect
@@ -39,8 +41,8 @@ DECODERS, DECODED_TOKENS, STEPS_BETWEEN_ARRIVALS, ARRIVING_PREFIX = 4, 100, 25, 
 ENTRY_BYTES, ENTRIES_PER_WRITE, TIMED_WRITES = 256, 4, 300
 
 
-def table(header: str, rows: list[str]) -> None:
-    print(f"| {header} |", "|---" * (header.count("|") + 1) + "|", *rows, "", sep="\n", flush=True)
+def table(rows: list[dict[str, str]]) -> None:
+    print(tabulate(rows, "keys", "github", disable_numparse=True), end="\n\n", flush=True)
 
 
 @contextmanager
@@ -118,23 +120,25 @@ def measure(url: str, args: argparse.Namespace) -> list[Round]:
         return [one_round(engine, args.prefix, seed) for seed in range(args.rounds)]
 
 
-def row(store: str, rounds: list[Round]) -> str:
+def row(store: str, rounds: list[Round]) -> dict[str, str]:
     cold, saving, pooled, megabytes = map(statistics.median, zip(*rounds, strict=True))
     speed_ups = [r.cold / r.pooled for r in rounds]
-    return (
-        f"| {store} | {cold * 1e3:.0f} | {pooled * 1e3:.0f} | {cold / pooled:.1f}x "
-        f"({min(speed_ups):.1f} to {max(speed_ups):.1f}) | {saving * 1e3:.0f} "
-        f"| {saving / cold:.1%} | {megabytes:.0f} |"
-    )
+    return {
+        "Store": store,
+        "Cold, ms": f"{cold * 1e3:.0f}",
+        "Pooled, ms": f"{pooled * 1e3:.0f}",
+        "Speed-up (range)": f"{cold / pooled:.1f}x ({min(speed_ups):.1f} to {max(speed_ups):.1f})",
+        "Saving, ms": f"{saving * 1e3:.0f}",
+        "Saving / cold": f"{saving / cold:.1%}",
+        "MB": f"{megabytes:.0f}",
+    }
 
 
 def prefix(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as server:
         stores = {"folder": f"{folder}/pool", "Redis": server.url}
         rows = [row(store, measure(url, args)) for store, url in stores.items()]
-    table(
-        "Store | Cold, ms | Pooled, ms | Speed-up (range) | Saving, ms | Saving / cold | MB", rows
-    )
+    table(rows)
 
 
 # Inter-token latency
@@ -221,12 +225,17 @@ def latency(args: argparse.Namespace) -> None:
     means, rows = [[*map(statistics.mean, own)] for own in gaps], []
     for (answers, prompt), own, own_means in zip(cases, gaps, means, strict=True):
         ratios = [ours / theirs for ours, theirs in zip(own_means, means[1], strict=True)]
+        extremes = f"{min(ratios):.2f} to {max(ratios):.2f}"
         rows.append(
-            f"| {answers} | {'yes' if prompt else 'no'} | {statistics.median(own_means) * 1e3:.1f} "
-            f"| {statistics.median(map(max, own)) * 1e3:.0f} | {statistics.median(ratios):.2f} "
-            f"({min(ratios):.2f} to {max(ratios):.2f}) |"
+            {
+                "The store answers": answers,
+                "Loads": "yes" if prompt else "no",
+                "Mean gap, ms": f"{statistics.median(own_means) * 1e3:.1f}",
+                "Longest, ms": f"{statistics.median(map(max, own)) * 1e3:.0f}",
+                "Mean / second row's": f"{statistics.median(ratios):.2f} ({extremes})",
+            }
         )
-    table("The store answers | Loads | Mean gap, ms | Longest, ms | Mean / second row's", rows)
+    table(rows)
 
 
 # A write's cost
@@ -295,13 +304,19 @@ def writes(args: argparse.Namespace) -> None:
             means = [statistics.mean(x for x, _ in own) for own in zip(*turns, strict=True)]
             for i, own in enumerate(zip(*turns, strict=True)):
                 lookup = longest_lookup_beside_writes(stores[i])
+                evicted = statistics.mean(number for _, number in own)
                 rows.append(
-                    f"| {name} | {sizes[i]:,} | {means[i] * 1e3:.2f} | {means[i] / means[0]:.2f} "
-                    f"| {statistics.mean(evicted for _, evicted in own):.1f} "
-                    f"| {lookup * 1e3:.0f} | {first[i] * 1e3:.0f} |"
+                    {
+                        "Store": name,
+                        "Entries": f"{sizes[i]:,}",
+                        "Write, ms": f"{means[i] * 1e3:.2f}",
+                        "/ first row's": f"{means[i] / means[0]:.2f}",
+                        "Evicted per write": f"{evicted:.1f}",
+                        "Longest lookup, ms": f"{lookup * 1e3:.0f}",
+                        "Longest of the first 256 writes, ms": f"{first[i] * 1e3:.0f}",
+                    }
                 )
-    header = "Store | Entries | Write, ms | / first row's | Evicted per write | Longest lookup, ms"
-    table(f"{header} | Longest of the first 256 writes, ms", rows)
+    table(rows)
 
 
 def main() -> None:

@@ -20,6 +20,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from tabulate import tabulate
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -220,11 +221,13 @@ def portable_times(peer: Any, shape: Sequence[int], rounds: int) -> Iterator[Row
 
 
 def print_table(header: Sequence[str], rows: Iterator[Row]) -> bool:
-    print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    lines = []
     all_met = True
     for cells, met in rows:
-        print(f"| {' | '.join(cells)}{'' if met else ' (target missed)'} |", flush=True)
+        last = cells[-1] if met else f"{cells[-1]} (target missed)"
+        lines.append([*cells[:-1], last])
         all_met &= met
+    print(f"\n{tabulate(lines, header, 'github', disable_numparse=True)}", flush=True)
     return all_met
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from hpu_attn.cli.arguments import DEFAULT_MODEL, positive
+from hpu_attn.cli.arguments import DEFAULT_MODEL, positive, sizes
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.profiles import Profile
 from hpu_attn.tools.bench.cases import MODELS
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--tensor-parallel-size", "-tp", "--tp", type=positive, metavar="N")
     for flag, example in (("--batch-sizes", "1,32,128"), ("--contexts", "1024,8192")):
         group.add_argument(
-            flag, type=_sizes, nargs="+", action="extend", metavar="N", help=f"such as {example}"
+            flag, type=sizes, nargs="+", action="extend", metavar="N", help=f"such as {example}"
         )
     group.add_argument(
         "--dtype", choices=("bfloat16", "float16", "float32"), help="default: bfloat16"
@@ -71,10 +71,3 @@ def question_of(args: argparse.Namespace, profile: Profile) -> Question | None:
     )
     model = read_model(name, args.tensor_parallel_size or 1)
     return Question(model, dtype, block_size, batches, contexts)
-
-
-def _sizes(text: str) -> list[int]:
-    words = text.replace(",", " ").split() or [text]
-    if any(word.startswith("0") for word in words[1:]):
-        raise argparse.ArgumentTypeError(f"{text!r} must list sizes as in 1024,4096")
-    return [positive(word) for word in words]

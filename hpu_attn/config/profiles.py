@@ -1,86 +1,53 @@
 """Device profiles: versioned YAML in which every figure names its source."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import asdict, dataclass, field, fields
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from functools import cache
 from importlib.resources import files
 from os import PathLike, fspath
-from typing import Any
+from typing import Annotated, Generic, TypeVar
 
+import msgspec
 import yaml
 
 from hpu_attn.config import strict_yaml
-from hpu_attn.config.errors import (
-    InputError,
-    advice_on_name,
-    finite_float,
-    positive_float,
-    positive_int,
-)
+from hpu_attn.config.errors import InputError
+from hpu_attn.config.fields import Positive, check_version, convert
 from hpu_attn.config.files import read_at_most
 
 FORMAT_VERSION = 2  # Version 1 lacks the keys that are optional.
 SHIPPED = ("cpu", "gaudi1", "gaudi2", "gaudi3")
-BASES = ("published", "measured", "estimated")
+_BASES = ("published", "measured", "estimated")
 _MOST_KIB = 64
 
 
 @dataclass(frozen=True)
 class Provenance:
-    basis: str  # one of BASES
+    basis: str  # one of _BASES
     source: str
-
-
-def _share(name: str, value: object) -> float:
-    if not 0 <= (share := finite_float(name, value)) < 1:
-        raise InputError(f"{name}={value!r} must be at least 0 and below 1.")
-    return share
-
-
-def _count(name: str, value: object) -> int:
-    if (count := positive_int(name, value)) >= 2**31:
-        raise InputError(f"{name} must be below {2**31}.")
-    return count
-
-
-def _positive_or_null(name: str, value: object) -> float | None:
-    return None if value is None else positive_float(name, value)
-
-
-def _cost_or_null(name: str, value: object) -> float | None:
-    if value is not None and finite_float(name, value) < 0:
-        raise InputError(f"{name}={value!r} must be at least 0.")
-    return None if value is None else finite_float(name, value)
-
-
-def _optional_cost() -> Any:
-    return field(default=None, metadata={"check": _cost_or_null})
-
-
-def _figure(check: Callable[[str, object], object]) -> Any:
-    return field(metadata={"check": check})
 
 
 @dataclass(frozen=True)
 class Profile:
     name: str
     provenance: Mapping[str, Provenance] = field(compare=False)  # by figure
-    memory_gb: float | None = _figure(_positive_or_null)
-    bandwidth_gb_s: float = _figure(positive_float)
-    fp8_max: float | None = _figure(_positive_or_null)  # None: the device has no FP8
-    block_size: int = _figure(_count)
-    decode_graphs: int = _figure(_count)
-    prompt_graphs: int = _figure(_count)
-    seconds_per_graph: float = _figure(positive_float)
-    gathered_block_cost: float = _figure(positive_float)
-    sliced_block_cost: float = _figure(positive_float)
-    hysteresis: float = _figure(_share)
+    memory_gb: float | None
+    bandwidth_gb_s: float
+    fp8_max: float | None  # None: the device has no FP8
+    block_size: int
+    decode_graphs: int
+    prompt_graphs: int
+    seconds_per_graph: float
+    gathered_block_cost: float
+    sliced_block_cost: float
+    hysteresis: float
     # What the portable kernel pays to read a block once for many readers, and for each query that
     # meets it: by plain operators, and by FusedSDPA. None leaves it to the cost meter's count.
-    shared_block_cost: float | None = _optional_cost()
-    shared_query_cost: float | None = _optional_cost()
-    sdpa_shared_block_cost: float | None = _optional_cost()
-    sdpa_shared_query_cost: float | None = _optional_cost()
+    shared_block_cost: float | None = None
+    shared_query_cost: float | None = None
+    sdpa_shared_block_cost: float | None = None
+    sdpa_shared_query_cost: float | None = None
     # How and where it was measured.
     calibration: Mapping[str, str] = field(default_factory=dict, compare=False)
 
@@ -90,24 +57,54 @@ class Profile:
         return self.sliced_block_cost < self.gathered_block_cost
 
     def to_document(self) -> dict[str, object]:
-        figures = {
-            key: {"value": getattr(self, key), **asdict(self.provenance[key])}
-            for key in _FIGURES
-            if key in self.provenance
-        }
-        how = {"calibration": dict(self.calibration)} if self.calibration else {}
-        return {"format_version": FORMAT_VERSION, "name": self.name, **how, **figures}
+        """What its file holds, which `profile_from` reads back."""
+        document: dict[str, object] = {"format_version": FORMAT_VERSION, "name": self.name}
+        if self.calibration:
+            document["calibration"] = dict(self.calibration)
+        for key in _File.__struct_fields__:
+            if key in self.provenance:
+                document[key] = {"value": getattr(self, key), **asdict(self.provenance[key])}
+        return document
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.to_document(), sort_keys=False, allow_unicode=True, width=96)
 
 
-_FIGURES = {f.name: f.metadata["check"] for f in fields(Profile) if f.metadata}
-_OPTIONAL = (*(f.name for f in fields(Profile) if f.default is None), "calibration")
+_Value = TypeVar("_Value")
+_AboveZero = Annotated[float, msgspec.Meta(gt=0)]
+_Cost = Annotated[float, msgspec.Meta(ge=0)]
+_Share = Annotated[float, msgspec.Meta(ge=0, lt=1)]
+_Text = Annotated[str, msgspec.Meta(pattern=r"\S")]
+
+
+class _Figure(msgspec.Struct, Generic[_Value], forbid_unknown_fields=True):
+    value: _Value
+    basis: str
+    source: _Text
+
+
+class _File(msgspec.Struct, forbid_unknown_fields=True):
+    format_version: int
+    name: _Text
+    memory_gb: _Figure[_AboveZero | None]
+    bandwidth_gb_s: _Figure[_AboveZero]
+    fp8_max: _Figure[_AboveZero | None]
+    block_size: _Figure[Positive]
+    decode_graphs: _Figure[Positive]
+    prompt_graphs: _Figure[Positive]
+    seconds_per_graph: _Figure[_AboveZero]
+    gathered_block_cost: _Figure[_AboveZero]
+    sliced_block_cost: _Figure[_AboveZero]
+    hysteresis: _Figure[_Share]
+    shared_block_cost: _Figure[_Cost | None] | None = None
+    shared_query_cost: _Figure[_Cost | None] | None = None
+    sdpa_shared_block_cost: _Figure[_Cost | None] | None = None
+    sdpa_shared_query_cost: _Figure[_Cost | None] | None = None
+    calibration: dict[object, object] = {}  # YAML may have read a note as a number or a date.
 
 
 def load_profile(name_or_path: str | PathLike[str]) -> Profile:
-    """A shipped profile by name, or a user's file by path."""
+    """Load a shipped profile by its name, or a user's file by its path."""
     if not isinstance(name_or_path, str | PathLike):
         raise InputError(f"profile={name_or_path!r} must be a profile's name or a file's path.")
     text = fspath(name_or_path)
@@ -126,63 +123,29 @@ def load_profile(name_or_path: str | PathLike[str]) -> Profile:
 
 @cache
 def _shipped(name: str) -> Profile:
-    return profile_from(
-        strict_yaml.load(files("hpu_attn.configs").joinpath(f"{name}.yaml").read_bytes())
-    )
+    content = files("hpu_attn.configs").joinpath(f"{name}.yaml").read_bytes()
+    return profile_from(strict_yaml.load(content))
 
 
-def profile_from(document: Any) -> Profile:
-    # The version comes first: a later format's new keys are no typos.
-    if isinstance(document, dict) and "format_version" in document:
-        version = _number(_count, "format_version", document["format_version"])
-        if version > FORMAT_VERSION:
-            raise InputError(
-                f"format_version={version} is newer than this release reads ({FORMAT_VERSION}). "
-                "Upgrade hpu_attn."
-            )
-    _check_keys(document, ("format_version", "name", *_FIGURES, "calibration"), "the file")
-    values, provenance = {"calibration": _notes(document.get("calibration", {}))}, {}
-    for key in filter(document.__contains__, _FIGURES):
-        figure, check = document[key], _FIGURES[key]
-        _check_keys(figure, ("value", "basis", "source"), key)
-        values[key] = _number(check, f"{key}.value", figure["value"])
-        basis = _text(f"{key}.basis", figure["basis"]).lower()
-        if basis not in BASES:
-            raise InputError(f"{key}.basis={figure['basis']!r} must be one of {', '.join(BASES)}.")
-        provenance[key] = Provenance(basis, _text(f"{key}.source", figure["source"]))
-    return Profile(name=_text("name", document["name"]).lower(), provenance=provenance, **values)
-
-
-def _check_keys(mapping: object, keys: Collection[str], owner: str) -> None:
-    if not isinstance(mapping, dict):
-        raise InputError(f"{owner} must be a mapping of {', '.join(keys)}, not {mapping!r:.60}.")
-    for key in mapping:
-        if key not in keys:
-            advice = advice_on_name(str(key), keys)
-            raise InputError(f"{owner} has the unknown key {key!r}. {advice}")
-    for key in keys:
-        if key not in mapping and key not in _OPTIONAL:
-            raise InputError(f"{owner} lacks the key {key!r}.")
-
-
-def _notes(mapping: object) -> Any:
-    if not isinstance(mapping, dict) or any(isinstance(x, dict | list) for x in mapping.values()):
-        raise InputError(f"calibration must be a mapping of names to text, not {mapping!r:.60}.")
-    return {str(key): str(value) for key, value in mapping.items()}
-
-
-def _number(check: Callable[[str, object], Any], name: str, value: object) -> Any:
-    if isinstance(value, str):
-        raise InputError(
-            f"{name}={value!r:.60} is text. Write a number such as 3700 or 1.5, "
-            "without quotes, commas, spaces or a unit."
-        )
-    return check(name, value)
-
-
-def _text(name: str, value: object) -> str:
-    if value is None or not str(value).strip():
-        raise InputError(f"{name} is empty.")
-    if not isinstance(value, str):
-        raise InputError(f"{name}={value!r:.60} must be text. Put it in quotes.")
-    return value.strip()
+def profile_from(document: object) -> Profile:
+    """Check what a profile's file holds, and build the profile."""
+    check_version(document, FORMAT_VERSION)
+    file = convert(document, _File)
+    values = {}
+    provenance = {}
+    for key, figure in msgspec.structs.asdict(file).items():
+        if not isinstance(figure, _Figure):
+            continue
+        if figure.value == math.inf:
+            raise InputError(f"{key}.value=inf must be a finite number.")
+        basis = figure.basis.strip().lower()
+        if basis not in _BASES:
+            raise InputError(f"{key}.basis={figure.basis!r} must be one of {', '.join(_BASES)}.")
+        values[key] = figure.value
+        provenance[key] = Provenance(basis, figure.source.strip())
+    notes = {}
+    for key, note in file.calibration.items():
+        if isinstance(note, dict | list):
+            raise InputError(f"calibration.{key}={note!r:.60} must be text.")
+        notes[str(key)] = str(note)
+    return Profile(file.name.strip().lower(), provenance, calibration=notes, **values)

@@ -1,17 +1,13 @@
-"""Reads JSON within limits, and checks its types. A message continues "File x: ..."."""
+"""Reads JSON within limits. An error's message continues "File x: ..."."""
 
 import json
 from collections.abc import Iterable
-from typing import Any, TypeVar
-
-import msgspec
+from typing import Any
 
 from hpu_attn.config.errors import InputError, finite_float
 from hpu_attn.config.files import TOO_DEEP, check_tree
 
 _MOST_VALUES = 1_000_000
-
-_Type = TypeVar("_Type")
 
 
 def load(content: bytes) -> Any:
@@ -33,18 +29,6 @@ def load(content: bytes) -> Any:
         raise InputError("it holds a number with too many digits.") from None
     check_tree(document, _children, _MOST_VALUES)
     return document
-
-
-def convert(value: Any, kind: type[_Type], name: str = "") -> _Type:
-    """`value` as `kind`. `name` is its path within the document."""
-    try:
-        return msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
-        cause, _, path = str(error).replace("`", "'").partition(" - at '$")
-        where = (name + path.rstrip("'")).lstrip(".") or "the file"
-        cause = cause.replace("Object missing required field", "it lacks the key")
-        advice = " Only text takes quotes." if cause.endswith("got 'str'") else ""
-        raise InputError(f"in {where}, {cause[0].lower()}{cause[1:]}.{advice}") from None
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from hpu_attn.config import strict_json
 from hpu_attn.config.errors import InputError
+from hpu_attn.config.fields import convert
 from hpu_attn.pool.keys import KeySpace
 
 
@@ -28,6 +29,6 @@ def label_of(space: KeySpace, model: str) -> bytes:
 def read_label(content: bytes) -> Label | None:
     """None if it is damaged or of a later format. The entries are then listed without a name."""
     try:
-        return strict_json.convert(strict_json.load(content), Label)
+        return convert(strict_json.load(content), Label)
     except InputError:
         return None

@@ -14,7 +14,7 @@ from hpu_attn.attention.buckets.for_decode import (
     Family,
 )
 from hpu_attn.attention.buckets.limits import Limits
-from hpu_attn.attention.buckets.listed import Listed, decode_within
+from hpu_attn.attention.buckets.listed import Listed
 from hpu_attn.attention.buckets.ranges import check_count, is_spaced_by_hand, ladder
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.planner import Buckets
@@ -49,7 +49,7 @@ def as_listed(limits: Limits, settings: Settings, profile: Profile, listed: List
         raise InputError(
             f"Bucket file {settings.bucket_file} {mismatch}. Fit it again for this engine's flags."
         )
-    decode = {*covering, *(decode_within(limits, shape) for shape in listed.decode)}
+    decode = {*covering, *(limits.cut_decode(shape) for shape in listed.decode)}
     prompt = {*for_prompts.completed(limits, listed.prompt)}
     _check_budget("DECODE", settings.decode_graphs, len(decode), True)
     _check_budget("PROMPT", settings.prompt_graphs, len(prompt), True)

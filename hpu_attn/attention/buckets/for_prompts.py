@@ -10,7 +10,6 @@ from functools import lru_cache
 import numpy as np
 
 from hpu_attn.attention.buckets.limits import Limits
-from hpu_attn.attention.buckets.listed import prompt_within
 from hpu_attn.attention.buckets.optimiser import UNSERVED, choose, sizes_up_to
 from hpu_attn.attention.planning.batch import Ints
 from hpu_attn.attention.planning.decode import DecodeShape
@@ -29,7 +28,7 @@ def fitted(limits: Limits, sizes: Iterable[tuple[int, int, int]]) -> list[Shape]
 
 def completed(limits: Limits, shapes: Iterable[Shape]) -> list[Shape]:
     """Cut the shapes down to the limits, and add one for the longest context if none is."""
-    kept, longest = [prompt_within(limits, shape) for shape in shapes], limits.longest_sequence - 1
+    kept, longest = [limits.cut_prompt(shape) for shape in shapes], limits.longest_sequence - 1
     dense = [shape for shape in kept if isinstance(shape, PrefillShape)]
     if all(shape.context < longest for shape in dense):
         queries = max((shape.queries for shape in dense), default=limits.longest_chunk)

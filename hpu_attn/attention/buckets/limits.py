@@ -3,7 +3,9 @@
 from dataclasses import dataclass, fields, replace
 
 from hpu_attn.attention.planning.batch import ceil_div
+from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.narrowing import NarrowerGroups, by_group
+from hpu_attn.attention.planning.prefill import PrefillShape
 from hpu_attn.attention.planning.step_time import Shape, time_of
 from hpu_attn.config.errors import positive_int
 
@@ -31,8 +33,11 @@ class Limits:
 
     @property
     def decode_tokens(self) -> int:
-        most = self.max_num_seqs if self.shared_blocks else min(self.max_num_seqs, self.num_blocks)
-        return min(most * self.tokens_per_decode, self.max_num_batched_tokens)
+        """The most tokens that a step's decodes can have."""
+        sequences = self.max_num_seqs
+        if not self.shared_blocks:
+            sequences = min(sequences, self.num_blocks)
+        return min(sequences * self.tokens_per_decode, self.max_num_batched_tokens)
 
     def in_rows(self, queries: int) -> "Limits":
         """The limits in which a decode's row of so many queries counts as one token."""
@@ -40,7 +45,10 @@ class Limits:
         return replace(self, tokens_per_decode=1, max_num_batched_tokens=rows)
 
     def decode_blocks(self, tokens: int) -> int:
-        """Shared blocks can be read more often than the cache is long. Such a step is split."""
+        """The most blocks that a pass of so many tokens reads.
+
+        Shared blocks can be read more often than the cache is long, but such a step is split.
+        """
         return min(tokens * self.blocks_per_sequence, self.num_blocks)
 
     @property
@@ -54,4 +62,23 @@ class Limits:
     def time_of(self, shape: Shape) -> float:
         """The modelled time of a pass, in which each cache group has its own shape."""
         groups = by_group(shape, self.narrower_groups, self.block_size)
-        return sum(share * time_of(own, self.block_size) for own, share in groups)
+        return sum(share * time_of(of_group, self.block_size) for of_group, share in groups)
+
+    def cut_decode(self, shape: DecodeShape) -> DecodeShape:
+        """Cut a decode bucket down to what a step can fill."""
+        rows = min(shape.rows, self.in_rows(shape.queries).decode_tokens)
+        sliced = min(shape.sliced, self.num_blocks)
+        gathered = min(shape.gathered, self.decode_blocks(rows), self.num_blocks - sliced)
+        shared = min(shape.shared, self.num_blocks)
+        return DecodeShape(rows, sliced, gathered, shape.queries, shared)
+
+    def cut_prompt(self, shape: Shape) -> Shape:
+        """Cut a prompt bucket down to what a step can fill."""
+        queries = min(shape.queries, self.longest_chunk)
+        rows = min(shape.rows, ceil_div(self.max_num_batched_tokens, queries))
+        if isinstance(shape, PrefillShape):
+            context = min(shape.context, self.longest_sequence - 1)
+            return PrefillShape(min(rows, self.max_num_seqs), queries, context)
+        gathered = min(shape.gathered, self.num_blocks)
+        shared = min(shape.shared, self.num_blocks)
+        return DecodeShape(rows, 0, gathered, queries, shared)

@@ -15,7 +15,7 @@ from hpu_attn.attention.buckets.fitting.recording import RecordedServer, Recordi
 from hpu_attn.attention.buckets.fitting.replay import replay
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.buckets.padding import decode_padding, prompt_padding
-from hpu_attn.attention.buckets.stored import limits_as_json
+from hpu_attn.attention.buckets.stored_limits import limits_as_json
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.planner import Buckets
 from hpu_attn.attention.planning.step_time import Shape, blocks_of

@@ -3,9 +3,9 @@
 import argparse
 import json
 import sys
-from dataclasses import asdict
 
 from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.attention.buckets.stored_limits import limits_as_json
 from hpu_attn.cli import card, limits
 from hpu_attn.config.profiles import load_profile
 from hpu_attn.config.settings import Settings
@@ -30,7 +30,9 @@ def run(args: argparse.Namespace) -> None:
     engine = Limits(*limits.sizes(args), block_size=counts.BLOCK_SIZE)
     for notice in (*card.notices(args, settings), *limits.notices(engine)):
         print(notice, file=sys.stderr)
-    results = Results.start(counts.LABEL, estimated=True, profile=profile.name, **asdict(engine))
+    results = Results.start(
+        counts.LABEL, estimated=True, profile=profile.name, **limits_as_json(engine)
+    )
     tables = [
         ("decode", counts.decode.__doc__, counts.decode()),
         ("latent decode", latent_decode.__doc__, latent_decode()),

@@ -13,12 +13,14 @@ import msgspec
 
 from hpu_attn.config import strict_json
 from hpu_attn.config.errors import InputError
+from hpu_attn.config.fields import check_version, convert
 from hpu_attn.config.files import read_at_most
 from hpu_attn.tools.bench.processor import processor_name
 
 FORMAT_VERSION = 1
 QUICK_MARK = "(quick cases: the times mean little)"  # in a label
-_MOST_KIB, _MOST_CELLS = 8192, 500_000
+_MOST_KIB = 8192
+_MOST_CELLS = 500_000
 _PACKAGES = ("hpu-attn", "torch", "numpy", "vllm", "transformers", "habana-torch-plugin")
 
 
@@ -54,12 +56,12 @@ class Row:
     @classmethod
     def with_ratios(cls, case: dict[str, Any], ms: dict[str, Timing], *ratios: str) -> "Row":
         """Each ratio is "a/b", of the rivals' medians. One whose rival did not run is left out."""
-        pairs = {ratio: ratio.split("/") for ratio in ratios}
-        return cls(
-            case,
-            ms,
-            {r: ms[a].median / ms[b].median for r, (a, b) in pairs.items() if a in ms and b in ms},
-        )
+        figures = {}
+        for ratio in ratios:
+            above, below = ratio.split("/")
+            if above in ms and below in ms:
+                figures[ratio] = ms[above].median / ms[below].median
+        return cls(case, ms, figures)
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,9 @@ class Results:
 
     def as_json(self) -> dict[str, Any]:
         document = {"format_version": FORMAT_VERSION} | asdict(self)
-        return {key: x for key, x in document.items() if x or key != "verdicts"}
+        if not self.verdicts:
+            del document["verdicts"]
+        return document
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(self.as_json(), indent=1) + "\n")
@@ -112,19 +116,21 @@ class _StoredTiming(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _StoredRow(msgspec.Struct):
-    """The names of cases, rivals and figures are open: each suite has its own."""
+    """Each suite has its own names of cases, rivals and figures."""
 
     case: dict[str, Any]
-    ms: dict[str, _StoredTiming]
-    figures: dict[str, float]
+    ms: dict[str, object]
+    figures: dict[str, object]
 
-    def as_row(self) -> Row:
-        ms = {rival: Timing(t.median, t.low, t.high) for rival, t in self.ms.items()}
-        return Row(self.case, ms, self.figures)
-
-
-class _Versioned(msgspec.Struct):
-    format_version: Annotated[int, msgspec.Meta(ge=1)]
+    def as_row(self, path: str) -> Row:
+        """The values are checked one by one, so that a message can name the rival or figure."""
+        row = Row(self.case)
+        for rival, value in self.ms.items():
+            timing = convert(value, _StoredTiming, f"{path}.ms.{rival}")
+            row.ms[rival] = Timing(timing.median, timing.low, timing.high)
+        for name, value in self.figures.items():
+            row.figures[name] = convert(value, float, f"{path}.figures.{name}")
+        return row
 
 
 class _StoredResults(msgspec.Struct):
@@ -133,21 +139,29 @@ class _StoredResults(msgspec.Struct):
     created: str
     versions: dict[str, str]
     hardware: dict[str, Any]
-    suites: dict[str, Any]  # checked one by one, so that a message can name the suite
+    suites: dict[str, object]  # checked one by one, so that a message can name the suite
     verdicts: list[Verdict] = []
 
 
 def _from_json(content: bytes) -> Results:
     document = strict_json.load(content)
-    # The version comes first: a later format's differences are no faults.
-    if (version := strict_json.convert(document, _Versioned).format_version) > FORMAT_VERSION:
-        raise InputError(f"format_version={version} is newer than this release reads.")
-    stored, suites, cells = strict_json.convert(document, _StoredResults), {}, 0
-    for name, rows in stored.suites.items():
-        rows = strict_json.convert(rows, list[_StoredRow], f"suites.{name}")
-        suites[name] = [row.as_row() for row in rows]
-        cells += len(rows) * len({key for r in rows for key in (*r.case, *r.ms, *r.figures)})
+    check_version(document, FORMAT_VERSION)
+    stored = convert(document, _StoredResults)
+    suites = {}
+    cells = 0
+    for name, value in stored.suites.items():
+        rows = convert(value, list[_StoredRow], f"suites.{name}")
+        suites[name] = [row.as_row(f"suites.{name}[{i}]") for i, row in enumerate(rows)]
+        columns = {key for row in rows for key in (*row.case, *row.ms, *row.figures)}
+        cells += len(rows) * len(columns)
     if cells > _MOST_CELLS:
         raise InputError(f"its tables have more than {_MOST_CELLS} cells.")
-    stored.suites = suites
-    return Results(**msgspec.structs.asdict(stored))
+    return Results(
+        label=stored.label,
+        estimated=stored.estimated,
+        created=stored.created,
+        versions=stored.versions,
+        hardware=stored.hardware,
+        suites=suites,
+        verdicts=stored.verdicts,
+    )

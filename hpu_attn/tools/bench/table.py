@@ -3,6 +3,8 @@
 import textwrap
 from typing import Any
 
+from tabulate import tabulate
+
 from hpu_attn.tools.bench.results import Results, Row, Timing
 
 BEYOND_CACHES = 2  # From so many times their size, the CPU's caches add little to a read.
@@ -31,19 +33,22 @@ def listed(facts: dict[str, Any]) -> str:
 
 def in_common(rows: list[Row]) -> dict[str, Any]:
     """What all these rows' cases agree on."""
-    first = rows[0].case if rows else {}
-    return {k: x for k, x in first.items() if all(k in r.case and r.case[k] == x for r in rows)}
+    common = dict(rows[0].case) if rows else {}
+    for row in rows:
+        common = {key: value for key, value in common.items() if (key, value) in row.case.items()}
+    return common
 
 
 def suite_table(name: str, rows: list[Row]) -> str:
     """Its title comes from the rows, and so describes what was run."""
     common = in_common(rows)
-    own = [
-        Row({key: x for key, x in row.case.items() if key not in common}, row.ms, row.figures)
-        for row in rows
-    ]
+    differing = []
+    for row in rows:
+        case = {key: value for key, value in row.case.items() if key not in common}
+        differing.append(Row(case, row.ms, row.figures))
+    title = f"{name}: {listed(common)}" if common else name
     legends = [text for key, text in _LEGENDS.items() if any(key in row.figures for row in rows)]
-    return "\n\n".join([table(f"{name}: {listed(common)}" if common else name, own), *legends])
+    return "\n\n".join([table(title, differing), *legends])
 
 
 def table(title: str, rows: list[Row]) -> str:
@@ -58,10 +63,8 @@ def table(title: str, rows: list[Row]) -> str:
 
 
 def grid(columns: list[str], cells: list[dict[str, str]]) -> str:
-    lines = [columns, *([row.get(key, "") for key in columns] for row in cells)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.rjust, line, widths))} |" for line in lines)
+    rows = [[row.get(key, "") for key in columns] for row in cells]
+    return tabulate(rows, columns, "github", stralign="right", disable_numparse=True)
 
 
 def conclusion(results: Results) -> str:

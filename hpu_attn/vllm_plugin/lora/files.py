@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hpu_attn.config import strict_json
 from hpu_attn.config.errors import InputError, finite_float, positive_int
+from hpu_attn.config.fields import convert
 from hpu_attn.config.files import read_at_most
 from hpu_attn.pool.keys import digest_of
 
@@ -71,7 +72,7 @@ def read_adapter(
 
 def _read_config(file: Path) -> dict[str, Any]:
     try:
-        config = strict_json.convert(strict_json.load(read_at_most(file, 1024)), dict)
+        config = convert(strict_json.load(read_at_most(file, 1024)), dict)
     except InputError as error:
         raise InputError(f"{file.name}: {error}") from None
     refused = [name for name in _REFUSED_OPTIONS if config.get(name)]

@@ -191,11 +191,11 @@ def test_the_first_format_is_warmed_as_listed(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2, "new": 1}, "format_version is 2, and this release reads 1"),
+        ({"format_version": 2, "new": 1}, "format_version=2 is newer than this release reads"),
         ({"block_size": 32}, "is for blocks of 32 tokens, not of 128"),
-        ({"decode": [{"rows": 0, "sliced": 1}]}, r"decode\[0\].rows, expected 'int' >= 1"),
-        ({"decode": [{"rows": "8", "sliced": 1}]}, "Only text takes quotes"),
-        ({"decode": [{"rows": 8, "slice": 1}]}, "unknown field 'slice'"),
+        ({"decode": [{"rows": 0, "sliced": 1}]}, r"decode\[0\].rows=0: expected int >= 1"),
+        ({"decode": [{"rows": "8", "sliced": 1}]}, "rows='8'.* without quotes"),
+        ({"decode": [{"rows": 8, "slice": 1}]}, "key 'slice'. Did you mean 'sliced'"),
         ({"decode": [{"rows": 8, "shared": 1}]}, "needs sliced or gathered blocks"),
         ({"decode": [{"rows": 8, "sliced": 1, "queries": 4}]}, "is for 3 drafts, not for 0"),
         ({"prompt": [{"rows": 8, "context": 1, "shared": 1}]}, "only one of context"),

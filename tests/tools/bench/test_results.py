@@ -31,18 +31,22 @@ def test_a_suite_may_have_any_names(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (MEDIAN, '"median": "1.3"', r"suites.reference\[0\].*median, .* Only text takes quotes"),
-        (MEDIAN, '"median": 0', "median, expected 'float' > 0"),
-        (MEDIAN, '"median": true', "got 'bool'"),
+        (MEDIAN, '"median": "1.3"', r"reference\[0\].ms.fused.median='1.3'.* without quotes"),
+        (MEDIAN, '"median": 0', "median=0: expected float > 0"),
+        (MEDIAN, '"median": true', "median=True: expected float, got bool"),
         (MEDIAN, '"median": 1e999', "median=inf"),
-        (MEDIAN, '"median": ' + "9" * 400, "median, number out of range"),
+        (MEDIAN, '"median": ' + "9" * 400, "median=999.*: number out of range"),
         (MEDIAN, '"median": ' + "9" * 5000, "too many digits"),
         (MEDIAN, '"median": 1,3', "not valid JSON.* line 30 .*1,3"),
         (MEDIAN, f'{MEDIAN}, "median": 2', "'median' is given twice"),
-        ('"estimated": false', '"estimated": "false"', "in estimated, expected 'bool'"),
+        (
+            '"estimated": false',
+            '"estimated": "false"',
+            "estimated='false': expected bool.* takes quotes",
+        ),
         ('"figures"', '"figurs"', "lacks the key 'figures'"),
         ("Measured", "Mesur\xe9", "its encoding is not UTF-8"),
-        (TEXT, "[]", "in the file, expected 'object'"),
+        (TEXT, "[]", r"the file holds \[\]: expected object"),
     ],
     ids=lambda text: text[:24],
 )

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpu_attn.attention.buckets import listed
 from hpu_attn.attention.buckets.for_sharing import MOST_PAIRS
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning.batch import Batch, Chunks, Ints
@@ -83,7 +82,7 @@ class Decodes:
     def usable(self, shape: Shape) -> Shape | None:
         assert isinstance(shape, DecodeShape)
         queries = next((n for n in self._widths if n >= shape.queries), self._widths[-1])
-        shape = listed.decode_within(self._limits, replace(shape, queries=queries))
+        shape = self._limits.cut_decode(replace(shape, queries=queries))
         pairs = shape.tokens * shape.shared * self._limits.block_size
         return shape if pairs <= MOST_PAIRS else None
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hpu_attn.attention.buckets import for_prompts, listed
+from hpu_attn.attention.buckets import for_prompts
 from hpu_attn.attention.buckets.for_sharing import MOST_PAIRS
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.buckets.optimiser import UNSERVED
@@ -70,7 +70,7 @@ class Prompts:
             queries = ceil_div(queries, _QUERY_STEP) * _QUERY_STEP
         elif shape.shared:
             queries = 1
-        shape = listed.prompt_within(limits, replace(shape, queries=queries))
+        shape = limits.cut_prompt(replace(shape, queries=queries))
         if isinstance(shape, PrefillShape):
             keys = shape.rows * shape.context
             small = not keys or (shape.tokens <= LARGEST_TILE and keys <= limits.longest_sequence)

@@ -20,10 +20,11 @@ import numpy as np
 from hpu_attn.attention.buckets.fitting.bounds import MOST_BLOCKS_IN_A_STEP, check_bounds
 from hpu_attn.attention.buckets.fitting.samples import Sample, Traffic, thinned
 from hpu_attn.attention.buckets.limits import Limits
-from hpu_attn.attention.buckets.stored import Count, Positive, StoredLimits
+from hpu_attn.attention.buckets.stored_limits import StoredLimits
 from hpu_attn.attention.planning.batch import Batch
 from hpu_attn.config import strict_json
 from hpu_attn.config.errors import InputError
+from hpu_attn.config.fields import Count, Positive, check_version, convert
 from hpu_attn.config.files import read_at_most, text_of
 from hpu_attn.config.profiles import Profile, profile_from
 from hpu_attn.config.settings import Settings
@@ -245,13 +246,9 @@ def _is_cut_short(text: str) -> bool:
 
 
 def _read_header(text: str) -> RecordedServer:
-    document = strict_json.convert(strict_json.load(text.encode()), dict)
-    version = document.get("format_version")
-    if version not in range(1, FORMAT_VERSION + 1):
-        raise InputError(
-            f"its format_version is {version!r:.20}, and this release reads up to {FORMAT_VERSION}."
-        )
-    header = strict_json.convert(document, _Header)
+    document = strict_json.load(text.encode())
+    check_version(document, FORMAT_VERSION)
+    header = convert(document, _Header)
     limits = header.limits.limits()
     check_bounds(limits)
     profile = None if header.profile is None else profile_from(header.profile)
@@ -261,6 +258,8 @@ def _read_header(text: str) -> RecordedServer:
 def _read_step(text: str, block_size: int) -> _Step:
     try:
         step = msgspec.json.decode(text, type=_Step)
+    except msgspec.ValidationError:  # This is slower, and its message has the value.
+        step = convert(strict_json.load(text.encode()), _Step, "step")
     except msgspec.DecodeError as error:
         raise InputError(f"it is no step: {error!s:.200}.") from None
     step.check(block_size)

@@ -6,7 +6,7 @@ from typing import Any
 
 from hpu_attn.attention.buckets.design import design_buckets
 from hpu_attn.attention.buckets.limits import Limits
-from hpu_attn.attention.buckets.stored import limits_as_json
+from hpu_attn.attention.buckets.stored_limits import limits_as_json
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.profiles import Profile
 from hpu_attn.config.settings import Settings

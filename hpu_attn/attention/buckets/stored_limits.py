@@ -1,6 +1,6 @@
-"""The records that bucket files, recordings and JSON reports have in common.
+"""An engine's limits as recordings and JSON reports hold them.
 
-They are kept apart from `Limits`, so that a change to that class changes no stored format.
+The record is kept apart from `Limits`, so that a change to that class changes no stored format.
 """
 
 from typing import Annotated
@@ -8,9 +8,8 @@ from typing import Annotated
 import msgspec
 
 from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.config.fields import Positive
 
-Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
-Positive = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 _Share = Annotated[float, msgspec.Meta(gt=0, lt=1)]
 _Groups = Annotated[tuple[tuple[Positive | None, _Share], ...], msgspec.Meta(max_length=256)]
 
