@@ -18,11 +18,11 @@ from hpu_attn.vllm_plugin.translation import pool, validation
 from hpu_attn.vllm_plugin.translation.config import options_of
 from hpu_attn.vllm_plugin.translation.quantization import choose_cache_dtype
 from hpu_attn.vllm_plugin.translation.scheduling import choose_scheduling
-from hpu_attn.vllm_plugin.translation.support import check_config, check_model
+from hpu_attn.vllm_plugin.translation.support import check_config
 from hpu_attn.vllm_plugin.versions import check_version, multimodal, patches, pool_arguments
-from hpu_attn.vllm_plugin.versions.models import check_each_model
+from hpu_attn.vllm_plugin.versions.patch_record import When
 from hpu_attn.vllm_plugin.versions.server import arguments
-from hpu_attn.vllm_plugin.versions.wrapping import overrides, replace
+from hpu_attn.vllm_plugin.versions.wrapping import apply, overrides, replace
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -35,17 +35,11 @@ DEVICE = device_for("hpu" if _ON_GAUDI else "cpu")
 
 
 def _adapt_process() -> None:
-    patches.choose_first_runner()
-    patches.declare_flags(_AT_LOADING.given)
-    patches.filter_logged_arguments(arguments.mask_secrets)  # First: `mask_url` makes them text.
-    patches.filter_logged_arguments(pool.mask_url)
-    arguments.hide_command_lines()
-    patches.skip_emptying_of_caches()
-    multimodal.hide_idle_warnings()
+    apply(When.PLATFORM_LOADS)
     # Log through vLLM's handlers, at its level.
-    ours, theirs = logging.getLogger("hpu_attn"), logging.getLogger("vllm")
-    if patches.vllm_has_a_log_handler() and not ours.handlers:
-        ours.parent = theirs
+    our_log = logging.getLogger("hpu_attn")
+    if patches.vllm_has_a_log_handler() and not our_log.handlers:
+        our_log.parent = logging.getLogger("vllm")
     if _ON_GAUDI:
         # Under plain `vllm serve` torch may have loaded the runtime already. Workers load it anew,
         # with these settings; one that is forked instead can hang at exit.
@@ -76,16 +70,16 @@ class HpuAttnPlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
-        check_each_model(check_model)
-        pool_arguments.adapt_reading(parser)
+        apply(When.FRONT_END_STARTS)
+        apply(When.EVERY_PROCESS_STARTS)
         if parser is not None:
+            pool_arguments.hide_credentials_in_errors(parser)
             arguments.adapt_parser(parser)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
-        # The runner has its own graphs.
         replace(vllm_config.compilation_config, "mode", CompilationMode.NONE)
         replace(vllm_config.compilation_config, "cudagraph_mode", CUDAGraphMode.NONE)
 

@@ -64,7 +64,7 @@ def test_steps_count_as_empty_only_while_a_request_waits_in_vain(health, monkeyp
     steps = [(False, False), (True, False), (True, False), (True, True), (True, False)]
     for waits, computes in steps:
         core.scheduler.has_unfinished_requests.return_value = waits
-        health._note_empty_steps(Mock(return_value=computes), core)
+        health.note_empty_steps(Mock(return_value=computes), core)
         now += 10
-        found.append(health._seconds_of_empty_steps(core))
+        found.append(health.seconds_of_empty_steps(core))
     assert found == [0, 10, 20, 0, 10]

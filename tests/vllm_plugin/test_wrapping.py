@@ -1,31 +1,69 @@
-"""A patch whose target has changed fails by name, and no patch goes around that check."""
+"""Every patch is in the table, and one whose target has changed fails by name."""
 
 import ast
 import importlib
 import inspect
 import logging
+import pkgutil
 import re
+import sys
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from hpu_attn import vllm_plugin
-from hpu_attn.vllm_plugin.versions import since, wrapping
-from hpu_attn.vllm_plugin.versions.wrapping import PatchError, overrides
+from hpu_attn.vllm_plugin.versions import TESTED_VERSIONS, since, wrapping
+from hpu_attn.vllm_plugin.versions.patch_record import Patch, Way, When
+from hpu_attn.vllm_plugin.versions.patch_table import PATCHES
+from hpu_attn.vllm_plugin.versions.target_checks import PatchError
+from hpu_attn.vllm_plugin.versions.wrapping import UnlistedPatchError, overrides
 
 PLUGIN = Path(vllm_plugin.__file__).parent
-# Python's own, and fields of transformers' that a configuration may lack. The tests against
-# transformers show whether vLLM reads those.
+# Python's own, torch's, and fields of transformers' that a configuration may lack. The tests
+# against transformers show whether vLLM reads those.
 NOT_VLLMS = {
     "__class__",
+    "empty_host_cache",
     "excepthook",
     "llama_4_scaling",
     "norm_topk_prob",
     "qkv_bias",
     "rope_type",
 }
+MADE_IN_PLACE = (When.ON_ONE_OBJECT, When.FOR_A_WHILE, When.IN_A_SUBCLASS)
+
+
+@pytest.fixture
+def table(monkeypatch):
+    """An empty table in place of the real one. The patches of this process stay as they are."""
+    rows = {when: [] for when in When}
+    monkeypatch.setattr(wrapping, "PATCHES", rows)
+    monkeypatch.setattr(wrapping, "_is_needed", wrapping._is_needed.__wrapped__)
+    monkeypatch.setattr(wrapping, "apply", wrapping.apply.__wrapped__)
+    monkeypatch.setitem(sys.modules, "their_code", SimpleNamespace())
+    monkeypatch.setitem(sys.modules, "hpu_attn.vllm_plugin.our_code", SimpleNamespace())
+    return rows
+
+
+def apply_row(way, target, ours, **releases):
+    sys.modules["hpu_attn.vllm_plugin.our_code"].ours = ours
+    wrapping.PATCHES[When.MODEL_LOADS] = [
+        Patch(way, target, "our_code:ours", "A test.", **releases)
+    ]
+    wrapping.apply(When.MODEL_LOADS)
+
+
+def patch_class(way, owner, name, ours, **releases):
+    sys.modules["their_code"].Engine = owner
+    apply_row(way, f"their_code:Engine.{name}", ours, **releases)
+
+
+def list_row(when, way, name, **releases):
+    wrapping.PATCHES[when].append(Patch(way, f"Engine.{name}", "our_code", "A test.", **releases))
 
 
 def new_engine():
@@ -39,12 +77,29 @@ def new_engine():
         def read(cls, args):
             return cls, args
 
+        def _pause(self):
+            pass
+
     return Engine
 
 
-def enter_replaced(*arguments):
-    with wrapping.replaced(*arguments):
+def replace_in_place(owner, name, value):
+    list_row(When.ON_ONE_OBJECT, Way.REPLACE, name)
+    wrapping.replace(owner, name, value)
+
+
+def replace_for_a_while(owner, name, value):
+    list_row(When.FOR_A_WHILE, Way.REPLACE, name)
+    with wrapping.replaced(owner, name, value):
         pass
+
+
+def replace_with(owner, name, function):
+    patch_class(Way.REPLACE, owner, name, function)
+
+
+def precede_with(owner, name, function):
+    patch_class(Way.PRECEDE, owner, name, function)
 
 
 def wrap_with(owner, name, function):
@@ -56,18 +111,18 @@ def wrap_with(owner, name, function):
         return function(*args, **kwargs)
 
     wrapper.__signature__ = signature.replace(parameters=[original, *signature.parameters.values()])
-    wrapping.wrap(owner, name, wrapper)
+    patch_class(Way.WRAP, owner, name, wrapper)
 
 
 def override_with(owner, name, function):
     overrides()(type("Ours", (owner,), {name: function}))
 
 
-WAYS = [wrap_with, wrapping.precede, wrapping.replace, enter_replaced, override_with]
+WAYS = [wrap_with, precede_with, replace_with, replace_in_place, replace_for_a_while, override_with]
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_missing_target_fails_by_name(way):
+def test_a_missing_target_fails_by_name(table, way):
     engine = new_engine()
     with pytest.raises(PatchError, match=r"vLLM 0\.\d+.*: Engine\.advance is missing"):
         way(engine, "advance", lambda *args, **kwargs: None)
@@ -85,7 +140,7 @@ def test_a_missing_target_fails_by_name(way):
         lambda self, wait, request: None,  # changed their order
     ],
 )
-def test_other_parameters_fail_by_name(way, ours):
+def test_other_parameters_fail_by_name(table, way, ours):
     engine = new_engine()
     with pytest.raises(PatchError, match=r"Engine\.step takes \(request, wait\), not \("):
         way(engine, "step", ours)
@@ -93,7 +148,7 @@ def test_other_parameters_fail_by_name(way, ours):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_parameters_that_agree_are_accepted(way):
+def test_parameters_that_agree_are_accepted(table, way):
     for ours in (
         lambda engine, request, *, wait=False: None,
         lambda engine, *args, wait=False, **kwargs: None,
@@ -104,42 +159,87 @@ def test_parameters_that_agree_are_accepted(way):
         assert engine().step(5) in (None, (5, False))
 
 
-def test_a_wrapped_class_method_gets_the_class_that_it_is_called_on():
+def test_a_wrapped_class_method_gets_the_class_that_it_is_called_on(table):
     engine = new_engine()
-    wrapping.wrap(engine, "read", lambda read, cls, args: read(cls, args + 1))
+    patch_class(Way.WRAP, engine, "read", lambda read, cls, args: read(cls, args + 1))
     derived = type("Derived", (engine,), {})
     assert derived.read(1) == (derived, 2)
 
 
-def test_an_attribute_must_exist_to_be_replaced_and_must_not_to_be_added():
+def test_an_attribute_must_exist_to_be_replaced_and_must_not_to_be_added(table):
     engine = new_engine()
     with pytest.raises(PatchError, match=r"Engine\.limits is missing"):
-        wrapping.replace(engine(), "limits", 2)
+        replace_in_place(engine(), "limits", 2)
     with pytest.raises(PatchError, match=r"Engine\.limits is missing"):
         overrides()(type("Ours", (engine,), {"limits": 2}))
     with pytest.raises(PatchError, match=r"Engine\.limit exists"):
-        wrapping.add(engine, "limit", 2)
+        patch_class(Way.ADD, engine, "limit", 2)
     with pytest.raises(PatchError, match=r"Engine\.step exists"):
         overrides(adds=["step"])(type("Ours", (engine,), {"step": lambda self: None}))
 
 
-def test_a_logger_that_has_moved_or_says_something_else_fails_by_name():
+def test_a_logger_that_has_moved_or_says_something_else_fails_by_name(table):
     with pytest.raises(PatchError, match=r"vllm\.entrypoints\.moved is missing"):
-        wrapping.filter_log("vllm.entrypoints.moved", "args", bool)
+        apply_row(Way.FILTER_LOG, "vllm.entrypoints.moved:args", bool)
     with pytest.raises(PatchError, match=r"vllm\.envs does not log 'a secret: %s'"):
-        wrapping.filter_log("vllm.envs", "a secret: %s", bool)
+        apply_row(Way.FILTER_LOG, "vllm.envs:a secret: %s", bool)
     assert bool not in logging.getLogger("vllm.envs").filters
+
+
+@pytest.mark.parametrize(
+    "target", ["vllm.moved:Engine.step", "vllm.envs:Engine.step", "vllm:moved"]
+)
+def test_a_module_or_class_that_has_moved_fails_by_name(table, target):
+    with pytest.raises(PatchError, match=target.replace(":", ".")):
+        apply_row(Way.EDIT, target, print)
+
+
+@pytest.mark.parametrize(
+    ("releases", "is_needed"),
+    [
+        ({"since": "0.1"}, True),
+        ({"since": "99.0"}, False),
+        ({"before": "0.1"}, False),
+        ({"since": "0.1", "before": "99.0"}, True),
+    ],
+)
+def test_a_patch_is_made_only_in_the_releases_of_its_row(table, releases, is_needed):
+    kind = new_engine()
+    patch_class(Way.REPLACE, kind, "limit", 2, **releases)
+    assert (kind.limit == 2) == is_needed
+    engine = kind()
+    list_row(When.ON_ONE_OBJECT, Way.REPLACE, "limit", **releases)
+    wrapping.replace(engine, "limit", 3)
+    assert (engine.limit == 3) == is_needed
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        lambda engine: wrapping.replace(engine, "limit", 2),
+        lambda engine: wrapping.replaced(engine, "limit", 2).__enter__(),
+        lambda engine: wrapping.add(engine, "other", 2),
+        lambda engine: wrapping.wrap(engine, "step", lambda *args, **kwargs: None),
+        lambda engine: wrapping.edited(engine, "limit"),
+        lambda engine: overrides()(type("Ours", (type(engine),), {"_pause": lambda self: None})),
+    ],
+)
+def test_a_patch_that_the_table_lacks_is_refused(patch):
+    engine = new_engine()()
+    with pytest.raises(UnlistedPatchError, match=r"needs a row in versions/patch_table\.py"):
+        patch(engine)
+    assert vars(engine) == {}
 
 
 def test_our_patches_fail_on_a_vllm_that_has_changed(monkeypatch):
     from vllm.entrypoints.openai.models.serving import OpenAIServingModels
     from vllm.v1.core.sched.scheduler import Scheduler
 
-    from hpu_attn.vllm_plugin.versions import engine_patches, scheduler
+    from hpu_attn.vllm_plugin.versions import scheduler
 
     monkeypatch.delattr(OpenAIServingModels, "load_lora_adapter")
     with pytest.raises(PatchError, match=r"OpenAIServingModels\.load_lora_adapter is missing"):
-        engine_patches._patch_lora_routes.__wrapped__()
+        wrapping.apply.__wrapped__(When.LORA_IS_ENABLED)
     monkeypatch.delattr(Scheduler, "_preempt_request")
     with pytest.raises(PatchError, match=r"Scheduler\._preempt_request is missing"):
         exec(Path(scheduler.__file__).read_text(), {"__name__": scheduler.__name__})
@@ -154,9 +254,79 @@ def test_a_mend_that_finds_no_module_fails_by_name():
         mend_modules(torch.nn.Linear(1, 1), model)
 
 
+# The table and the code agree
+
+
+def rows(*moments):
+    return [patch for when in moments for patch in PATCHES[when]]
+
+
+def test_each_row_has_a_reason_and_names_only_tested_releases():
+    tested = [version.rpartition(".")[0] for version in TESTED_VERSIONS]
+    for patch in rows(*When):
+        assert patch.reason.endswith("."), patch
+        assert {patch.since, patch.before} <= {None, *tested[1:]}, patch
+
+
+@pytest.mark.parametrize("when", [when for when in When if when not in MADE_IN_PLACE])
+def test_each_moment_comes_and_its_patches_fit_the_installed_vllm(when):
+    assert any(f"apply({when})" in ast.unparse(tree) for tree in sources().values())
+    pkgutil.resolve_name("vllm.platforms:current_platform")
+    # The later moments do not come in every process, so here their patches are only checked.
+    with (
+        mock.patch.object(wrapping, "setattr", create=True),
+        mock.patch.object(wrapping.checks, "check_absent"),  # An earlier test may have added it.
+        mock.patch.object(logging.Logger, "addFilter"),
+        mock.patch.dict(wrapping._WAYS, {Way.EDIT: lambda owner, name, _: getattr(owner, name)}),
+    ):
+        wrapping.apply.__wrapped__(when)
+
+
+def test_the_table_lists_just_the_patches_that_modules_make_in_place():
+    """A name that is no literal is looked up in the table when the patch is made."""
+    listed = {
+        (patch.by, attribute)
+        for patch in rows(When.ON_ONE_OBJECT, When.FOR_A_WHILE)
+        for attribute in patch.attributes
+    }
+    made, named = set(), set()
+    for file, tree in sources().items():
+        module = module_of(file)
+        for name in patched_names(tree):
+            if isinstance(name, ast.Constant):
+                made.add((module, name.value))
+            else:
+                literals = [node for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+                named |= {(module, literal.value) for literal in literals}
+    assert made - listed == set()
+    assert listed - made - named == set()
+
+
+def patched_names(tree):
+    """The second argument of each call to one of `wrapping`'s functions."""
+    functions = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and node.module == wrapping.__name__:
+            functions |= {alias.asname or alias.name for alias in node.names}
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and len(node.args) > 1]
+    return [call.args[1] for call in calls if ast.unparse(call.func) in functions]
+
+
+def test_each_listed_override_is_in_its_module():
+    for patch in rows(When.IN_A_SUBCLASS):
+        tree = sources()[PLUGIN / f"{patch.by.replace('.', '/')}.py"]
+        for name in patch.attributes:
+            assert any(getattr(node, "name", "") == name for node in ast.walk(tree)), patch
+
+
+def module_of(file):
+    return ".".join(file.relative_to(PLUGIN).with_suffix("").parts)
+
+
 # No patch goes around the checks
 
 
+@cache
 def sources():
     files = sorted(set(PLUGIN.rglob("*.py")) - {Path(wrapping.__file__)})
     return {file: ast.parse(file.read_text()) for file in files}
@@ -230,8 +400,7 @@ def test_every_class_that_derives_from_one_of_vllms_is_checked():
     for file, tree in sources().items():
         if file.stem in unused:
             continue
-        parts = file.relative_to(PLUGIN).with_suffix("").parts
-        module = importlib.import_module(".".join([vllm_plugin.__name__, *parts]))
+        module = importlib.import_module(f"{vllm_plugin.__name__}.{module_of(file)}")
         for node in ast.walk(tree):
             if not isinstance(node, ast.ClassDef):
                 continue

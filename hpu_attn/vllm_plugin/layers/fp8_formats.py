@@ -1,6 +1,7 @@
 """vLLM's two formats of FP8 checkpoints, with our layers in place of its GPU kernels."""
 
 import re
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -25,8 +26,8 @@ from hpu_attn.vllm_plugin.layers.fp8_linears import Fp8Linears
 from hpu_attn.vllm_plugin.layers.fp8_scheme import Scheme
 from hpu_attn.vllm_plugin.translation.config import options_of
 from hpu_attn.vllm_plugin.translation.quantization import keeps_fp8_blocks
-from hpu_attn.vllm_plugin.versions.models import convert_to_fp8_by
-from hpu_attn.vllm_plugin.versions.wrapping import overrides
+from hpu_attn.vllm_plugin.versions.patch_record import When
+from hpu_attn.vllm_plugin.versions.wrapping import apply, overrides, replace
 
 _KV_SCALE = re.compile(r"\.self_attn\.(?:mla_attn\.)*attn\.([qkv]_(?:scale|zero_point))$")
 
@@ -92,7 +93,16 @@ class CompressedTensorsFormat(_LatentScales, CompressedTensorsConfig):
 def register_formats() -> None:
     register_quantization_config("fp8")(Fp8Format)
     register_quantization_config("compressed-tensors")(CompressedTensorsFormat)
-    convert_to_fp8_by(Fp8Format)
+    apply(When.QUANTIZATION_IS_CHOSEN)
+
+
+def read_or_convert(read: Callable[..., Any], model_config: Any, load_config: Any) -> Any:
+    """The checkpoint's own format, or ours if --quantization fp8 is to convert its weights."""
+    if model_config.quantization != "fp8" or model_config.model_arch_config.quantization_config:
+        return read(model_config, load_config)
+    config = Fp8Format()
+    replace(config, "is_checkpoint_fp8_serialized", False)
+    return config
 
 
 def _unquantized(layer: Any) -> Any:

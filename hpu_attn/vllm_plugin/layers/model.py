@@ -25,7 +25,7 @@ from hpu_attn.vllm_plugin.layers.all_reduce import (
 from hpu_attn.vllm_plugin.layers.experts import register_experts
 from hpu_attn.vllm_plugin.layers.fused import register_fused_layers
 from hpu_attn.vllm_plugin.layers.kv_scales import calibrate_kv_scales, use_kv_scales
-from hpu_attn.vllm_plugin.layers.latent import LatentAttention, absorb_latents
+from hpu_attn.vllm_plugin.layers.latent import absorb_latents
 from hpu_attn.vllm_plugin.layers.linears import pack_linears
 from hpu_attn.vllm_plugin.layers.loading import load_whole_model
 from hpu_attn.vllm_plugin.layers.rotary_tables import building_tables_on_host, tabulate_rotations
@@ -37,7 +37,9 @@ from hpu_attn.vllm_plugin.layers.trial import (
 )
 from hpu_attn.vllm_plugin.lora.linears import AdaptedModel, watching_linears
 from hpu_attn.vllm_plugin.versions import models, patches
-from hpu_attn.vllm_plugin.versions.attention_kinds import chunk_size_of, replace_attention_kinds
+from hpu_attn.vllm_plugin.versions.attention_kinds import chunk_size_of
+from hpu_attn.vllm_plugin.versions.patch_record import When
+from hpu_attn.vllm_plugin.versions.wrapping import apply
 
 
 class VllmModel:
@@ -48,7 +50,7 @@ class VllmModel:
         if has_fused_layers(self._where):
             register_fused_layers()
         register_experts()
-        replace_attention_kinds(LatentAttention)
+        apply(When.MODEL_LOADS)
         compile_regions = device.graphs.compile_regions if options.graphs else None
         with refusing_by_name(config.model_config.architectures[0]):
             with building_tables_on_host(self._where):
@@ -135,7 +137,7 @@ def _load(config: VllmConfig) -> nn.Module:
     with set_current_vllm_config(config):
         if not config.model_config.using_transformers_backend():
             return load_whole_model(config)
-        models.leave_transformers_classes_alone()
+        apply(When.TRANSFORMERS_CODE_LOADS)
         model = load_whole_model(config)
     transformers_code.complete_lm_head(model)
     transformers_code.fix_rope(model)

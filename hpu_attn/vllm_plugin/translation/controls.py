@@ -4,6 +4,7 @@ It does so in the front end. Once such a call has failed in the engine, the sche
 or the ranks' answers are out of step.
 """
 
+from functools import partial
 from typing import Any
 
 from hpu_attn.vllm_plugin.translation.validation import RequestError
@@ -19,8 +20,13 @@ _WEIGHT_UPDATES = (
 )
 
 
-def refuse_memory_call(name: str, *args: Any, **kwargs: Any) -> None:
+def _refuse(name: str, *args: Any, **kwargs: Any) -> None:
     raise RequestError(f"hpu_attn does not support {name}.")
+
+
+refuse_checkpoint_prepare = partial(_refuse, "checkpoint_prepare")
+refuse_weight_checksums = partial(_refuse, "compute_weight_checksums")
+refuse_release_of_cache = partial(_refuse, "release_kv_cache_memory")
 
 
 def check_sleep(engine: Any, level: int = 1, *args: Any, **kwargs: Any) -> None:

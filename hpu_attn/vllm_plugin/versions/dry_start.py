@@ -16,7 +16,7 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import get_pp_group, parallel_state
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.cli.serve import ServeSubcommand
-from vllm.model_executor.custom_op import op_registry_oot
+from vllm.model_executor import custom_op
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
@@ -29,7 +29,8 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.layers.experts import register_experts
 from hpu_attn.vllm_plugin.layers.fused import register_fused_layers
-from hpu_attn.vllm_plugin.versions.wrapping import overrides, replace, replaced
+from hpu_attn.vllm_plugin.versions.patch_record import When
+from hpu_attn.vllm_plugin.versions.wrapping import edited, overrides, replace, replaced
 
 _LOAD_FORMAT = "hpu_attn_shapes"
 _READS = (Tensor.tolist, Tensor.item, Tensor.__bool__, Tensor.__float__, torch.where)
@@ -125,9 +126,8 @@ def loading_shapes(config: VllmConfig) -> Iterator[None]:
     config.device_config.device = torch.device("meta")
     register_experts()
     try:
-        # An engine on the CPU may follow in this process, and it must not get a Gaudi's layers.
         with (
-            patch.dict(op_registry_oot),
+            patch.dict(edited(custom_op, "op_registry_oot", When.FOR_A_WHILE)),
             replaced(type(current_platform), "device_type", "meta"),
             _ReadingZeros(),
         ):

@@ -3,23 +3,12 @@
 Their tensors are the same, and only the quantization_config is written in another way.
 """
 
-from functools import cache
 from typing import Any
-
-from hpu_attn.vllm_plugin.versions.wrapping import precede
 
 _MODELOPT_ACTIVATIONS = {"FP8": "static", "FP8_PER_CHANNEL_PER_TOKEN": "dynamic"}
 
 
-@cache
-def accept_fp8_descriptions() -> None:
-    """Call it before the front end reads a model's configuration."""
-    from vllm.config import ModelConfig
-
-    precede(ModelConfig, "_verify_quantization", _translate)
-
-
-def _translate(model: Any) -> None:
+def describe_as_fp8(model: Any) -> None:
     described = model.model_arch_config.quantization_config
     if described and (translated := _as_fp8(described)):
         if model.quantization == described["quant_method"]:

@@ -30,6 +30,10 @@ def hash_keys(request: Any) -> list[Any]:
     return [("adapter", digest_of_adapter(request))] if request.lora_request else []
 
 
+def accept_any_id(*args: Any) -> None:
+    """The front end need not remember which files an id has stood for."""
+
+
 # In the engine core
 
 
@@ -89,18 +93,20 @@ def _registry(core: Any) -> Registry:
 
 
 async def load_route(load: Callable[..., Any], models: Any, request: Any, **kwargs: Any) -> Any:
-    """vLLM answers any failed load with a 500."""
-    result, refusal = await load(models, request, **kwargs), REFUSAL.format(request.lora_name)
+    """Answer an adapter that is refused with a 400."""
+    result = await load(models, request, **kwargs)
+    refusal = REFUSAL.format(request.lora_name)
     if isinstance(result, str):  # Or each later request would have the files read again.
         models.lora_requests[request.lora_name].load_inplace = False
     elif refusal in (error := result.error).message:
         error.message = error.message[error.message.index(refusal) :]
-        error.type, error.code = "BadRequestError", HTTPStatus.BAD_REQUEST.value
+        error.type = "BadRequestError"
+        error.code = HTTPStatus.BAD_REQUEST.value
     return result
 
 
 async def unload_route(unload: Callable[..., Any], models: Any, request: Any) -> Any:
-    """vLLM forgets the name, but does not tell the engine."""
+    """Also take the adapter out of the engine."""
     lora = models.lora_requests.get(request.lora_name)
     result = await unload(models, request)
     if lora and isinstance(result, str):

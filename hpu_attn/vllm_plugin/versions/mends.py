@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from hpu_attn.vllm_plugin.versions.corrections import note_correction
-from hpu_attn.vllm_plugin.versions.wrapping import replace, require
+from hpu_attn.vllm_plugin.versions.target_checks import require
+from hpu_attn.vllm_plugin.versions.wrapping import replace
 
 _Weights = Iterable[tuple[str, Tensor]]
 _LATENT_NORMS = ("q_a_layernorm", "kv_a_layernorm")
@@ -59,7 +60,7 @@ def _rotates_halves(text: Any) -> bool:
 def _with_router_biases(
     module: nn.Module, load_weights: Callable[[_Weights], Any]
 ) -> Callable[[_Weights], Any]:
-    """vLLM's loader passes over Laguna's router bias in silence."""
+    """Gives a loader that also loads Laguna's router biases."""
     biases = {
         name.partition(".mlp.")[0]: parameter
         for name, parameter in module.named_parameters()

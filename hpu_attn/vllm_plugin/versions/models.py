@@ -7,84 +7,53 @@ from typing import Any
 
 from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.translation.families import VERIFIED
+from hpu_attn.vllm_plugin.translation.support import check_model
 from hpu_attn.vllm_plugin.versions import multimodal, since
-from hpu_attn.vllm_plugin.versions.fp8_descriptions import accept_fp8_descriptions
 from hpu_attn.vllm_plugin.versions.mends import note_mends
 from hpu_attn.vllm_plugin.versions.restating import restate_config
-from hpu_attn.vllm_plugin.versions.wrapping import replace, require, wrap
+from hpu_attn.vllm_plugin.versions.target_checks import require
+from hpu_attn.vllm_plugin.versions.wrapping import edited
 
 _LLAMAS = ("LlamaForCausalLM", "Phi3ForCausalLM", "Qwen2ForCausalLM")
 
 
-@cache
-def check_each_model(check: Callable[[Any], None]) -> None:
-    """Make vLLM call `check` with each ModelConfig, before it derives anything from it.
+def create_checked_config(create: Callable[[Any], Any], arguments: Any) -> Any:
+    """Create the ModelConfig, and correct and check it before vLLM derives anything from it."""
+    try:
+        model = create(arguments)
+    except _ClassError as error:
+        raise InputError(str(error)) from error
+    except RuntimeError as error:
+        # By its name, since older releases of transformers lack the class.
+        if type(error).__name__ != "AmbiguousGlobalPerLayerAttributeError":
+            raise
+        raise InputError(
+            f"{arguments.model} cannot be served: transformers {version('transformers')} gives "
+            f"its sizes layer by layer, which vLLM {version('vllm')} cannot read. Install "
+            "'transformers<5.15', and use a config.json without per_layer_config."
+        ) from error
+    multimodal.choose_text_model(model, arguments)
+    restate_config(model)
+    note_mends(model)
+    check_model(model)
+    return model
 
-    The platform's own hook comes after vLLM has set up the model's quantization and kernels, which
-    can fail first and name another cause.
-    """
-    from vllm.engine.arg_utils import EngineArgs
-    from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 
-    def checked(create: Callable[[Any], Any], arguments: Any) -> Any:
-        try:
-            model = create(arguments)
-        except _ClassError as error:
-            raise InputError(str(error)) from error
-        except RuntimeError as error:
-            # By its name, since older releases of transformers lack the class.
-            if type(error).__name__ != "AmbiguousGlobalPerLayerAttributeError":
-                raise
-            raise InputError(
-                f"{arguments.model} cannot be served: transformers {version('transformers')} gives "
-                f"its sizes layer by layer, which vLLM {version('vllm')} cannot read. Install "
-                "'transformers<5.15', and use a config.json without per_layer_config."
-            ) from error
-        multimodal.choose_text_model(model, arguments)
-        restate_config(model)
-        note_mends(model)
-        check(model)
-        return model
-
-    wrap(EngineArgs, "create_model_config", checked)
-    _inspect_models_in_this_process()
-    multimodal.register_text_models()
-    accept_fp8_descriptions()
-    adapt_choice_of_classes()
-    # All that these entries do is to force one of the GPU's attention backends.
+def drop_forced_backends(configs_by_architecture: dict[str, type]) -> None:
     for architecture in ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"):
-        require(architecture in MODELS_CONFIG_MAP, f"MODELS_CONFIG_MAP lacks {architecture}")
-        del MODELS_CONFIG_MAP[architecture]
+        require(architecture in configs_by_architecture, f"MODELS_CONFIG_MAP lacks {architecture}")
+        del configs_by_architecture[architecture]
 
 
-def adapt_choice_of_classes() -> None:
-    """Call it in every process. A class that another plugin has registered stays."""
-    if not since("0.35"):
-        return
-    from vllm import ModelRegistry
-    from vllm.config import model
+def has_no_processor(*args: Any, **kwargs: Any) -> bool:
+    return False
 
-    # To learn whether a model transcribes speech, vLLM would import its image processor.
-    replace(model, "processor_has_attr", lambda *args, **kwargs: False)
+
+def register_llamas(registry: Any) -> None:
+    """A class that another plugin has registered stays."""
     for name in _LLAMAS:
-        if getattr(ModelRegistry.models[name], "class_name", "") == "TransformersForCausalLM":
-            ModelRegistry.register_model(name, f"{__package__}.llamas:{name}")
-
-
-def convert_to_fp8_by(kind: Any) -> None:
-    """For an unquantized checkpoint, vLLM from 0.30 passes over the class registered for "fp8"."""
-    if not since("0.30"):
-        return
-    from vllm.model_executor.model_loader import weight_utils
-
-    def read_or_convert(read: Callable[..., Any], model_config: Any, load_config: Any) -> Any:
-        if model_config.quantization != "fp8" or model_config.model_arch_config.quantization_config:
-            return read(model_config, load_config)
-        config = kind()
-        replace(config, "is_checkpoint_fp8_serialized", False)
-        return config
-
-    wrap(weight_utils, "get_quant_config", read_or_convert)
+        if getattr(registry.models[name], "class_name", "") == "TransformersForCausalLM":
+            registry.register_model(name, f"{__package__}.llamas:{name}")
 
 
 def names_in(model: Any) -> Callable[[list[str]], list[str]]:
@@ -111,45 +80,33 @@ def pre_norm_stacks() -> dict[type, type]:
 
 
 def forget_rotary_embeddings() -> None:
-    """vLLM shares them between the models of a process, though some, like ERNIE, change theirs."""
-    from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
+    """Have the next model build its own, and not share those of an earlier one."""
+    from vllm.model_executor.layers import rotary_embedding
 
-    _ROPE_DICT.clear()
+    edited(rotary_embedding, "_ROPE_DICT").clear()
 
 
-def leave_transformers_classes_alone() -> None:
-    """vLLM would change them for its own compiler, which we do not use.
-
-    transformers could then no longer run a model of that class in this process.
-    """
-    from vllm.model_executor.models.transformers.base import Base
-
-    replace(Base, "_decorate_for_torch_compile", lambda self, **arguments: None)
+def leave_class_alone(model: Any, **arguments: Any) -> None:
+    """We do not use vLLM's compiler, so transformers' class needs no change."""
 
 
 class _ClassError(Exception):
     """It is no ValueError, which pydantic would bury in a report on all of the arguments."""
 
 
-def _inspect_models_in_this_process() -> None:
-    """vLLM imports a model's class in a new process, to keep CUDA out of this one.
+def run_in_this_process(fn: Callable[[], object]) -> object:
+    return fn()
 
-    That costs a second import of vLLM, and the cause of a failure reaches only the log.
-    """
-    from vllm.model_executor.models import registry
 
-    @cache
-    def inspect(model_arch: str, model: Any) -> Any:
-        try:
-            found = model.inspect_model_cls()
-        except ImportError as error:
-            raise _ClassError(_why_not_imported(model_arch, error)) from error
-        if found.supports_multimodal:  # vLLM would go on to load its image processor.
-            raise _ClassError(multimodal.why_refused(model_arch))
-        return found
-
-    replace(registry, "_run_in_subprocess", lambda fn: fn())
-    replace(registry, "_try_inspect_model_cls", inspect)
+@cache
+def inspect_class(model_arch: str, model: Any) -> Any:
+    try:
+        found = model.inspect_model_cls()
+    except ImportError as error:
+        raise _ClassError(_why_not_imported(model_arch, error)) from error
+    if found.supports_multimodal:
+        raise _ClassError(multimodal.why_refused(model_arch))
+    return found
 
 
 def _why_not_imported(architecture: str, error: ImportError) -> str:

@@ -1,33 +1,18 @@
 """Makes vLLM take a multimodal checkpoint for a text model, and refuse a request's images."""
 
 import logging
-from functools import partial
 from typing import Any, NoReturn
 
 from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.translation.families import TEXT_ARCHITECTURES
 from hpu_attn.vllm_plugin.translation.validation import RequestError
-from hpu_attn.vllm_plugin.versions import since
-from hpu_attn.vllm_plugin.versions.wrapping import filter_log, replace
 
 _TEXT_MODEL = "hpu_attn.vllm_plugin.layers.text_model:TextModel"
 
 
-def register_text_models() -> None:
-    """Call it before the front end reads a model's configuration."""
-    from vllm import ModelRegistry
-    from vllm.renderers.base import BaseRenderer
-
-    if since("0.35"):
-        from vllm.renderers.chat_utils.item_tracker import BaseMultiModalItemTracker
-    else:
-        from vllm.entrypoints.chat_utils import BaseMultiModalItemTracker
-
+def register_text_models(registry: Any) -> None:
     for architecture in TEXT_ARCHITECTURES:
-        ModelRegistry.register_model(architecture, _TEXT_MODEL)
-    # vLLM's own answer would be that the checkpoint is not multimodal.
-    replace(BaseMultiModalItemTracker, "_validate_add", refuse_media)
-    replace(BaseRenderer, "_process_multimodal", refuse_media)
+        registry.register_model(architecture, _TEXT_MODEL)
 
 
 def choose_text_model(model: Any, arguments: Any) -> None:
@@ -76,14 +61,9 @@ def refuse_media(*arguments: Any, **keywords: Any) -> NoReturn:
     raise RequestError("hpu_attn serves text only. Leave out the request's image, video or audio.")
 
 
-def hide_idle_warnings() -> None:
-    """Each process would warn that a replaced model class is meant for debugging.
-
-    From 0.35 vLLM would also print a traceback because a decoder of video is not installed.
-    """
-    filter_log("vllm.utils.import_utils", "torchcodec", partial(_lacks, "torchcodec"))
-    filter_log("vllm.config.model", "model_class_overrides", partial(_lacks, _TEXT_MODEL))
+def hide_missing_decoder(record: logging.LogRecord) -> bool:
+    return "torchcodec" not in record.getMessage()
 
 
-def _lacks(text: str, record: logging.LogRecord) -> bool:
-    return text not in record.getMessage()
+def hide_replaced_class(record: logging.LogRecord) -> bool:
+    return _TEXT_MODEL not in record.getMessage()

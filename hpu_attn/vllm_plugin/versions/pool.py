@@ -29,11 +29,8 @@ class PoolScheduler(Scheduler):
         super().__init__(*args, **kwargs)
         self._pool = self.connector and self.connector.scheduler_half
         self._held_outputs: _Outputs = {}
-        # vLLM keeps a freed block from a load until the steps in flight have ended, which also
-        # makes a reset fail. Our loads reach the cache in the order of the steps.
         replace(self, "defer_block_free", False)
-        if since("0.35"):
-            replace(self, "defer_async_loads", False)
+        replace(self, "defer_async_loads", False)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         if self._pool:
@@ -45,7 +42,6 @@ class PoolScheduler(Scheduler):
     ) -> _Outputs:
         if not self._pool:
             return super().update_from_output(scheduler_output, model_runner_output)
-        # vLLM's own count of the ranks' reports goes by request, and so cannot cancel a load.
         transfers = model_runner_output.kv_connector_output
         finished, invalid = self._pool.receive(transfers.kv_connector_worker_meta)
         replace(transfers, "finished_recving", finished)
@@ -78,7 +74,9 @@ class PoolScheduler(Scheduler):
                 append_outputs(held, newer)
                 if held.scheduler_stats and (stats := newer.scheduler_stats):
                     held.scheduler_stats.kv_connector_stats = stats.kv_connector_stats
-        outputs, self._held_outputs = outputs | self._held_outputs, {}
+        outputs = outputs | self._held_outputs
         if self._pool.is_in_caller and self._pool.is_saving and not self.has_unfinished_requests():
-            outputs, self._held_outputs = {}, outputs
+            self._held_outputs = outputs
+            return {}
+        self._held_outputs = {}
         return outputs

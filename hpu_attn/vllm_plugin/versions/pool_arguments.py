@@ -3,7 +3,6 @@
 import hashlib
 from argparse import ArgumentParser
 from collections.abc import Callable, Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,13 +11,6 @@ from hpu_attn.vllm_plugin.versions.wrapping import wrap
 
 _CONFIG_FILES = ("config.json", "params.json", "hf_quant_config.json")
 _DIGESTS = "hpu_attn_config_files"  # in `additional_config`, which reaches every process
-
-
-def adapt_reading(parser: ArgumentParser | None) -> None:
-    """Call it before vLLM parses its flags, and before it reads a model's configuration."""
-    _note_config_files()
-    if parser is not None:
-        _hide_credentials_in_errors(parser)
 
 
 def requested_revision(model: Any) -> str | None:
@@ -46,27 +38,19 @@ def digests_read_by_vllm(config: Any) -> dict[str, str]:
     return config.additional_config.get(_DIGESTS, {})
 
 
-@cache
-def _note_config_files() -> None:
-    """The front end reads them long before a worker reads the weights that lie beside them."""
-    from vllm.engine.arg_utils import EngineArgs
-
-    def create_and_note(create: Callable[[Any], Any], arguments: Any) -> Any:
-        if not arguments.kv_transfer_config:
-            return create(arguments)
-        is_local = Path(arguments.hf_config_path or arguments.model).is_dir()
-        digests = digests_of(config_files(arguments)) if is_local else {}
-        model = create(arguments)
-        digests = digests or digests_of(config_files(model))  # The hub's have only now arrived.
-        arguments.additional_config = arguments.additional_config | {_DIGESTS: digests}
-        return model
-
-    wrap(EngineArgs, "create_model_config", create_and_note)
+def note_config_files(create: Callable[[Any], Any], arguments: Any) -> Any:
+    """Create the ModelConfig, and record the digests of the files from which it is read."""
+    if not arguments.kv_transfer_config:
+        return create(arguments)
+    is_local = Path(arguments.hf_config_path or arguments.model).is_dir()
+    digests = digests_of(config_files(arguments)) if is_local else {}
+    model = create(arguments)
+    digests = digests or digests_of(config_files(model))  # The hub's have only now arrived.
+    arguments.additional_config = arguments.additional_config | {_DIGESTS: digests}
+    return model
 
 
-def _hide_credentials_in_errors(parser: Any) -> None:
-    """argparse quotes a flag that it cannot read, and a pool's URL may be in it."""
-
+def hide_credentials_in_errors(parser: ArgumentParser) -> None:
     def error(report: Callable[[str], Any], message: str) -> NoReturn:
         raise report(without_credentials(message))
 

@@ -9,32 +9,17 @@ from typing import Any, NoReturn
 
 from vllm.utils.system_utils import kill_process_tree
 from vllm.v1.engine import utils as engine_start
-from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.engine.core import EngineCoreProc
-from vllm.v1.executor.multiproc_executor import MultiprocExecutor, WorkerProc
-
-from hpu_attn.vllm_plugin.versions import rank_failures
-from hpu_attn.vllm_plugin.versions.wrapping import precede, wrap
 
 logger = logging.getLogger(__name__)
 
 
-def install() -> None:
-    precede(EngineCoreProc, "__init__", _guard_process)
-    precede(WorkerProc, "__init__", _guard_process)
-    precede(AsyncLLM, "__init__", _guard_api_server)
-    wrap(engine_start, "wait_for_engine_startup", _wait_for_start)
-    wrap(MultiprocExecutor, "start_worker_monitor", _monitor_workers)
-    rank_failures.install()
-
-
-def _guard_process(*args: Any, **kwargs: Any) -> None:
-    """End this process if one of its threads dies. vLLM notices only the end of a process."""
+def guard_process(*args: Any, **kwargs: Any) -> None:
+    """End this process if one of its threads dies, or its parent."""
     threading.excepthook = _end_after_thread
     _end_with_parent()
 
 
-def _guard_api_server(*args: Any, client_addresses: Any = None, **kwargs: Any) -> None:
+def guard_api_server(*args: Any, client_addresses: Any = None, **kwargs: Any) -> None:
     if client_addresses:  # It is one of several, and their parent holds the engine.
         _end_with_parent()
 
@@ -61,21 +46,22 @@ def _end_with_parent() -> None:
     threading.Thread(target=wait, name="parent-watch", daemon=True).start()
 
 
-def _wait_for_start(wait: Callable[..., None], *args: Any) -> None:
-    """Stop on a signal. vLLM would swallow it here, and its workers would finish their warm-up."""
+def wait_for_start(wait: Callable[..., None], *args: Any) -> None:
+    """Wait for the engines to start, and kill them on a signal."""
     try:
         wait(*args)
     except KeyboardInterrupt:  # The server raises it for SIGTERM too.
-        # From 0.30 it is within another.
-        managers = (getattr(x, "engine_manager", x) for x in args)
-        for engines in (x for x in managers if isinstance(x, engine_start.CoreEngineProcManager)):
-            for process in engines.processes:
-                kill_process_tree(process.pid)
+        # From 0.30 the manager of the engines is within another argument.
+        for argument in args:
+            engines = getattr(argument, "engine_manager", argument)
+            if isinstance(engines, engine_start.CoreEngineProcManager):
+                for process in engines.processes:
+                    kill_process_tree(process.pid)
         raise SystemExit(130) from None
 
 
-def _monitor_workers(monitor: Callable[..., None], executor: Any, inline: bool = False) -> None:
-    """A headless node waits here, and would end with a status of 0 after a worker's death."""
+def monitor_workers(monitor: Callable[..., None], executor: Any, inline: bool = False) -> None:
+    """End a headless node with a status of 1 after a worker's death."""
     monitor(executor, inline)
     if inline and executor.is_failed:
         raise SystemExit(1)

@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 
+from hpu_attn.vllm_plugin.versions.wrapping import edited
+
 
 def torch_profiler(config: Any, name: str, rank: int, activities: Sequence[str]) -> Any:
     """`config` is vLLM's ProfilerConfig, and `name` begins the name of the trace's file."""
-    from vllm.profiler.wrapper import TorchProfilerActivityMap, TorchProfilerWrapper
+    from vllm.profiler import wrapper
 
+    known_activities = edited(wrapper, "TorchProfilerActivityMap")
     for activity in activities:
-        TorchProfilerActivityMap[activity] = getattr(torch.profiler.ProfilerActivity, activity)
-    return TorchProfilerWrapper(config, name, rank, list(activities))
+        known_activities[activity] = getattr(torch.profiler.ProfilerActivity, activity)
+    return wrapper.TorchProfilerWrapper(config, name, rank, list(activities))

@@ -17,7 +17,7 @@ from torch.distributed import DistError, distributed_c10d
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor, WorkerProc
 from vllm.v1.serial_utils import run_method
 
-from hpu_attn.vllm_plugin.versions.wrapping import add, precede, wrap
+from hpu_attn.vllm_plugin.versions.wrapping import add, wrap
 
 logger = logging.getLogger(__name__)
 
@@ -25,11 +25,6 @@ _RUN = "run_watched_call"
 _FAILED_KEY = "hpu_attn_failed_rank"  # in the store at which the ranks of all nodes have met
 _SECONDS_TO_REPORT = 2.0  # for the engine to read the error, and other nodes to see the key
 _SECONDS_BETWEEN_LOOKS = 0.5
-
-
-def install() -> None:
-    precede(WorkerProc, "worker_busy_loop", _watch_calls)
-    precede(MultiprocExecutor, "start_worker_monitor", _watch_workers)
 
 
 class _WatchedCalls:
@@ -59,7 +54,7 @@ class _WatchedCalls:
             raise
 
 
-def _watch_calls(process: WorkerProc) -> None:
+def watch_calls(process: WorkerProc) -> None:
     calls = _WatchedCalls(process)
     add(process.worker, _RUN, calls.run)
     wrap(process.rpc_broadcast_mq, "dequeue", calls.take)
@@ -78,7 +73,7 @@ def _end_with_other_nodes() -> None:
         os._exit(1)
 
 
-def _watch_workers(executor: MultiprocExecutor, *args: Any, **kwargs: Any) -> None:
+def watch_workers(executor: MultiprocExecutor, *args: Any, **kwargs: Any) -> None:
     workers = [handle.proc for handle in executor.workers]
     threading.Thread(target=_kill_survivors, args=[workers], name="rank-watch", daemon=True).start()
 

@@ -7,14 +7,12 @@ from typing import Any
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM, InputStreamError
-from vllm.v1.engine.input_processor import InputProcessor
-from vllm.v1.engine.output_processor import RequestOutputCollector
 
 from hpu_attn.engine.sampling import FAILURES, LOGITS_NOT_FINITE
 from hpu_attn.vllm_plugin.translation import validation
 from hpu_attn.vllm_plugin.translation.validation import RequestError
 from hpu_attn.vllm_plugin.versions import since
-from hpu_attn.vllm_plugin.versions.wrapping import precede, replace, wrap
+from hpu_attn.vllm_plugin.versions.wrapping import replace
 
 SHUTTING_DOWN = "The server is shutting down."
 # Any other cause lies in the request.
@@ -22,12 +20,6 @@ _STATUS_OF_SERVER_FAULTS = {
     FAILURES[LOGITS_NOT_FINITE]: HTTPStatus.INTERNAL_SERVER_ERROR,
     SHUTTING_DOWN: HTTPStatus.SERVICE_UNAVAILABLE,
 }
-
-
-def install() -> None:
-    wrap(InputProcessor, "process_inputs", _process_inputs)
-    wrap(RequestOutputCollector, "put", _put)
-    precede(AsyncLLM, "generate", check_stream)
 
 
 def error_of(cause: str) -> Exception:
@@ -50,13 +42,14 @@ def check_stream(
     """Refuse a bad request now. Its generator first runs after the server has sent a 200."""
     is_rendered = isinstance(prompt, dict) and "type" in prompt
     if is_rendered and sampling_params.output_kind == RequestOutputKind.DELTA:
-        checked = {x: options[x] for x in ("priority", "data_parallel_rank") if x in options}
+        names = options.keys() & {"priority", "data_parallel_rank"}
+        checked = {name: options[name] for name in names}
         process = engine.input_processor.process_inputs
         process(request_id, prompt, sampling_params, ("generate",), **checked)
 
 
-def _process_inputs(process: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    """The platform's `validate_request` sees no model, EOS ids or tokenized bad words."""
+def process_and_check(process: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Check the request once vLLM has tokenized it and filled in its defaults."""
     try:
         request = process(self, *args, **kwargs)
     except ValueError as error:  # From 0.27 vLLM answers it with a bare 500.
@@ -65,14 +58,12 @@ def _process_inputs(process: Callable[..., Any], self: Any, *args: Any, **kwargs
         raise RequestError(str(error)) from error
     validation.check_request(request, self.vllm_config, validation.eos_ids_of(self))
     validation.check_message(request)
-    if since("0.35") and (params := request.sampling_params):
-        # vLLM makes this set before it adds the model's further EOS ids. Only a request that goes
-        # to another process gets it made again.
-        replace(params, "_stop_token_ids_set", frozenset(params.stop_token_ids))
+    if params := request.sampling_params:
+        replace(params, "_stop_token_ids_set", frozenset(params.stop_token_ids or ()))
     return request
 
 
-def _put(put: Callable[..., None], self: Any, output: Any) -> None:
+def put_cause(put: Callable[..., None], self: Any, output: Any) -> None:
     """Raise a failed request's cause, which the server would drop.
 
     For an InputStreamError, `generate` aborts the request's other choices and raises its cause.

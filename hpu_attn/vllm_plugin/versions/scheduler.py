@@ -1,5 +1,6 @@
 """vLLM's scheduler, corrected for priority scheduling and for loads from the KV pool."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from vllm.v1.core.sched import async_scheduler, scheduler
@@ -48,3 +49,7 @@ def corrected(chosen: type) -> type:
             "vllm.v1.core.sched.scheduler.Scheduler."
         )
     return type(chosen.__name__, (Scheduler, chosen), {})
+
+
+def choose_corrected(choose: Callable[[Any], type], config: Any) -> type:
+    return corrected(choose(config))

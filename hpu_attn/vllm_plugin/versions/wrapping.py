@@ -1,113 +1,100 @@
-"""The only ways in which we patch or override vLLM.
+"""Makes the patches of `patch_table.py`, and no others. Each checks its target first.
 
-Python lets anyone set an attribute that nothing reads, or define a method that nothing calls. So
-each function here first checks its target, and raises a `PatchError` that names it.
+`apply` makes those that hold for a whole process. The other functions patch one object, or for a
+while: they look the attribute up in the table, and do nothing in a release that does not need it.
 """
 
 import inspect
 import logging
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from functools import wraps
-from importlib.metadata import version
-from importlib.util import find_spec
-from inspect import Parameter
-from pathlib import Path
+from functools import cache, wraps
+from pkgutil import resolve_name
 from typing import Any, TypeVar
-from unittest.mock import patch
+from unittest import mock
 
-from hpu_attn.config.errors import InputError
+from hpu_attn.vllm_plugin.versions import target_checks as checks
+from hpu_attn.vllm_plugin.versions.patch_record import Patch, Way, When
+from hpu_attn.vllm_plugin.versions.patch_table import PATCHES
 
 _Class = TypeVar("_Class", bound=type)
-_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_PLUGIN = "hpu_attn.vllm_plugin"
 
 
-class PatchError(InputError):
-    """The installed vLLM is not as one of our patches or overrides expects."""
+class UnlistedPatchError(RuntimeError):
+    """Our own code makes a patch that the table lacks."""
+
+    def __init__(self, target: str) -> None:
+        super().__init__(f"The patch of {target} needs a row in versions/patch_table.py.")
 
 
-def require(holds: object, problem: str) -> None:
-    """Raise a PatchError unless a condition on vLLM holds. `problem` names the target."""
-    if not holds:
-        raise PatchError(
-            f"hpu_attn cannot adapt vLLM {version('vllm')}: {problem}. Install a tested version "
-            "with scripts/install_vllm.sh."
-        )
+@cache
+def apply(when: When) -> None:
+    """Make the table's patches for this moment, once in a process."""
+    for patch in PATCHES[when]:
+        if patch.is_needed:
+            for target in patch.targets:
+                _apply_to(target, patch)
 
 
 def replace(owner: object, name: str, value: object) -> None:
-    """Set an attribute that exists. A function or class must take the parameters of the old one."""
-    _check_replacement(owner, name, value)
-    setattr(owner, name, value)
+    """Set an attribute that one object has."""
+    if _is_needed(When.ON_ONE_OBJECT, Way.REPLACE, name):
+        _replace(owner, name, value)
 
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     """Like `replace`, until the context ends."""
-    _check_replacement(owner, name, value)
-    with patch.object(owner, name, value):
+    if not _is_needed(When.FOR_A_WHILE, Way.REPLACE, name):
+        yield
+        return
+    checks.check_replacement(owner, name, value)
+    with mock.patch.object(owner, name, value):
         yield
 
 
 def add(owner: object, name: str, value: object) -> None:
-    """Set an attribute of ours, under a name that vLLM does not use."""
-    require(not hasattr(owner, name), f"{_title(owner, name)} exists, and would be hidden")
-    setattr(owner, name, value)
+    """Give one object an attribute of ours, under a name that vLLM does not use."""
+    if _is_needed(When.ON_ONE_OBJECT, Way.ADD, name):
+        _add(owner, name, value)
 
 
 def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-    """Replace a method or function. `wrapper` gets the original, and then its arguments."""
-    _check_stand_in(owner, name, _parameters(wrapper)[1:])
-    is_classmethod = isinstance(inspect.getattr_static(owner, name), classmethod)
-    original = getattr(owner, name).__func__ if is_classmethod else getattr(owner, name)
-
-    @wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(owner, name, classmethod(wrapped) if is_classmethod else wrapped)
+    """Replace one object's method. `wrapper` gets the original, and then its arguments."""
+    if _is_needed(When.ON_ONE_OBJECT, Way.WRAP, name):
+        _wrap(owner, name, wrapper)
 
 
-def precede(owner: object, name: str, first: Callable[..., None]) -> None:
-    """Have `first` called before a method, with the same arguments."""
-
-    def both(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        first(*args, **kwargs)
-        return method(*args, **kwargs)
-
-    _check_stand_in(owner, name, _parameters(first))
-    wrap(owner, name, both)
+def edited(owner: object, name: str, when: When = When.ON_ONE_OBJECT) -> dict[Any, Any]:
+    """One of vLLM's dictionaries, for the caller to change."""
+    if not _is_needed(when, Way.EDIT, name):
+        return {}
+    checks.check_present(owner, name)
+    return getattr(owner, name)
 
 
 def overrides(*, adds: Collection[str] = ()) -> Callable[[_Class], _Class]:
     """Decorate each class of ours that derives from one of vLLM's.
 
     Each of its methods and public attributes must override one of a base, with the same
-    parameters. Only those named in `adds` are new, and no base may have them.
+    parameters. Only those named in `adds` are new, and no base may have them. An override of one
+    of vLLM's private methods must be in the table.
     """
 
     def check(kind: _Class) -> _Class:
         for name, value in vars(kind).items():
-            if _is_checked(name, value):
-                _check_member(kind, name, is_new=name in adds)
+            if not _is_checked(name, value):
+                continue
+            if name in adds:
+                checks.check_new_member(kind, name)
+                continue
+            checks.check_override(kind, name)
+            if name.startswith("_") and checks.overridden_bases(kind, name):
+                _require_listed_override(kind, name)
         return kind
 
     return check
-
-
-def filter_log(module: str, message: str, keep: Callable[[logging.LogRecord], bool]) -> None:
-    """Filter the log of one of vLLM's modules, whose source must hold `message`.
-
-    The module is not imported, since most of vLLM cannot be while its platform loads.
-    """
-    package, *path = module.split(".")
-    spec = find_spec(package)
-    assert spec is not None
-    file = Path(str(spec.origin)).parent.joinpath(*path).with_suffix(".py")
-    require(file.is_file(), f"the module {module} is missing")
-    require(message in file.read_text(encoding="utf-8"), f"{module} does not log {message!r}")
-    logging.getLogger(module).addFilter(keep)
 
 
 def _is_checked(name: str, value: object) -> bool:
@@ -117,80 +104,79 @@ def _is_checked(name: str, value: object) -> bool:
     return inspect.isroutine(value) or not name.startswith("_")
 
 
-def _check_member(kind: type, name: str, is_new: bool) -> None:
-    bases = kind.__mro__[1:]
-    holders = [base for base in bases if name in vars(base) | inspect.get_annotations(base)]
-    if is_new:
-        for base in holders:
-            require(False, f"{_title(base, name)} exists, and {kind.__name__} would hide it")
+def _require_listed_override(kind: type, name: str) -> None:
+    for patch in PATCHES[When.IN_A_SUBCLASS]:
+        is_of_this_class = kind.__module__ == f"{_PLUGIN}.{patch.by}"
+        if is_of_this_class and name in patch.attributes and patch.is_needed:
+            return
+    raise UnlistedPatchError(checks.title_of(kind, name))
+
+
+@cache  # Some are made in every step.
+def _is_needed(when: When, way: Way, name: str) -> bool:
+    patches = [patch for patch in PATCHES[when] if patch.way is way and name in patch.attributes]
+    if not patches:
+        raise UnlistedPatchError(name)
+    return any(patch.is_needed for patch in patches)
+
+
+def _apply_to(target: str, patch: Patch) -> None:
+    module, _, path = target.partition(":")
+    ours = resolve_name(f"{_PLUGIN}.{patch.by}")
+    if patch.way is Way.FILTER_LOG:
+        checks.check_logged(module, message=path)
+        logging.getLogger(module).addFilter(ours)
         return
-    theirs = next(base for base in bases if not _is_ours(base))
-    require(holders, f"{_title(theirs, name)} is missing, which {kind.__name__} overrides")
-    for base in holders:
-        if not _is_ours(base) and inspect.isroutine(getattr(base, name, None)):
-            _check_parameters(base, name, _parameters_of(kind, name))
+    class_name, _, name = path.rpartition(".")
+    try:
+        owner = resolve_name(f"{module}:{class_name}")
+    except (ImportError, AttributeError) as error:
+        raise checks.mismatch(f"{target} cannot be imported ({error})") from error
+    _WAYS[patch.way](owner, name, ours)
 
 
-def _check_replacement(owner: object, name: str, value: object) -> None:
-    require(hasattr(owner, name), f"{_title(owner, name)} is missing")
-    if inspect.isroutine(value) or inspect.isclass(value):
-        _check_stand_in(owner, name, _parameters(value))
+def _replace(owner: object, name: str, value: object) -> None:
+    checks.check_replacement(owner, name, value)
+    setattr(owner, name, value)
 
 
-def _check_stand_in(owner: object, name: str, ours: list[Parameter]) -> None:
-    """A function that stands in for a method takes its `self`, under any name."""
-    require(hasattr(owner, name), f"{_title(owner, name)} is missing")
-    _check_parameters(owner, name, _without_self(ours) if _takes_self(owner, name) else ours)
+def _add(owner: object, name: str, value: object) -> None:
+    checks.check_absent(owner, name)
+    setattr(owner, name, value)
 
 
-def _check_parameters(owner: object, name: str, ours: list[Parameter]) -> None:
-    theirs = _parameters_of(owner, name)
-    problem = f"{_title(owner, name)} takes ({_listed(theirs)}), not ({_listed(ours)})"
-    require(_agree(ours, theirs), problem)
+def _edit(owner: object, name: str, edit: Callable[[Any], None]) -> None:
+    checks.check_present(owner, name)
+    edit(getattr(owner, name))
 
 
-def _agree(ours: list[Parameter], theirs: list[Parameter]) -> bool:
-    """Whether vLLM has each parameter that we name, and we take each one that it names."""
-    positional = [x.name for x in ours if x.kind in _POSITIONAL]
-    their_positional = [x.name for x in theirs if x.kind in _POSITIONAL]
-    if any(a != b for a, b in zip(positional, their_positional, strict=False)):
-        return False
-    named = {x.name for x in ours if x.kind not in _VARIADIC}
-    their_named = {x.name for x in theirs if x.kind not in _VARIADIC}
-    they_take_ours = named <= their_named or any(x.kind in _VARIADIC for x in theirs)
-    we_take_theirs = their_named <= named or any(x.kind in _VARIADIC for x in ours)
-    return they_take_ours and we_take_theirs
+def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    checks.check_stand_in(owner, name, checks.parameters(wrapper)[1:])
+    original = getattr(owner, name)
+    is_classmethod = isinstance(inspect.getattr_static(owner, name), classmethod)
+    if is_classmethod:
+        original = original.__func__
+
+    @wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, classmethod(wrapped) if is_classmethod else wrapped)
 
 
-def _is_ours(kind: type) -> bool:
-    return kind.__module__.startswith("hpu_attn.")
+def _precede(owner: object, name: str, first: Callable[..., None]) -> None:
+    def both(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        first(*args, **kwargs)
+        return method(*args, **kwargs)
+
+    checks.check_stand_in(owner, name, checks.parameters(first))
+    _wrap(owner, name, both)
 
 
-def _takes_self(owner: object, name: str) -> bool:
-    is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
-    return inspect.isclass(owner) and not is_static
-
-
-def _parameters_of(owner: object, name: str) -> list[Parameter]:
-    """Those that a caller gives, which `self` and `cls` are not."""
-    function = getattr(owner, name)
-    if not _takes_self(owner, name):
-        return _parameters(function)
-    return _without_self(_parameters(getattr(function, "__func__", function)))
-
-
-def _parameters(function: Any) -> list[Parameter]:
-    return list(inspect.signature(function).parameters.values())
-
-
-def _without_self(parameters: list[Parameter]) -> list[Parameter]:
-    return parameters[1:] if parameters and parameters[0].kind in _POSITIONAL else parameters
-
-
-def _listed(parameters: list[Parameter]) -> str:
-    bare = (x.replace(annotation=Parameter.empty, default=Parameter.empty) for x in parameters)
-    return ", ".join(map(str, bare))
-
-
-def _title(owner: object, name: str) -> str:
-    return f"{getattr(owner, '__name__', type(owner).__name__)}.{name}"
+_WAYS: dict[Way, Callable[[object, str, Any], None]] = {
+    Way.WRAP: _wrap,
+    Way.PRECEDE: _precede,
+    Way.REPLACE: _replace,
+    Way.ADD: _add,
+    Way.EDIT: _edit,
+}

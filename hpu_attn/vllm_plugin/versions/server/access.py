@@ -9,25 +9,12 @@ from starlette._utils import get_route_path
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
-from vllm.v1.engine.core_client import AsyncMPClient
 
 from hpu_attn.vllm_plugin.translation.tenants import tenant_of
-from hpu_attn.vllm_plugin.versions import since
-from hpu_attn.vllm_plugin.versions.wrapping import precede, wrap
 
 _PROBES_AND_METRICS = ("/health", "/health_generate", "/ping", "/metrics", "/metrics/")
 # Every task that a call starts inherits this, so it reaches the engine from any route.
 _TENANT: ContextVar[str | None] = ContextVar("tenant", default=None)
-
-
-def install() -> None:
-    if since("0.30"):
-        from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
-    else:
-        from vllm.entrypoints.serve.utils.server_utils import AuthenticationMiddleware
-
-    wrap(AuthenticationMiddleware, "__call__", _authenticate)
-    precede(AsyncMPClient, "add_request_async", _salt_with_tenant)
 
 
 def is_guarded(scope: Scope) -> bool:
@@ -35,10 +22,10 @@ def is_guarded(scope: Scope) -> bool:
     return scope["type"] != "lifespan" and get_route_path(scope) not in _PROBES_AND_METRICS
 
 
-async def _authenticate(
+async def authenticate(
     _: Callable[..., Any], middleware: Any, scope: Scope, receive: Receive, send: Send
 ) -> None:
-    """vLLM guards only the paths that begin with one of a few prefixes."""
+    """Ask for a key on every guarded route, and note whose call this is."""
     if not is_guarded(scope) or _is_preflight(scope):
         return await middleware.app(scope, receive, send)
     headers = Headers(scope=scope)
@@ -62,6 +49,6 @@ def _is_preflight(scope: Scope) -> bool:
     return "Origin" in headers and "Access-Control-Request-Method" in headers
 
 
-def _salt_with_tenant(client: Any, request: Any) -> None:
+def salt_with_tenant(client: Any, request: Any) -> None:
     """The prefix cache and the KV pool both key by the salt. A caller's own salt stands."""
     request.cache_salt = request.cache_salt or _TENANT.get()

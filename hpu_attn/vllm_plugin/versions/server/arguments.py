@@ -3,15 +3,15 @@
 import logging
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import vllm.envs
 
 from hpu_attn.config.errors import InputError
+from hpu_attn.vllm_plugin.translation.pool import mask_url
 from hpu_attn.vllm_plugin.translation.tenants import SOLE_TENANT, tenant_of
-from hpu_attn.vllm_plugin.versions import since
-from hpu_attn.vllm_plugin.versions.wrapping import filter_log, wrap
+from hpu_attn.vllm_plugin.versions.patch_record import When
+from hpu_attn.vllm_plugin.versions.wrapping import apply
 
 # Kubernetes kills a pod 30 s after it asks it to end. This leaves 5 s for a pause before the
 # signal, and 5 s for the engine to close.
@@ -22,7 +22,7 @@ _PORT_MESSAGE = "port %s is used by process %s"
 
 def adapt_parser(parser: ArgumentParser) -> None:
     parser.set_defaults(shutdown_timeout=DRAIN_SECONDS)
-    _patch_reading()
+    apply(When.FLAGS_ARE_PARSED)
 
 
 def mask_secrets(record: logging.LogRecord) -> bool:
@@ -31,16 +31,10 @@ def mask_secrets(record: logging.LogRecord) -> bool:
         record.args = _masked(record.args)
     elif isinstance(record.args, tuple):
         record.args = tuple(_masked(value) for value in record.args)
-    return True
+    return mask_url(record)  # It comes last, since it turns the arguments into text.
 
 
-def hide_command_lines() -> None:
-    """At shutdown vLLM logs the command of any process that shares its port, keys and all."""
-    launcher = "launchers.launcher" if since("0.30") else "launcher"
-    filter_log(f"vllm.entrypoints.{launcher}", _PORT_MESSAGE, _drop_command_line)
-
-
-def _drop_command_line(record: logging.LogRecord) -> bool:
+def drop_command_line(record: logging.LogRecord) -> bool:
     if str(record.msg).startswith(_PORT_MESSAGE) and isinstance(record.args, tuple):
         record.msg = _PORT_MESSAGE
         record.args = record.args[:2]
@@ -55,14 +49,7 @@ def _masked(arguments: Any) -> Any:
     return arguments | {name: "***" for name in _SECRET_ARGUMENTS if arguments.get(name)}
 
 
-@cache
-def _patch_reading() -> None:
-    from vllm.engine.arg_utils import EngineArgs
-
-    wrap(EngineArgs, "from_cli_args", _read_with_keys)
-
-
-def _read_with_keys(read: Callable[..., Any], cls: type, args: Namespace) -> Any:
+def read_with_keys(read: Callable[..., Any], cls: type, args: Namespace) -> Any:
     engine_args = read(cls, args)
     if hasattr(args, "api_key"):  # They are a server's.
         keys = _checked_keys(args)

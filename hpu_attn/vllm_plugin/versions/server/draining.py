@@ -12,7 +12,7 @@ from vllm.v1.engine.core import EngineCoreProc
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from hpu_attn.vllm_plugin.versions.request_errors import SHUTTING_DOWN, error_of
-from hpu_attn.vllm_plugin.versions.wrapping import add, precede, wrap
+from hpu_attn.vllm_plugin.versions.wrapping import add
 
 _SECONDS_TO_CLOSE = 5  # for the engine, once it has no requests
 
@@ -28,23 +28,14 @@ class Drain:
     engine_failed: bool = False
 
 
-def install() -> None:
-    precede(AsyncLLM, "__init__", _add_drain)
-    wrap(AsyncLLM, "shutdown", _shutdown)
-    precede(AsyncLLM, "generate", _refuse_after_drain)
-    precede(AsyncLLM, "check_health", _fail_while_draining)
-    wrap(EngineCoreProc, "_reject_add_in_shutdown", _reject_with_cause)
-    precede(EngineCoreProc, "run_busy_loop", _shield_workers)
-
-
-def _add_drain(engine: AsyncLLM, *args: Any, **kwargs: Any) -> None:
+def add_drain(engine: AsyncLLM, *args: Any, **kwargs: Any) -> None:
     add(engine, "drain", Drain())
 
 
-def _shutdown(
+def drain_and_shut_down(
     shutdown: Callable[..., None], engine: AsyncLLM, timeout: float | None = None
 ) -> None:
-    """vLLM would first stop the tokenizer and the engine's intake, which admitted calls need."""
+    """Wait for the admitted calls, shut the engine down, and fail what is still open."""
     drain: Drain = engine.drain
     if drain.has_begun or not getattr(engine, "output_handler", None):
         return shutdown(engine, timeout)
@@ -90,19 +81,19 @@ def _fail_open_requests(engine: AsyncLLM) -> None:
         loop.call_soon_threadsafe(outputs.propagate_error, error)
 
 
-def _refuse_after_drain(engine: AsyncLLM, *args: Any, **kwargs: Any) -> None:
+def refuse_after_drain(engine: AsyncLLM, *args: Any, **kwargs: Any) -> None:
     if engine.drain.is_over:
         raise error_of(SHUTTING_DOWN)
 
 
-def _fail_while_draining(engine: AsyncLLM) -> None:
+def fail_while_draining(engine: AsyncLLM) -> None:
     """/health turns this error into a 503, which tells a load balancer to send no more."""
     if engine.drain.has_begun:
         raise engine.dead_error
 
 
-def _reject_with_cause(_: Callable[..., bool], core: EngineCoreProc, request: Any) -> bool:
-    """An engine that drains would abort a new request, which vLLM answers with 200 and no text."""
+def reject_with_cause(_: Callable[..., bool], core: EngineCoreProc, request: Any) -> bool:
+    """Fail a request that reaches an engine which drains. Returns whether it did."""
     if core.is_running():
         return False
     output = EngineCoreOutput(
@@ -112,8 +103,8 @@ def _reject_with_cause(_: Callable[..., bool], core: EngineCoreProc, request: An
     return True
 
 
-def _shield_workers(core: EngineCoreProc) -> None:
-    """Ctrl-C and systemd signal every process, and a drain needs the workers.
+def shield_workers(core: EngineCoreProc) -> None:
+    """Have the workers ignore signals, so that they serve a drain.
 
     From here on the engine ends them itself. Those of other nodes have only signals to go by.
     """

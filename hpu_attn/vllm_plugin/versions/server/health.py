@@ -21,10 +21,11 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core import EngineCoreProc
 
 from hpu_attn.config.settings import Settings
-from hpu_attn.vllm_plugin.versions.wrapping import add, precede, wrap
 
 logger = logging.getLogger(__name__)
 
+NOT_WAITING = None  # an engine core's `waits_since` at its start
+NOT_STALLED = False  # an AsyncLLM's `is_stalled` at its start
 _SECONDS_BETWEEN_CALLS = 1
 _BUSY_SHARE_OF_A_CORE = 0.05  # Threads that only poll stay below it.
 _STALLED = Gauge(
@@ -51,13 +52,8 @@ class Patience:
         return cls(busy=busy, idle=step / 10 if sees_every_rank else busy)
 
 
-def install() -> None:
-    add(EngineCoreProc, "waits_since", None)
-    add(EngineCoreProc, "process_id", lambda core: os.getpid())
-    add(EngineCoreProc, "seconds_of_empty_steps", _seconds_of_empty_steps)
-    wrap(EngineCoreProc, "_process_engine_step", _note_empty_steps)
-    add(AsyncLLM, "is_stalled", False)
-    precede(AsyncLLM, "check_health", _fail_while_stalled)
+def process_id(core: EngineCoreProc) -> int:
+    return os.getpid()
 
 
 async def engine_process(engine: AsyncLLM) -> psutil.Process:
@@ -116,8 +112,8 @@ class StallWatch:
         self._gauge.set(is_stalled)
 
 
-def _note_empty_steps(step: Callable[..., bool], core: EngineCoreProc) -> bool:
-    """An engine also stands still if its steps compute nothing for the requests that wait.
+def note_empty_steps(step: Callable[..., bool], core: EngineCoreProc) -> bool:
+    """Take a step, and note since when steps compute nothing for the requests that wait.
 
     The scheduler does not count requests that are paused, or that wait for their client's input.
     """
@@ -129,12 +125,12 @@ def _note_empty_steps(step: Callable[..., bool], core: EngineCoreProc) -> bool:
     return computed
 
 
-def _seconds_of_empty_steps(core: Any) -> float:
+def seconds_of_empty_steps(core: Any) -> float:
     if core.waits_since is None or not core.scheduler.has_unfinished_requests():
         return 0.0
     return time.monotonic() - core.waits_since
 
 
-def _fail_while_stalled(engine: AsyncLLM) -> None:
+def fail_while_stalled(engine: AsyncLLM) -> None:
     if engine.is_stalled:
         raise engine.dead_error

@@ -11,21 +11,13 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from hpu_attn.vllm_plugin.versions import since
 from hpu_attn.vllm_plugin.versions.request_errors import SHUTTING_DOWN
 from hpu_attn.vllm_plugin.versions.server import EngineDiedError, access, health
 from hpu_attn.vllm_plugin.versions.server.draining import Drain
 from hpu_attn.vllm_plugin.versions.server.messages import messages_error
-from hpu_attn.vllm_plugin.versions.wrapping import replace, wrap
+from hpu_attn.vllm_plugin.versions.wrapping import replace
 
 _SECONDS_FOR_LAST_ANSWERS = 5
-
-
-def install() -> None:
-    wrap(uvicorn.Server, "startup", _start)
-    wrap(uvicorn.Server, "shutdown", _stop)
-    if not since("0.27"):
-        wrap(uvicorn.Server, "capture_signals", _leave_signals_to_vllm)
 
 
 class _Admission:
@@ -64,7 +56,7 @@ def _engine_of(server: uvicorn.Server) -> AsyncLLM | None:
     return engine if isinstance(engine, AsyncLLM) else None
 
 
-async def _start(
+async def start_with_watch(
     start: Callable[..., Awaitable[None]], server: Any, *args: Any, **kwargs: Any
 ) -> None:
     if engine := _engine_of(server):
@@ -72,16 +64,15 @@ async def _start(
         engine.drain.engine_process = process
         watch = health.StallWatch(engine, process, health.Patience.of(engine.vllm_config))
         server.stall_watch = asyncio.create_task(watch.run())
-        # Within all middleware, so that a 503 gets its CORS headers and is counted.
         router = server.config.app.router
-        router.middleware_stack = _Admission(router.middleware_stack, engine.drain)
+        replace(router, "middleware_stack", _Admission(router.middleware_stack, engine.drain))
     await start(server, *args, **kwargs)
 
 
-async def _stop(
+async def stop_with_status(
     stop: Callable[..., Awaitable[None]], server: Any, *args: Any, **kwargs: Any
 ) -> None:
-    """After its engine's death, vLLM's server would return just as it does after a signal."""
+    """Stop the server, and raise if it stops because its engine has died."""
     engine = _engine_of(server)
     if engine is None:
         await stop(server, *args, **kwargs)
@@ -98,6 +89,6 @@ async def _stop(
         raise EngineDiedError("The engine has died. The log above has the cause.")
 
 
-def _leave_signals_to_vllm(capture: Callable[..., Any], server: Any) -> Any:
-    """On a signal uvicorn would stop answering at once, so new calls would hang during a drain."""
+def leave_signals_to_vllm(capture: Callable[..., Any], server: Any) -> Any:
+    """uvicorn captures signals only for a server that is not vLLM's."""
     return nullcontext() if _engine_of(server) else capture(server)

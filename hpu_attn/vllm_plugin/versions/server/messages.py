@@ -6,11 +6,6 @@ from contextlib import aclosing
 from http import HTTPStatus
 from typing import Any
 
-from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
-
-from hpu_attn.vllm_plugin.versions import since
-from hpu_attn.vllm_plugin.versions.wrapping import wrap
-
 _Chunks = AsyncGenerator[str, None]
 _ERROR_TYPES: dict[int, str] = {
     HTTPStatus.NOT_FOUND: "not_found_error",
@@ -18,13 +13,6 @@ _ERROR_TYPES: dict[int, str] = {
     HTTPStatus.NOT_IMPLEMENTED: "api_error",
     HTTPStatus.SERVICE_UNAVAILABLE: "overloaded_error",
 }
-
-
-def install() -> None:
-    if not since("0.35"):
-        wrap(AnthropicServingMessages, "create_messages", _answer)
-        wrap(AnthropicServingMessages, "count_tokens", _answer)
-        wrap(AnthropicServingMessages, "message_stream_converter", _convert_stream)
 
 
 def messages_error(message: str, status: int) -> dict[str, Any]:
@@ -41,10 +29,10 @@ def _stop_reason_of_call(reason: str) -> str:
     return "tool_use" if reason == "end_turn" else reason
 
 
-async def _answer(
+async def answer_with_status(
     answer: Callable[..., Awaitable[Any]], route: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """vLLM would answer every exception with a 500, which clients send again."""
+    """Give an error its own status and type, and a forced tool call its stop reason."""
     try:
         result = await answer(route, *args, **kwargs)
     except Exception as error:
@@ -58,10 +46,10 @@ async def _answer(
     return result
 
 
-async def _convert_stream(
+async def convert_stream(
     convert: Callable[..., _Chunks], route: Any, generator: _Chunks
 ) -> _Chunks:
-    """vLLM would read the chat stream's error as a chunk, and report that it is a bad one."""
+    """Turn the chat stream's error into an error event, and correct the stop reason."""
     error = None
 
     async def until_error() -> _Chunks:

@@ -7,36 +7,28 @@ from http import HTTPStatus
 from typing import Any, NoReturn
 
 from openai.types.responses import ResponseErrorEvent
-from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 
 from hpu_attn.vllm_plugin.versions.request_errors import check_stream
-from hpu_attn.vllm_plugin.versions.wrapping import precede, wrap
 
 logger = logging.getLogger(__name__)
 
 _Events = AsyncGenerator[Any, None]
 
 
-def install() -> None:
-    route = OpenAIServingResponses
-    precede(route, "_generate_with_builtin_tools", _check)
-    wrap(route, "_convert_generation_error_to_streaming_response", _pass_error_on)
-    wrap(route, "responses_stream_generator", _stream)
-    wrap(route, "responses_background_stream_generator", _replay)
-
-
-def _check(route: Any, *, engine_input: Any, **options: Any) -> None:
-    """The route calls the engine only once its stream has begun."""
+def check_before_stream(route: Any, *, engine_input: Any, **options: Any) -> None:
+    """Refuse a bad request while it can still get a 400."""
     check_stream(route.engine_client, engine_input, **options)
 
 
-def _pass_error_on(_: Callable[..., str], route: Any, e: Exception) -> NoReturn:
-    """vLLM would make a chat stream's error of it, which is no event of this API."""
+def pass_error_on(_: Callable[..., str], route: Any, e: Exception) -> NoReturn:
+    """Leave the error to `stream_with_error_event`."""
     raise e
 
 
-async def _stream(stream: Callable[..., _Events], route: Any, *args: Any, **kwargs: Any) -> _Events:
-    """Any exception would tear the connection."""
+async def stream_with_error_event(
+    stream: Callable[..., _Events], route: Any, *args: Any, **kwargs: Any
+) -> _Events:
+    """End the stream with an error event if it raises."""
     count = 0
     try:
         async with aclosing(stream(route, *args, **kwargs)) as events:
@@ -56,8 +48,8 @@ async def _stream(stream: Callable[..., _Events], route: Any, *args: Any, **kwar
         )
 
 
-async def _replay(replay: Callable[..., _Events], *args: Any, **kwargs: Any) -> _Events:
-    """The reader of a response that runs in the background would wait for more after an error."""
+async def replay_until_error(replay: Callable[..., _Events], *args: Any, **kwargs: Any) -> _Events:
+    """Replay a response that runs in the background, up to its error if it has one."""
     async with aclosing(replay(*args, **kwargs)) as events:
         async for event in events:
             yield event

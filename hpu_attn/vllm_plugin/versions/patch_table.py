@@ -1,0 +1,930 @@
+"""Every patch of vLLM: what it changes, with what, why, in which releases, and when.
+
+`wrapping.apply` makes the patches of one moment from this table, in the table's order. Those of
+single objects, for a while and in subclasses are made where they are needed, and `wrapping`
+refuses any that is not listed here. The table holds only names, so it imports nothing of vLLM.
+"""
+
+from hpu_attn.vllm_plugin.versions.patch_record import Patch, Way, When
+
+_ASYNC_LLM = "vllm.v1.engine.async_llm:AsyncLLM"
+_LLM_ENGINE = "vllm.v1.engine.llm_engine:LLMEngine"
+_CORE = "vllm.v1.engine.core:EngineCore"
+_CORE_PROCESS = "vllm.v1.engine.core:EngineCoreProc"
+_EXECUTOR = "vllm.v1.executor.multiproc_executor:MultiprocExecutor"
+_WORKER_PROCESS = "vllm.v1.executor.multiproc_executor:WorkerProc"
+_MESSAGES = "vllm.entrypoints.anthropic.serving:AnthropicServingMessages"
+_RESPONSES = "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses"
+
+PATCHES: dict[When, list[Patch]] = {
+    When.PLATFORM_LOADS: [
+        Patch(
+            Way.EDIT,
+            "vllm.envs:environment_variables",
+            "versions.patches:choose_first_runner",
+            "vLLM has two model runners, and `steps.py` reads the output that is made for the "
+            "first.",
+            before="0.35",
+        ),
+        Patch(
+            Way.EDIT,
+            "vllm.envs:environment_variables",
+            "versions.patches:declare_flags",
+            "vLLM would warn that it does not know our flags.",
+        ),
+        Patch(
+            Way.FILTER_LOG,
+            [
+                "vllm.entrypoints.cli.run_batch:args: %s",
+                "vllm.entrypoints.openai.run_batch:args: %s",
+            ],
+            "versions.server.arguments:mask_secrets",
+            "vLLM logs its arguments, with keys and passwords, before a plugin can take those out.",
+        ),
+        Patch(
+            Way.FILTER_LOG,
+            "vllm.entrypoints.grpc_server:args: %s",
+            "versions.server.arguments:mask_secrets",
+            "The gRPC server logs its arguments too.",
+            before="0.30",
+        ),
+        Patch(
+            Way.FILTER_LOG,
+            [
+                "vllm.entrypoints.launchers.grpc_server:args: %s",
+                "vllm.entrypoints.launchers.run_batch:args: %s",
+            ],
+            "versions.server.arguments:mask_secrets",
+            "The gRPC server and batch runs log their arguments too.",
+            since="0.30",
+        ),
+        Patch(
+            Way.FILTER_LOG,
+            "vllm.entrypoints.serve.utils.api_utils:args: %s",
+            "versions.server.arguments:mask_secrets",
+            "`vllm serve` and `vllm.LLM` log their arguments too.",
+            before="0.35",
+        ),
+        Patch(
+            Way.FILTER_LOG,
+            "vllm.entrypoints.common.startup:args: %s",
+            "versions.server.arguments:mask_secrets",
+            "`vllm serve` and `vllm.LLM` log their arguments too.",
+            since="0.35",
+        ),
+        Patch(
+            Way.FILTER_LOG,
+            "vllm.entrypoints.launcher:port %s is used by process %s",
+            "versions.server.arguments:drop_command_line",
+            "At shutdown vLLM logs the command of any process that shares its port, keys and all.",
+            before="0.30",
+        ),
+        Patch(
+            Way.FILTER_LOG,
+            "vllm.entrypoints.launchers.launcher:port %s is used by process %s",
+            "versions.server.arguments:drop_command_line",
+            "At shutdown vLLM logs the command of any process that shares its port, keys and all.",
+            since="0.30",
+        ),
+        Patch(
+            Way.REPLACE,
+            "torch.accelerator:empty_cache",
+            "versions.patches:empty_no_cache",
+            "vLLM calls it at shutdown, and it raises on both of our devices.",
+        ),
+        Patch(
+            Way.EDIT,
+            "torch:accelerator",
+            "versions.patches:empty_no_host_cache",
+            "vLLM also calls `empty_host_cache` at shutdown, which raises, or which torch 2.11 "
+            "lacks.",
+        ),
+        Patch(
+            Way.FILTER_LOG,
+            "vllm.utils.import_utils:torchcodec",
+            "versions.multimodal:hide_missing_decoder",
+            "vLLM would print a traceback because a decoder of video is not installed.",
+        ),
+        Patch(
+            Way.FILTER_LOG,
+            "vllm.config.model:model_class_overrides",
+            "versions.multimodal:hide_replaced_class",
+            "Each process would warn that a replaced model class is meant for debugging.",
+        ),
+    ],
+    When.FRONT_END_STARTS: [
+        Patch(
+            Way.WRAP,
+            "vllm.engine.arg_utils:EngineArgs.create_model_config",
+            "versions.models:create_checked_config",
+            "The platform's hook comes after vLLM has set up the model's quantization and "
+            "kernels, which can fail first and name another cause.",
+        ),
+        Patch(
+            Way.WRAP,
+            "vllm.engine.arg_utils:EngineArgs.create_model_config",
+            "versions.pool_arguments:note_config_files",
+            "The KV pool must know the configuration files as the front end read them, long "
+            "before a worker reads the weights.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "vllm.model_executor.models.registry:_run_in_subprocess",
+            "versions.models:run_in_this_process",
+            "vLLM inspects a model's class in a new process, which costs a second import of vLLM.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "vllm.model_executor.models.registry:_try_inspect_model_cls",
+            "versions.models:inspect_class",
+            "The cause of a failure would reach only the log, and a multimodal class would go on "
+            "to load its image processor.",
+        ),
+        Patch(
+            Way.EDIT,
+            "vllm:ModelRegistry",
+            "versions.multimodal:register_text_models",
+            "Of a multimodal checkpoint we build only the text model.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "vllm.renderers.base:BaseRenderer._process_multimodal",
+            "versions.multimodal:refuse_media",
+            "vLLM would answer a request with an image that the checkpoint is not multimodal.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "vllm.entrypoints.chat_utils:BaseMultiModalItemTracker._validate_add",
+            "versions.multimodal:refuse_media",
+            "vLLM would answer a chat with an image that the checkpoint is not multimodal.",
+            before="0.35",
+        ),
+        Patch(
+            Way.REPLACE,
+            "vllm.renderers.chat_utils.item_tracker:BaseMultiModalItemTracker._validate_add",
+            "versions.multimodal:refuse_media",
+            "vLLM would answer a chat with an image that the checkpoint is not multimodal.",
+            since="0.35",
+        ),
+        Patch(
+            Way.PRECEDE,
+            "vllm.config:ModelConfig._verify_quantization",
+            "versions.fp8_descriptions:describe_as_fp8",
+            'The checkpoints of ModelOpt and FBGEMM hold the tensors of "fp8" under another '
+            "description.",
+        ),
+        Patch(
+            Way.EDIT,
+            "vllm.model_executor.models.config:MODELS_CONFIG_MAP",
+            "versions.models:drop_forced_backends",
+            "All that the entries for Gemma 4 do is to force one of the GPU's attention backends.",
+        ),
+    ],
+    When.FLAGS_ARE_PARSED: [
+        Patch(
+            Way.WRAP,
+            "vllm.engine.arg_utils:EngineArgs.from_cli_args",
+            "versions.server.arguments:read_with_keys",
+            "Only here are the API keys known. Some ways of serving would not ask for them, and "
+            "the KV pool must learn of a sole key.",
+        ),
+    ],
+    When.EVERY_PROCESS_STARTS: [
+        Patch(
+            Way.REPLACE,
+            "vllm.config.model:processor_has_attr",
+            "versions.models:has_no_processor",
+            "To learn whether a model transcribes speech, vLLM would import its image processor.",
+            since="0.35",
+        ),
+        Patch(
+            Way.EDIT,
+            "vllm:ModelRegistry",
+            "versions.models:register_llamas",
+            "vLLM leaves these families to transformers' code, where our fused RoPE and all- "
+            "reduce do not apply.",
+            since="0.35",
+        ),
+    ],
+    When.ENGINE_IS_CONFIGURED: [
+        Patch(
+            Way.WRAP,
+            "vllm.config:SchedulerConfig.get_scheduler_cls",
+            "versions.scheduler:choose_corrected",
+            "Any scheduler that vLLM or a user chooses needs our corrections.",
+        ),
+        # The errors of requests
+        Patch(
+            Way.WRAP,
+            "vllm.v1.engine.input_processor:InputProcessor.process_inputs",
+            "versions.request_errors:process_and_check",
+            "The platform's `validate_request` sees no model, EOS ids or tokenized bad words.",
+        ),
+        Patch(
+            Way.WRAP,
+            "vllm.v1.engine.output_processor:RequestOutputCollector.put",
+            "versions.request_errors:put_cause",
+            "The server would drop the cause of a request that has failed.",
+        ),
+        Patch(
+            Way.PRECEDE,
+            f"{_ASYNC_LLM}.generate",
+            "versions.request_errors:check_stream",
+            "A stream's generator first runs after the server has sent a 200.",
+        ),
+        # The processes of an engine
+        Patch(
+            Way.PRECEDE,
+            [f"{_CORE_PROCESS}.__init__", f"{_WORKER_PROCESS}.__init__"],
+            "versions.processes:guard_process",
+            "vLLM notices neither a thread that dies nor a parent that is killed.",
+        ),
+        Patch(
+            Way.PRECEDE,
+            f"{_ASYNC_LLM}.__init__",
+            "versions.processes:guard_api_server",
+            "One of several API servers would outlive their parent, which holds the engine.",
+        ),
+        Patch(
+            Way.WRAP,
+            "vllm.v1.engine.utils:wait_for_engine_startup",
+            "versions.processes:wait_for_start",
+            "vLLM would swallow a signal here, and its workers would finish their warm-up.",
+        ),
+        Patch(
+            Way.WRAP,
+            f"{_EXECUTOR}.start_worker_monitor",
+            "versions.processes:monitor_workers",
+            "A headless node waits here, and would end with a status of 0 after a worker's death.",
+        ),
+        Patch(
+            Way.PRECEDE,
+            f"{_WORKER_PROCESS}.worker_busy_loop",
+            "versions.rank_failures:watch_calls",
+            "vLLM logs a worker's exception and takes the next call, so the ranks fall out of "
+            "step.",
+        ),
+        Patch(
+            Way.PRECEDE,
+            f"{_EXECUTOR}.start_worker_monitor",
+            "versions.rank_failures:watch_workers",
+            "On cards the other ranks wait in a collective for the one that has failed.",
+        ),
+        # The drain at shutdown
+        Patch(
+            Way.PRECEDE,
+            f"{_ASYNC_LLM}.__init__",
+            "versions.server.draining:add_drain",
+            "Each engine needs a record of how far its shutdown is.",
+        ),
+        Patch(
+            Way.WRAP,
+            f"{_ASYNC_LLM}.shutdown",
+            "versions.server.draining:drain_and_shut_down",
+            "vLLM would first stop the tokenizer and the engine's intake, which admitted calls "
+            "need.",
+        ),
+        Patch(
+            Way.PRECEDE,
+            f"{_ASYNC_LLM}.generate",
+            "versions.server.draining:refuse_after_drain",
+            "A request would wait for ever for an engine that has stopped.",
+        ),
+        Patch(
+            Way.PRECEDE,
+            f"{_ASYNC_LLM}.check_health",
+            "versions.server.draining:fail_while_draining",
+            "A load balancer must send no more to a server that drains.",
+        ),
+        Patch(
+            Way.WRAP,
+            f"{_CORE_PROCESS}._reject_add_in_shutdown",
+            "versions.server.draining:reject_with_cause",
+            "An engine that drains would abort a new request, which vLLM answers with 200 and no "
+            "text.",
+        ),
+        Patch(
+            Way.PRECEDE,
+            f"{_CORE_PROCESS}.run_busy_loop",
+            "versions.server.draining:shield_workers",
+            "Ctrl-C and systemd signal every process, and a drain needs the workers.",
+        ),
+        # /health
+        Patch(
+            Way.ADD,
+            f"{_CORE_PROCESS}.waits_since",
+            "versions.server.health:NOT_WAITING",
+            "The engine must remember since when its steps have computed nothing.",
+        ),
+        Patch(
+            Way.ADD,
+            f"{_CORE_PROCESS}.process_id",
+            "versions.server.health:process_id",
+            "The front end watches whether the engine's process uses the CPU.",
+        ),
+        Patch(
+            Way.ADD,
+            f"{_CORE_PROCESS}.seconds_of_empty_steps",
+            "versions.server.health:seconds_of_empty_steps",
+            "The front end calls it to learn whether the engine still ends steps.",
+        ),
+        Patch(
+            Way.WRAP,
+            f"{_CORE_PROCESS}._process_engine_step",
+            "versions.server.health:note_empty_steps",
+            "An engine also stands still if its steps compute nothing for the requests that wait.",
+        ),
+        Patch(
+            Way.ADD,
+            f"{_ASYNC_LLM}.is_stalled",
+            "versions.server.health:NOT_STALLED",
+            "The front end must remember what its watch of the engine has found.",
+        ),
+        Patch(
+            Way.PRECEDE,
+            f"{_ASYNC_LLM}.check_health",
+            "versions.server.health:fail_while_stalled",
+            "vLLM's check fails only once the engine has died.",
+        ),
+        # Calls that our workers do not serve. One that fails in the engine leaves it paused,
+        # or leaves the ranks' answers out of step.
+        Patch(
+            Way.PRECEDE,
+            [f"{_ASYNC_LLM}.sleep", f"{_LLM_ENGINE}.sleep"],
+            "translation.controls:check_sleep",
+            "Our graphs hold the addresses of the weights and the cache.",
+        ),
+        Patch(
+            Way.PRECEDE,
+            [f"{_ASYNC_LLM}.collective_rpc", f"{_LLM_ENGINE}.collective_rpc"],
+            "translation.controls:check_rpc",
+            "Our workers cannot update their weights.",
+        ),
+        Patch(
+            Way.PRECEDE,
+            [
+                f"{_ASYNC_LLM}.start_profile",
+                f"{_ASYNC_LLM}.stop_profile",
+                f"{_LLM_ENGINE}.start_profile",
+                f"{_LLM_ENGINE}.stop_profile",
+            ],
+            "translation.controls:check_profiler",
+            "Without a configured profiler the call would fail in the workers.",
+        ),
+        Patch(
+            Way.PRECEDE,
+            f"{_ASYNC_LLM}.checkpoint_prepare",
+            "translation.controls:refuse_checkpoint_prepare",
+            "Our workers lack this call.",
+            since="0.27",
+        ),
+        Patch(
+            Way.PRECEDE,
+            f"{_ASYNC_LLM}.compute_weight_checksums",
+            "translation.controls:refuse_weight_checksums",
+            "Our workers lack this call.",
+            since="0.35",
+        ),
+        Patch(
+            Way.PRECEDE,
+            [f"{_ASYNC_LLM}.release_kv_cache_memory", f"{_LLM_ENGINE}.release_kv_cache_memory"],
+            "translation.controls:refuse_release_of_cache",
+            "Our workers lack this call.",
+            since="0.35",
+        ),
+        # LoRA
+        Patch(
+            Way.WRAP,
+            f"{_CORE}.add_request",
+            "versions.lora:add_request",
+            "An adapter is loaded before its request is queued, so that a bad one fails no step.",
+        ),
+        *(
+            Patch(
+                Way.REPLACE,
+                f"{_CORE}.{call}",
+                f"versions.lora:{call}",
+                "Our engine core keeps the adapters, and knows them by their content.",
+            )
+            for call in ("add_lora", "remove_lora", "pin_lora", "list_loras")
+        ),
+        Patch(
+            Way.REPLACE,
+            "vllm.v1.core.kv_cache_utils:_gen_lora_extra_hash_keys",
+            "versions.lora:hash_keys",
+            "The prefix cache must go by an adapter's content, since a name can stand for other "
+            "weights later.",
+        ),
+        Patch(
+            Way.REPLACE,
+            f"{_LLM_ENGINE}._register_lora",
+            "versions.lora:accept_any_id",
+            "vLLM would refuse an id that has stood for other files. Our caches go by the weights.",
+            since="0.35",
+        ),
+        # The hooks for the patches below
+        Patch(
+            Way.PRECEDE,
+            "vllm.v1.engine.input_processor:InputProcessor.__init__",
+            "versions.engine_patches:start_front_end",
+            "vLLM has no hook in which a front end could export our metrics and patch the routes "
+            "of LoRA.",
+        ),
+        Patch(
+            Way.PRECEDE,
+            f"{_ASYNC_LLM}.__init__",
+            "versions.engine_patches:start_async_engine",
+            "Only a process that may serve HTTP should pay for importing the routes.",
+        ),
+    ],
+    When.ASYNC_ENGINE_STARTS: [
+        Patch(
+            Way.WRAP,
+            "vllm.entrypoints.serve.utils.server_utils:AuthenticationMiddleware.__call__",
+            "versions.server.access:authenticate",
+            "vLLM guards only the paths that begin with one of a few prefixes.",
+            before="0.30",
+        ),
+        Patch(
+            Way.WRAP,
+            "vllm.entrypoints.serve.middleware.authenticate:AuthenticationMiddleware.__call__",
+            "versions.server.access:authenticate",
+            "vLLM guards only the paths that begin with one of a few prefixes.",
+            since="0.30",
+        ),
+        Patch(
+            Way.PRECEDE,
+            "vllm.v1.engine.core_client:AsyncMPClient.add_request_async",
+            "versions.server.access:salt_with_tenant",
+            "Two API keys must share no cached prefix.",
+        ),
+        Patch(
+            Way.WRAP,
+            "uvicorn:Server.startup",
+            "versions.server.lifecycle:start_with_watch",
+            "The watch of the engine's health and the count of open calls need the running server.",
+        ),
+        Patch(
+            Way.WRAP,
+            "uvicorn:Server.shutdown",
+            "versions.server.lifecycle:stop_with_status",
+            "After its engine's death, vLLM's server would return just as it does after a signal.",
+        ),
+        Patch(
+            Way.WRAP,
+            "uvicorn:Server.capture_signals",
+            "versions.server.lifecycle:leave_signals_to_vllm",
+            "On a signal uvicorn would stop answering at once, so new calls would hang during a "
+            "drain.",
+            before="0.27",
+        ),
+        Patch(
+            Way.WRAP,
+            [f"{_MESSAGES}.create_messages", f"{_MESSAGES}.count_tokens"],
+            "versions.server.messages:answer_with_status",
+            "vLLM would answer every exception with a 500, which clients send again.",
+            before="0.35",
+        ),
+        Patch(
+            Way.WRAP,
+            f"{_MESSAGES}.message_stream_converter",
+            "versions.server.messages:convert_stream",
+            "vLLM would read the chat stream's error as a chunk, and report that it is a bad one.",
+            before="0.35",
+        ),
+        Patch(
+            Way.PRECEDE,
+            f"{_RESPONSES}._generate_with_builtin_tools",
+            "versions.server.responses:check_before_stream",
+            "The route calls the engine only once its stream has begun.",
+        ),
+        Patch(
+            Way.WRAP,
+            f"{_RESPONSES}._convert_generation_error_to_streaming_response",
+            "versions.server.responses:pass_error_on",
+            "vLLM would make a chat stream's error of it, which is no event of this API.",
+        ),
+        Patch(
+            Way.WRAP,
+            f"{_RESPONSES}.responses_stream_generator",
+            "versions.server.responses:stream_with_error_event",
+            "Any exception would tear the connection.",
+        ),
+        Patch(
+            Way.WRAP,
+            f"{_RESPONSES}.responses_background_stream_generator",
+            "versions.server.responses:replay_until_error",
+            "The reader of a response that runs in the background would wait for more after an "
+            "error.",
+        ),
+    ],
+    When.LORA_IS_ENABLED: [
+        Patch(
+            Way.WRAP,
+            "vllm.entrypoints.openai.models.serving:OpenAIServingModels.load_lora_adapter",
+            "versions.lora:load_route",
+            "vLLM answers any failed load with a 500.",
+        ),
+        Patch(
+            Way.WRAP,
+            "vllm.entrypoints.openai.models.serving:OpenAIServingModels.unload_lora_adapter",
+            "versions.lora:unload_route",
+            "vLLM forgets the name, but does not tell the engine.",
+        ),
+    ],
+    When.QUANTIZATION_IS_CHOSEN: [
+        Patch(
+            Way.WRAP,
+            "vllm.model_executor.model_loader.weight_utils:get_quant_config",
+            "layers.fp8_formats:read_or_convert",
+            "For an unquantized checkpoint, vLLM passes over the class that is registered for "
+            '"fp8".',
+            since="0.30",
+        ),
+    ],
+    When.MODEL_LOADS: [
+        Patch(
+            Way.REPLACE,
+            "vllm.model_executor.layers.mla:MLAAttention",
+            "layers.latent:LatentAttention",
+            "We serve MLA as ordinary attention over the latents, and vLLM's class needs a GPU's "
+            "backend.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "vllm.model_executor.layers.attention.chunked_local_attention:"
+            "create_chunked_local_attention_backend",
+            "versions.attention_kinds:same_backend",
+            "It wraps the backend to rewrite each step's metadata, which our layers do not read.",
+        ),
+    ],
+    When.TRANSFORMERS_CODE_LOADS: [
+        Patch(
+            Way.REPLACE,
+            "vllm.model_executor.models.transformers.base:Base._decorate_for_torch_compile",
+            "versions.models:leave_class_alone",
+            "vLLM would change transformers' class for its own compiler, and transformers could "
+            "then no longer run that class in this process.",
+        ),
+    ],
+    When.ON_ONE_OBJECT: [
+        # The configuration
+        Patch(
+            Way.REPLACE,
+            ["CompilationConfig.mode", "CompilationConfig.cudagraph_mode"],
+            "platform",
+            "Our runner has its own graphs.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "KVTransferConfig.kv_load_failure_policy",
+            "translation.pool",
+            "vLLM's default fails the request, and any entry may be evicted just before its load.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "CacheConfig.kv_cache_layout",
+            "versions.cache_specs",
+            "vLLM settles the layout only after it has asked for the specs.",
+            since="0.30",
+        ),
+        Patch(
+            Way.REPLACE,
+            "CacheConfig.num_gpu_blocks",
+            "worker",
+            "A worker's copy of the configuration must learn how many blocks the engine has "
+            "chosen.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "LoadConfig.model_loader_extra_config",
+            "versions.dry_start",
+            "The loader of a dry start reads no checkpoint, and takes no options.",
+        ),
+        Patch(
+            Way.WRAP,
+            "ArgumentParser.error",
+            "versions.pool_arguments",
+            "argparse quotes a flag that it cannot read, and a pool's URL may be in it.",
+        ),
+        Patch(
+            Way.EDIT,
+            "wrapper.TorchProfilerActivityMap",
+            "versions.profiler",
+            "vLLM's profiler knows the activities of a CPU and a GPU, but not those of a Gaudi.",
+        ),
+        # The scheduler and its requests
+        Patch(
+            Way.REPLACE,
+            "Scheduler.lora_config",
+            "versions.adapter_limit",
+            "This turns off vLLM's count of the running adapters, which goes by their ids.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "Scheduler.defer_block_free",
+            "versions.pool",
+            "vLLM keeps a freed block from a load until the steps in flight have ended, which "
+            "also makes a reset fail. Our loads reach the cache in the order of the steps.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "Scheduler.defer_async_loads",
+            "versions.pool",
+            "Our loads reach the cache in the order of the steps, so none needs to wait.",
+            since="0.35",
+        ),
+        Patch(
+            Way.REPLACE,
+            "Scheduler.kv_holding_waiting",
+            "versions.queues_0_35",
+            "vLLM stops at the first request with blocks that does not fit, and only the oldest "
+            "load is sure to.",
+            since="0.35",
+        ),
+        Patch(
+            Way.REPLACE,
+            ["KVConnectorOutput.finished_recving", "KVConnectorOutput.invalid_block_ids"],
+            "versions.pool",
+            "vLLM's own count of the ranks' reports goes by request, and so cannot cancel a load.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "KVConnectorOutput.kv_connector_worker_meta",
+            "versions.steps",
+            "Our worker reports to the pool's scheduler without vLLM's model runner.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "Request.next_decode_eligible_step",
+            "versions.sessions",
+            "A step past a stop token would join a session's next input.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "Request.num_preemptions",
+            "versions.queues_0_26",
+            "The workers have to get a session's next input as a new request.",
+            before="0.35",
+        ),
+        Patch(
+            Way.REPLACE,
+            "SamplingParams._stop_token_ids_set",
+            "versions.request_errors",
+            "vLLM makes this set before it adds the model's other EOS ids, and makes it again "
+            "only for a request that goes to another process.",
+            since="0.35",
+        ),
+        # The server and its processes
+        Patch(
+            Way.REPLACE,
+            "GenerationError.status_code",
+            "versions.request_errors",
+            "vLLM's status is always 500, and a server that shuts down must answer 503.",
+        ),
+        Patch(
+            Way.ADD,
+            "AsyncLLM.drain",
+            "versions.server.draining",
+            "It records how far this engine's shutdown is.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "Router.middleware_stack",
+            "versions.server.lifecycle",
+            "A drain counts and refuses calls within all middleware, so that a 503 gets its CORS "
+            "headers and is counted.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "uvicorn.Config.timeout_graceful_shutdown",
+            "versions.server.lifecycle",
+            "uvicorn would wait for ever for a client that does not read.",
+        ),
+        Patch(
+            Way.ADD,
+            "WorkerWrapperBase.run_watched_call",
+            "versions.rank_failures",
+            "It runs each call on a worker, and notes whether that raises.",
+        ),
+        Patch(
+            Way.WRAP,
+            "MessageQueue.dequeue",
+            "versions.rank_failures",
+            "A worker that has raised must end before it takes the next call.",
+        ),
+        # A model's loader and modules
+        Patch(
+            Way.WRAP,
+            "BaseModelLoader.load_weights",
+            "layers.loading",
+            "vLLM's check for missing weights passes over linear layers, embeddings and experts.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "DefaultModelLoader.enable_weights_track",
+            "layers.loading",
+            "Our check for missing weights takes the place of vLLM's.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "Module.load_weights",
+            "layers.tied_head",
+            "vLLM drops a tied LM head, even one that differs from the embedding.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "LagunaForCausalLM.load_weights",
+            "versions.mends",
+            "vLLM's loader passes over Laguna's router bias in silence.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "RMSNorm.variance_epsilon",
+            "versions.mends",
+            "The publishers' code fixes the epsilon of the latents' norms, whatever "
+            "`rms_norm_eps` says.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "RotaryEmbedding.is_neox_style",
+            "versions.mends",
+            "vLLM ignores `rope_interleave`.",
+        ),
+        Patch(
+            Way.EDIT,
+            "rotary_embedding._ROPE_DICT",
+            "versions.models",
+            "vLLM shares rotary embeddings between the models of a process, though some, like "
+            "ERNIE, change theirs.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "Fp8Config.is_checkpoint_fp8_serialized",
+            "layers.fp8_formats",
+            "It is false for a checkpoint that we convert, and the newest constructor refuses "
+            "that.",
+            since="0.30",
+        ),
+        Patch(
+            Way.REPLACE,
+            "LogitsProcessor.soft_cap",
+            "layers.transformers_code",
+            "vLLM's LM head replaces that of transformers, and leaves out its softcap.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "Attention.forward",
+            "versions.patches",
+            "vLLM's finds its layer by name, so its graph could serve no other layer. It also "
+            "writes an `empty`, which a lazy graph would keep.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "LinearBase.quant_method",
+            "layers.linears",
+            "The CPU multiplies faster by a packed weight.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "LinearBase.quant_method",
+            "lora.linears",
+            "Our LoRA adds its product to the layer's, in static shapes.",
+        ),
+        Patch(
+            Way.REPLACE,
+            [
+                "RowParallelLinear.reduce_results",
+                "DecoderLayer.input_layernorm",
+                "DecoderLayer.post_attention_layernorm",
+                "Model.norm",
+            ],
+            "layers.all_reduce",
+            "Each all-reduce moves into the norm that follows it.",
+        ),
+    ],
+    When.FOR_A_WHILE: [
+        Patch(
+            Way.REPLACE,
+            ["RotaryEmbeddingBase.__init__", "Phi3LongRoPEScaledRotaryEmbedding.__init__"],
+            "layers.rotary_tables",
+            "A card gets the sines and cosines of long contexts wrong, so the host builds the "
+            "tables.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "Module.load_weights",
+            "layers.fp8_checkpoint",
+            "vLLM's loaders do not know every layout of FP8 weights and scales.",
+        ),
+        # A dry start, as for `hpu-attn plan`
+        Patch(
+            Way.REPLACE,
+            "FlexibleArgumentParser.error",
+            "versions.dry_start",
+            "A bad flag must raise an InputError, and not end the process.",
+        ),
+        Patch(
+            Way.REPLACE,
+            ["GroupCoordinator.__init__", "parallel_state._node_count"],
+            "versions.dry_start",
+            "Both would wait for ranks that do not exist.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "Platform.device_type",
+            "versions.dry_start",
+            "The model is built on the meta device.",
+        ),
+        Patch(
+            Way.EDIT,
+            "custom_op.op_registry_oot",
+            "versions.dry_start",
+            "An engine on the CPU may follow in this process, and it must not get a Gaudi's "
+            "layers.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "CacheConfig.kv_cache_memory_bytes",
+            "probes.dry_run",
+            "A cache of a given size must also leave room for the largest step.",
+        ),
+    ],
+    When.IN_A_SUBCLASS: [
+        Patch(
+            Way.OVERRIDE,
+            "Scheduler._preempt_request",
+            "versions.scheduler",
+            "With priorities, vLLM can preempt a request in the step that cached its blocks, and "
+            "they are then never filled.",
+        ),
+        Patch(
+            Way.OVERRIDE,
+            "Scheduler._handle_stopped_request",
+            "versions.failures",
+            "A request whose grammar has refused a token would end without a cause.",
+        ),
+        Patch(
+            Way.OVERRIDE,
+            "Scheduler._handle_stopped_request",
+            "versions.queues_0_26",
+            "vLLM may take a session that stops while it is preempted out of both queues.",
+            before="0.35",
+        ),
+        Patch(
+            Way.OVERRIDE,
+            "Scheduler._update_request_as_session",
+            "versions.queues_0_26",
+            "A session's new input must replace its last sampled token, and must be checked.",
+            before="0.35",
+        ),
+        Patch(
+            Way.OVERRIDE,
+            "Scheduler._update_request_as_session",
+            "versions.queues_0_35",
+            "vLLM would drop an input that does not fit, and answer it with no tokens.",
+            since="0.35",
+        ),
+        Patch(
+            Way.OVERRIDE,
+            "Scheduler._update_requests_with_invalid_blocks",
+            "versions.queues_0_26",
+            "vLLM would go on from the first block that failed to load, though its window was "
+            "not loaded.",
+            before="0.35",
+        ),
+        Patch(
+            Way.OVERRIDE,
+            "Scheduler._handle_invalid_blocks",
+            "versions.queues_0_35",
+            "vLLM would go on from the first block that failed to load, though its window was "
+            "not loaded.",
+            since="0.35",
+        ),
+        Patch(
+            Way.OVERRIDE,
+            [
+                "Scheduler._select_waiting_queue_for_scheduling",
+                "Scheduler._is_blocked_waiting_status",
+                "Scheduler._try_promote_blocked_waiting_request",
+            ],
+            "versions.queues_0_26",
+            "A request must wait while its adapter has no slot, and one that holds loaded blocks "
+            "goes first if nothing runs.",
+            before="0.35",
+        ),
+        Patch(
+            Way.OVERRIDE,
+            "Scheduler._handle_blocked_waiting_request",
+            "versions.queues_0_35",
+            "A request must wait while its adapter has no slot.",
+            since="0.35",
+        ),
+        Patch(
+            Way.OVERRIDE,
+            "Executor._init_executor",
+            "versions.dry_start",
+            "The workers of a dry start are there already.",
+        ),
+    ],
+}
