@@ -54,7 +54,7 @@ def numbers(keywords):
         pytest.param(numbered([[15]], [4], 16), [61.5], id="last block"),
     ],
 )
-def test_worked_cases(scene, expected, path, generation):
+def test_results_are_as_worked_by_hand(scene, expected, path, generation):
     assert numbers(call(scene, path, generation)) == expected
 
 
@@ -82,7 +82,7 @@ def test_logits_are_not_rounded_to_bfloat16(path, generation, matmul):
 
 
 @pytest.mark.parametrize("deviation", [1, 150])
-def test_the_only_bfloat16_error_is_the_rounding_of_the_output(path, deviation):
+def test_the_bfloat16_error_is_within_2_percent_of_the_outputs_rounding(path, deviation):
     scene = Scene([300, 41], None, 8, 2, 128, 128, torch.bfloat16)
     scene.queries = [query * deviation for query in scene.queries]
     expected = scene.expected()

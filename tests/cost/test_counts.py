@@ -37,7 +37,9 @@ both_models = pytest.mark.parametrize("name", ["llama3-8b", "llama3-70b-tp8"])
 @both_models
 @pytest.mark.parametrize("shape", [SLICED, GATHERED])
 @pytest.mark.parametrize("level", [Precision.DEFAULT, Precision.FLOAT32])
-def test_decode_costs_about_what_the_peers_does(name, shape, level):
+def test_decode_exceeds_the_peers_by_at_most_a_tenth_in_bytes_and_half_in_operators(
+    name, shape, level
+):
     theirs = flat_pa_cost(model.flat_pa, shape, name, bool(level))
     for ours in (
         layer_cost(shape, name, level)[0],
@@ -68,11 +70,11 @@ def test_warmed_decode_moves_no_more_than_the_peer_with_its_padding(monkeypatch)
     rows = list(counts.warmed_decode(Limits(32, 4096, 2048, 1024, 128), GAUDI3))
     assert len(rows) == 4
     for row in rows:
-        assert row.figures["ours"] <= 1.1 * row.figures["peer"]
+        assert row.figures["ours"] <= row.figures["peer"]
 
 
 @pytest.mark.parametrize("flag", ["true", "auto"])
-def test_a_warmed_step_through_the_library_is_as_cheap(monkeypatch, flag):
+def test_a_warmed_step_of_the_library_only_slices_and_moves_under_1_6_bytes(monkeypatch, flag):
     monkeypatch.setenv("VLLM_CONTIGUOUS_PA", flag)
     monkeypatch.setenv("HPU_ATTN_PROMPT_GRAPHS", "1")
     layout = CacheLayout(1024, 128, 8, 128, device="meta")
@@ -123,13 +125,13 @@ def test_prompts_take_at_most_four_times_what_they_need_from_96_keys_on(limits, 
     assert waste <= 4 * max(1, least_keys)
 
 
-def test_prompts_take_about_one_and_a_half_times_what_they_need():
+def test_prompts_take_at_most_1_65_times_what_they_need_on_average_and_4_at_worst():
     *_, mean, worst = counts.prefill(PRODUCTION, GAUDI3)
     assert mean.figures["multiplications"] <= 1.65
     assert worst.figures["multiplications"] <= 4
 
 
-def test_the_planners_estimate_is_the_meters_count():
+def test_the_planners_estimate_is_within_a_percent_of_the_meters_count():
     for shape in design_buckets(PRODUCTION, Settings(), GAUDI3).prompt:
         cost, masks = layer_cost(shape)
         assert cost.multiplications == pytest.approx(2 * 32 * 128 * pairs_of(shape, 128), rel=0.01)
@@ -216,7 +218,7 @@ def test_the_windowed_layers_of_long_sequences_read_little():
     assert longest.figures["windowed"] <= 2 * 3.28 * 9 / 256
 
 
-def test_a_latent_decode_costs_about_what_the_peers_does(monkeypatch):
+def test_a_latent_decode_moves_at_most_a_tenth_more_than_the_peers(monkeypatch):
     monkeypatch.setattr(peer, "installed_flat_pa", lambda: model.flat_pa)
     for row in latent_decode():
         assert row.figures["ours"] <= 1.1 * row.figures["peer"]

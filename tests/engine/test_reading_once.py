@@ -193,7 +193,7 @@ def test_a_windowed_layer_reads_only_its_window_beside_a_full_one(model, monkeyp
     assert [read[name] for name in "acd"] == [2, 2, 3]  # positions 35 to 39, and 31 to 39
 
 
-def test_the_full_layers_span_holds_no_room_for_the_other_tables():
+def test_the_full_layers_span_stays_below_1_5_times_their_blocks_beside_other_tables():
     session = Session(*runner_for("sliced", "a table each"))
     for i in range(4):
         session.add(str(i), torch.arange(i, i + 30).tolist())

@@ -56,7 +56,7 @@ def kept(logits, **options):
         ({"grammar": [0, 1], "min_tokens": 4, "stop_token_ids": (0,)}, [-inf, 2, -inf, -inf]),
     ],
 )
-def test_processed_logits(options, expected):
+def test_logits_are_processed_as_worked_by_hand(options, expected):
     assert processed(LOGITS, prompt=[0], output=[1, 2, 1], **options) == expected
 
 
@@ -90,7 +90,7 @@ def test_a_bad_word_bans_its_last_token_after_its_others(words, expected):
         ({"min_p": 0.2, "temperature": 0.5}, [1, 3]),
     ],
 )
-def test_filters(options, expected):
+def test_filters_keep_the_tokens_worked_out_by_hand(options, expected):
     assert kept(HALVING, **options) == expected
 
 
@@ -133,7 +133,7 @@ def test_each_draft_sees_the_drafts_before_it():
 
 
 @pytest.mark.parametrize("count", [0, 3, 128, 129, -1])
-def test_logprobs_of_sampled_and_of_prompt_tokens(count):
+def test_logprobs_and_ranks_of_sampled_and_of_prompt_tokens_are_right(count):
     logits = np.random.default_rng(0).normal(size=300).astype(np.float32)
     expected = logits - np.log(np.exp(logits.astype(float)).sum())
     params = SamplingParams(allowed_token_ids=[7], logprobs=count)

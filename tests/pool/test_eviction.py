@@ -83,7 +83,7 @@ def test_a_clock_passes_the_highest_stamp_in_the_store():
 
 
 @pytest.mark.parametrize("nodes", [1, 3])
-def test_redis_keeps_prefixes_whole(tmp_path, nodes):
+def test_nine_in_ten_blocks_that_redis_keeps_still_hit(tmp_path, nodes):
     with servers_of(tmp_path, nodes) as servers, opened(servers[0].url) as store:
         client = Client(store, LARGE)
         with_room(servers, 84)

@@ -53,7 +53,7 @@ def test_the_serving_suite_runs(tmp_path):
 
 
 @pytest.mark.usefixtures("_in_this_process")
-def test_an_fp8_cache_costs_a_real_model_little_perplexity():
+def test_an_fp8_cache_raises_a_real_models_perplexity_by_less_than_a_fifth():
     bfloat16, fp8 = (row.figures["perplexity"] for row in serving.perplexity(QUICK))
     assert 1 < bfloat16 < 100
     assert bfloat16 != fp8 < 1.2 * bfloat16

@@ -82,7 +82,7 @@ def as_mistrals_own(folder):
 
 
 @pytest.mark.parametrize("publish", [as_devstral, as_ministral, as_mistrals_own])
-def test_mistrals_checkpoints(engine, tmp_path, publish):
+def test_mistrals_checkpoints_match_transformers(engine, tmp_path, publish):
     sizes = {"head_dim": 16, "rope_parameters": MINISTRAL_ROPE}
     checkpoint = Checkpoint(tmp_path, STATIC, "ministral3", **sizes)
     publish(checkpoint.folder)
@@ -90,7 +90,7 @@ def test_mistrals_checkpoints(engine, tmp_path, publish):
         checkpoint.check(running, PROMPTS, 3)
 
 
-def test_nvidias_checkpoints(engine, tmp_path):
+def test_nvidias_checkpoints_match_transformers(engine, tmp_path):
     checkpoint = Checkpoint(tmp_path, Format("fp8", "tensor", "static", kv=True))
     rename(checkpoint.folder, {r"([kv])_scale": r"\1_proj.\1_scale"})
     describe(checkpoint.folder, None)
@@ -101,7 +101,7 @@ def test_nvidias_checkpoints(engine, tmp_path):
         checkpoint.check(running, PROMPTS, 3)
 
 
-def test_metas_checkpoints(engine, tmp_path):
+def test_metas_checkpoints_match_transformers(engine, tmp_path):
     attention = [f"model.layers.{n}.self_attn.{part}_proj" for n in (0, 1) for part in "qkvo"]
     checkpoint = Checkpoint(tmp_path, Format(CT, ignore=tuple(attention)))
     described = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}
@@ -110,7 +110,7 @@ def test_metas_checkpoints(engine, tmp_path):
         checkpoint.check(running, PROMPTS, 3)
 
 
-def test_granites_stacked_experts_with_dynamic_activations(engine, tmp_path):
+def test_granites_stacked_experts_with_dynamic_activations_are_served(engine, tmp_path):
     kind, config = MIXTURES["Granite MoE"]
     checkpoint = Checkpoint(tmp_path, Format(CT), kind, **config)
     stored = load_file(Path(checkpoint.folder, WEIGHTS))
@@ -119,7 +119,7 @@ def test_granites_stacked_experts_with_dynamic_activations(engine, tmp_path):
         checkpoint.check(running, PROMPTS, 3)
 
 
-def test_stacked_experts_with_a_scale_for_each_matrix(engine, tmp_path):
+def test_stacked_experts_with_a_scale_for_each_matrix_are_served(engine, tmp_path):
     """That is how transformers holds them."""
 
     def stacked(tensors):
@@ -161,7 +161,7 @@ def assert_served(folder, oracle):
     assert outcome.verdict == "served", outcome.detail
 
 
-def test_qwens_transposed_experts_whose_scales_come_in_an_earlier_file(tmp_path):
+def test_qwens_transposed_experts_are_served_with_scales_from_an_earlier_file(tmp_path):
     folder, oracle = quantized(tmp_path, "qwen3_vl_moe", BY_BLOCK)
     tensors = load_file(Path(folder, WEIGHTS))
     experts = "model.language_model.layers.0.mlp.experts"
@@ -188,7 +188,7 @@ def test_experts_that_vllm_builds_unquantized_are_widened(tmp_path):
     assert_served(*quantized(tmp_path, "flex_olmo", BY_BLOCK))
 
 
-def test_unquantized_layers_that_the_configuration_does_not_list(tmp_path):
+def test_unquantized_layers_that_the_configuration_does_not_list_are_served(tmp_path):
     folder, oracle = quantized(tmp_path, "qwen3_moe", BY_BLOCK)
     dequantized = load_file(tmp_path / "dequantized" / WEIGHTS)
 

@@ -63,7 +63,7 @@ def test_a_missing_expert_is_named(engine, tmp_path, part, named):
 @pytest.mark.parametrize(
     "model_type", ["gpt2", "gpt_oss", "deepseek_v3", "gemma2", "opt", "laguna"]
 )
-def test_no_tensor_can_go_unnoticed(engine, tmp_path, model_type):
+def test_the_loss_of_each_of_a_sample_of_tensors_is_refused(engine, tmp_path, model_type):
     names = sorted(weights_of(Family(model_type).save(tmp_path)))
     for name in random.Random(model_type).sample(names, 4):
         model = Family(model_type).save(tmp_path)

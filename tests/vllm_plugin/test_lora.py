@@ -59,7 +59,7 @@ class TestOneEngine:
         with engine(model, num_gpu_blocks_override=20, **LORA) as running:
             yield running
 
-    def test_more_adapters_than_slots_through_preemption(self, running, model, adapters):
+    def test_more_adapters_than_slots_are_right_through_preemption(self, running, model, adapters):
         results = check_mixed_batch(running, model, adapters, PROMPTS, 24, logprobs=0)
         assert vllm_metric(running, "vllm:num_preemptions") > 0
         assert any(result.num_cached_tokens for result in results)
@@ -152,14 +152,14 @@ def test_the_pool_goes_by_the_weights(engine, model, adapters, tmp_path):
         assert cached_tokens(running, prompt, first.named("b", 2), first.merged) == 16
 
 
-def test_adapters_over_fp8_weights(engine, tmp_path):
+def test_adapters_are_right_over_fp8_weights(engine, tmp_path):
     checkpoint, served = Checkpoint(tmp_path, Format(CT, inputs=None)), str(tmp_path / "served")
     adapters = [save_adapter(tmp_path / "adapter", served, 0)]
     with engine(checkpoint.folder, **LORA) as running:
         check_mixed_batch(running, served, adapters, PROMPTS[:2], logprobs=0)
 
 
-def test_tensor_and_pipeline_ranks(engine, model, adapters, tmp_path):
+def test_adapters_are_right_on_tensor_and_pipeline_ranks(engine, model, adapters, tmp_path):
     """In a pipeline, running requests sit steps out, and must keep their slots all the same."""
     sizes = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "num_gpu_blocks_override": 20}
     with engine(model, **sizes, **LORA) as running:

@@ -62,7 +62,7 @@ def test_architectures_match_transformers(engine, tiny_model, kind, flags):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_dense_families_match_transformers(engine, tiny_model, family):
+def test_each_dense_family_that_vllm_still_has_matches_transformers(engine, tiny_model, family):
     kind, changes = FAMILIES[family]
     model = tiny_model(kind, uneven=True, **changes)
     if since("0.30") and family == "MPT":

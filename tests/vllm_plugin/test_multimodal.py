@@ -51,7 +51,7 @@ def test_two_ranks_fuse_their_all_reduces_as_for_a_text_model(engine, tmp_path):
     assert [report["fused_all_reduces"] for report in reports] == [4, 4]
 
 
-def test_a_flat_configuration_with_the_older_names_of_mrope(engine, tmp_path):
+def test_a_flat_configuration_with_the_older_names_of_mrope_is_served(engine, tmp_path):
     def flatten(config):
         text = config.pop("text_config")
         rope = text.pop("rope_parameters")
@@ -69,7 +69,7 @@ def test_an_lm_head_in_the_checkpoint_is_used_though_the_configuration_ties_it(e
     check_text(engine, model)
 
 
-def test_mistrals_own_format(engine, tmp_path):
+def test_mistrals_own_format_is_served(engine, tmp_path):
     model = save_multimodal_model(tmp_path, "Mistral 3")
     add_mistrals_format(model)
     config, _ = check_text(engine, model)

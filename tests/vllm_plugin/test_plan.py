@@ -103,7 +103,7 @@ def test_a_steps_path_and_padding_are_a_real_engines(engine, tiny_model):
     assert (decode["blocks_read"], decode["blocks_in_use"]) == (real["blocks_read"], 3 * 3)
 
 
-def test_llama_3_8b_by_hand(tmp_path):
+def test_llama_3_8b_is_sized_as_worked_by_hand(tmp_path):
     model, picture = save_config(tmp_path / "a$\\b$", "llama3-8b"), tmp_path / "plan.png"
     flags = "--contexts=1024", "--batch-sizes=64", "--max-num-seqs=64", "--port=1234"
     status, found = plan(model, *flags, "--gpu-memory-utilization=0.8", "--plot", picture)

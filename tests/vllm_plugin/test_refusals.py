@@ -40,7 +40,7 @@ def save_config(folder, kind, architecture, **changes):
         ("mamba2", "Mamba2ForCausalLM", "state-space"),
     ],
 )
-def test_a_missing_kind_of_model(tmp_path, monkeypatch, kind, architecture, message):
+def test_a_missing_kind_of_model_is_refused(tmp_path, monkeypatch, kind, architecture, message):
     from transformers import DeepseekV3Config
 
     # To read V3.2, vLLM renames this class's type for the whole process. Later tests need it back.
@@ -51,7 +51,7 @@ def test_a_missing_kind_of_model(tmp_path, monkeypatch, kind, architecture, mess
         configure(save_config(tmp_path, kind, architecture))
 
 
-def test_a_model_whose_code_needs_a_missing_package(tmp_path, monkeypatch):
+def test_a_package_that_a_models_code_lacks_is_named(tmp_path, monkeypatch):
     from vllm import ModelRegistry
 
     (tmp_path / "needy_model.py").write_text("import torchvision")
@@ -69,7 +69,7 @@ def test_no_install_is_advised_for_a_family_that_is_not_served(tmp_path):
     assert not re.search("torchvision|Install|--model-impl", str(refusal.value))
 
 
-def test_sizes_by_layer_in_a_family_whose_code_has_one_size(engine, tiny_model):
+def test_sizes_by_layer_are_refused_where_the_code_has_one_size(engine, tiny_model):
     model = tiny_model()
     by_layer = {"hf_overrides": {"per_layer_config": {1: {"head_dim": 64}}}}
     message = r"^LlamaForCausalLM .*head_dim" if since("0.30") else r"Install 'transformers<5\.15'"
@@ -85,7 +85,7 @@ def test_sizes_by_layer_in_a_family_whose_code_has_one_size(engine, tiny_model):
         {"hf_overrides": {"quantization_config": {"quant_method": "quark"}}},
     ],
 )
-def test_quantized_weights(tiny_model, monkeypatch, arguments):
+def test_quantized_weights_are_refused_with_the_way_out(tiny_model, monkeypatch, arguments):
     monkeypatch.setenv("HPU_ATTN_DEVICE", "cpu")  # The advice depends on it.
     with pytest.raises(InputError, match=r"LlamaFor.*--quantization fp8.*--kv-cache-dtype fp8"):
         configure(tiny_model(), **arguments)
@@ -117,7 +117,7 @@ def twice(forward):
     ],
     ids=["missing kernel", "attends twice", "other heads", "other vocabulary"],
 )
-def test_a_model_that_would_fail_in_its_first_step(
+def test_a_model_that_would_fail_in_its_first_step_is_refused(
     engine, tiny_model, monkeypatch, target, change, message
 ):
     from vllm.model_executor.models import llama
@@ -129,7 +129,7 @@ def test_a_model_that_would_fail_in_its_first_step(
         pass
 
 
-def test_layers_that_share_a_cache(engine, tiny_model):
+def test_layers_that_share_a_cache_are_refused(engine, tiny_model):
     kind, changes = FAMILIES["Gemma 4"]
     sharing = {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
     model = tiny_model(kind, **changes | sharing | {"layer_types": changes["layer_types"] * 2})
@@ -137,7 +137,7 @@ def test_layers_that_share_a_cache(engine, tiny_model):
         pass
 
 
-def test_a_scaling_of_logits_that_vllm_would_ignore(engine, tiny_model):
+def test_a_scaling_of_logits_that_vllm_would_ignore_is_refused(engine, tiny_model):
     with (
         pytest.raises(InputError, match=r"^GraniteForCausalLM .*logits_scaling.*--model-impl vllm"),
         engine(tiny_model("granite", logits_scaling=2.0), model_impl="transformers"),

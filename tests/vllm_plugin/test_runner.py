@@ -21,7 +21,7 @@ def runner_of(running):
 
 
 @pytest.mark.parametrize("flag", ["true", "false", "auto"])
-def test_graphs_give_the_eager_tokens_and_nothing_compiles(engine, tiny_model, flag, monkeypatch):
+def test_graphs_match_transformers_and_nothing_compiles_late(engine, tiny_model, flag, monkeypatch):
     model, flags = tiny_model(), GRAPHS | {"VLLM_CONTIGUOUS_PA": flag}
     with engine(model, flags, **CROWDED) as running:
         runner = runner_of(running)

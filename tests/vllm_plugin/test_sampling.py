@@ -38,7 +38,7 @@ def expected(tiny_model):
     ]
 
 
-def test_logprobs_and_ranks(generate, expected):
+def test_logprobs_and_ranks_match_transformers(generate, expected):
     [output] = generate(logprobs=3, temperature=1, seed=1).outputs
     for token, ours, row in zip(output.token_ids, output.logprobs, expected(output), strict=True):
         assert set(ours) == {token, *row.topk(3).indices.tolist()}
@@ -48,7 +48,7 @@ def test_logprobs_and_ranks(generate, expected):
         assert ours[token].rank == (row >= row[token]).sum()
 
 
-def test_logprobs_of_chosen_tokens(generate, expected):
+def test_logprobs_of_chosen_tokens_match_transformers(generate, expected):
     [output] = generate(logprob_token_ids=[7, 9]).outputs
     for ours, row in zip(output.logprobs, expected(output), strict=True):
         assert [ours[7].logprob, ours[9].logprob] == pytest.approx(row[[7, 9]].tolist(), abs=1e-3)
@@ -85,7 +85,7 @@ def test_the_narrowest_filter_is_greedy(generate, expected, option):
     assert output.token_ids == expected(output).argmax(-1).tolist()
 
 
-def test_penalties_and_bias(generate, expected):
+def test_penalties_and_bias_shift_the_greedy_token(generate, expected):
     [output] = generate(
         presence_penalty=-2, frequency_penalty=-1, logit_bias={9: 4}, max_tokens=20
     ).outputs
@@ -96,7 +96,7 @@ def test_penalties_and_bias(generate, expected):
     assert counts.max() > 1
 
 
-def test_allowed_tokens(generate, expected):
+def test_the_best_of_the_allowed_tokens_is_taken(generate, expected):
     [output] = generate(allowed_token_ids=[20, 21, 22]).outputs
     assert output.token_ids == (expected(output)[:, 20:23].argmax(-1) + 20).tolist()
 

@@ -115,7 +115,7 @@ def test_a_full_cache_takes_one_pass(contiguous):
 
 
 @pytest.mark.parametrize("limits", [REFERENCE, PRODUCTION])
-def test_the_default_budgets_are_kept(limits):
+def test_the_default_budgets_are_met_and_shared_blocks_add_at_most_a_quarter(limits):
     buckets = buckets_for(limits)
     for shapes, budget in ((buckets.decode, 80), (buckets.prompt, 50)):
         assert sum(not getattr(shape, "shared", 0) for shape in shapes) == budget
@@ -167,7 +167,7 @@ def test_the_peers_buckets_are_those_of_its_source():
 
 @pytest.mark.parametrize("limits", [Limits(32, 4096, 2048, 1024, 128), REFERENCE, PRODUCTION])
 @pytest.mark.parametrize("contiguous", [True, False])
-def test_padded_decode_steps_are_quicker_than_the_peers(limits, contiguous):
+def test_padding_slows_modelled_decodes_less_than_the_peers_does(limits, contiguous):
     unshared = [shape for shape in buckets_for(limits).decode if not shape.shared]
     shapes = [shape for shape in unshared if not (shape.gathered if contiguous else shape.sliced)]
     padding = decode_padding(limits, shapes, contiguous)

@@ -97,7 +97,7 @@ def test_a_kill_at_any_byte_loses_at_most_one_line_even_after_a_restart(tmp_path
         assert len(traffic.decode) + len(traffic.prompt) == whole + 2
 
 
-def test_a_long_run_stays_small_and_its_late_steps_count_in_full(tmp_path, monkeypatch):
+def test_a_long_run_stays_small_and_counts_its_steps_to_within_30_percent(tmp_path, monkeypatch):
     monkeypatch.setattr(recording, "MOST_BYTES", 1 << 20)
     recorder = recorder_of(tmp_path / "r")
     recorder._random.seed(0)

@@ -41,7 +41,7 @@ def groups_by_hand(slots, block_size):
     return groups
 
 
-def test_the_worked_example(device):
+def test_slots_are_grouped_as_worked_by_hand(device):
     groups = poisoned_groups(10, device)
     store_kv_block_metadata(torch.tensor(SLOTS, device=device), *groups, 4)
     expected = [2, 2, 1, 2, 1], [0, 2, 5, 6, 8], [6, 8, 10, 20, 3]

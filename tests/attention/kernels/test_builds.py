@@ -59,7 +59,7 @@ def test_any_batch_matches_the_oracle(build, scene):
 
 @pytest.mark.parametrize("dtype", [*FLOATS, FP8])
 @pytest.mark.parametrize("group", [1, 2, 3, 4, 7, 16])
-def test_a_decode_is_right_for_every_type_and_number_of_heads(build, dtype, group):
+def test_a_decode_is_right_for_every_type_and_several_numbers_of_heads(build, dtype, group):
     """A head of 168 has whole runs of chunks and a tail in every build."""
     queries = torch.bfloat16 if dtype == FP8 else dtype
     scene = Scene([83, 16, 37], [1, 1, 3], 2 * group, 2, 168, 32, queries)

@@ -36,7 +36,7 @@ def means(kernel, path, device):
     return run
 
 
-def test_base(means):
+def test_a_decode_gives_the_mean_of_its_values(means):
     assert means(*BASE) == [17.1667, 13]
 
 
@@ -44,16 +44,16 @@ def test_prefill_sees_its_cached_context(means):
     assert means([[5, 2]], [6], [2]) == [18.8, 17.1667]
 
 
-def test_window_on_a_block_edge(means):
+def test_a_window_may_begin_on_a_blocks_edge(means):
     assert means([[5, 2, 7]], [12], sliding_window=4) == [29.5]
     assert means([[5, 2, 7]], [12]) == [20.1667]
 
 
-def test_window_inside_a_block(means):
+def test_a_window_may_begin_inside_a_block(means):
     assert means([[5, 2, 7]], [9], sliding_window=8) == [16.5]
 
 
-def test_shared_prefix(means):
+def test_a_shared_block_counts_for_each_reader(means):
     assert means([[1, 2], [1, 3]], [6, 6]) == [6.5, 7.8333]
 
 
@@ -61,7 +61,7 @@ def test_a_large_logit_does_not_starve_a_neighbour(means):
     assert means(*BASE, keys={20: 2000}) == [20, 13]
 
 
-def test_alibi_in_decode(means):
+def test_alibi_favours_recent_keys_in_decode(means):
     assert means(*BASE, alibi_slopes=[math.log(2)]) == [11.9048, 13.4286]
 
 
@@ -69,11 +69,11 @@ def test_block_zero_is_not_padding(means):
     assert means([[0]], [4]) == [1.5]
 
 
-def test_a_high_block_id(means):
+def test_a_high_block_id_is_read(means):
     assert means([[1000]], [4], num_blocks=1024) == [4001.5]
 
 
-def test_the_last_block_of_the_cache(means):
+def test_the_last_block_of_the_cache_is_read(means):
     assert means([[15]], [4], num_blocks=16) == [61.5]
 
 

@@ -56,7 +56,7 @@ def test_both_paths_are_right_under_every_profile(kernel, path, device, profile)
 
 @pytest.mark.parametrize("large", [False, True])
 @pytest.mark.parametrize("query_lens", [[1] * 4, [40] * 4])
-def test_bfloat16_error_is_close_to_that_of_sdpa(kernel, path, device, large, query_lens):
+def test_bfloat16_error_is_at_most_1_5_times_sdpas(kernel, path, device, large, query_lens):
     scene = Scene([500, 129, 300, 64], query_lens, 16, 4, 128, 128, torch.bfloat16)
     if large:  # One dimension adds about 500 to every logit, and the others still compete.
         for tensor in (*scene.queries, *scene.keys):

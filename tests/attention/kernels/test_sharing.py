@@ -110,7 +110,7 @@ def test_a_table_may_repeat_a_block(kernel, path, device):
 
 
 @pytest.mark.parametrize("threads", [2, 3])
-def test_threads_divide_the_readers(request, threads):
+def test_shared_blocks_are_right_on_several_threads(request, threads):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(threads)
     scene = Scene([300 + i for i in range(70)], [2] * 70, 8, 1, 32, 16, shared_blocks=18)

@@ -75,7 +75,7 @@ class Replay:
         ("aABBBA", "aA..B."),
     ],
 )
-def test_with_room_for_two_graphs(runs, served):
+def test_graphs_give_way_as_worked_by_hand_with_room_for_two(runs, served):
     assert Card(20).run(runs) == served
 
 

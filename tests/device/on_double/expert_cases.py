@@ -46,7 +46,7 @@ def test_each_form_of_experts_with_biases_is_right_and_isolates_its_tokens(form)
 
 
 @pytest.mark.parametrize(("tokens", "experts_read"), [(1, 3 * 4), (16, 128)])
-def test_one_token_reads_only_its_own_experts_with_biases(tokens, experts_read):
+def test_one_token_gathers_its_experts_with_biases_and_16_read_them_all(tokens, experts_read):
     """At gpt-oss's sizes. A gathered expert is read, written and read again."""
     x, weights, gate_up, down, *biases = (
         torch.empty(shape, dtype=torch.bfloat16, device="meta")

@@ -58,7 +58,7 @@ def test_the_library_keeps_float32_logits_before_and_after_warm_up(monkeypatch, 
     assert in_use.name.lower() == (IN_GRAPHS if graphs else "float32")
 
 
-def test_qwen2_is_as_right_with_large_logits_as_with_small_ones(tmp_path):
+def test_large_logits_less_than_double_qwen2s_error(tmp_path):
     options = {"dtype": "bfloat16", "kv_cache_memory_bytes": 2**18}
     errors = []
     flags = FLAGS | {"VLLM_SKIP_WARMUP": "true", "VLLM_FULL_WARMUP": "false"}

@@ -117,7 +117,7 @@ def test_rivals_take_turns():
     assert [sorted(calls[i : i + 2]) for i in range(0, 8, 2)] == [["a", "b"]] * 4
 
 
-def test_the_crossover_of_a_line():
+def test_the_crossover_is_where_two_lines_meet():
     assert crossover([1, 2, 3], [16, 16, 16], [12, 22, 32]) == pytest.approx(1.4)
 
 
