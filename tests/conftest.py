@@ -37,6 +37,8 @@ os.environ.update(
 SLOW = (
     "tests/device/test_on_double.py",
     "tests/vllm_plugin/",
+    "tests/scripts/",
+    "tests/tools/on_vllm/",
     "tests/cli/",
     "tests/compat/test_graphs.py",
     "tests/test_packaging.py",
@@ -47,12 +49,23 @@ SLOW = (
 )
 
 
+def pytest_ignore_collect(collection_path, config):
+    """A quick run does not even import the slow tests, since they import vLLM."""
+    is_quick = config.option.markexpr == "not slow"
+    if is_quick and any(collection_path == config.rootpath / slow for slow in SLOW):
+        return True
+    return None
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The slow tests run first, so that both processes end at about the same time."""
 
     def rank(item):
-        return next((i for i, x in enumerate(SLOW) if item.nodeid.startswith(x)), len(SLOW))
+        for position, path in enumerate(SLOW):
+            if item.nodeid.startswith(path):
+                return position
+        return len(SLOW)
 
     for item in items:
         if rank(item) < len(SLOW):

@@ -63,6 +63,7 @@ def test_a_wider_plan_serves_a_windowed_layer(kernel, path):
     scene.check(scene.attention(kernel).run(torch.cat(scene.queries), cache, plan))
 
 
+@pytest.mark.slow
 def test_write_and_run_compile_whole_and_serve_another_plan(kernel, path):
     first, second = Scene([9, 6, 7], [1, 6, 2]), Scene([11, 6, 8], [1, 6, 2])
     attention, cache = first.attention(kernel), KVCache(first.layout())

@@ -518,6 +518,7 @@ print(ops.flat_pa.__module__, ops.at_import, machine.module_id, ours)
 """
 
 
+@pytest.mark.slow
 def test_vllm_installs_it_by_the_cards_profile_without_taking_the_card(add_host, tmp_path):
     add_host()
     variables = {name: value for name, value in os.environ.items() if not name.startswith("PT_HPU")}

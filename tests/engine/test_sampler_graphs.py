@@ -105,6 +105,7 @@ def test_a_stale_bitmask_does_not_reach_a_row_without_a_grammar():
     assert result.tokens.tolist() == [1]
 
 
+@pytest.mark.slow
 def test_it_compiles_whole_and_once():
     sampler = new_sampler(random_rows(0, 8), max_logprobs=-1)
 

@@ -198,6 +198,7 @@ def test_a_cluster_opens_with_db_0_and_names_any_other(cluster):
     assert re.search("only db 0, not 1|DB index is out of range", refusal(f"{cluster[0].url}/1"))
 
 
+@pytest.mark.slow
 def test_a_cluster_answers_for_a_long_prompt_of_a_large_model_in_few_commands(cluster):
     space = KeySpace("model", "float32", "float32", 128, 8, 8, (80,), True)
     earlier = replace(space, model="as an earlier release named it")

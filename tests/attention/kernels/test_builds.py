@@ -41,7 +41,11 @@ def emulated(tmp_path_factory):
     return compiled
 
 
-@pytest.fixture(params=[*native.runnable_builds(), *EMULATED])
+# Compiling the emulated builds takes most of a minute.
+SLOW_BUILDS = [pytest.param(name, marks=pytest.mark.slow) for name in EMULATED]
+
+
+@pytest.fixture(params=[*native.runnable_builds(), *SLOW_BUILDS])
 def build(request, monkeypatch, emulated):
     if request.param in EMULATED:
         emulated(request.param)
@@ -112,6 +116,7 @@ def test_every_fp8_number_is_read_as_itself(build):
     [("emulated_avx512_bf16", 1, "used_dot_products"), ("emulated_amx", 40, "used_matrix_unit")],
     indirect=["build"],
 )
+@pytest.mark.slow
 def test_bfloat16_uses_the_builds_own_products(build, emulated, queries, flag):
     used = ctypes.c_int.in_dll(emulated(build), flag)
     used.value = 0
