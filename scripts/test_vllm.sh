@@ -44,4 +44,5 @@ fi
 export PATH="$venv/bin:$PATH:$PWD/.venv/redis/bin"
 export HPU_ATTN_TRY_VLLM=$vllm # The plugin then accepts it, even if it is not yet tested.
 "$python" -c 'from importlib.metadata import version as v; print("torch", v("torch"), "vLLM", v("vllm"))'
-exec "$python" -m pytest -o testpaths="tests/engine tests/vllm_plugin tests/device tests/comm" "$@"
+folders="tests/engine tests/vllm_plugin tests/scripts tests/tools/on_vllm tests/device tests/comm"
+exec "$python" -m pytest -o testpaths="$folders" "$@"
