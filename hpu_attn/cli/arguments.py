@@ -10,6 +10,11 @@ from hpu_attn.device import habana
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def flag_of(name: str) -> str:
+    """The flag that argparse stores under this name."""
+    return f"--{name.replace('_', '-')}"
+
+
 def positive(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) < 2**31:
         raise argparse.ArgumentTypeError(f"{text!r} must be a whole number from 1 to {2**31 - 1}")

@@ -1,22 +1,23 @@
 """An engine's limits, as arguments of the commands that need no engine."""
 
 import argparse
+from dataclasses import replace
 
 from hpu_attn.attention.buckets.limits import Limits
-from hpu_attn.cli.arguments import positive
+from hpu_attn.cli.arguments import flag_of, positive
 
-NAMES = ("max_num_seqs", "max_model_len", "max_num_batched_tokens", "num_blocks")
+_NAMES = ("max_num_seqs", "max_model_len", "max_num_batched_tokens", "num_blocks")
 
 
 def add_arguments(parser: argparse.ArgumentParser, defaults: Limits) -> None:
-    for name in NAMES:
-        flag, default = f"--{name.replace('_', '-')}", getattr(defaults, name)
-        parser.add_argument(flag, type=positive, default=default, help=f"default: {default}")
+    for name in _NAMES:
+        default = getattr(defaults, name)
+        parser.add_argument(flag_of(name), type=positive, help=f"default: {default}")
 
 
-def sizes(args: argparse.Namespace) -> tuple[int, int, int, int]:
-    """The first four arguments of `Limits`."""
-    return args.max_num_seqs, args.max_model_len, args.max_num_batched_tokens, args.num_blocks
+def with_arguments(limits: Limits, args: argparse.Namespace) -> Limits:
+    """Each argument that is given replaces its limit."""
+    return replace(limits, **{name: getattr(args, name) for name in _NAMES if getattr(args, name)})
 
 
 def notices(limits: Limits) -> list[str]:

@@ -1,8 +1,9 @@
 """The arguments with which a user asks `bench` about their own model."""
 
 import argparse
+from itertools import chain
 
-from hpu_attn.cli.arguments import DEFAULT_MODEL, positive, sizes
+from hpu_attn.cli.arguments import DEFAULT_MODEL, flag_of, positive, sizes
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.profiles import Profile
 from hpu_attn.tools.bench.cases import MODELS
@@ -45,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def sweep_flags(args: argparse.Namespace) -> list[str]:
     """Those that were given, and that only the sweep heeds."""
-    return [f"--{name.replace('_', '-')}" for name in _FOR_THE_SWEEP if getattr(args, name)]
+    return [flag_of(name) for name in _FOR_THE_SWEEP if getattr(args, name)]
 
 
 def is_asked(args: argparse.Namespace) -> bool:
@@ -55,7 +56,8 @@ def is_asked(args: argparse.Namespace) -> bool:
 def question_of(args: argparse.Namespace, profile: Profile) -> Question | None:
     if not is_asked(args):
         return None
-    dtype, block_size = args.dtype or "bfloat16", args.block_size or profile.block_size
+    dtype = args.dtype or "bfloat16"
+    block_size = args.block_size or profile.block_size
     if block_size > _MOST_BLOCK_SIZE:
         raise InputError(f"The block size {block_size} is above the limit of {_MOST_BLOCK_SIZE}.")
     if args.kv_cache_dtype not in (None, "auto"):
@@ -65,9 +67,7 @@ def question_of(args: argparse.Namespace, profile: Profile) -> Question | None:
             raise InputError(f"An FP8 cache is run with bfloat16 queries, not --dtype {dtype}.")
         dtype = "fp8"
     name = _USUAL_MODEL if args.model is None else args.model
-    batches, contexts = (
-        tuple({size for word in words or () for size in word})
-        for words in (args.batch_sizes, args.contexts)
-    )
+    batches = tuple(set(chain.from_iterable(args.batch_sizes or ())))
+    contexts = tuple(set(chain.from_iterable(args.contexts or ())))
     model = read_model(name, args.tensor_parallel_size or 1)
     return Question(model, dtype, block_size, batches, contexts)

@@ -3,7 +3,7 @@
 import argparse
 import os
 from collections.abc import Mapping
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, asdict, fields
 from pathlib import Path
 from shlex import quote
 
@@ -11,7 +11,7 @@ from tabulate import tabulate
 
 from hpu_attn.attention.buckets.fitting.description import Description, Range
 from hpu_attn.attention.buckets.fitting.replay import Cost
-from hpu_attn.cli.arguments import positive
+from hpu_attn.cli.arguments import flag_of, positive
 from hpu_attn.config.errors import InputError
 
 Costs = Mapping[str, Mapping[str, Cost]]  # by set of buckets, "default" or "these", and by phase
@@ -46,14 +46,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def description_of(args: argparse.Namespace) -> Description | None:
-    given = {x.name: getattr(args, x.name) for x in fields(Description) if getattr(args, x.name)}
+    """The traffic that the arguments describe, or None if they give a recording or no traffic."""
+    names = [field.name for field in fields(Description)]
+    given = {name: getattr(args, name) for name in names if getattr(args, name)}
     if given and args.recording:
-        raise InputError(f"Give either --recording or {_flag(next(iter(given)))}, not both.")
+        raise InputError(f"Give either --recording or {flag_of(next(iter(given)))}, not both.")
     if args.recording or not (given or args.output):
         return None
-    needed = [x.name for x in fields(Description) if x.default is MISSING]
-    needed += ["prefix_len"] * ("prefixes" in given)
-    if missing := [_flag(name) for name in needed if name not in given]:
+    needed = [field.name for field in fields(Description) if field.default is MISSING]
+    if "prefixes" in given:
+        needed.append("prefix_len")
+    if missing := [flag_of(name) for name in needed if name not in given]:
         raise InputError(f"Without --recording, describing the traffic takes {', '.join(missing)}.")
     return Description(**given)
 
@@ -79,7 +82,7 @@ def as_text(costs: Costs) -> str:
 
 def as_json(costs: Costs) -> dict[str, object]:
     return {
-        name: {phase: cost._asdict() for phase, cost in by_phase.items()}
+        name: {phase: asdict(cost) for phase, cost in by_phase.items()}
         for name, by_phase in costs.items()
     }
 
@@ -94,10 +97,6 @@ def advice(costs: Costs, file: Path) -> str:
             "modelled time. A larger --decode-graphs or --prompt-graphs may give a better fit."
         )
     return f"To serve with these, set VLLM_BUCKETING_FROM_FILE={quote(str(file))}"
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 def _path(text: str) -> Path:

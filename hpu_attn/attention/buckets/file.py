@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from itertools import product
 
 from hpu_attn.attention.buckets.listed import Listed
-from hpu_attn.attention.buckets.ranges import MOST_BUCKETS, check_count
+from hpu_attn.attention.buckets.ranges import MOST_BUCKETS, Size, check_count
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.files import read_at_most, text_of
 
@@ -27,7 +27,7 @@ _FAULTS = (
 )
 
 
-def read_bucket_file(path: str) -> list[tuple[int, int, int]] | Listed:
+def read_bucket_file(path: str) -> list[Size] | Listed:
     try:
         # A comment may be in any encoding; a bad byte elsewhere fails its line.
         text = text_of(read_at_most(path, _MOST_KIB))
@@ -39,9 +39,10 @@ def read_bucket_file(path: str) -> list[tuple[int, int, int]] | Listed:
         ) from None
     except InputError as error:
         raise InputError(f"Bucket file {path}: {error}") from None
-    buckets: list[tuple[int, int, int]] = []
+    buckets: list[Size] = []
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
-        if not (spec := " ".join(line.partition("#")[0].split())):
+        spec = " ".join(line.partition("#")[0].split())
+        if not spec:
             continue
         where = f"Bucket file {path}, line {number}"
         try:
@@ -51,9 +52,10 @@ def read_bucket_file(path: str) -> list[tuple[int, int, int]] | Listed:
                 f"{where}: cannot use {spec[:60]!r}: {error}. "
                 "Each of the three is a whole number, a list of them, or a range(...)."
             ) from None
+        # A range may be too long for len().
         count = math.prod(len(axis[: MOST_BUCKETS + 1]) for axis in (batch, query, blocks))
         check_count(len(buckets) + count, f"{where}: the file expands to")
-        buckets += product(batch, query, blocks)
+        buckets += map(Size._make, product(batch, query, blocks))
     if not buckets:
         raise InputError(f"Bucket file {path} holds no bucket.")
     return buckets

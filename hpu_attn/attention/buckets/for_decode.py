@@ -4,8 +4,10 @@ The planner pads a step to the cheapest bucket that holds it, and splits one tha
 path covers every step once it has a bucket for the longest single sequence.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,10 +18,12 @@ from hpu_attn.attention.planning.batch import Ints, blocks_in_window, ceil_div
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.step_time import decode_time
 
-Sizes = list[tuple[int, int]]  # (rows, blocks)
+Size = tuple[int, int]  # (rows, blocks)
 _FEW_BLOCKS = 32
-# The smallest bucket, which any budget from the third number on keeps for a lone request.
-_LONE_TOKENS, _LONE_BLOCKS, _LEAST_BUDGET_FOR_LONE = 4, 16, 8
+# The smallest bucket, which a budget that is large enough keeps for a lone request.
+_LONE_ROWS = 4
+_LONE_BLOCKS = 16
+_LEAST_BUDGET_FOR_LONE = 8
 
 
 @dataclass(frozen=True)
@@ -34,76 +38,112 @@ class Family:
         return DecodeShape(rows, sliced, blocks - sliced, self.queries, shared)
 
     def time(self, limits: Limits, rows: Ints, blocks: Ints) -> np.ndarray:
-        """The further cache groups gather each row's window, so there a row of padding costs."""
-        size, first = limits.block_size, 1 - sum(share for _, share in limits.narrower_groups)
-        sliced = first * blocks * self.sliced_eighths / 8
-        gathered = first * blocks - sliced
+        """The modelled time of buckets of these sizes.
+
+        Cache groups with a narrower window gather it for each row, even for a row of padding.
+        """
+        size = limits.block_size
+        widest_share = 1 - sum(share for _, share in limits.narrower_groups)
+        sliced = widest_share * blocks * self.sliced_eighths / 8
+        gathered = widest_share * blocks - sliced
         for window, share in limits.narrower_groups:
             seen = rows * blocks_in_window(window, self.queries, size) if window else blocks
             gathered = gathered + share * np.minimum(seen, blocks)
         tokens = rows * self.queries
         return np.asarray(decode_time(tokens, sliced * size, gathered * size, self.queries))
 
-    def most_blocks(self, limits: Limits, tokens: int) -> int:
+    def most_blocks(self, limits: Limits, rows: int) -> int:
         """A slice may have to reach the end of the cache, however few blocks are in use."""
-        return limits.num_blocks if self.sliced_eighths >= 7 else limits.decode_blocks(tokens)
+        return limits.num_blocks if self.sliced_eighths >= 7 else limits.decode_blocks(rows)
 
 
-GATHER, SLICE = Family(0), Family(8)
-# For the contiguous path, where the further readers of a shared block have to gather it.
-LIGHT_SHARING, HEAVY_SHARING = Family(7), Family(1)
+GATHER = Family(sliced_eighths=0)
+SLICE = Family(sliced_eighths=8)
+# For the contiguous path, where all readers of a shared block but one have to gather it.
+LIGHT_SHARING = Family(sliced_eighths=7)
+HEAVY_SHARING = Family(sliced_eighths=1)
 
 
-def fitted(limits: Limits, family: Family, sizes: Sizes) -> list[DecodeShape]:
+def of_sizes(limits: Limits, family: Family, sizes: Iterable[Size]) -> list[DecodeShape]:
     """Cut the sizes down to what can occur, and add one for the longest sequence if none is."""
-    limits, kept = limits.in_rows(family.queries), []
-    for tokens, blocks in sizes:
-        tokens = min(tokens, limits.decode_tokens)
-        kept.append((tokens, min(max(blocks, 1), family.most_blocks(limits, tokens))))
+    limits = limits.in_rows(family.queries)
+    kept = []
+    for rows, blocks in sizes:
+        rows = min(rows, limits.decode_tokens)
+        blocks = min(max(blocks, 1), family.most_blocks(limits, rows))
+        kept.append((rows, blocks))
     needed = family.most_blocks(limits, 1)
-    if max(blocks for _, blocks in kept) < needed:
-        kept.append((max(kept)[0], needed))
-    return [family.shape(*size) for size in kept]
+    if all(blocks < needed for _, blocks in kept):
+        most_rows = max(rows for rows, _ in kept)
+        kept.append((most_rows, needed))
+    return [family.shape(rows, blocks) for rows, blocks in kept]
 
 
 @lru_cache
 def cheapest(limits: Limits, family: Family, budget: int) -> list[DecodeShape]:
-    """The `budget` buckets that slow steps down least, for traffic at every scale."""
-    in_rows = limits.in_rows(family.queries)
-    sizes, smallest, likelihood = _grid(in_rows, family.most_blocks(in_rows, in_rows.decode_tokens))
-    time = partial(family.time, limits)
-    (tokens, blocks), slowdown = sizes, time(*sizes) / time(*smallest)[:, None]
-    # Attention's own padding counts a little too, since it is a larger share of some models.
+    """Choose the `budget` buckets that slow steps down least, for traffic at every scale."""
+    grid = _grid(limits.in_rows(family.queries), family)
+    count = len(grid.rows)
+    # The matrices are [steps, candidates], where a step is the least one of a candidate.
+    exact_time = family.time(limits, grid.least_rows, grid.least_blocks)
+    slowdown = family.time(limits, grid.rows, grid.blocks) / exact_time[:, None]
+    # Padding of blocks counts a little by itself, since attention is a larger share of some models.
     # It counts more with drafts, each of which adds to the bytes of a block of padding.
-    padding = (blocks + _FEW_BLOCKS) / (smallest[1][:, None] + _FEW_BLOCKS)
-    mean = (likelihood[:, None] + 0.1 / len(tokens)) * (
-        slowdown + 0.1 * family.queries**2 * padding
-    )
-    worst = np.minimum(slowdown / 1.3, 2) ** 16 * (0.3 / len(tokens))  # however rare the step
-    holds = (tokens >= tokens[:, None]) & (blocks >= blocks[:, None])
-    losses = np.where(holds, mean + worst, UNSERVED)
-    required = {len(tokens) - 1, *([0] if budget >= _LEAST_BUDGET_FOR_LONE else [])}
+    padding = (grid.blocks + _FEW_BLOCKS) / (grid.least_blocks[:, None] + _FEW_BLOCKS)
+    weight = grid.likelihood[:, None] + 0.1 / count
+    mean_loss = weight * (slowdown + 0.1 * family.queries**2 * padding)
+    worst_loss = np.minimum(slowdown / 1.3, 2) ** 16 * (0.3 / count)  # however rare the step
+    holds = (grid.rows >= grid.rows[:, None]) & (grid.blocks >= grid.blocks[:, None])
+    losses = np.where(holds, mean_loss + worst_loss, UNSERVED)
+    required = {count - 1}
+    if budget >= _LEAST_BUDGET_FOR_LONE:
+        required.add(0)
     chosen = choose(losses, budget, sorted(required))
-    return fitted(limits, family, [(int(tokens[i]), int(blocks[i])) for i in chosen])
+    return of_sizes(limits, family, [(int(grid.rows[i]), int(grid.blocks[i])) for i in chosen])
 
 
 def doubling(limits: Limits, family: Family, budget: int) -> list[DecodeShape]:
-    """A coarse ladder down from the largest step, for sequences of several blocks each."""
+    """Make a coarse ladder down from the largest step, for sequences of several blocks each."""
     in_rows = limits.in_rows(family.queries)
-    sizes = sizes_up_to(family.most_blocks(in_rows, in_rows.decode_tokens), 1)[-budget:].tolist()
-    return fitted(limits, family, [(max(_LONE_TOKENS, blocks // 8), blocks) for blocks in sizes])
+    most_blocks = family.most_blocks(in_rows, in_rows.decode_tokens)
+    ladder = sizes_up_to(most_blocks, per_doubling=1)[-budget:].tolist()
+    return of_sizes(limits, family, [(max(_LONE_ROWS, blocks // 8), blocks) for blocks in ladder])
 
 
-def _grid(limits: Limits, most_blocks: int) -> tuple[Ints, Ints, np.ndarray]:
-    """Candidates as [tokens, blocks], the least step that rounds up to each, and how many do."""
-    axes = (
-        sizes_up_to(limits.decode_tokens, 4, _LONE_TOKENS),
-        sizes_up_to(most_blocks, 8, _LONE_BLOCKS),
+class _Grid(NamedTuple):
+    """The candidates for buckets, smallest first. Each array has a number for each."""
+
+    rows: Ints
+    blocks: Ints
+    least_rows: Ints  # of a step that rounds up to the candidate
+    least_blocks: Ints
+    likelihood: np.ndarray  # that a step does
+
+
+def _grid(limits: Limits, family: Family) -> _Grid:
+    most_blocks = family.most_blocks(limits, limits.decode_tokens)
+    row_axis = sizes_up_to(limits.decode_tokens, per_doubling=4, least=_LONE_ROWS)
+    block_axis = sizes_up_to(most_blocks, per_doubling=8, least=_LONE_BLOCKS)
+    rows, blocks = _all_pairs(row_axis, block_axis)
+    least_rows, least_blocks = _all_pairs(_just_above_last(row_axis), _just_above_last(block_axis))
+    steps = decode_steps(limits, count=20000, seed=1)
+    candidate_of_step = block_axis.searchsorted(steps.blocks) * len(row_axis)
+    candidate_of_step += row_axis.searchsorted(steps.tokens)
+    likelihood = np.bincount(candidate_of_step, minlength=len(rows)) / len(candidate_of_step)
+    possible = blocks >= np.minimum(least_rows, most_blocks)
+    return _Grid(
+        rows=rows[possible],
+        blocks=blocks[possible],
+        least_rows=least_rows[possible],
+        least_blocks=least_blocks[possible],
+        likelihood=likelihood[possible],
     )
-    sizes = np.reshape(np.meshgrid(*axes), (2, -1))
-    smallest = np.reshape(np.meshgrid(*(np.append(0, axis[:-1]) + 1 for axis in axes)), (2, -1))
-    tokens, blocks = decode_steps(limits, 20000, seed=1)
-    cells = axes[1].searchsorted(blocks) * len(axes[0]) + axes[0].searchsorted(tokens)
-    likelihood = np.bincount(cells, minlength=sizes.shape[1]) / len(cells)
-    possible = sizes[1] >= np.minimum(smallest[0], most_blocks)
-    return sizes[:, possible], smallest[:, possible], likelihood[possible]
+
+
+def _all_pairs(row_axis: Ints, block_axis: Ints) -> tuple[Ints, Ints]:
+    return np.tile(row_axis, len(block_axis)), block_axis.repeat(len(row_axis))
+
+
+def _just_above_last(sizes: Ints) -> Ints:
+    """For each of these rising sizes, the least number that rounds up to it."""
+    return np.append(0, sizes[:-1]) + 1

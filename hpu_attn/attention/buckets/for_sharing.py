@@ -3,7 +3,9 @@
 They need not cover every step, since one that none of them holds takes an ordinary bucket.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,71 +20,112 @@ from hpu_attn.attention.planning.step_time import WEIGHTS, needed_pairs, prefill
 MOST_PAIRS = 2**25  # of a query and a shared key: their mask is held whole
 
 
+class _Sizes(NamedTuple):
+    """The sizes of some steps or buckets. Each array has a number for each."""
+
+    rows: Ints
+    blocks: Ints  # sliced or gathered
+    shared: Ints
+
+    def select(self, which: np.ndarray) -> "_Sizes":
+        return _Sizes(self.rows[which], self.blocks[which], self.shared[which])
+
+    def shapes(self, family: Family) -> list[DecodeShape]:
+        sizes = zip(self.rows.tolist(), self.blocks.tolist(), self.shared.tolist(), strict=True)
+        return [family.shape(rows, blocks, shared) for rows, blocks, shared in sizes]
+
+
 @lru_cache
 def for_decodes(limits: Limits, family: Family, budget: int, scattered: bool) -> list[DecodeShape]:
     """With `scattered`, one slice reaches the end of the cache, since no gather may run instead."""
-    limits, size = limits.in_rows(family.queries), limits.block_size
-    rows, prefix, shared, own_tokens = sharing_steps(limits, limits.decode_tokens, (64, 2048))
-    own = rows * ceil_div(own_tokens, size)
-    blocks = own + shared * (family.sliced_eighths > 0)  # A slice spans the shared blocks too.
-    steps = np.array([rows, blocks, shared]).clip(max=limits.num_blocks)
-    steps[0] = rows
+    limits = limits.in_rows(family.queries)
+    size = limits.block_size
+    traffic = sharing_steps(limits, limits.decode_tokens, shortest_suffix=64, longest_suffix=2048)
+    rows = traffic.sequences
+    suffix_blocks = rows * ceil_div(traffic.suffix_tokens, size)
+    blocks = suffix_blocks
+    if family.sliced_eighths:  # A slice spans the shared blocks too.
+        blocks = suffix_blocks + traffic.shared_blocks
+    steps = _Sizes(
+        rows, blocks.clip(max=limits.num_blocks), traffic.shared_blocks.clip(max=limits.num_blocks)
+    )
 
-    def time(rows: Ints, blocks: Ints, shared: Ints) -> np.ndarray:
-        return family.time(limits, rows, blocks) + shared_time(rows * family.queries, shared * size)
+    def time(sizes: _Sizes) -> np.ndarray:
+        of_shared = shared_time(sizes.rows * family.queries, sizes.shared * size)
+        return np.asarray(family.time(limits, sizes.rows, sizes.blocks) + of_shared)
 
-    unshared = Family(0, family.queries).time(limits, rows, own + rows * prefix)
-    sizes = _grid(steps, (1, 2, 2), family.queries * size)
+    gathering = Family(sliced_eighths=0, queries=family.queries)
+    unshared_time = gathering.time(limits, rows, suffix_blocks + rows * traffic.prefix_blocks)
     # Attention counts more than its share of this model's time, since that is all there is to gain.
-    rest = 0.9 * (WEIGHTS + rows * family.queries)
-    chosen = _cheapest(steps, sizes, time(*sizes), time(*steps), unshared, rest, budget - scattered)
-    if scattered and chosen:
-        chosen.append([max(chosen)[0], limits.num_blocks, max(size[2] for size in chosen)])
-    return [family.shape(*size) for size in chosen]
+    ignored_time = 0.9 * (WEIGHTS + rows * family.queries)
+    candidates = _candidates(steps, family.queries * size)
+    chosen = _cheapest(steps, candidates, time, unshared_time, ignored_time, budget - scattered)
+    shapes = chosen.shapes(family)
+    if scattered and shapes:
+        most_rows = int(chosen.rows.max())
+        shapes.append(family.shape(most_rows, limits.num_blocks, int(chosen.shared.max())))
+    return shapes
 
 
 @lru_cache
 def for_prompts(limits: Limits, budget: int) -> list[DecodeShape]:
-    """They read every block as a shared one, so prompts of any lengths lie end to end."""
-    size, most = limits.block_size, min(limits.max_num_seqs, 64, limits.max_num_batched_tokens)
-    count, prefix, shared, new = sharing_steps(limits, most, (8, 256))
-    new = np.minimum(new, min(limits.max_num_batched_tokens, 2048) // count)
-    blocks = np.minimum(shared + count * ceil_div(new, size), limits.num_blocks)
-    steps = np.array([count * new, np.zeros_like(new), blocks])
+    """These buckets read every block as a shared one, so prompts of any lengths lie end to end."""
+    size = limits.block_size
+    most_prompts = min(limits.max_num_seqs, 64, limits.max_num_batched_tokens)
+    traffic = sharing_steps(limits, most_prompts, shortest_suffix=8, longest_suffix=256)
+    prompts = traffic.sequences
+    queries = np.minimum(traffic.suffix_tokens, min(limits.max_num_batched_tokens, 2048) // prompts)
+    blocks = traffic.shared_blocks + prompts * ceil_div(queries, size)
+    steps = _Sizes(prompts * queries, np.zeros_like(blocks), blocks.clip(max=limits.num_blocks))
 
-    def time(tokens: Ints, _: Ints, shared: Ints) -> np.ndarray:
-        return np.asarray(WEIGHTS + tokens + shared_time(tokens, shared * size))
+    def time(sizes: _Sizes) -> np.ndarray:
+        return np.asarray(WEIGHTS + sizes.rows + shared_time(sizes.rows, sizes.shared * size))
 
-    apart = count * prefill_time(new, prefix * size + new, needed_pairs(new, prefix * size))
-    sizes = _grid(steps, (1, 1, 2), size)
-    chosen = _cheapest(steps, sizes, time(*sizes), time(*steps), apart, 0 * apart, budget)
-    return [GATHER.shape(*size) for size in chosen]
+    context = traffic.prefix_blocks * size
+    time_of_one = prefill_time(queries, context + queries, needed_pairs(queries, context))
+    unshared_time = prompts * time_of_one
+    ignored_time = np.zeros_like(unshared_time)
+    candidates = _candidates(steps, size)
+    return _cheapest(steps, candidates, time, unshared_time, ignored_time, budget).shapes(GATHER)
 
 
-def _grid(steps: Ints, per_doubling: tuple[int, ...], pairs_each: int) -> Ints:
-    """[3, candidates]: rows, blocks and shared blocks."""
-    axes = [
-        sizes_up_to(int(top), n, 8) if top else [0]
-        for top, n in zip(steps.max(1), per_doubling, strict=True)
-    ]
-    sizes = np.reshape(np.meshgrid(*axes), (3, -1))
-    return sizes[:, sizes[0] * sizes[2] * pairs_each <= MOST_PAIRS]
+def _candidates(steps: _Sizes, pairs_per_row_and_block: int) -> _Sizes:
+    """Combine round sizes up to those of the largest steps."""
+
+    def axis(sizes: Ints, per_doubling: int) -> Ints:
+        if not sizes.any():
+            return np.array([0])
+        return sizes_up_to(int(sizes.max()), per_doubling, least=8)
+
+    rows, blocks, shared = np.meshgrid(
+        axis(steps.rows, 1), axis(steps.blocks, 2), axis(steps.shared, 2)
+    )
+    grid = _Sizes(rows.ravel(), blocks.ravel(), shared.ravel())
+    return grid.select(grid.rows * grid.shared * pairs_per_row_and_block <= MOST_PAIRS)
 
 
 def _cheapest(
-    steps: Ints,
-    sizes: Ints,
-    times: np.ndarray,
-    exact: np.ndarray,
-    unshared: np.ndarray,
-    ignored: np.ndarray,
+    steps: _Sizes,
+    candidates: _Sizes,
+    time: Callable[[_Sizes], np.ndarray],
+    unshared_time: np.ndarray,
+    ignored_time: np.ndarray,
     budget: int,
-) -> list[list[int]]:
-    """A step takes the time of its bucket, or `unshared`. `ignored` is left out of every time."""
-    if not (len(times) and budget):
-        return []
-    holds = np.all(sizes[:, None] >= steps[:, :, None], axis=0)
-    taken = np.minimum(np.where(holds, times, np.inf), unshared[:, None])
-    losses = (taken - ignored[:, None]) / (exact - ignored)[:, None]
-    chosen = [i for i in choose(losses, budget) if (taken[:, i] < unshared).any()]
-    return sizes[:, chosen].T.tolist()
+) -> _Sizes:
+    """Choose the candidates that slow the steps down least.
+
+    A step takes the time of its bucket, or its `unshared_time` if that is less. Its `ignored_time`
+    is left out of both.
+    """
+    if not (len(candidates.rows) and budget):
+        return candidates.select(np.array([], np.int64))
+    # The matrices are [steps, candidates].
+    holds = (
+        (candidates.rows >= steps.rows[:, None])
+        & (candidates.blocks >= steps.blocks[:, None])
+        & (candidates.shared >= steps.shared[:, None])
+    )
+    taken = np.minimum(np.where(holds, time(candidates), np.inf), unshared_time[:, None])
+    losses = (taken - ignored_time[:, None]) / (time(steps) - ignored_time)[:, None]
+    useful = [i for i in choose(losses, budget) if (taken[:, i] < unshared_time).any()]
+    return candidates.select(np.array(useful, np.int64))

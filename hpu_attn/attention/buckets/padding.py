@@ -7,8 +7,7 @@ import numpy as np
 
 from hpu_attn.attention.buckets import peer
 from hpu_attn.attention.buckets.limits import Limits
-from hpu_attn.attention.buckets.traffic import decode_steps, prompt_steps
-from hpu_attn.attention.planning import step_time
+from hpu_attn.attention.buckets.traffic import PromptStep, decode_steps, prompt_steps
 from hpu_attn.attention.planning.batch import Batch, Chunks, Ints
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.packing import PromptBuckets
@@ -18,6 +17,7 @@ from hpu_attn.attention.planning.step_time import (
     decode_time,
     needed_pairs,
     prefill_time,
+    time_of,
 )
 
 
@@ -31,51 +31,94 @@ class Padding(NamedTuple):
 
 
 def decode_padding(limits: Limits, buckets: Sequence[DecodeShape], contiguous: bool) -> Padding:
-    """For one path's buckets, cheapest first, on a compact cache that shares no block.
+    """Measure one path's buckets, given cheapest first, on a compact cache that shares no block.
 
     Split steps are left out. With speculation, every sequence has all its drafts.
     """
     queries = limits.tokens_per_decode
-    steps = np.stack(decode_steps(limits.in_rows(queries)), 1)
-    ours = [(x.rows, x.blocks) for x in buckets if x.queries == queries and not x.shared]
-    steps = np.append(steps, [ours[0], (1, 1)], 0)  # So that some step fits.
-
-    def padded(sizes: list[tuple[int, int]]) -> tuple[Ints, Ints, np.ndarray]:
-        holds = np.all(np.array(sizes) >= steps[:, None], axis=2)
-        real, bucket = steps[holds.any(1)], np.array(sizes)[holds.argmax(1)][holds.any(1)]
-        return real, bucket, time(bucket) / time(real)
+    ours = [
+        (shape.rows, shape.blocks)
+        for shape in buckets
+        if shape.queries == queries and not shape.shared
+    ]
+    # Steps and buckets are [count, 2]: rows and blocks.
+    steps = np.stack(decode_steps(limits.in_rows(queries)), axis=1)
+    steps = np.append(steps, [ours[0], (1, 1)], axis=0)  # So that some step fits.
 
     def time(sizes: Ints) -> np.ndarray:
+        tokens = sizes[:, 0] * queries
         keys = sizes[:, 1] * limits.block_size
-        sliced, gathered = keys * contiguous, keys * (not contiguous)
-        return np.asarray(decode_time(sizes[:, 0] * queries, sliced, gathered, queries))
+        if contiguous:
+            return np.asarray(decode_time(tokens, keys, 0, queries))
+        return np.asarray(decode_time(tokens, 0, keys, queries))
 
-    real, bucket, slowdown = padded(ours)
-    _, _, peers = padded(peer.decode_sizes(limits.in_rows(queries), contiguous))
-    return _summary(bucket.sum(0) / real.sum(0) - 1, slowdown, peers)
+    real, padded = _pad(steps, np.array(ours))
+    peer_sizes = peer.decode_sizes(limits.in_rows(queries), contiguous)
+    peer_real, peer_padded = _pad(steps, np.array(peer_sizes))
+    return _summary(
+        real=real.sum(0),
+        padded=padded.sum(0),
+        slowdowns=time(padded) / time(real),
+        peer_slowdowns=time(peer_padded) / time(peer_real),
+    )
 
 
 def prompt_padding(limits: Limits, buckets: Sequence[Shape]) -> Padding:
-    size, packer = limits.block_size, PromptBuckets(buckets, limits.block_size)
+    size = limits.block_size
+    packer = PromptBuckets(buckets, size)
     peer_sizes = np.array(peer.prompt_sizes(limits), np.int64).reshape(-1, 2) * (1, size)
-    real, padded, slowdown, peers = np.zeros(2), np.zeros(2), [], []
-    for queries, contexts in prompt_steps(limits):
-        lengths = queries + contexts
-        batch, count = Batch.compact(lengths, queries, size), len(queries)
+    real = np.zeros(2)  # tokens and blocks
+    padded = np.zeros(2)
+    slowdowns = []
+    peer_slowdowns = []
+    for step in prompt_steps(limits):
+        count = len(step.queries)
+        lengths = step.queries + step.contexts
+        batch = Batch.compact(lengths, step.queries, size)
         plans = packer.plan(batch, Chunks.of(batch, np.arange(count)), np.zeros(count, bool))
-        shapes = [plan.shape for plan in plans]
-        exact = prefill_time(queries.sum(), lengths.sum(), needed_pairs(queries, contexts).sum())
-        real += queries.sum(), len(batch.blocks)
-        padded += np.sum([(shape.tokens, blocks_of(shape, size)) for shape in shapes], 0)
-        slowdown.append(sum(step_time.time_of(shape, size) for shape in shapes) / exact)
-        # The peer gives each prompt a forward pass, in causal mode if it has no context.
-        holds = np.all(peer_sizes >= np.stack([queries, contexts], 1)[:, None], axis=2)
-        if holds.any(1).all():
-            q, c = peer_sizes[holds.argmax(1)].T
-            peers.append(prefill_time(q, q + c, q * np.where(c, q + c, q / 2)).sum() / exact)
-    return _summary(padded / real - 1, np.array(slowdown), np.array(peers))
+        real += (step.queries.sum(), len(batch.blocks))
+        for plan in plans:
+            padded += (plan.shape.tokens, blocks_of(plan.shape, size))
+        pairs = needed_pairs(step.queries, step.contexts).sum()
+        exact_time = prefill_time(step.queries.sum(), lengths.sum(), pairs)
+        slowdowns.append(sum(time_of(plan.shape, size) for plan in plans) / exact_time)
+        if peer_time := _peer_prompt_time(step, peer_sizes):
+            peer_slowdowns.append(peer_time / exact_time)
+    return _summary(real, padded, np.array(slowdowns), np.array(peer_slowdowns))
 
 
-def _summary(shares: np.ndarray, ours: np.ndarray, peers: np.ndarray) -> Padding:
-    theirs = (peers.mean(), peers.max()) if len(peers) else (0, 0)
-    return Padding(*map(float, (*shares, ours.mean(), ours.max(), *theirs)))
+def _peer_prompt_time(step: PromptStep, buckets: Ints) -> float | None:
+    """The peer gives each prompt a forward pass, in causal mode if it has no context.
+
+    The result is None if some prompt has no bucket.
+    """
+    held, padded = _pad(np.stack([step.queries, step.contexts], axis=1), buckets)
+    if len(held) < len(step.queries):
+        return None
+    queries, context = padded.T
+    pairs = queries * np.where(context, queries + context, queries / 2)
+    return float(prefill_time(queries, queries + context, pairs).sum())
+
+
+def _pad(steps: Ints, buckets: Ints) -> tuple[Ints, Ints]:
+    """Return the steps that some bucket holds, and the first such bucket of each."""
+    holds = np.all(buckets >= steps[:, None], axis=2)
+    is_held = holds.any(axis=1)
+    if not is_held.any():
+        return steps[:0], buckets[:0]
+    return steps[is_held], buckets[holds[is_held].argmax(axis=1)]
+
+
+def _summary(
+    real: np.ndarray, padded: np.ndarray, slowdowns: np.ndarray, peer_slowdowns: np.ndarray
+) -> Padding:
+    """`real` and `padded` are each a sum of tokens and a sum of blocks."""
+    tokens, blocks = padded / real - 1
+    return Padding(
+        tokens=float(tokens),
+        blocks=float(blocks),
+        mean_slowdown=float(slowdowns.mean()),
+        worst_slowdown=float(slowdowns.max()),
+        peer_mean_slowdown=float(peer_slowdowns.mean()) if len(peer_slowdowns) else 0.0,
+        peer_worst_slowdown=float(peer_slowdowns.max(initial=0)),
+    )

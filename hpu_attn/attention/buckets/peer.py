@@ -13,35 +13,46 @@ _LONG_CONTEXT = 8192
 
 
 def decode_sizes(limits: Limits, contiguous: bool) -> list[tuple[int, int]]:
-    """(tokens, blocks), in the order in which it tries them."""
-    seqs, per_sequence = limits.max_num_seqs, math.ceil(limits.max_model_len / limits.block_size)
-    most = min(seqs * per_sequence, limits.num_blocks * (1 if contiguous else 3))
-    sizes = [(t, b) for t in [1, *_geometric(2, seqs)] for b in [1, *_geometric(seqs, most)]]
-    if not contiguous:
-        sizes = [(t, min(b, t * per_sequence)) for t, b in sizes if t <= b]
-    return sorted(set(sizes))
+    """List its (tokens, blocks), in the order in which it tries them."""
+    sequences = limits.max_num_seqs
+    per_sequence = math.ceil(limits.max_model_len / limits.block_size)
+    most_blocks = min(sequences * per_sequence, limits.num_blocks * (1 if contiguous else 3))
+    sizes = set()
+    for tokens in [1, *_geometric(2, sequences)]:
+        for blocks in [1, *_geometric(sequences, most_blocks)]:
+            if contiguous:
+                sizes.add((tokens, blocks))
+            elif tokens <= blocks:
+                sizes.add((tokens, min(blocks, tokens * per_sequence)))
+    return sorted(sizes)
 
 
 def prompt_sizes(limits: Limits) -> list[tuple[int, int]]:
-    """(queries, blocks of context) of one prompt, in the order in which it tries them."""
-    size, longest, most = limits.block_size, limits.max_model_len, limits.max_num_batched_tokens
+    """List its (queries, blocks of context) of one prompt, in the order in which it tries them."""
+    block_size = limits.block_size
+    longest = limits.max_model_len
+    most_tokens = limits.max_num_batched_tokens
     is_long = longest >= _LONG_CONTEXT
-    top = max(1, (longest - (most if is_long else size)) // size)
-    contexts = [0, *_geometric(1, top)]
-    queries = _geometric(size, most, math.ceil(math.log2(most)))
-    return sorted(
-        {
-            (q, (longest - q) // size if is_long and c == top else c)
-            for q in queries
-            for c in contexts
-            if q <= longest
-        }
-    )
+    room_for_queries = most_tokens if is_long else block_size
+    most_blocks = max(1, (longest - room_for_queries) // block_size)
+    sizes = set()
+    for queries in _geometric(block_size, most_tokens, math.ceil(math.log2(most_tokens))):
+        if queries > longest:
+            continue
+        for blocks in [0, *_geometric(1, most_blocks)]:
+            if is_long and blocks == most_blocks:
+                blocks = (longest - queries) // block_size
+            sizes.add((queries, blocks))
+    return sorted(sizes)
 
 
 def _geometric(step: int, top: int, count: int | None = None) -> list[int]:
-    """`count` sizes from `step` to `top`, each rounded up to a multiple of `step`."""
-    count = math.ceil(math.log2(top)) + 1 if count is None else count
-    sizes = step * np.float_power(top / step, np.arange(count) * (1 / max(count - 1, 1)))
+    """List `count` sizes from `step` to `top`, each rounded up to a multiple of `step`."""
+    if count is None:
+        count = math.ceil(math.log2(top)) + 1
+    if count <= 1:
+        return [top]
+    sizes = step * np.float_power(top / step, np.arange(count) * (1 / (count - 1)))
     rounded = sorted({math.ceil(size / step) * step for size in sizes})
-    return [*rounded[:-1], min(rounded[-1], top)] if count > 1 else [top]
+    rounded[-1] = min(rounded[-1], top)
+    return rounded

@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from dataclasses import replace
 
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.buckets.stored_limits import limits_as_json
@@ -12,9 +13,17 @@ from hpu_attn.config.settings import Settings
 from hpu_attn.tools.bench.results import Results
 from hpu_attn.tools.bench.table import table
 
+_DEFAULT_LIMITS = Limits(
+    max_num_seqs=256,
+    max_model_len=131072,
+    max_num_batched_tokens=8192,
+    num_blocks=5600,
+    block_size=128,
+)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    limits.add_arguments(parser, Limits(256, 131072, 8192, 5600, 128))
+    limits.add_arguments(parser, _DEFAULT_LIMITS)
     card.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -27,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
     from hpu_attn.tools.bench.latent_counts import latent_decode
     from hpu_attn.tools.bench.sharing_counts import drafts, mixed_steps, sharing, windows
 
-    engine = Limits(*limits.sizes(args), block_size=counts.BLOCK_SIZE)
+    engine = replace(limits.with_arguments(_DEFAULT_LIMITS, args), block_size=counts.BLOCK_SIZE)
     for notice in (*card.notices(args, settings), *limits.notices(engine)):
         print(notice, file=sys.stderr)
     results = Results.start(

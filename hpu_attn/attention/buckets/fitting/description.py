@@ -12,7 +12,9 @@ from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning.batch import Ints, ceil_div
 from hpu_attn.config.errors import InputError
 
-_RUNS, _REQUESTS, _MOST_STEPS = 8, 1000, 30_000  # The last two are for each run.
+_RUNS = 8
+_REQUESTS = 1000  # in each run
+_MOST_STEPS = 30_000  # in each run
 
 
 class Range(NamedTuple):
@@ -43,14 +45,22 @@ class Description:
         # A few prefixes would otherwise stand for their whole range of lengths.
         runs = _RUNS if self.prefix_len.low < self.prefix_len.high else 1
         random = np.random.default_rng(seed)
-        schedulers = (_Scheduler(self, limits, random) for _ in range(runs))
-        phases: tuple[list[Sample], list[Sample]] = [], []
-        for scheduler in schedulers:
-            steps = zip(*islice(scheduler.steps(), _MOST_STEPS), strict=True)
-            for kept, samples in zip(phases, steps, strict=True):
-                few = thinned([x for x in samples if x], MOST_SAMPLES // runs)
-                kept += [x._replace(weight=weight) for weight, x in few]
-        return Traffic(*phases).within(limits)
+        decode: list[Sample] = []
+        prompt: list[Sample] = []
+        for _ in range(runs):
+            steps = list(islice(_Scheduler(self, limits, random).steps(), _MOST_STEPS))
+            decode += _a_few([step.decode for step in steps if step.decode], MOST_SAMPLES // runs)
+            prompt += _a_few([step.prompt for step in steps if step.prompt], MOST_SAMPLES // runs)
+        return Traffic(decode, prompt).within(limits)
+
+
+def _a_few(samples: list[Sample], most: int) -> list[Sample]:
+    return [sample._replace(weight=weight) for weight, sample in thinned(samples, most)]
+
+
+class _Step(NamedTuple):
+    decode: Sample | None
+    prompt: Sample | None
 
 
 class _Scheduler:
@@ -63,42 +73,48 @@ class _Scheduler:
     def __init__(
         self, description: Description, limits: Limits, random: np.random.Generator
     ) -> None:
-        self._limits, self._random, size = limits, random, limits.block_size
-        low, high = (min(x, limits.max_num_seqs) for x in description.concurrency)
+        self._limits = limits
+        self._random = random
+        low = min(description.concurrency.low, limits.max_num_seqs)
+        high = min(description.concurrency.high, limits.max_num_seqs)
         chunks = ceil_div(description.prompt_len.high, limits.max_num_batched_tokens)
         count = max(4 * high, min(_REQUESTS, _MOST_STEPS // (chunks + 16)))
-        self._concurrency = np.linspace(high + 0.999, low, count).astype(np.int64)
         self._longest_leap = ceil_div(description.output_len.high, 8)
-        # The rest has a number for each request.
-        ids = random.integers(description.prefixes, size=count)
-        self._prefix = np.unique(ids, return_inverse=True)[1]
+        self._running = np.zeros(0, np.int64)
+        self._admitted = 0
+        # These have a number for each request.
+        self._concurrency = np.linspace(high + 0.999, low, count).astype(np.int64)
+        prefix_ids = random.integers(description.prefixes, size=count)
+        _, self._prefix = np.unique(prefix_ids, return_inverse=True)
         prefix_lens = description.prefix_len.drawn(random, count)[self._prefix]
-        self._common = prefix_lens // size * size * limits.shared_blocks
+        self._common = np.zeros(count, np.int64)
+        if limits.shared_blocks:
+            self._common = prefix_lens // limits.block_size * limits.block_size
         self._prompt = prefix_lens + description.prompt_len.drawn(random, count)
         lengths = self._prompt + description.output_len.drawn(random, count)
         self._end = lengths.clip(max=limits.longest_sequence) - 1  # The last token is not computed.
         self._computed = np.zeros(count, np.int64)
-        self._running, self._admitted = np.zeros(0, np.int64), 0
 
-    def steps(self) -> Iterator[tuple[Sample | None, Sample | None]]:
-        """The decodes and the prompts. One step stands for each run of those that only decode."""
+    def steps(self) -> Iterator[_Step]:
+        """Yield the steps. One stands for several in a row if they only decode."""
         while len(self._running) or self._admitted < len(self._end):
             queries = self._schedule()
-            requests, queries = self._running[queries > 0], queries[queries > 0]
+            requests = self._running[queries > 0]
+            queries = queries[queries > 0]
             contexts = self._computed[requests]
-            decoding, steps = contexts >= self._prompt[requests], 1
+            decoding = contexts >= self._prompt[requests]
+            leap = 1
             if decoding.all():
-                steps = min(int((self._end[requests] - contexts).min()), self._longest_leap)
-            self._computed[requests] += queries * steps
-            contexts += self._random.integers(steps)
-            # Half of the sequences have drafts.
-            drafts = self._random.integers(2, size=len(requests)) * decoding
-            queries += drafts * (self._limits.tokens_per_decode - 1)
-            decode, prompt = (
-                self._sample(steps, requests[own], contexts[own], queries[own])
-                for own in (decoding, ~decoding)
+                until_one_ends = int((self._end[requests] - contexts).min())
+                leap = min(until_one_ends, self._longest_leap)
+            self._computed[requests] += queries * leap
+            contexts += self._random.integers(leap)
+            has_drafts = self._random.integers(2, size=len(requests)) * decoding  # half of them
+            queries += has_drafts * (self._limits.tokens_per_decode - 1)
+            yield _Step(
+                self._sample(leap, requests[decoding], contexts[decoding], queries[decoding]),
+                self._sample(leap, requests[~decoding], contexts[~decoding], queries[~decoding]),
             )
-            yield decode, prompt
             self._running = self._running[(self._computed < self._end)[self._running]]
 
     def _schedule(self) -> Ints:
@@ -110,17 +126,20 @@ class _Scheduler:
                 return np.diff(wanted.cumsum().clip(max=budget), prepend=0)
 
     def _admit(self) -> bool:
-        new, size = self._admitted, self._limits.block_size
+        new = self._admitted
+        size = self._limits.block_size
         if new == len(self._end) or len(self._running) >= self._concurrency[new]:
             return False
         running = np.append(self._running, new)
         _, firsts = np.unique(self._prefix[running], return_index=True)
-        own = ceil_div(self._end[running] - self._common[running], size)
-        if own.sum() + self._common[running[firsts]].sum() // size > self._limits.num_blocks:
+        shared_blocks = self._common[running[firsts]].sum() // size
+        suffix_blocks = ceil_div(self._end[running] - self._common[running], size).sum()
+        if shared_blocks + suffix_blocks > self._limits.num_blocks:
             return False
         if self._prefix[new] in self._prefix[:new]:
             self._computed[new] = self._common[new]
-        self._running, self._admitted = running, new + 1
+        self._running = running
+        self._admitted += 1
         return True
 
     def _sample(self, steps: int, requests: Ints, contexts: Ints, queries: Ints) -> Sample | None:
@@ -128,5 +147,6 @@ class _Scheduler:
             return None
         _, firsts, which = np.unique(self._prefix[requests], return_index=True, return_inverse=True)
         follows = firsts[which] < np.arange(len(requests))
-        parents, common = firsts[which] * follows, self._common[requests] * follows
+        parents = np.where(follows, firsts[which], 0)
+        common = np.where(follows, self._common[requests], 0)
         return Sample(steps, contexts, queries, parents, common)

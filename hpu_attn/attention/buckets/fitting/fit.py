@@ -1,36 +1,30 @@
 """Fits buckets to traffic, and a little to what else the server may meet."""
 
-import math
-from collections.abc import Sequence
-from typing import cast
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from hpu_attn.attention.buckets.design import covering_decodes
 from hpu_attn.attention.buckets.fitting.decode import Decodes
 from hpu_attn.attention.buckets.fitting.prompts import Prompts
-from hpu_attn.attention.buckets.fitting.samples import Sample, Traffic
+from hpu_attn.attention.buckets.fitting.samples import Sample, Traffic, holes_in
 from hpu_attn.attention.buckets.fitting.search import search
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.buckets.listed import Listed
 from hpu_attn.attention.buckets.traffic import decode_steps, prompt_steps
 from hpu_attn.attention.planning.batch import Batch, Ints
-from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.prefill import PrefillShape
 from hpu_attn.attention.planning.step_time import needed_pairs, prefill_time
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.profiles import Profile
 from hpu_attn.config.settings import Settings
 
-# The shares of the time that is minimised: the traffic, variations of it, and steps at every scale.
-_AS_GIVEN, _NEARBY, _ANY = 0.75, 0.2, 0.05
-_NEARBY_STEPS, _ANY_STEPS = 500, 300
-_MOST_HOLES = 0.1  # for each block in use, where blocks are remapped
-
-
-def holes_in(settings: Settings, share: float) -> float:
-    """Holes in the span for each block in use, if `share` of those that remapping allows are."""
-    return math.inf if settings.defrag is False else share * _MOST_HOLES
+# The shares of the time that is minimised.
+_AS_GIVEN = 0.75  # the traffic
+_NEARBY = 0.2  # variations of it
+_ANY = 0.05  # steps at every scale
+_NEARBY_STEPS = 500
+_ANY_STEPS = 300
 
 
 def fit_buckets(
@@ -42,24 +36,6 @@ def fit_buckets(
     prompt_graphs: int,
 ) -> Listed:
     """The budgets include the buckets that a server adds so that every step is covered."""
-    random, traffic = np.random.default_rng(0), traffic.within(limits)
-
-    def cases(decodes: bool) -> tuple[list[Batch], np.ndarray]:
-        given = traffic.decode if decodes else traffic.prompt
-        groups = (
-            (_AS_GIVEN, given),
-            (_NEARBY, _nearby(given, random, decodes)),
-            (_ANY, _any_decodes(limits, random) if decodes else _any_prompts(limits)),
-        )
-        batches, weights = [], []
-        for share, group in groups:
-            samples = [x.within(limits, traffic.window, decodes) for x in group]
-            time = sum(x.weight * _rough_time(x) for x in samples)
-            weights += [share * x.weight / time for x in samples]
-            holes = (holes_in(settings, random.random()) for _ in samples)
-            batches += [x.batch(limits, traffic.window, next(holes)) for x in samples]
-        return batches, np.array(weights)
-
     covering = covering_decodes(limits, settings, profile, [limits.tokens_per_decode])
     if decode_graphs < len(covering):
         raise InputError(
@@ -67,43 +43,82 @@ def fit_buckets(
         )
     if decode_graphs >= 5 * len(covering):  # Not every step has drafts.
         covering = covering_decodes(limits, settings, profile, [1, limits.tokens_per_decode])
-    decode = search(Decodes(limits, *cases(True), covering), decode_graphs, covering)
+    random = np.random.default_rng(0)
+    traffic = traffic.within(limits)
+
+    batches, weights = _weighted_steps(traffic, limits, settings, random, decodes=True)
+    decode = search(Decodes(limits, batches, weights, covering), decode_graphs, covering)
+
+    batches, weights = _weighted_steps(traffic, limits, settings, random, decodes=False)
     longest = PrefillShape(1, min(limits.longest_chunk, 512), limits.longest_sequence - 1)
-    prompt = search(Prompts(limits, *cases(False)), prompt_graphs, [longest])
-    return Listed(limits.block_size, cast(list[DecodeShape], decode[len(covering) :]), prompt)
+    prompt = search(Prompts(limits, batches, weights), prompt_graphs, [longest])
+    return Listed(limits.block_size, decode[len(covering) :], prompt)
+
+
+def _weighted_steps(
+    traffic: Traffic, limits: Limits, settings: Settings, random: np.random.Generator, decodes: bool
+) -> tuple[Iterator[Batch], np.ndarray]:
+    """The steps of one phase that the fit serves, and their weights.
+
+    A batch is built when it is asked for, since all of them may not fit in memory at once.
+    """
+    given = traffic.decode if decodes else traffic.prompt
+    nearby = _nearby(given, random, decodes)
+    at_every_scale = _any_decodes(limits, random) if decodes else _any_prompts(limits)
+    samples: list[Sample] = []
+    weights = []
+    for share, group in ((_AS_GIVEN, given), (_NEARBY, nearby), (_ANY, at_every_scale)):
+        group = [sample.within(limits, traffic.window, decodes) for sample in group]
+        time = sum(sample.weight * _rough_time(sample) for sample in group)
+        weights += [share * sample.weight / time for sample in group]
+        samples += group
+    holes = [holes_in(settings, random.random()) for _ in samples]
+    batches = (sample.batch(limits, traffic.window, holes[i]) for i, sample in enumerate(samples))
+    return batches, np.array(weights)
 
 
 def _rough_time(sample: Sample) -> float:
-    tokens, pairs = sample.queries.sum(), needed_pairs(sample.queries, sample.contexts).sum()
+    tokens = sample.queries.sum()
+    pairs = needed_pairs(sample.queries, sample.contexts).sum()
     return float(prefill_time(tokens, sample.contexts.sum() + tokens, pairs))
 
 
 def _nearby(samples: Sequence[Sample], random: np.random.Generator, decodes: bool) -> list[Sample]:
     if not samples:
         return []
-    weights = np.array([x.weight for x in samples])
+    weights = np.array([sample.weight for sample in samples])
     drawn = random.choice(len(samples), _NEARBY_STEPS, p=weights / weights.sum())
     varied = [_varied(samples[i], random, decodes) for i in drawn]
-    return [_with_strays(sample, random) for sample in varied] if decodes else varied
+    if decodes:
+        return [_with_strays(sample, random) for sample in varied]
+    return varied
 
 
 def _varied(sample: Sample, random: np.random.Generator, decodes: bool) -> Sample:
-    """With up to twice or half the sequences and tokens. One step in four is of a quiet hour."""
-    count, (more, longer, longer_prefix) = len(sample.queries), 2 ** random.triangular(-1, 0, 1, 3)
-    wanted = count * more if random.integers(4) else count ** random.random()
-    sample = sample.select(np.arange(max(int(wanted + random.random()), 1)) % count)
+    """Give a step up to twice or half its sequences and tokens."""
+    count_factor, length_factor, prefix_factor = 2 ** random.triangular(-1, 0, 1, size=3)
+    count = len(sample.queries)
+    is_quiet_hour = random.integers(4) == 0
+    wanted = count ** random.random() if is_quiet_hour else count * count_factor
+    new_count = max(int(wanted + random.random()), 1)
+    sample = sample.select(np.arange(new_count) % count)
+    if random.integers(2) == 0:
+        prefix_factor = 1
     prefix = sample.common.copy()
-    np.maximum.at(prefix, sample.parents, sample.common)
+    np.maximum.at(prefix, sample.parents, sample.common)  # A parent has its children's prefix too.
     prefix = np.minimum(prefix, sample.contexts)
-    longer_prefix = longer_prefix if random.integers(2) else 1
-    contexts, queries, common = np.ceil(
-        [
-            prefix * longer_prefix + (sample.contexts - prefix) * longer,
-            sample.queries * (1 if decodes else longer),
-            sample.common * longer_prefix,
-        ]
-    ).astype(np.int64)
-    return Sample(1, contexts, queries, sample.parents, common)
+    suffix = sample.contexts - prefix
+    return Sample(
+        weight=1,
+        contexts=_round_up(prefix * prefix_factor + suffix * length_factor),
+        queries=sample.queries if decodes else _round_up(sample.queries * length_factor),
+        parents=sample.parents,
+        common=_round_up(sample.common * prefix_factor),
+    )
+
+
+def _round_up(numbers: np.ndarray) -> Ints:
+    return np.ceil(numbers).astype(np.int64)
 
 
 def _with_strays(sample: Sample, random: np.random.Generator) -> Sample:
@@ -115,28 +130,30 @@ def _with_strays(sample: Sample, random: np.random.Generator) -> Sample:
     if count == 1 or random.integers(3):
         return sample
     strays = random.integers(1, count, int(count ** random.random()))
-    parents, common = sample.parents.copy(), sample.common.copy()
-    parents[strays], common[strays] = random.integers(strays), sample.contexts[strays]
+    parents = sample.parents.copy()
+    parents[strays] = random.integers(strays)
+    common = sample.common.copy()
+    common[strays] = sample.contexts[strays]
     return sample._replace(parents=parents, common=common)
 
 
 def _any_decodes(limits: Limits, random: np.random.Generator) -> list[Sample]:
-    steps = zip(*decode_steps(limits.in_rows(limits.tokens_per_decode), _ANY_STEPS), strict=True)
-    size, queries = limits.block_size, limits.tokens_per_decode
-    samples = (
-        _by_slowdown(np.full(rows, max(blocks // rows * size - queries, 0)), np.full(rows, queries))
-        for rows, blocks in steps
-    )
-    return [_with_strays(sample, random) for sample in samples]
+    queries = limits.tokens_per_decode
+    steps = decode_steps(limits.in_rows(queries), _ANY_STEPS)
+    samples = []
+    for rows, blocks in zip(steps.tokens, steps.blocks, strict=True):
+        context = max(blocks // rows * limits.block_size - queries, 0)
+        sample = _weighted_by_slowdown(np.full(rows, context), np.full(rows, queries))
+        samples.append(_with_strays(sample, random))
+    return samples
 
 
 def _any_prompts(limits: Limits) -> list[Sample]:
-    return [
-        _by_slowdown(contexts, queries) for queries, contexts in prompt_steps(limits, _ANY_STEPS)
-    ]
+    steps = prompt_steps(limits, _ANY_STEPS)
+    return [_weighted_by_slowdown(step.contexts, step.queries) for step in steps]
 
 
-def _by_slowdown(contexts: Ints, queries: Ints) -> Sample:
-    """A small step counts as much as a large one."""
+def _weighted_by_slowdown(contexts: Ints, queries: Ints) -> Sample:
+    """With this weight, a small step counts as much as a large one."""
     sample = Sample.unshared(1, contexts, queries)
     return sample._replace(weight=1 / _rough_time(sample))

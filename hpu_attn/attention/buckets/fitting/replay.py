@@ -1,12 +1,10 @@
 """What some buckets cost some traffic, from the plans that a server would make."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
-from hpu_attn.attention.buckets.fitting.fit import holes_in
-from hpu_attn.attention.buckets.fitting.samples import Sample, Traffic
+from hpu_attn.attention.buckets.fitting.samples import Traffic, holes_in
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning.planner import Buckets, Planner
 from hpu_attn.attention.planning.step_time import blocks_of
@@ -14,40 +12,39 @@ from hpu_attn.config.profiles import Profile
 from hpu_attn.config.settings import Settings
 
 
-class Cost(NamedTuple):
-    """Of the decodes or of the prompts, summed over all steps."""
+@dataclass
+class Cost:
+    """The cost of the decodes or of the prompts, summed over all steps."""
 
     graphs: int
-    steps: float
-    passes: float
-    tokens: float
-    padded_tokens: float  # the real ones included
-    blocks: float  # the distinct ones that a step needs
-    blocks_read: float  # with padding, holes and repeats
-    time: float  # modelled, in the unit of `step_time`
+    steps: float = 0.0
+    passes: float = 0.0
+    tokens: float = 0.0
+    padded_tokens: float = 0.0  # the real ones included
+    blocks: float = 0.0  # the distinct ones that a step needs
+    blocks_read: float = 0.0  # with padding, holes and repeats
+    time: float = 0.0  # modelled, in the unit of `step_time`
 
 
 def replay(
     traffic: Traffic, buckets: Buckets, limits: Limits, settings: Settings, profile: Profile
 ) -> dict[str, Cost]:
-    """For each phase of which the traffic has steps."""
-    planner, traffic = Planner(profile, settings.contiguous, buckets), traffic.within(limits)
-
-    def cost(samples: Sequence[Sample], graphs: int, decodes: bool) -> Cost:
-        sums = np.zeros(len(Cost._fields) - 1)
+    """Return the cost of each phase of which the traffic has steps."""
+    planner = Planner(profile, settings.contiguous, buckets)
+    traffic = traffic.within(limits)
+    costs = {"decode": Cost(len(buckets.decode)), "prompt": Cost(len(buckets.prompt))}
+    for phase, samples in (("decode", traffic.decode), ("prompt", traffic.prompt)):
+        cost = costs[phase]
         for sample in samples:
             batch = sample.batch(limits, traffic.window, holes_in(settings, 0.5))
-            plan = planner.plan(batch, np.full(len(sample.queries), decodes))
+            plan = planner.plan(batch, np.full(len(sample.queries), phase == "decode"))
             shapes = [part.shape for part in plan.parts]
-            tokens = sample.queries.sum(), sum(shape.tokens for shape in shapes)
-            read = sum(blocks_of(shape, limits.block_size) for shape in shapes)
-            blocks = np.count_nonzero(np.bincount(batch.blocks)), read
-            time = sum(map(limits.time_of, shapes))
-            sums += sample.weight * np.array([1, len(shapes), *tokens, *blocks, time])
-        return Cost(graphs, *sums.tolist())
-
-    costs = {
-        "decode": cost(traffic.decode, len(buckets.decode), True),
-        "prompt": cost(traffic.prompt, len(buckets.prompt), False),
-    }
-    return {phase: own for phase, own in costs.items() if own.steps}
+            steps = sample.weight
+            cost.steps += steps
+            cost.passes += steps * len(shapes)
+            cost.tokens += steps * int(sample.queries.sum())
+            cost.padded_tokens += steps * sum(shape.tokens for shape in shapes)
+            cost.blocks += steps * int(np.count_nonzero(np.bincount(batch.blocks)))
+            cost.blocks_read += steps * sum(blocks_of(shape, limits.block_size) for shape in shapes)
+            cost.time += steps * sum(limits.time_of(shape) for shape in shapes)
+    return {phase: cost for phase, cost in costs.items() if cost.steps}

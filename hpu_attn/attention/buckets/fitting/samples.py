@@ -1,5 +1,6 @@
 """Traffic as a sample of steps: their lengths and common prefixes, without tokens or block ids."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -15,8 +16,15 @@ from hpu_attn.attention.planning.batch import (
     ranges,
     starts_of,
 )
+from hpu_attn.config.settings import Settings
 
 MOST_SAMPLES = 1500  # of each phase
+_MOST_HOLES = 0.1  # for each block in use, where blocks are remapped
+
+
+def holes_in(settings: Settings, share: float) -> float:
+    """The span's holes for each block in use, if it has `share` of those that remapping allows."""
+    return math.inf if settings.defrag is False else share * _MOST_HOLES
 
 
 class Sample(NamedTuple):
@@ -35,56 +43,77 @@ class Sample(NamedTuple):
 
     @classmethod
     def of(cls, weight: float, batch: Batch, sequences: Ints) -> "Sample":
+        """Describe these sequences of a real step."""
         chunks = Chunks.of(batch, sequences)
-        counts, blocks = chunks.block_counts(batch), chunks.blocks(batch)
+        counts = chunks.block_counts(batch)
+        # A read is one block as one sequence reads it. `blocks` and `readers` have one for each.
+        blocks = chunks.blocks(batch)
         readers = np.arange(len(sequences)).repeat(counts)
         first_reader = np.full(blocks.max() + 1, len(sequences))
         np.minimum.at(first_reader, blocks, readers)
         # Whoever shares a block has the same tokens up to there, so the last such block tells all.
-        repeats = (first_reader[blocks] < readers).nonzero()[0]
-        last = repeats[np.diff(readers[repeats], append=-1) != 0]
-        sample, child = cls.unshared(weight, chunks.starts, chunks.lengths), readers[last]
-        columns = last + (chunks.first_keys(batch) // batch.block_size - starts_of(counts))[child]
-        sample.parents[child] = first_reader[blocks[last]]
-        sample.common[child] = (columns + 1) * batch.block_size
+        repeats = np.flatnonzero(first_reader[blocks] < readers)
+        last_repeats = repeats[np.diff(readers[repeats], append=-1) != 0]
+        children = readers[last_repeats]
+        first_columns = chunks.first_keys(batch) // batch.block_size
+        last_columns = last_repeats - starts_of(counts)[children] + first_columns[children]
+        sample = cls.unshared(weight, chunks.starts, chunks.lengths)
+        sample.parents[children] = first_reader[blocks[last_repeats]]
+        sample.common[children] = (last_columns + 1) * batch.block_size
         return sample
 
     def select(self, sequences: Ints | slice) -> "Sample":
         """The parents of these sequences must keep their places."""
-        return Sample(self.weight, *(numbers[sequences] for numbers in self[1:]))
+        return Sample(
+            self.weight,
+            self.contexts[sequences],
+            self.queries[sequences],
+            self.parents[sequences],
+            self.common[sequences],
+        )
 
     def within(self, limits: Limits, window: int | None, decodes: bool) -> "Sample":
-        """Cut down to what a scheduler with these limits can send."""
-        most = limits.tokens_per_decode if decodes else limits.longest_chunk
-        queries, size = self.queries.clip(1, min(most, limits.longest_chunk)), limits.block_size
+        """Cut the step down to what a scheduler with these limits can send."""
+        size = limits.block_size
+        most_queries = limits.longest_chunk
+        if decodes:
+            most_queries = min(most_queries, limits.tokens_per_decode)
+        queries = self.queries.clip(1, most_queries)
         contexts = np.minimum(self.contexts, limits.longest_sequence - queries)
         lengths = contexts + queries
-        common = np.min([self.common, contexts, lengths[self.parents]], 0) * limits.shared_blocks
+        common = np.zeros_like(contexts)
+        if limits.shared_blocks:
+            common = np.min([self.common, contexts, lengths[self.parents]], axis=0)
         # A window may have left a block behind for its parent, so then each block counts.
-        blocks = ceil_div(lengths, size) - (
-            first_visible(contexts, window) // size if window else common // size
-        )
-        fits = (queries.cumsum() <= limits.max_num_batched_tokens) & (
-            blocks.cumsum() <= limits.num_blocks
-        )
-        sample = Sample(self.weight, contexts, queries, self.parents, common)
-        return sample.select(slice(min(np.count_nonzero(fits), limits.max_num_seqs)))
+        first_counted = first_visible(contexts, window) if window else common
+        blocks = ceil_div(lengths, size) - first_counted // size
+        fits = queries.cumsum() <= limits.max_num_batched_tokens
+        fits &= blocks.cumsum() <= limits.num_blocks
+        count = min(np.count_nonzero(fits), limits.max_num_seqs)
+        return Sample(self.weight, contexts, queries, self.parents, common).select(slice(count))
 
     def batch(self, limits: Limits, window: int | None, holes: float) -> Batch:
-        """A batch within `limits`, whose span has so many `holes` for each block in use."""
-        size, lengths = limits.block_size, self.contexts + self.queries
+        """Make block tables for the step. Their span has so many `holes` for each block in use."""
+        size = limits.block_size
+        lengths = self.contexts + self.queries
         counts = ceil_div(lengths, size)
-        starts, blocks = starts_of(counts), np.arange(counts.sum())
-        copies = np.stack([starts, starts[self.parents], self.common // size], 1)
-        for child, parent, count in copies[self.common >= size].tolist():
-            blocks[child : child + count] = blocks[parent : parent + count]
-        first, in_use = first_visible(self.contexts, window) // size, np.zeros(len(blocks), bool)
-        blocks = blocks[ranges(starts + first, counts - first)]
-        in_use[blocks] = True
-        rank, count = in_use.cumsum()[blocks], np.count_nonzero(in_use)
-        span = int(min(count * (1 + holes), limits.num_blocks))
-        table_starts = starts_of(counts - first) - first
-        return Batch(rank * span // count - 1, table_starts, lengths, self.queries, size, window)
+        starts = starts_of(counts)
+        tables = np.arange(counts.sum())  # all of them, end to end
+        for child in np.flatnonzero(self.common >= size):
+            shared = self.common[child] // size
+            source = starts[self.parents[child]]
+            tables[starts[child] : starts[child] + shared] = tables[source : source + shared]
+        first_columns = first_visible(self.contexts, window) // size
+        visible_counts = counts - first_columns
+        visible = tables[ranges(starts + first_columns, visible_counts)]
+        # The blocks that are in use are spaced evenly over the span.
+        is_in_use = np.zeros(len(tables), bool)
+        is_in_use[visible] = True
+        in_use = np.count_nonzero(is_in_use)
+        span = int(min(in_use * (1 + holes), limits.num_blocks))
+        blocks = is_in_use.cumsum()[visible] * span // in_use - 1
+        table_starts = starts_of(visible_counts) - first_columns
+        return Batch(blocks, table_starts, lengths, self.queries, size, window)
 
 
 class Traffic(NamedTuple):
@@ -108,11 +137,12 @@ _Item = TypeVar("_Item", bound=_Weighted)
 
 
 def thinned(items: Sequence[_Item], most: int = MOST_SAMPLES) -> list[tuple[float, _Item]]:
-    """At most `most` of the items, each with a new weight. Together they weigh as much as all."""
+    """Keep at most `most` items, each with a new weight. Together they weigh as much as all."""
     if len(items) <= most:
         return [(item.weight, item) for item in items]
     ends = np.cumsum([item.weight for item in items], dtype=float)
     share = float(ends[-1]) / most
     points = (np.arange(most) + np.random.default_rng(0).random(most)) * share
     chosen, counts = np.unique(ends[:-1].searchsorted(points, "right"), return_counts=True)
-    return [(n * share, items[i]) for i, n in zip(chosen.tolist(), counts.tolist(), strict=True)]
+    weights = (counts * share).tolist()
+    return [(weight, items[i]) for weight, i in zip(weights, chosen.tolist(), strict=True)]
