@@ -246,7 +246,7 @@ def entry_key(number: int) -> str:
 
 
 def full_folder(stack: ExitStack, entries: int) -> str:
-    """As the first release leaves one: with a tally, and no index."""
+    """With a tally and no index, which the first writes build."""
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     for shard in range(256):
         (folder / f"{shard:02x}").mkdir()

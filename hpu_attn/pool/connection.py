@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
 from functools import partial
 from importlib.util import find_spec
@@ -62,10 +62,12 @@ class Connection:
     """
 
     def __init__(self, backend: Backend, address: Address, notices: list[str]) -> None:
-        self.backend, self._address = backend, address
+        self.backend = backend
+        self._address = address
         self.notices = notices  # what start-up found that the store cannot do
         self._outages: dict[str, str] = {}  # the cause, for "reads" and for "writes"
-        self._closed, self._lock = threading.Event(), threading.Lock()
+        self._closed = threading.Event()
+        self._lock = threading.Lock()
 
     def holds(self, groups: Sequence[Sequence[str]]) -> list[bool]:
         step = max(_KEYS_PER_LOOKUP // max(map(len, groups), default=1), 1)
@@ -90,6 +92,13 @@ class Connection:
 
     def label(self, labels: Mapping[str, bytes]) -> None:
         self._call("writes", lambda: self.backend.label(labels))
+
+    def labels(self) -> dict[str, bytes]:
+        return self._call("reads", self.backend.labels)
+
+    def entry_keys(self) -> Iterator[str]:
+        """This alone has no timeout, so it belongs in a thread that nothing waits for."""
+        return self.backend.entry_keys()
 
     def usage(self) -> Usage:
         return self._call("writes", self.backend.usage)

@@ -24,7 +24,9 @@ _BESIDE_THE_SHARDS = re.compile(r"hpu_attn\.(index|tally|unfinished|[0-9a-f]{32}
 _ABANDONED_AFTER = 3600  # seconds
 _EVICT_TO = 0.9  # of the cap, so that the next writes find room
 # These keep a write's cost from growing with the folder.
-_MOST_EVICTED_AHEAD, _MOST_EVICTED, _MOST_SWEPT = 32, 4096, 2048
+_MOST_EVICTED_AHEAD = 32
+_MOST_EVICTED = 4096
+_MOST_SWEPT = 2048
 _LONGEST_LABEL = 65536  # bytes
 
 
@@ -40,7 +42,8 @@ class DirectoryStore:
     """One file per key, named by the key's hash. Lookups and loads take no lock."""
 
     def __init__(self, folder: Path, max_size: int) -> None:
-        self._folder, self._max_size = folder, max_size
+        self._folder = folder
+        self._max_size = max_size
 
     def path_of(self, key: str) -> Path:
         return Path(self._path(_name_of(key)))
@@ -63,7 +66,7 @@ class DirectoryStore:
 
     @_as_store_error()
     def holds(self, groups: Sequence[Sequence[str]]) -> list[bool]:
-        return [all(map(self._touch, group)) for group in reversed(groups)][::-1]
+        return [all(map(self._has, group)) for group in groups]
 
     @_as_store_error()
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
@@ -105,7 +108,8 @@ class DirectoryStore:
 
     @_as_store_error()
     def label(self, labels: Mapping[str, bytes]) -> None:
-        with self._written({f"{_name_of(x).hex()}.kv": labels[x] for x in labels}) as files:
+        contents = {f"{_name_of(space).hex()}.kv": label for space, label in labels.items()}
+        with self._written(contents) as files:
             for space, file in zip(labels, files, strict=True):
                 file.replace(self._label_path(space))
 
@@ -115,6 +119,9 @@ class DirectoryStore:
 
     def close(self) -> None:
         """Nothing stays open between calls."""
+
+    def entry_keys(self) -> Iterator[str]:
+        return (entry.key for entry in self.listing() if entry.key)
 
     def listing(self) -> Iterator[Listed]:
         with _as_store_error():
@@ -134,12 +141,14 @@ class DirectoryStore:
     def remove(self, entries: Sequence[Listed]) -> None:
         with locked_index(self._folder) as index:
             for entry in entries:
-                self._remove(index, bytes.fromhex(entry.name), entry.size)
+                name = bytes.fromhex(entry.name)
+                if os.path.exists(self._path(name)):  # A server may have evicted it since.
+                    self._remove(index, name, entry.size)
 
     @_as_store_error()
     def labels(self) -> dict[str, bytes]:
         files = self._folder.glob(self._label_path("*").name)
-        return {x.name.split(".")[1]: _content(x, _LONGEST_LABEL) or b"" for x in files}
+        return {file.name.split(".")[1]: _content(file, _LONGEST_LABEL) or b"" for file in files}
 
     @_as_store_error()
     def unlabel(self, spaces: Sequence[str]) -> None:
@@ -148,7 +157,7 @@ class DirectoryStore:
 
     @_as_store_error()
     def _apply_access(self) -> None:
-        """Earlier releases left modes to the umask. Their entries are closed off by subfolder."""
+        """Close off what is more open than the folder allows: entries, by their subfolders."""
         access = Access.of(self._folder)
         for path in self._folder.glob("hpu_attn.*"):
             if _BESIDE_THE_SHARDS.fullmatch(path.name):
@@ -165,16 +174,8 @@ class DirectoryStore:
     def _label_path(self, space: str) -> Path:
         return self._folder / f"hpu_attn.{space}.json"
 
-    def _touch(self, key: str) -> bool:
-        """A server of the first release evicts by the files' dates."""
-        path = self._path(_name_of(key))
-        try:
-            os.utime(path)
-        except FileNotFoundError:
-            return False
-        except OSError:  # A folder that we may only read still hits.
-            return os.path.exists(path)
-        return True
+    def _has(self, key: str) -> bool:
+        return os.path.exists(self._path(_name_of(key)))
 
     @contextmanager
     def _written(self, contents: Mapping[str, Data]) -> Iterator[list[Path]]:
@@ -197,18 +198,19 @@ class DirectoryStore:
 
     def _files(self, folder: Path, tidies: bool = False) -> dict[bytes, tuple[int, int]]:
         """The stamp and size of each entry. `tidies` removes what a writer has abandoned."""
-        files, latest = {}, now()
+        files = {}
+        latest = now()
         with suppress(FileNotFoundError), os.scandir(folder) as found:
             for file in found:
-                if own := _OWN_FILE.fullmatch(file.name):
+                if match := _OWN_FILE.fullmatch(file.name):
                     with suppress(FileNotFoundError):
                         status = file.stat()
-                        if own["unfinished"]:
+                        if match["unfinished"]:
                             if tidies and status.st_mtime < time.time() - _ABANDONED_AFTER:
                                 os.unlink(file)
                         elif file.name.startswith(folder.name):
                             stamp = min(status.st_mtime_ns // 1000, latest)
-                            files[bytes.fromhex(own["name"])] = stamp, status.st_size
+                            files[bytes.fromhex(match["name"])] = stamp, status.st_size
         return files
 
     def _sweep(self, index: Index) -> None:
@@ -219,9 +221,12 @@ class DirectoryStore:
             count += len(files)
 
     def _evict(self, index: Index, cap: int) -> int:
-        evicted, ahead = 0, 0 if index.unswept else _MOST_EVICTED_AHEAD
+        """Evict down to the cap, and then a few entries more. Returns how many."""
+        evicted = 0
+        ahead = 0 if index.unswept else _MOST_EVICTED_AHEAD
         for _ in range(_MOST_EVICTED):
-            ahead -= index.used <= cap
+            if index.used <= cap:
+                ahead -= 1
             if ahead < 0 or index.used <= cap * _EVICT_TO or not (lowest := index.lowest()):
                 break
             name, stamp, size = lowest
@@ -236,8 +241,7 @@ class DirectoryStore:
         except FileNotFoundError:
             was_there = False
         index.drop(name)
-        if was_there or not index.unswept:  # Otherwise whoever removed it has corrected the tally.
-            index.used -= size
+        index.used -= size
         return was_there
 
 

@@ -1,7 +1,7 @@
 """A folder's index: each entry's stamp and size, so that eviction needs no scan.
 
-The files are the truth. Where the index may differ from them, because it is new or because a server
-of the first release has written, it is swept: compared with the files, a few shards at a time.
+The files are the truth. Where the index may differ from them, because it is new or because a writer
+has died, it is swept: compared with the files, a few shards at a time.
 """
 
 import fcntl
@@ -16,7 +16,8 @@ from hpu_attn.pool.folder_access import Access
 from hpu_attn.pool.store import StoreError
 
 SHARDS = 256  # subfolders, by the first byte of an entry's name
-_INDEX, _TALLY = "hpu_attn.index", "hpu_attn.tally"
+_INDEX = "hpu_attn.index"
+_TALLY = "hpu_attn.tally"
 _FORMAT = 1
 _LARGEST = 2**53  # No count of bytes comes near it, and no stamp for two centuries.
 _NAME_BYTES = 32
@@ -36,7 +37,7 @@ COMMIT;
 
 
 def tallied_bytes(folder: Path) -> int:
-    """The tally bounds the bytes in the folder from above. The first release keeps it too."""
+    """The tally bounds the bytes in the folder from above."""
     try:
         with (folder / _TALLY).open("rb") as tally:
             return int(tally.read(20))
@@ -72,7 +73,8 @@ class Index:
     """
 
     def __init__(self, database: sqlite3.Connection, tally: int, tallied: int) -> None:
-        self._database, self._tally = database, tally
+        self._database = database
+        self._tally = tally
         database.execute("PRAGMA synchronous = OFF")  # What a power cut damages is built again.
         database.text_factory = partial(str, errors="replace")
         _check_or_create(database)
@@ -129,7 +131,8 @@ class Index:
         for name in known.keys() - files.keys():
             self.drop(name)
         self.adopt((name, *file) for name, file in files.items() if known.get(name) != file[1])
-        self.shard, self.unswept = (self.shard + 1) % SHARDS, self.unswept - 1
+        self.shard = (self.shard + 1) % SHARDS
+        self.unswept -= 1
         if not self.unswept:
             self.used = self._one("SELECT bytes FROM state")
 
@@ -141,7 +144,7 @@ class Index:
         )
 
     def _tally_as_it_is(self) -> str:
-        """With its date, since another writer may evict just as much as it adds."""
+        """With its date, since a writer that died may have evicted just as much as it added."""
         return f"{os.pread(self._tally, 20, 0)!r} {os.fstat(self._tally).st_mtime_ns}"
 
     def _one(self, query: str, *values: object) -> int:

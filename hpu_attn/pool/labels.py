@@ -20,10 +20,14 @@ class Label:
     tp_size: int
     stage_layers: tuple[int, ...]
     layerwise: bool
+    is_empty: bool = False  # A search has found no entry; see `earlier_spaces.py`.
 
 
-def label_of(space: KeySpace, model: str) -> bytes:
-    return json.dumps(asdict(space) | {"format": 1, "model": model}).encode()
+def label_of(space: KeySpace, model: str, is_empty: bool = False) -> bytes:
+    fields = asdict(space) | {"format": 1, "model": model}
+    if is_empty:
+        fields["is_empty"] = True
+    return json.dumps(fields).encode()
 
 
 def read_label(content: bytes) -> Label | None:

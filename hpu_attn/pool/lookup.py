@@ -2,12 +2,15 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from hpu_attn.pool.batcher import Batcher
+from hpu_attn.pool.earlier_spaces import EarlierSpaces
 from hpu_attn.pool.keys import KeySpace
+from hpu_attn.pool.labels import label_of
 from hpu_attn.pool.stamps import Clock
 from hpu_attn.pool.store import Stamps, Store, StoreError, Usage
 
@@ -35,19 +38,39 @@ def hit_tokens(
     return min(max(end, first_block) * block_size, num_tokens - 1)
 
 
+class _Question(NamedTuple):
+    hashes: list[str]
+    stamp: int
+
+
 class Lookups:
     """What a lookup finds is promoted afterwards, so no answer waits for a writer."""
 
     def __init__(
-        self, store: Store, spaces: Sequence[KeySpace], labels: Mapping[str, bytes]
+        self,
+        store: Store,
+        spaces: Sequence[KeySpace],
+        earlier_spaces: Sequence[KeySpace],
+        model_name: str,
     ) -> None:
-        self._store, self._spaces, self._labels = store, spaces, labels
-        self._keys_per_block = sum(len(space.keys_of_block("")) for space in spaces)
-        self._clock, self._labels_due, self._usage_due = Clock(), 0.0, 0.0
+        """`earlier_spaces` are asked only while they may hold entries, and after `spaces`."""
+        self._store = store
+        self._spaces = spaces
+        self._earlier = EarlierSpaces(store, earlier_spaces, model_name)
+        self._labels = {space.name: label_of(space, model_name) for space in spaces}
+        self._clock = Clock()
+        self._labels_due = 0.0
+        self._usage_due = 0.0
         self._usage: list[Usage] = []  # the last one read, until it is taken
         self._asking = Batcher(self._look_up, _KEYS_PER_CALL, threads=2)
         self._promoting = Batcher(self._promote, _KEYS_PER_CALL)
         self._promote([])
+        self._earlier.start()
+
+    @property
+    def spaces(self) -> list[KeySpace]:
+        """Those that a lookup asks about now."""
+        return [*self._spaces, *self._earlier.to_ask]
 
     def ask(self, hashes: Sequence[str]) -> tuple[Future[Held], int]:
         """Also gives the sequence's stamp. The future may end with a StoreError."""
@@ -56,38 +79,42 @@ class Lookups:
             answered: Future[Held] = Future()
             answered.set_result([])
             return answered, stamp
-        return self._asking.submit(([*hashes], stamp), len(hashes) * self._keys_per_block), stamp
+        keys_per_block = sum(len(space.keys_of_block("")) for space in self.spaces)
+        answer = self._asking.submit(_Question([*hashes], stamp), len(hashes) * keys_per_block)
+        return answer, stamp
 
     def new_usage(self) -> Usage | None:
         return self._usage.pop() if self._usage else None
 
     def close(self) -> None:
+        self._earlier.close()
         self._asking.close()
         self._promoting.close()
 
-    def _look_up(self, questions: list[tuple[list[str], int]]) -> list[Held]:
-        distinct = [*{hash: None for hashes, _ in questions for hash in hashes}]
-        held = dict(zip(distinct, held_blocks(self._store, self._spaces, distinct), strict=True))
+    def _look_up(self, questions: list[_Question]) -> list[Held]:
+        distinct = [*{hash: None for question in questions for hash in question.hashes}]
+        held = dict(zip(distinct, held_blocks(self._store, self.spaces, distinct), strict=True))
         stamps = {
-            key: stamp - number
-            for hashes, stamp in questions
-            for number, hash in enumerate(hashes)
+            key: question.stamp - number
+            for question in questions
+            for number, hash in enumerate(question.hashes)
             if (space := held[hash])
             for key in space.keys_of_block(hash)
         }
         if len(self._promoting) < _MOST_PROMOTIONS_WAITING:
             with _as_housekeeping(RuntimeError):  # Python is exiting.
                 self._promoting.submit(stamps, len(stamps))
-        return [[held[hash] for hash in hashes] for hashes, _ in questions]
+        return [[held[hash] for hash in question.hashes] for question in questions]
 
     def _promote(self, batches: list[Stamps]) -> list[None]:
         pairs = sorted((stamp, key) for stamps in batches for key, stamp in stamps.items())
+        highest_stamps = {key: stamp for stamp, key in pairs}
         with _as_housekeeping():
-            self._clock.highest_in_store = self._store.promote({key: x for x, key in pairs})
+            self._clock.highest_in_store = self._store.promote(highest_stamps)
         if (now := time.monotonic()) >= self._labels_due:
             self._labels_due = now + _SECONDS_BETWEEN_LABELS
             with _as_housekeeping():
-                self._store.label(self._labels)
+                self._store.label(self._labels | self._earlier.labels())
         if now >= self._usage_due:
             self._usage_due = now + 1
             with _as_housekeeping():

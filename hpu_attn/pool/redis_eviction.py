@@ -119,8 +119,9 @@ class Eviction:
         return min(removed + len(unwritten), len(victims))
 
     def _adopt(self) -> int:
-        """Stamp a few of the entries that have none, as the first release writes them."""
-        client, scanned = self._client, [*islice(self._scan, _MOST_SCANNED)]
+        """Stamp a few of the entries that have none, so that they can be evicted too."""
+        client = self._client
+        scanned = [*islice(self._scan, _MOST_SCANNED)]
         if not scanned:
             self._scan = client.keys()
             scanned = [*islice(self._scan, _MOST_SCANNED)]
@@ -128,10 +129,12 @@ class Eviction:
             return 0
         [scores] = client.run([("ZMSCORE", ORDER, *keys)])
         keys = [key for key, score in zip(keys, scores, strict=True) if score is None]
-        idle = client.attempt([("OBJECT IDLETIME", key) for key in keys])
-        # They are whole seconds, rounded down. A server that counts uses knows none.
-        seconds, latest = [x if isinstance(x, int) else 0 for x in idle], now()
-        client.run(
-            stamping({x: latest - (n + 1) * 10**6 for x, n in zip(keys, seconds, strict=True)})
-        )
+        replies = client.attempt([("OBJECT IDLETIME", key) for key in keys])
+        latest = now()
+        stamps = {}
+        for key, reply in zip(keys, replies, strict=True):
+            # They are whole seconds, rounded down. A server that counts uses knows none.
+            idle_seconds = reply if isinstance(reply, int) else 0
+            stamps[key] = latest - (idle_seconds + 1) * 10**6
+        client.run(stamping(stamps))
         return len(keys)

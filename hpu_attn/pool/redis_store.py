@@ -60,7 +60,8 @@ class RedisStore:
 
         for name in errors.keys() & _TO_LOAD:
             raise StoreError(lacking(*_TO_LOAD) or self._client.describe(errors[name]))
-        self._saves_refused, unordered = lacking(*_TO_SAVE), lacking(*_TO_EVICT, *_OF_A_SERVER)
+        self._saves_refused = lacking(*_TO_SAVE)
+        unordered = lacking(*_TO_EVICT, *_OF_A_SERVER)
         self._eviction = None if unordered else Eviction(self._client, self._max_size)
         self._knows_memory = "INFO" not in missing
         if self._saves_refused:
@@ -89,8 +90,9 @@ class RedisStore:
             raise StoreError(self._saves_refused)
         sizes = {key: len(data) for key, data in entries.items()}
         keys, evicted = self._make_room(sizes, stamps)
+        pairs = [(key, memoryview(entries[key])) for key in keys]
         try:
-            self._client.run(self._client.over("MSET", [(x, memoryview(entries[x])) for x in keys]))
+            self._client.run(self._client.over("MSET", pairs))
         except StoreDownError as error:
             if "timeout" in str(error).lower():
                 raise
@@ -117,8 +119,12 @@ class RedisStore:
     def close(self) -> None:
         self._client.redis.close()
 
+    def entry_keys(self) -> Iterator[str]:
+        return self._client.keys()
+
     def listing(self) -> Iterator[Listed]:
-        keys, seen = filter(space_in, self._client.keys()), set[str]()
+        keys = filter(space_in, self.entry_keys())
+        seen: set[str] = set()
         while found := dict.fromkeys(islice(keys, 512)):
             batch = [key for key in found if key not in seen]  # SCAN may give a key twice.
             seen.update(batch)
@@ -130,7 +136,8 @@ class RedisStore:
 
     def remove(self, entries: Sequence[Listed]) -> None:
         keys = [entry.name for entry in entries]
-        self._client.run([*self._client.over("DEL", [(x,) for x in keys]), ("ZREM", ORDER, *keys)])
+        deletions = self._client.over("DEL", [(key,) for key in keys])
+        self._client.run([*deletions, ("ZREM", ORDER, *keys)])
 
     def labels(self) -> dict[str, bytes]:
         [labels] = self._client.run([("HGETALL", _LABELS)])

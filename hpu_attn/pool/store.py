@@ -55,6 +55,12 @@ class Store(Protocol):
     def label(self, labels: Mapping[str, bytes]) -> None:
         """Keep a description for each of these key spaces."""
 
+    def labels(self) -> dict[str, bytes]:
+        """The description of each key space that has one, by the space's name."""
+
+    def entry_keys(self) -> Iterator[str]:
+        """Walk the whole store, which may take long. Keys that are not ours may be among them."""
+
     def usage(self) -> Usage: ...
 
     def close(self) -> None: ...
@@ -74,7 +80,5 @@ class Backend(Store, Protocol):
     def read(self, entries: Sequence[Listed]) -> list[bytes | None]: ...
 
     def remove(self, entries: Sequence[Listed]) -> None: ...
-
-    def labels(self) -> dict[str, bytes]: ...
 
     def unlabel(self, spaces: Sequence[str]) -> None: ...

@@ -26,8 +26,8 @@ def put(store, entries):
     return store.put(entries, {key: stamp - i for i, key in enumerate(entries)})
 
 
-def put_as_released(folder, entries):
-    """What release 491769a does to a folder that has room. It keeps no index."""
+def put_without_an_index(folder, entries):
+    """As in a folder that the first release has filled: with a tally, and no index or label."""
     tally = folder / "hpu_attn.tally"
     used = int(tally.read_text()) if tally.exists() else 0
     for key, data in entries.items():

@@ -5,7 +5,7 @@ import stat
 
 import pytest
 
-from tests.pool.pooled import opened, put, put_as_released
+from tests.pool.pooled import opened, put, put_without_an_index
 
 
 @pytest.fixture(params=[0o000, 0o022, 0o077])
@@ -43,7 +43,7 @@ def test_only_a_shared_folders_group_can_read(tmp_path, mode, of_files, of_subfo
 
 def test_what_an_earlier_release_left_open_is_closed_and_nothing_else(tmp_path):
     tmp_path.chmod(0o755)
-    put_as_released(tmp_path, {"key": b"1"})
+    put_without_an_index(tmp_path, {"key": b"1"})
     for name in ("hpu_attn.index", f"hpu_attn.{'0' * 32}.json"):
         (tmp_path / name).touch()
     ours = [*tmp_path.iterdir()]

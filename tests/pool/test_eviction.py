@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from hpu_attn.pool.directory import DirectoryStore
 from hpu_attn.pool.stamps import Clock
 from hpu_attn.pool.store import StoreError
-from tests.pool.pooled import Client, entry_files, keys_of, opened, put, put_as_released
+from tests.pool.pooled import Client, entry_files, keys_of, opened, put, put_without_an_index
 from tests.redis_server import RedisServer, redis_cluster
 
 LARGE = 60_000  # bytes, so that entries outweigh what a server needs for itself
@@ -100,7 +100,7 @@ def test_nine_in_ten_blocks_that_redis_keeps_still_hit(tmp_path, nodes):
         assert client.evicted > 300
 
 
-def test_redis_adopts_what_the_release_wrote_and_evicts_nothing_foreign(tmp_path):
+def test_redis_adopts_entries_without_stamps_and_evicts_nothing_foreign(tmp_path):
     with RedisServer(tmp_path) as server, opened(server.url) as store:
         with_room([server], 60)
         client, redis, old, used = Client(store, LARGE), server.client(), range(30), range(50, 70)
@@ -181,9 +181,9 @@ def test_a_server_that_cannot_keep_the_order_takes_no_saves_past_the_cap(tmp_pat
             assert 40 < client.hits(range(300)) <= 100
 
 
-def test_a_folder_of_the_release_is_adopted_whole_and_shared_with_it(tmp_path):
-    old, later = keys_of(range(8)), keys_of(range(20, 24))
-    put_as_released(tmp_path, dict.fromkeys(old, bytes(100)))
+def test_a_folder_without_an_index_is_adopted_whole(tmp_path):
+    old = keys_of(range(8))
+    put_without_an_index(tmp_path, dict.fromkeys(old, bytes(100)))
     store = DirectoryStore(tmp_path, 1000)
     for age, key in enumerate(old):
         os.utime(store.path_of(key), (100 - age, 100 - age))
@@ -199,19 +199,14 @@ def test_a_folder_of_the_release_is_adopted_whole_and_shared_with_it(tmp_path):
     assert [data is not None for data in store.get(old)] == [True] * 6 + [False] * 2
     assert [file.exists() for file in (foreign, abandoned, in_progress)] == [True, False, True]
     foreign.unlink()
-    # The release writes as much as it evicts, so the tally's number alone does not show it.
-    for key in old[2:6]:
-        store.path_of(key).unlink()
-    (tmp_path / "hpu_attn.tally").write_text(f"{500:020d}")
-    put_as_released(tmp_path, dict.fromkeys(later, bytes(100)))
     for i in range(12):
         put(store, {f"new-{i}": bytes(100)})
         assert int((tmp_path / "hpu_attn.tally").read_text()) == size_of(tmp_path) <= 1000
-    assert store.get([*old, *later]) == [None] * 12
+    assert store.get(old) == [None] * 8
 
 
 def test_a_large_folder_is_swept_over_several_writes_and_then_never_listed(tmp_path):
-    put_as_released(tmp_path, {str(i): bytes(10) for i in range(600)})
+    put_without_an_index(tmp_path, {str(i): bytes(10) for i in range(600)})
     store, listed = DirectoryStore(tmp_path, 6000), []
     with patch("hpu_attn.pool.directory._MOST_SWEPT", 100):
         for i in range(12):

@@ -12,7 +12,7 @@ from hpu_attn.config.errors import InputError
 from tests.models import random_prompts
 from tests.pool.pooled import computed, entry_files, pool, spaces_of
 
-# Never regenerate this file. Release 491769a made the keys under "released", from "loaded".
+# Never regenerate this file. The first release made the keys under "released", from "loaded".
 PINNED = json.loads((Path(__file__).parents[1] / "pool/keys.json").read_text())
 
 
@@ -101,8 +101,9 @@ def test_entries_under_the_released_key_hit_and_are_continued(engine, tiny_model
         engine(model, **pool(tmp_path)) as old,
     ):
         computed(old, model, [prompt[:25]])
-    for name in ("index", "tally"):
-        (tmp_path / f"hpu_attn.{name}").unlink()
+    for file in tmp_path.glob("hpu_attn.*"):  # That release kept no index and no labels.
+        if file.is_file():
+            file.unlink()
     with engine(model, enable_prefix_caching=False, **pool(tmp_path)) as new:
         assert [computed(new, model, [prompt]) for _ in range(2)] == [43 - 24, 3]
     assert len(entry_files(tmp_path)) == 5

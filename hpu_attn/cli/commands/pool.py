@@ -7,6 +7,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+from tabulate import tabulate
 from tqdm import tqdm
 
 from hpu_attn.config.errors import InputError
@@ -16,6 +17,8 @@ from hpu_attn.pool.inventory import Holding, Inventory
 from hpu_attn.pool.store import StoreError
 
 _FORMAT = 1  # of the JSON output
+# What each action counts, besides entries and bytes.
+_COUNTS = {"show": (), "verify": ("damaged", "later_format", "removed"), "purge": ("removed",)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,12 +38,14 @@ def run(args: argparse.Namespace) -> int:
             inventory = Inventory(connection.backend, progress)
             if action == "purge":
                 holdings = inventory.purge(args.model)
+            elif action == "verify":
+                holdings = inventory.verify(args.remove)
             else:
-                holdings = inventory.verify(args.remove) if action == "verify" else inventory.show()
+                holdings = inventory.show()
         except StoreError as error:
             raise InputError(f"The KV pool {address.name} has failed: {error}.") from None
     spaces = [_as_json(holding, action) for holding in holdings]
-    added = ("entries", "bytes", *_FURTHER[action])
+    added = ("entries", "bytes", *_COUNTS[action])
     result = {"format": _FORMAT, "store": address.name, "action": action}
     result |= {name: sum(space[name] for space in spaces) for name in added}
     result |= {"notices": connection.notices, "spaces": spaces}
@@ -48,13 +53,10 @@ def run(args: argparse.Namespace) -> int:
     return int(action == "verify" and result["damaged"] != result["removed"])
 
 
-_FURTHER = {"show": (), "verify": ("damaged", "later_format", "removed"), "purge": ("removed",)}
-
-
 def _checked(args: argparse.Namespace) -> tuple[str, Address]:
-    if args.action is None and args.url in _FURTHER:
+    if args.action is None and args.url in _COUNTS:
         raise InputError(f"pool {args.url} needs the pool's URL after it, before any flag.")
-    if (action := args.action or "show") not in _FURTHER:
+    if (action := args.action or "show") not in _COUNTS:
         raise InputError("Before the pool's URL there may stand only show, verify or purge.")
     if (action == "purge") != (args.model is not None):
         raise InputError("purge needs --model, and show and verify do not take it.")
@@ -69,30 +71,43 @@ def _checked(args: argparse.Namespace) -> tuple[str, Address]:
 def _as_json(holding: Holding, action: str) -> dict[str, Any]:
     layout = asdict(holding.label) if holding.label else {}
     layout.pop("format", None)
+    layout.pop("is_empty", None)
     counts = vars(holding) | {"damaged": holding.faults.total()}
     return {
         "model": layout.pop("model", None),
         "space": holding.space,
         "layout": layout or None,
-        **{name: counts[name] for name in ("entries", "bytes", *_FURTHER[action])},
+        **{name: counts[name] for name in ("entries", "bytes", *_COUNTS[action])},
         **({"faults": dict(holding.faults)} if action == "verify" else {}),
     }
 
 
 def _as_text(result: dict[str, Any]) -> str:
-    further = _FURTHER[result["action"]]
-    rows = [["Model", "Key space", "Layout", "Entries", "Size"]]
-    rows[0] += [name.replace("_", " ").capitalize() for name in further]
-    named = [(x["model"] or "(unnamed)", x["space"] or "(unreadable)", x) for x in result["spaces"]]
-    for model, space, x in [*named, ("Total", "", result)]:
-        cells = [model, space, _layout(x.get("layout")), f"{x['entries']:,}"]
-        cells += [tqdm.format_sizeof(x["bytes"], "B"), *(f"{x[name]:,}" for name in further)]
-        rows.append([cell if cell.isprintable() else ascii(cell) for cell in cells])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    for _, space, x in named:
-        lines += [f"{space}: {n} x an entry {cause}" for cause, n in x.get("faults", {}).items()]
-    return "\n".join([*lines, *(f"Note: {notice}." for notice in result["notices"])])
+    counts = _COUNTS[result["action"]]
+    headers = ["Model", "Key space", "Layout", "Entries", "Size"]
+    headers += [name.replace("_", " ").capitalize() for name in counts]
+    rows = []
+    notes = []
+    for space in result["spaces"]:
+        name = space["space"] or "(unreadable)"
+        description = [space["model"] or "(unnamed)", name, _layout(space["layout"])]
+        rows.append([*map(_printable, description), *_figures(space, counts)])
+        for cause, count in space.get("faults", {}).items():
+            notes.append(f"{name}: {count} x an entry {cause}")
+    rows.append(["Total", "", "", *_figures(result, counts)])
+    notes += [f"Note: {notice}." for notice in result["notices"]]
+    table = tabulate(rows, headers, tablefmt="plain", disable_numparse=True)
+    return "\n".join([table, *notes])
+
+
+def _figures(totals: dict[str, Any], counts: tuple[str, ...]) -> list[str]:
+    figures = [f"{totals['entries']:,}", tqdm.format_sizeof(totals["bytes"], "B")]
+    return figures + [f"{totals[name]:,}" for name in counts]
+
+
+def _printable(text: str) -> str:
+    """Any writer of the store can choose a label's text, which must not steer the terminal."""
+    return text if text.isprintable() else ascii(text)
 
 
 def _layout(layout: dict[str, Any] | None) -> str:

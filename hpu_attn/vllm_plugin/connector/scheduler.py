@@ -22,7 +22,6 @@ from hpu_attn.attention.planning.batch import ceil_div
 from hpu_attn.pool.address import Address
 from hpu_attn.pool.block import Block
 from hpu_attn.pool.connection import connect
-from hpu_attn.pool.labels import label_of
 from hpu_attn.pool.lookup import Lookups, hit_tokens
 from hpu_attn.pool.saves import Save
 from hpu_attn.pool.store import StoreError
@@ -87,15 +86,15 @@ class SchedulerHalf:
 
     def start(self, ranks: list[Loaded]) -> None:
         """Work out the keys, from what the workers have loaded."""
-        spaces = key_spaces(self._config, self._layerwise, ranks)
-        self._salted_space = spaces[0]
+        space, *earlier_spaces = key_spaces(self._config, self._layerwise, ranks)
+        self._salted_space = space
+        self._unsalted_space = space
+        spaces = [space]
         # A server with one API key gives its requests no salt, so it saves them in its own space.
         if tenant := sole_tenant(self._config):
-            spaces.insert(0, space_of_tenant(spaces[0], tenant))
-        self._unsalted_space = spaces[0]
-        name = model_name(self._config)
-        labels = {space.name: label_of(space, name) for space in spaces}
-        self._lookups = Lookups(self._store, spaces, labels)
+            self._unsalted_space = space_of_tenant(space, tenant)
+            spaces.insert(0, self._unsalted_space)
+        self._lookups = Lookups(self._store, spaces, earlier_spaces, model_name(self._config))
 
     @property
     def is_saving(self) -> bool:
