@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the last commit from a wheel, an sdist and a git URL, each into a new environment outside
-# the checkout, and runs `generate` and `doctor` from each.
+# the checkout, and runs `doctor`, `generate` and a program that follows the manual from each.
 # Usage: scripts/check_install.sh [PYTHON]
 # The environments borrow torch, vLLM and the build tools from PYTHON, by default that of .venv.
 set -euo pipefail
@@ -38,6 +38,7 @@ assert hpu_attn.__file__.startswith(sys.prefix), hpu_attn.__file__
 assert found == (" Paris", "fused"), found
 print(f"{sys.argv[1]}: doctor passes, and generate gives{found[0]} with the fused kernel")
 PYTHON
+    "$name/bin/python" source/tests/promises/manual_program.py openai-community/gpt2
 }
 
 check wheel dist/*.whl

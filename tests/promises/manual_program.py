@@ -1,6 +1,7 @@
-"""A user's program, written against release 4b883d5. It must never need a change.
+"""A user's program, which uses only what the manual shows.
 
-It imports nothing from the tests, so it also runs on that release: python first.py MODEL
+A change that breaks it breaks users' programs, and needs an upgrade step in the changelog. It
+imports nothing from the tests, so it runs on any install: python manual_program.py MODEL
 """
 
 import contextlib
@@ -16,21 +17,34 @@ from pathlib import Path
 import torch
 
 import hpu_attn
-from hpu_attn import CacheLayout, KVCache, PagedAttention, store_kv_block, store_kv_block_metadata
-from hpu_attn.compat import flat_pa
+from hpu_attn import (
+    CacheLayout,
+    KVCache,
+    PagedAttention,
+    merge_state,
+    store_kv_block,
+    store_kv_block_metadata,
+)
+from hpu_attn.compat import flat_pa, flat_pa_mla
 
-TABLES, LENGTHS = [[2, 0], [3]], [6, 3]
+TABLES = [[2, 0], [3]]
+LENGTHS = [6, 3]
 SLOTS = [8, 9, 10, 11, 0, 1, 12, 13, 14]
 FLAGS = {
     "generate": "--model --dtype --max-tokens --temperature --seed --max-model-len "
     "--kv-cache-dtype --json --device --graphs --kv-pool",
     "serve": "--device --graphs --kv-pool",
-    "doctor": "--json --device",
+    "doctor": "--json --device --recipe",
     "buckets": "--max-num-seqs --max-model-len --max-num-batched-tokens --num-blocks --block-size "
-    "--num-speculative-tokens --no-prefix-caching --decode-graphs --prompt-graphs --profile --json",
+    "--num-speculative-tokens --no-prefix-caching --decode-graphs --prompt-graphs --profile --json "
+    "--recording --output",
     "bench": "--device --threads --repeats --quick --generation --model --output --plots "
-    "--estimate --load",
+    "--estimate --load --compare",
     "calibrate": "--output --dtype --device --threads --repeats --quick",
+    "cost": "--max-num-seqs",
+    "plan": "--profile --json",
+    "pool": "--model --remove --json",
+    "report": "--output",
 }
 VARIABLES = """HPU_ATTN_DEVICE HPU_ATTN_PROFILE HPU_ATTN_KERNEL HPU_ATTN_GRAPHS HPU_ATTN_DROP_IN
     HPU_ATTN_DECODE_GRAPHS HPU_ATTN_PROMPT_GRAPHS VLLM_T_COMPILE_REGIONAL_COMPILATION
@@ -114,6 +128,64 @@ def warm_up_an_fp8_cache():
     assert attention.late_compilations == 0
 
 
+def merge_two_parts_of_forked_sequences():
+    query, key, value = tensors()
+    layout = CacheLayout(4, 4, 2, 8, torch.float32)
+    cache, attention = KVCache(layout), PagedAttention(layout, 4)
+    cache.write(key, value, SLOTS)
+    cache.copy_blocks(sources=[2], targets=[1])
+    attention.warm_up(
+        cache,
+        max_num_seqs=2,
+        max_model_len=8,
+        max_num_batched_tokens=2,
+        max_query_len=1,
+        return_lse=True,
+    )
+    head = attention.plan_csr(
+        indptr=[0, 1, 2], indices=[1, 3], last_page_len=[4, 3], qo_indptr=None
+    )
+    assert head.blocks_read == head.blocks_sliced + head.blocks_gathered
+    out = torch.empty_like(query)
+    _, s_a = attention.run(query, cache, head, out=out, return_lse=True)
+    v_b, s_b = attention.run(query, cache, attention.plan([[0], []], [2, 0]), return_lse=True)
+    merged, _ = merge_state(v_a=out, s_a=s_a, v_b=v_b, s_b=s_b)
+    torch.testing.assert_close(merged, dense(query, key, value))
+
+
+def attend_to_latents():
+    query, key, _ = tensors()
+    latents = key[:, :1]
+    expected = dense(query, *[latents.expand(-1, 2, -1)] * 2, scale=0.3)[..., :6]
+    layout = CacheLayout(4, 4, 1, 8, torch.float32, kv_lora_rank=6)
+    cache, attention = KVCache(layout), PagedAttention(layout, 4, scale=0.3)
+    cache.write(latents, None, SLOTS)
+    result = attention.run(query, cache, attention.plan(TABLES, LENGTHS))
+    torch.testing.assert_close(result, expected)
+
+    stored, owners = torch.zeros(16, 1, 8), torch.tensor([0, 0, 1])
+    stored[SLOTS] = latents
+    result = flat_pa_mla(
+        query=query,
+        key_cache=stored,
+        value_cache=None,
+        block_list=torch.tensor([2, 0, 3]),
+        block_mapping=torch.eye(2)[owners],
+        block_bias=torch.where(torch.arange(4) < torch.tensor([[4], [2], [3]]), 0, -math.inf),
+        block_groups=owners,
+        block_size=4,
+        scale=0.3,
+        matmul_qk_op=torch.matmul,
+        matmul_av_op=torch.matmul,
+        batch2block_matmul_op=torch.matmul,
+        block2batch_matmul_op=torch.matmul,
+        keys_fetch_func=lambda cache, blocks: cache.index_select(0, blocks),
+        values_fetch_func=None,
+        kv_lora_rank=6,
+    )
+    torch.testing.assert_close(result, expected)
+
+
 def write_groups():
     names = ("group_len", "group_key_idx", "group_key_cache_idx")
     groups = {name: torch.ones(6, dtype=torch.int32) for name in names}
@@ -141,15 +213,15 @@ def call_flat_pa():
         "values_fetch_func": lambda cache, blocks: cache.index_select(0, blocks),
     }
     in_blocks = caches.view(2, 4, 4, 2, 8)
-    oldest = flat_pa(
+    result = flat_pa(
         query=query,
         key_cache=in_blocks[0],
         value_cache=in_blocks[1],
         block_scales=torch.tensor([0.5, 0.5, 1]),
         **common,
     )
-    torch.testing.assert_close(oldest, dense(query, key, value))
-    newest = hpu_attn.compat.flat_pa(
+    torch.testing.assert_close(result, dense(query, key, value))
+    result = flat_pa(
         query=query.view(2, 1, 32),
         key_cache=caches[0],
         value_cache=caches[1],
@@ -162,7 +234,7 @@ def call_flat_pa():
         v_scales=None,
         **common,
     )
-    torch.testing.assert_close(newest, dense(query, key, value, sinks=1.0))
+    torch.testing.assert_close(result, dense(query, key, value, sinks=1.0))
 
 
 def command(*words):
@@ -196,6 +268,7 @@ def fields(names, kind):
 
 
 def find_every_flag():
+    assert command("--version").startswith("hpu-attn ")
     for name, flags in FLAGS.items():
         offered = command(name, "--help").replace(",", " ").split()
         assert not set(flags.split()) - set(offered), name
@@ -226,7 +299,8 @@ def read_buckets():
     flags = "--max-num-seqs 4 --max-model-len 64 --max-num-batched-tokens 32 --num-blocks 16 "
     flags += "--block-size 16 --num-speculative-tokens 1 --no-prefix-caching --decode-graphs 6 "
     flags += "--prompt-graphs 3 --profile gaudi3 --json"
-    result, kinds = json.loads(command("buckets", *flags.split())), "contiguous gather prompt"
+    result = json.loads(command("buckets", *flags.split()))
+    kinds = "contiguous gather prompt"
     limits = "max_num_seqs max_model_len max_num_batched_tokens num_blocks block_size"
     shape = {
         "profile": str,
@@ -238,6 +312,16 @@ def read_buckets():
     check_fields(result, shape)
     assert 0 < result["decode_graphs"] <= 6
     assert result["limits"]["tokens_per_decode"] == 2
+
+
+def read_buckets_with_flags_as_vllm_spells_them():
+    limits = "--max_num_seqs 2 --max_model_len 128 --num_blocks 4 --json"
+    slowdowns = "mean_slowdown worst_slowdown peer_mean_slowdown peer_worst_slowdown"
+    shape = {
+        "padding": {"gather": fields(slowdowns, (int, float))},
+        "buckets": {"gather": [fields("rows queries shared", int)]},
+    }
+    check_fields(json.loads(command("buckets", *limits.split())), shape)
 
 
 def save_and_load_a_benchmark():
@@ -256,6 +340,8 @@ def generate(model):
     flags += "--kv-cache-dtype auto --device cpu --json"
     with tempfile.TemporaryDirectory() as pool:
         output = command("generate", "Once", "--model", model, "--kv-pool", pool, *flags.split())
+        verified = json.loads(command("pool", "verify", pool, "--json"))
+    check_fields(verified, fields("format entries bytes damaged", int) | {"spaces": list})
     shape = {
         **fields("model device profile kernel reason path", str),
         "outputs": [{"prompt": str, "text": str, "token_ids": [int]}],
@@ -271,11 +357,14 @@ def generate(model):
 WITHOUT_A_MODEL = [
     attend,
     warm_up_an_fp8_cache,
+    merge_two_parts_of_forked_sequences,
+    attend_to_latents,
     write_groups,
     call_flat_pa,
     find_every_flag,
     read_doctor,
     read_buckets,
+    read_buckets_with_flags_as_vllm_spells_them,
     save_and_load_a_benchmark,
 ]
 
