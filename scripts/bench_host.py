@@ -94,7 +94,7 @@ def measure(checkout: Path, contiguous: bool, context: int) -> tuple[float, floa
             np.zeros_like(lengths),
             lengths,
             new={id: NewRequest(params, int(n)) for id, n in zip(ids, lengths, strict=True)},
-            block_tables={id: scattered[x] for id, x in zip(ids, tables, strict=True)},
+            block_tables={id: [scattered[x]] for id, x in zip(ids, tables, strict=True)},
             histories={id: [0] * n for id, n in zip(ids, lengths, strict=True)},
         )
     )

@@ -1,104 +1,120 @@
-"""A rank's KV caches, and where the scheduler's blocks lie in them."""
+"""A rank's cache groups, and where the scheduler's blocks lie in their caches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from hpu_attn.attention.buckets.limits import Limits
-from hpu_attn.attention.cache.groups import CacheSpec, allocate_caches, groups_of
 from hpu_attn.attention.cache.moves import MOVE_SIZES, in_fixed_sizes
 from hpu_attn.attention.planning.batch import Ints
 from hpu_attn.attention.planning.placement import BlockRemapping, Moves
-from hpu_attn.device.graphs.eager import Eager
-from hpu_attn.device.graphs.graph_set import Graph, GraphSet
-from hpu_attn.engine.model import AttentionLayer, GroupInputs
-from hpu_attn.engine.options import Options
-
-
-def specs_of(
-    layers: Mapping[str, AttentionLayer], options: Options, limits: Limits
-) -> dict[str, CacheSpec]:
-    size, dtype, longest = limits.block_size, options.cache_dtype, limits.max_model_len
-    return {name: layer.spec(size, dtype, longest) for name, layer in layers.items()}
+from hpu_attn.attention.planning.planner import Buckets
+from hpu_attn.device.graphs.graph_set import Graph
+from hpu_attn.engine.counters import Counters
+from hpu_attn.engine.groups.base import CacheGroup, CacheSetup, GroupLayout
+from hpu_attn.engine.programs import Graphs
+from hpu_attn.engine.requests import Requests
 
 
 class Caches:
-    """Only the first group's blocks are kept compact, since only it reads a slice."""
+    """Only the widest group's blocks are kept compact, since only it may read a slice."""
 
     def __init__(
         self,
-        layers: Mapping[str, AttentionLayer],
-        options: Options,
-        limits: Limits,
-        tables: Sequence[Sequence[str]],
-        spans: Sequence[int] = (),
+        layouts: Sequence[GroupLayout],
+        setup: CacheSetup,
+        buckets: Buckets | None,
+        graphs: Graphs,
+        counters: Counters,
     ) -> None:
-        """`tables` lists the layers of each block table.
-
-        `spans` are the sizes of the contiguous buckets, in order.
-        """
-        self.tables, blocks = tables, limits.num_blocks
-        specs = specs_of(layers, options, limits)
-        where = options.device.torch_device
-        self.by_layer = allocate_caches(specs, self.tables, blocks, where, options.profile)
-        self._distinct = [*dict.fromkeys(self.by_layer.values())]
-        self.saturated = self._distinct[0].saturated  # All count in one tensor, so one copy serves.
-        for cache in self._distinct:
-            cache.saturated = self.saturated
-        # Beside the model, these two decide what the caches hold.
-        self.precision = options.arithmetic.precision(torch.bfloat16)
-        self.calibrated_scales = {
-            name: (scales.key, scales.value)
-            for name, layer in layers.items()
-            if (scales := layer.calibrated_scales)
-        }
-        self.groups = groups_of(specs, self.tables)
-        for group in self.groups:
-            inputs = GroupInputs()
-            for name in group.layers:
-                layers[name].attach(self.by_layer[name], inputs, options)
-        keep_freed = options.prefix_caching or len(self.tables) > 1
+        self.tables = setup.tables
+        self.widest = setup.widest
+        self.groups = _create_groups(layouts, setup)
+        caches = {name: cache for group in self.groups for name, cache in group.caches.items()}
+        self.by_layer = {name: caches[name] for name in setup.layers}
+        self._distinct = list(dict.fromkeys(self.by_layer.values()))  # Layers may share a cache.
+        self._graphs = graphs
+        self._counters = counters
+        self._remaps = setup.options.remaps_blocks
+        self._scratch_block = setup.limits.num_blocks
         self._remapping = BlockRemapping(
-            blocks, keep_freed, options.settings.defrag_threshold, spans
+            setup.limits.num_blocks,
+            keep_freed=setup.options.prefix_caching or len(self.tables) > 1,
+            threshold=setup.options.settings.defrag_threshold,
+            spans=_sliced_spans(buckets),
         )
-        self._moves, self._scratch_block = options.remaps_blocks, blocks
 
     @property
     def physical(self) -> Ints:
         """The physical block of each of the scheduler's ids. It changes only before a step."""
         return self._remapping.physical
 
-    def arrange(self, in_use: Ints, fresh: Ints, graphs: GraphSet | Eager) -> int:
-        """Move blocks for the coming step, and return the number of copies.
+    def to_physical(self, block_ids: Ints) -> Ints:
+        return self.physical[block_ids] if self._remaps else block_ids
 
-        `in_use` are the first group's. `fresh` has a row for each table, with -1 for no block.
+    def arrange(self, requests: Requests, fresh_blocks: Ints) -> None:
+        """Place the fresh blocks for the coming step, and close holes where that pays.
+
+        `fresh_blocks` has a row for each block table, with -1 for no block.
         """
-        own = fresh[self.groups[0].table]
+        if not self._remaps:
+            return
         if len(self.tables) > 1:
-            self._remapping.keep(fresh[fresh >= 0])
-        return self._move(self._remapping.arrange(in_use, own[own >= 0]), graphs)
+            self._remapping.keep(fresh_blocks[fresh_blocks >= 0])
+        in_use = requests.blocks_in_use(self.widest.table, self.widest.window)
+        fresh = fresh_blocks[self.widest.table]
+        self._move(self._remapping.arrange(in_use, fresh[fresh >= 0]))
 
-    def extend(self, fresh: Ints, graphs: GraphSet | Eager) -> int | None:
-        """The same for one table that frees nothing. None, and no change, if it should compact."""
-        moves = self._remapping.extend(fresh[0])
-        return None if moves is None else self._move(moves, graphs)
+    def extend(self, fresh_blocks: Ints) -> bool:
+        """Place the fresh blocks of a steady decode, and leave all in use where they are.
 
-    def _move(self, moves: Moves, graphs: GraphSet | Eager) -> int:
-        if len(moves.sources):
-            for run in in_fixed_sizes(moves, self._scratch_block):
-                graphs.run(self._graph(len(run) // 2), run)
-        return len(moves.sources)
+        If that cannot be done, or holes should be closed, it changes nothing and returns False.
+        """
+        if not self._remaps:
+            return True
+        if len(self.tables) > 1 or any(group.layout.window for group in self.groups):
+            return False  # A window frees blocks, and another table's could be in the way.
+        moves = self._remapping.extend(fresh_blocks[0])
+        if moves is None:
+            return False
+        self._move(moves)
+        return True
 
     def graphs(self) -> list[Graph]:
-        return [self._graph(size) for size in reversed(MOVE_SIZES) if self._moves]
+        if not self._remaps:
+            return []
+        return [self._graph(size) for size in reversed(MOVE_SIZES)]
+
+    def _move(self, moves: Moves) -> None:
+        if len(moves.sources) == 0:
+            return
+        for run in in_fixed_sizes(moves, self._scratch_block):
+            self._graphs.run(self._graph(len(run) // 2), run)
+        self._counters.add("block_copies", len(moves.sources))
 
     def _graph(self, size: int) -> Graph:
-        return Graph(
-            f"move of {size} blocks", self._copy, lambda: np.full(2 * size, self._scratch_block)
-        )
+        def program(run: Tensor) -> None:
+            for cache in self._distinct:
+                cache.move(run)
 
-    def _copy(self, run: Tensor) -> None:
-        for cache in self._distinct:
-            cache.move(run)
+        def idle_inputs() -> Ints:
+            return np.full(2 * size, self._scratch_block)
+
+        return Graph(f"move of {size} blocks", program, idle_inputs)
+
+
+def _create_groups(layouts: Sequence[GroupLayout], setup: CacheSetup) -> list[CacheGroup]:
+    """Gives one group for each layout, in their order."""
+    by_layout = {}
+    for kind in dict.fromkeys(layout.kind for layout in layouts):
+        of_kind = [layout for layout in layouts if layout.kind is kind]
+        for group in kind.create(of_kind, setup):
+            by_layout[group.layout] = group
+    return [by_layout[layout] for layout in layouts]
+
+
+def _sliced_spans(buckets: Buckets | None) -> list[int]:
+    """The numbers of blocks that the buckets of the contiguous path read, in order."""
+    if buckets is None:
+        return []
+    return sorted({shape.sliced for shape in buckets.decode if not shape.gathered})

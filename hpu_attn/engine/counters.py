@@ -1,5 +1,7 @@
 """What a runner has done so far."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from hpu_attn.attention.planning.batch import Ints
@@ -23,6 +25,37 @@ NAMES = (*PATHS, *MEANINGS, "last_blocks_read", "last_blocks_in_use")
 _INDEX = {name: i for i, name in enumerate(NAMES)}
 
 
+class StepCounts(NamedTuple):
+    """What one step adds to the counters of the same names."""
+
+    tokens: int
+    padding_tokens: int
+    forward_passes: int
+    path: str | None  # of its decodes, if it has any
+    blocks_sliced: int
+    blocks_gathered: int
+    blocks_shared: int
+    blocks_in_use: int
+
+    @classmethod
+    def of(cls, plan: StepPlan, num_tokens: int, is_bucketed: bool) -> "StepCounts":
+        num_passes = 1
+        num_computed = num_tokens
+        if is_bucketed:
+            num_passes = len(plan.parts)
+            num_computed = sum(part.shape.tokens for part in plan.parts)
+        return cls(
+            tokens=num_tokens,
+            padding_tokens=num_computed - num_tokens,
+            forward_passes=num_passes,
+            path=plan.path if plan.decode else None,
+            blocks_sliced=sum(part.shape.sliced for part in plan.decode),
+            blocks_gathered=sum(part.shape.gathered + part.shape.shared for part in plan.decode),
+            blocks_shared=sum(part.blocks_shared for part in plan.decode),
+            blocks_in_use=sum(part.blocks_in_use for part in plan.decode),
+        )
+
+
 class Counters:
     def __init__(self, values: Ints | None = None) -> None:
         """`values` has room for each of NAMES, and may be memory that another process reads."""
@@ -34,21 +67,21 @@ class Counters:
     def set(self, name: str, value: int) -> None:
         self._values[_INDEX[name]] = value
 
-    def count_step(self, step: StepPlan, tokens: int, padded: bool) -> None:
-        self.add("tokens", tokens)
-        if padded:
-            self.add("padding_tokens", sum(part.shape.tokens for part in step.parts) - tokens)
-        if decode := step.decode:
-            self.add(step.path, 1)
-            self.add("blocks_sliced", sum(part.shape.sliced for part in decode))
-            self.add("blocks_gathered", sum(x.shape.gathered + x.shape.shared for x in decode))
-            self.add("blocks_shared", sum(part.blocks_shared for part in decode))
-            for name, amount in (
-                ("blocks_read", sum(part.shape.blocks for part in decode)),
-                ("blocks_in_use", sum(part.blocks_in_use for part in decode)),
-            ):
-                self.add(name, amount)
-                self.set(f"last_{name}", amount)
+    def count_step(self, step: StepCounts) -> None:
+        self.add("tokens", step.tokens)
+        self.add("padding_tokens", step.padding_tokens)
+        self.add("forward_passes", step.forward_passes)
+        if step.path is None:
+            return
+        self.add(step.path, 1)
+        self.add("blocks_sliced", step.blocks_sliced)
+        self.add("blocks_gathered", step.blocks_gathered)
+        self.add("blocks_shared", step.blocks_shared)
+        self.add("blocks_in_use", step.blocks_in_use)
+        self.set("last_blocks_in_use", step.blocks_in_use)
+        blocks_read = step.blocks_sliced + step.blocks_gathered
+        self.add("blocks_read", blocks_read)
+        self.set("last_blocks_read", blocks_read)
 
     def snapshot(self) -> dict[str, int]:
         return dict(zip(NAMES, self._values.tolist(), strict=True))

@@ -12,7 +12,9 @@ from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.cache.fp8 import fp8_max
 from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.attention.planning.batch import ceil_div
-from hpu_attn.engine.model import KvScales, Model, Ranks
+from hpu_attn.engine.groups.base import Layers
+from hpu_attn.engine.groups.paged import KvScales, attention_layers
+from hpu_attn.engine.model import Model, Ranks
 from hpu_attn.engine.options import Options
 from hpu_attn.engine.runner import Runner
 from hpu_attn.engine.sampling import SamplerConfig, SamplingParams
@@ -42,26 +44,35 @@ def calibrate(
     model: Model, options: Options, ranks: Ranks, tokens: Sequence[int], longest_chunk: int
 ) -> None:
     """Give scales to each layer that has none. All ranks call it, with the same tokens."""
-    caches = _filled_caches(model, options, ranks, tokens, longest_chunk)
-    peaks = torch.stack([_peaks(cache, len(tokens)) for cache in caches]).cpu()
+    _fill_caches(model, options, ranks, tokens, longest_chunk)
+    layers = attention_layers(model.layers).values()
+    peaks = torch.stack([_peaks(layer.cache, len(tokens)) for layer in layers]).cpu()
     peaks = ranks.agree_each(peaks)
     maximum = fp8_max(options.profile)
-    found = {
-        layer: KvScales(scale_for(key_peak, maximum), scale_for(value_peak, maximum))
-        for layer, (key_peak, value_peak) in zip(model.layers.values(), peaks.tolist(), strict=True)
-        if layer.checkpoint_scales is None
-    }
-    if len(found) == len(model.layers) and set(found.values()) == {KvScales(1, 1)}:
+    found = {}
+    for layer, (key_peak, value_peak) in zip(layers, peaks.tolist(), strict=True):
+        if layer.checkpoint_scales is None:
+            found[layer] = KvScales(scale_for(key_peak, maximum), scale_for(value_peak, maximum))
+    if len(found) == len(layers) and set(found.values()) == {KvScales(1, 1)}:
         return  # Then no step has to apply any.
     # Scales of 1 are given too, so that all layers still share one compiled graph.
     for layer, scales in found.items():
         layer.calibrated_scales = scales
 
 
-def _filled_caches(
+def calibrated_scales(layers: Layers) -> dict[str, tuple[float, float]]:
+    """Give the scales of K and V that `calibrate` has set, by layer."""
+    return {
+        name: (layer.calibrated_scales.key, layer.calibrated_scales.value)
+        for name, layer in attention_layers(layers).items()
+        if layer.calibrated_scales
+    }
+
+
+def _fill_caches(
     model: Model, options: Options, ranks: Ranks, tokens: Sequence[int], longest_chunk: int
-) -> list[KVCache]:
-    """Each layer's K and V for the tokens as one prompt, in the model's own dtype."""
+) -> None:
+    """Run the tokens as one prompt. Each layer is left with a cache in the model's own dtype."""
     length = len(tokens)
     blocks = ceil_div(length, _BLOCK_SIZE)
     chunk = min(length, longest_chunk)
@@ -80,14 +91,13 @@ def _filled_caches(
         step = Step([request], np.array([start]), np.array([min(chunk, length - start)]))
         if start == 0:
             step.new = {request: NewRequest(SamplingParams(temperature=0), length)}
-            step.block_tables = {request: list(range(blocks))}
+            step.block_tables = {request: [range(blocks)]}
             step.histories = {request: tokens}
         runner.prepare(step)
         runner.forward()
-    return [runner.caches.by_layer[name] for name in model.layers]
 
 
 def _peaks(cache: KVCache, tokens: int) -> Tensor:
     """The largest finite sizes in K and in V. A latent is both, and so has one scale."""
-    peaks = [x[:tokens].float().nan_to_num(0, 0, 0).abs().amax() for x in cache.stored]
+    peaks = [stored[:tokens].float().nan_to_num(0, 0, 0).abs().amax() for stored in cache.stored]
     return torch.stack([peaks[0], peaks[-1]])

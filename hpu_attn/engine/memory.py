@@ -13,12 +13,11 @@ from hpu_attn.attention.planning.step_time import Shape
 from hpu_attn.device.base import Device
 from hpu_attn.device.graph_backend import Program
 from hpu_attn.device.graphs.static_inputs import StaticInputs
-from hpu_attn.engine.caches import specs_of
+from hpu_attn.engine.groups.base import specs_of
 from hpu_attn.engine.model import Model, Ranks
 from hpu_attn.engine.options import Options
 from hpu_attn.engine.runner import Runner
 from hpu_attn.engine.sampling import SamplerConfig
-from hpu_attn.engine.sampling.variants import graph_variants
 
 
 def divide_memory(
@@ -29,20 +28,18 @@ def divide_memory(
     ranks: Ranks,
     utilization: float,
 ) -> tuple[int, int]:
-    """The bytes for the cache, and those for the graphs. `limits.num_blocks` is not read."""
-    memory, size = options.device.memory, limits.block_size
-    specs = specs_of(model.layers, options, limits).values()
-    block_bytes, by_window = sum(spec.block_bytes for spec in specs), Counter[int | None]()
-    for spec in specs:
+    """Give the bytes for the cache, and those for the graphs. `limits.num_blocks` is not read."""
+    memory = options.device.memory
+    by_window = Counter[int | None]()
+    for spec in specs_of(model.layers, options, limits).values():
         by_window[spec.window] += spec.block_bytes
+    block_bytes = by_window.total()
     # With a table for each window, a block id may hold no more than the rarest kind of layer.
     most_blocks = memory.state().free // min(by_window.values()) + 1
     limits = replace(limits, num_blocks=ranks.agree(most_blocks))
-    usable = memory.usable(
-        partial(_run_largest_steps, model, options, limits, sampling, ranks),
-        utilization,
-        (ceil_div(limits.max_model_len, size) + 1) * block_bytes,
-    )
+    run_largest_steps = partial(_run_largest_steps, model, options, limits, sampling, ranks)
+    least_blocks = ceil_div(limits.max_model_len, limits.block_size) + 1
+    usable = memory.usable(run_largest_steps, utilization, least_blocks * block_bytes)
     graph_bytes = int(usable * options.settings.graph_reserved_mem) if options.graphs else 0
     return usable - graph_bytes - block_bytes, graph_bytes  # One block is the caches' scratch.
 
@@ -57,16 +54,19 @@ def largest_shapes(limits: Limits, buckets: Buckets | None) -> list[Shape]:
         rows = min(limits.max_num_batched_tokens // chunk, limits.max_num_seqs)
         return [PrefillShape(rows, chunk, limits.longest_sequence - chunk), decode]
 
-    prompt = buckets.prompt
-    dense = [shape for shape in prompt if isinstance(shape, PrefillShape)]
-    flat = [shape for shape in prompt if isinstance(shape, DecodeShape)]
-    sharing = [shape for shape in (*flat, *buckets.decode) if shape.shared]
-    largest: list[Shape] = [
-        *sorted(dense, key=lambda shape: shape.tokens)[-1:],
-        *sorted(dense, key=lambda shape: (shape.context, shape.tokens))[-1:],
-        *sorted(flat, key=lambda shape: shape.gathered * shape.queries)[-1:],
-        *sorted(sharing, key=lambda shape: shape.shared * shape.tokens)[-1:],
-    ]
+    # Among equals the last is taken, which is the dearest.
+    prompt = list(reversed(buckets.prompt))
+    prefills = [shape for shape in prompt if isinstance(shape, PrefillShape)]
+    as_decodes = [shape for shape in prompt if isinstance(shape, DecodeShape)]
+    sharing = [shape for shape in (*reversed(buckets.decode), *as_decodes) if shape.shared]
+    largest: list[Shape] = []
+    if prefills:
+        largest.append(max(prefills, key=lambda shape: shape.tokens))
+        largest.append(max(prefills, key=lambda shape: (shape.context, shape.tokens)))
+    if as_decodes:
+        largest.append(max(as_decodes, key=lambda shape: shape.gathered * shape.queries))
+    if sharing:
+        largest.append(max(sharing, key=lambda shape: shape.shared * shape.tokens))
     return [*dict.fromkeys(largest), decode]
 
 
@@ -75,12 +75,8 @@ def _run_largest_steps(
 ) -> None:
     device = options.device
     runner = Runner(model, options, limits, sampling, ranks=ranks, allocated_blocks=1)
-    graphs = [runner.pass_graph([shape]) for shape in largest_shapes(limits, runner.buckets)]
-    if head := runner.head:
-        everything = graph_variants(sampling)[-1]
-        graphs.append(head.sampling_graph(limits.decode_tokens, everything, runner.table.width))
-        graphs.append(head.scoring_graph(head.prompt_rows))
-    for graph in graphs:
+    graphs = [runner.passes.graph([shape]) for shape in largest_shapes(limits, runner.buckets)]
+    for graph in graphs + runner.head.largest_graphs():
         inputs = StaticInputs(graph.idle_inputs(), device.torch_device)
         program = partial(graph.program, inputs.tensors)
         # What a prompt's graph keeps comes out of the graphs' budget, and not out of this peak.

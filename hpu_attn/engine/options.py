@@ -24,9 +24,9 @@ class Options:
     kernel: str
     arithmetic: Arithmetic
     cache_dtype: torch.dtype
-    graphs: bool
-    bucketing: bool
-    remaps_blocks: bool
+    graphs: bool  # whether programs are captured
+    bucketing: bool  # whether passes are padded to buckets
+    remaps_blocks: bool  # whether blocks are moved to keep the span short
     prefix_caching: bool
     # In lazy mode a prompt of more tokens, with its context, gets no graph. None is a step's most.
     max_capture_size: int | None = None
@@ -43,7 +43,8 @@ class Options:
         model_type: str | None = None,
         max_capture_size: int | None = None,
     ) -> "Options":
-        profile, kernel = profile_for(device, settings), choose_kernel(settings.kernel, device)
+        profile = profile_for(device, settings)
+        kernel = choose_kernel(settings.kernel, device)
         if cache_dtype == FP8:
             fp8_max(profile)
         graphs = not enforce_eager and settings.captures(device.graphs.by_default)
@@ -54,18 +55,23 @@ class Options:
         slices = profile.prefers_contiguous if settings.contiguous is None else settings.contiguous
         remaps = slices and holes_cost if settings.defrag is None else settings.defrag
         return cls(
-            device,
-            settings,
-            profile,
-            kernel,
-            arithmetic_for(device, settings.precision(model_type)),
-            cache_dtype,
-            graphs,
-            bucketing,
-            remaps,
-            prefix_caching,
-            max_capture_size,
+            device=device,
+            settings=settings,
+            profile=profile,
+            kernel=kernel,
+            arithmetic=arithmetic_for(device, settings.precision(model_type)),
+            cache_dtype=cache_dtype,
+            graphs=graphs,
+            bucketing=bucketing,
+            remaps_blocks=remaps,
+            prefix_caching=prefix_caching,
+            max_capture_size=max_capture_size,
         )
+
+    @property
+    def precision(self) -> Precision:
+        """The level at which attention runs on bfloat16 queries."""
+        return self.arithmetic.precision(torch.bfloat16)
 
     def with_precision_tried(self, dtype: torch.dtype, agree: Callable[[int], int]) -> "Options":
         """These options at the level that the device needs, for a model of this dtype.

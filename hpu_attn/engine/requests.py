@@ -1,19 +1,25 @@
 """The running requests, kept up to date from each step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from hpu_attn.attention.cache.groups import CacheGroup
-from hpu_attn.attention.planning.batch import Batch, Ints, ceil_div, first_visible, starts_of
-from hpu_attn.engine.sampling import SamplingParams
-from hpu_attn.engine.step import Blocks, Step
-from hpu_attn.engine.token_table import Run
+from hpu_attn.attention.planning.batch import Ints, ceil_div, first_visible
+from hpu_attn.engine.sampling import Logprobs, SamplingParams
+from hpu_attn.engine.step import BlockIds, Step
+from hpu_attn.engine.token_table import TokenRun
 
-# Takes a row of the token table, the parameters and the prompt's length. Gives those with a seed.
-Admit = Callable[[int, SamplingParams, int], SamplingParams]
+_NO_ROW = -1
+
+
+class ScoredPiece(NamedTuple):
+    """Some of a prompt's logprobs, on their way to the host."""
+
+    positions: Ints
+    rows: Ints  # of the result, for each position
+    wait: Callable[[], Logprobs[np.ndarray]]
 
 
 @dataclass(eq=False, slots=True)
@@ -21,143 +27,166 @@ class Request:
     id: str
     params: SamplingParams
     prompt_len: int
-    blocks: Ints  # [tables, columns]. Those that have left a table's window mean nothing.
-    row: int = -1  # in the token table; none while it is preempted
-    # While it owes its prompt's logprobs: the pieces that are on their way to the host.
-    prompt_pieces: list[Any] | None = None
-    adapter: str | None = None
+    adapter: str | None
+    # [tables, blocks], in the scheduler's ids. Those that have left a table's window mean nothing.
+    block_table: Ints
+    row: int = _NO_ROW  # in the token table; a preempted request has none
+    scored_pieces: list[ScoredPiece] | None = None  # a list while it owes its prompt's logprobs
 
 
-class Scheduled(NamedTuple):
-    """A step's requests in order, with an array for each number of theirs."""
+class ScheduledStep(NamedTuple):
+    """A step with its requests. Each array has one number for each request, in the step's order."""
 
     step: Step
     requests: list[Request]
-    rows: Ints
-    draft_counts: Ints
-    sample_counts: Ints  # one for the next token and one for each draft; none within a prompt
-    scoring: list[int]  # which of them owe their prompt's logprobs
-    # In a steady step, the last step's requests each decode one more token. Then: which of them
-    # begin a block, and the scheduler's ids of those blocks, as [tables, blocks].
-    steady: tuple[Ints, Ints] | None = None
+    rows: Ints  # in the token table
+    num_drafts: Ints
+    num_samples: Ints  # one for the next token and one for each draft; none within a prompt
+    scoring: list[int]  # the requests that owe their prompt's logprobs
+    only_decodes: bool  # Every request computes one token and samples the next.
+
+    @property
+    def is_decode(self) -> np.ndarray:
+        """Marks the requests that compute no more than one token and their drafts."""
+        return np.equal(self.step.num_scheduled_tokens, 1 + self.num_drafts)
+
+
+class Update(NamedTuple):
+    """A step, and what the device has to learn before it can run."""
+
+    scheduled: ScheduledStep
+    admitted: list[Request]  # those that have just got a row
+    token_runs: list[TokenRun]  # which the token table lacks
+    fresh_blocks: Ints  # [tables, blocks]: just allocated, so their old content is void
 
 
 class Requests:
-    def __init__(self, max_requests: int, block_size: int, tables: int, admit: Admit) -> None:
-        self._block_size, self._admit = block_size, admit
-        self._no_blocks = np.zeros((tables, 0), np.int64)
+    def __init__(self, max_requests: int, block_size: int, num_tables: int) -> None:
+        self._block_size = block_size
+        self._no_blocks = np.zeros((num_tables, 0), np.int64)
         self._by_id: dict[str, Request] = {}
-        # By request: blocks that the KV pool has filled, before the request itself comes here.
-        self._loaded: dict[str, Ints] = {}
+        # The KV pool fills a request's blocks before the request itself comes here.
+        self._loaded_blocks: dict[str, Ints] = {}
         self._free_rows = list(reversed(range(max_requests)))
-        # By row: the tokens that were known at admission, and the last step that was scheduled.
-        self._known, self._last_step = np.zeros((2, max_requests), np.int64)
-        self._starts = np.zeros(max_requests + 1, np.int64)  # in that step; 0 for row -1
-        self._steps = 0
-        self._decoded: Scheduled | None = None  # the last step, if it only decoded
+        self._num_steps = 0
+        # These three go by row.
+        self._admitted_len = np.zeros(max_requests, np.int64)
+        self._last_step = np.zeros(max_requests, np.int64)
+        self._num_computed = np.zeros(max_requests + 1, np.int64)  # The last serves _NO_ROW.
 
-    def update(self, step: Step) -> tuple[Scheduled, Ints, list[Run]]:
-        """Also gives each block table's fresh blocks, and the tokens that the token table lacks."""
-        if steady := self._follow(step):
-            self._starts[steady.rows] = step.starts
-            return steady, self._update_blocks(step), []
-        self._steps += 1
+    def update(self, step: Step) -> Update:
+        self._num_steps += 1
+        self._remove_and_add(step)
+        requests = [self._by_id[id] for id in step.request_ids]
+        fresh_blocks = self._update_blocks(step)
+        admitted = [request for request in requests if request.row == _NO_ROW]
+        token_runs = []
+        for request in admitted:
+            request.row = self._take_row(requests)
+            history = step.histories[request.id]
+            self._admitted_len[request.row] = len(history)
+            token_runs.append(TokenRun(request.row, 0, history))
+        scheduled = self._schedule(step, requests)
+        if step.drafts or step.relayed_tokens:
+            token_runs += _relayed_and_drafted(step, requests)
+        return Update(scheduled, admitted, token_runs, fresh_blocks)
+
+    def advance(self, scheduled: ScheduledStep, added_blocks: Mapping[str, BlockIds]) -> Ints:
+        """Do what `update` would for a steady decode. Gives the added blocks, in their order."""
+        self._num_computed[scheduled.rows] = scheduled.step.num_computed_tokens
+        return self._append_blocks(added_blocks)
+
+    def blocks_in_use(self, table: int, window: int | None) -> Ints:
+        """Give those of every running or loaded request, whether or not it is in this step."""
+        first_by_row = (first_visible(self._num_computed, window) // self._block_size).tolist()
+        blocks = [self._no_blocks[table]]
+        for request in self._by_id.values():
+            blocks.append(request.block_table[table, first_by_row[request.row] :])
+        for block_table in self._loaded_blocks.values():
+            loaded = block_table[table]
+            blocks.append(loaded[loaded >= 0])
+        return np.concatenate(blocks)
+
+    def _remove_and_add(self, step: Step) -> None:
         for id in (*step.finished, *step.preempted, *step.new):
             if request := self._by_id.get(id):
                 self._release_row(request)
-                request.blocks = self._no_blocks
+                request.block_table = self._no_blocks
         for id in step.finished:
             self._by_id.pop(id, None)
-            self._loaded.pop(id, None)
-        for id, (params, prompt_len, adapter) in step.new.items():
-            pieces: list[Any] | None = None if params.prompt_logprobs is None else []
-            self._by_id[id] = Request(
-                id, params, prompt_len, self._no_blocks, prompt_pieces=pieces, adapter=adapter
-            )
-        requests = [self._by_id[id] for id in step.ids]
-        fresh, runs = self._update_blocks(step), self._seat(requests, step)
+            self._loaded_blocks.pop(id, None)
+        for id, new in step.new.items():
+            request = Request(id, new.params, new.prompt_len, new.adapter, self._no_blocks)
+            if new.params.prompt_logprobs is not None:
+                request.scored_pieces = []
+            self._by_id[id] = request
+
+    def _schedule(self, step: Step, requests: list[Request]) -> ScheduledStep:
         rows = np.array([request.row for request in requests], np.int64)
-        self._last_step[rows], self._starts[rows] = self._steps, step.starts
-        drafts = np.zeros_like(rows)
-        if step.drafts or step.relayed_tokens:
-            for i, id in enumerate(step.ids):
-                own, start = step.drafts.get(id, ()), step.starts[i]
-                drafts[i] = len(own)
-                runs.append(Run(rows[i], start, step.relayed_tokens.get(id, ())))
-                runs.append(Run(rows[i], start + step.counts[i] - len(own), own))
-        samples = (step.starts + step.counts - drafts >= self._known[rows]) * (1 + drafts)
-        scoring = [i for i, request in enumerate(requests) if request.prompt_pieces is not None]
-        scheduled = Scheduled(step, requests, rows, drafts, samples, scoring)
-        decodes = step.ids and not scoring and samples.all() and step.counts.max() == 1
-        self._decoded = scheduled if decodes else None
-        return scheduled, fresh, [run for run in runs if len(run.tokens)]
-
-    def blocks_in_use(self, group: CacheGroup) -> Ints:
-        """Those of every running or loaded request, whether or not it is in this step."""
-        first = (first_visible(self._starts, group.window) // self._block_size).tolist()
-        running = [x.blocks[group.table, first[x.row] :] for x in self._by_id.values()]
-        loaded = [x[group.table][x[group.table] >= 0] for x in self._loaded.values()]
-        return np.concatenate([self._no_blocks[0], *running, *loaded])
-
-    def batch(self, scheduled: Scheduled, group: CacheGroup, physical: Ints | None) -> Batch:
-        """`physical` gives the block in the cache for each of the scheduler's ids."""
-        step, size, table = scheduled.step, self._block_size, group.table
-        lengths = step.starts + step.counts
-        # Blocks may also be allocated ahead, as for drafts.
-        first, stop = first_visible(step.starts, group.window) // size, ceil_div(lengths, size)
-        seen = zip(scheduled.requests, first.tolist(), stop.tolist(), strict=True)
-        blocks = np.concatenate([request.blocks[table, a:b] for request, a, b in seen])
-        blocks = blocks if physical is None else physical[blocks]
-        starts = starts_of(stop - first) - first
-        return Batch(blocks, starts, lengths, step.counts, size, group.window)
-
-    def _follow(self, step: Step) -> Scheduled | None:
-        last = self._decoded
-        comes = step.new or step.block_tables or step.loaded_blocks or step.relayed_tokens
-        if not last or comes or step.finished or step.preempted or step.ids != last.step.ids:
-            return None
-        if np.count_nonzero((step.starts - last.step.starts != 1) | (step.counts != 1)):
-            return None
-        growing = (step.starts % self._block_size == 0).nonzero()[0]
-        added = [self._by_table(step.added_blocks.get(step.ids[i], ())) for i in growing.tolist()]
-        if len(added) != len(step.added_blocks) or any(x.shape[1] != 1 for x in added):
-            return None  # Some are allocated ahead, as for drafts.
-        blocks = np.concatenate(added, 1) if added else self._no_blocks
-        self._decoded = Scheduled(step, *last[1:-1], (growing, blocks))
-        return self._decoded
+        self._last_step[rows] = self._num_steps
+        self._num_computed[rows] = step.num_computed_tokens
+        num_drafts = np.zeros_like(rows)
+        if step.drafts:
+            num_drafts[:] = [len(step.drafts.get(id, ())) for id in step.request_ids]
+        # A request samples once it has caught up with the tokens that it was admitted with.
+        has_caught_up = step.seq_lens - num_drafts >= self._admitted_len[rows]
+        num_samples = has_caught_up * (1 + num_drafts)
+        scoring = [i for i, request in enumerate(requests) if request.scored_pieces is not None]
+        only_decodes = bool(
+            requests and not scoring and num_samples.all() and step.num_scheduled_tokens.max() == 1
+        )
+        return ScheduledStep(step, requests, rows, num_drafts, num_samples, scoring, only_decodes)
 
     def _update_blocks(self, step: Step) -> Ints:
-        fresh = [self._no_blocks]
-        for id, blocks in step.loaded_blocks.items():
-            self._loaded[id] = self._by_table(blocks)
-            fresh.append(self._loaded[id])
-        starts = dict(zip(step.ids, step.starts.tolist(), strict=True)) if step.block_tables else {}
-        for id, blocks in step.block_tables.items():
-            tables = self._by_id[id].blocks = self._by_table(blocks)
-            fresh.append(tables[:, ceil_div(starts[id], self._block_size) :])
-            self._loaded.pop(id, None)
-        for id, blocks in step.added_blocks.items():
-            fresh.append(self._by_table(blocks))
-            self._by_id[id].blocks = np.concatenate([self._by_id[id].blocks, fresh[-1]], 1)
+        """Gives the fresh blocks."""
+        fresh = []
+        for id, block_ids in step.loaded_blocks.items():
+            self._loaded_blocks[id] = np.array(block_ids, np.int64)
+            fresh.append(self._loaded_blocks[id])
+        if step.block_tables:
+            computed = dict(zip(step.request_ids, step.num_computed_tokens.tolist(), strict=True))
+            for id, block_ids in step.block_tables.items():
+                block_table = np.array(block_ids, np.int64)
+                self._by_id[id].block_table = block_table
+                self._loaded_blocks.pop(id, None)
+                num_cached = ceil_div(computed[id], self._block_size)
+                fresh.append(block_table[:, num_cached:])
+        fresh.append(self._append_blocks(step.added_blocks))
         return np.concatenate(fresh, 1)
 
-    def _by_table(self, blocks: Blocks) -> Ints:
-        return np.array(blocks, np.int64).reshape(len(self._no_blocks), -1)
+    def _append_blocks(self, added_blocks: Mapping[str, BlockIds]) -> Ints:
+        fresh = [self._no_blocks]
+        for id, block_ids in added_blocks.items():
+            request = self._by_id[id]
+            added = np.array(block_ids, np.int64)
+            request.block_table = np.concatenate([request.block_table, added], 1)
+            fresh.append(added)
+        return np.concatenate(fresh, 1)
 
-    def _seat(self, requests: Sequence[Request], step: Step) -> list[Run]:
-        """Give a row to each request that has none."""
-        runs = []
-        for request in [request for request in requests if request.row < 0]:
-            if not self._free_rows:  # A session that waits for more input holds one. It comes anew.
-                idle = (x for x in self._by_id.values() if x.row >= 0 and x not in requests)
-                self._release_row(min(idle, key=lambda x: self._last_step[x.row]))
-            request.row, history = self._free_rows.pop(), step.histories[request.id]
-            request.params = self._admit(request.row, request.params, request.prompt_len)
-            self._known[request.row] = len(history)
-            runs.append(Run(request.row, 0, history))
-        return runs
+    def _take_row(self, in_step: Sequence[Request]) -> int:
+        if not self._free_rows:
+            # A streaming session holds its row while it waits for input, and then comes anew.
+            waiting = [
+                request
+                for request in self._by_id.values()
+                if request.row != _NO_ROW and request not in in_step
+            ]
+            self._release_row(min(waiting, key=lambda request: self._last_step[request.row]))
+        return self._free_rows.pop()
 
     def _release_row(self, request: Request) -> None:
-        if request.row >= 0:
+        if request.row != _NO_ROW:
             self._free_rows.append(request.row)
-            request.row = -1
+            request.row = _NO_ROW
+
+
+def _relayed_and_drafted(step: Step, requests: Sequence[Request]) -> list[TokenRun]:
+    starts = step.num_computed_tokens.tolist()
+    seq_lens = step.seq_lens.tolist()
+    runs = []
+    for request, start, seq_len in zip(requests, starts, seq_lens, strict=True):
+        if relayed := step.relayed_tokens.get(request.id):
+            runs.append(TokenRun(request.row, start, relayed))
+        if drafts := step.drafts.get(request.id):
+            runs.append(TokenRun(request.row, seq_len - len(drafts), drafts))
+    return runs

@@ -1,6 +1,6 @@
 """What goes into a step of the engine, and what comes out. Requests are known by their ids."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 from hpu_attn.attention.planning.batch import Ints
 from hpu_attn.engine.sampling import SamplingParams
 
-_Ids = Mapping[str, Sequence[int]]
-Blocks = (
-    Sequence[Sequence[int]] | Sequence[int]
-)  # equally many for each block table, or for the one
+# A list of block ids for each of a request's block tables. The lists are equally long.
+BlockIds = Sequence[Sequence[int]]
+TokenIds = Sequence[int]
 
 
 class NewRequest(NamedTuple):
@@ -26,45 +25,56 @@ class NewRequest(NamedTuple):
 class Step:
     """A scheduler's decision. Blocks have the scheduler's ids, which the engine may remap."""
 
-    ids: list[str]  # the requests that compute tokens, in order
-    starts: Ints  # the position of each one's first token
-    counts: Ints  # how many tokens, drafts included
+    request_ids: list[str]  # those that compute tokens, in order
+    num_computed_tokens: Ints  # before this step, and so the position of each one's first token
+    num_scheduled_tokens: Ints  # drafts included
     new: Mapping[str, NewRequest] = field(default_factory=dict)
     finished: Collection[str] = ()
     preempted: Collection[str] = ()
-    # All the blocks and all the tokens of each request that starts or resumes.
-    block_tables: Mapping[str, Blocks] = field(default_factory=dict)
-    histories: _Ids = field(default_factory=dict)
-    added_blocks: Mapping[str, Blocks] = field(default_factory=dict)  # of running requests
-    # Which the KV pool starts to fill in this step; -1 where a table's window has passed.
-    loaded_blocks: Mapping[str, Blocks] = field(default_factory=dict)
-    # Tokens from a request's start on, for the pipeline stages that did not sample them.
-    relayed_tokens: _Ids = field(default_factory=dict)
-    drafts: _Ids = field(default_factory=dict)  # the last of a request's tokens
+    # A request that starts or resumes brings all its blocks and all its tokens.
+    block_tables: Mapping[str, BlockIds] = field(default_factory=dict)
+    histories: Mapping[str, TokenIds] = field(default_factory=dict)
+    # A running request brings the blocks that it has gained.
+    added_blocks: Mapping[str, BlockIds] = field(default_factory=dict)
+    # The KV pool starts to fill these in this step. One that a table's window has passed is -1.
+    loaded_blocks: Mapping[str, BlockIds] = field(default_factory=dict)
+    # A pipeline stage that does not sample is told the tokens from `num_computed_tokens` on.
+    relayed_tokens: Mapping[str, TokenIds] = field(default_factory=dict)
+    # These are the last of a request's scheduled tokens.
+    drafts: Mapping[str, TokenIds] = field(default_factory=dict)
     drafts_wanted: int = 0  # for the next step
+
+    @property
+    def seq_lens(self) -> Ints:
+        """Each request's length once this step has run."""
+        return self.num_computed_tokens + self.num_scheduled_tokens
 
 
 class Grammar(NamedTuple):
     """Each constrained request has one row of bits for each of its drafts, and one more."""
 
-    ids: Sequence[str]
+    request_ids: Sequence[str]
     bitmask: NDArray[np.int32]
-    stride: int | None = None  # If set, each one's rows are padded to so many.
+    stride: int | None = None  # If set, each request's rows are padded to so many.
 
 
 class TokenLogprobs(NamedTuple):
-    """For one position or, with one more axis, for a whole prompt."""
+    """The logprobs at one position or, with one more axis, at all positions of a prompt."""
 
-    token_ids: np.ndarray  # the position's own token, and then those that were asked for
+    token_ids: np.ndarray  # the token that stands there, and then those that were asked for
     values: np.ndarray
-    rank: np.ndarray  # of its own token
+    rank: np.ndarray  # of the token that stands there
 
 
 @dataclass
 class StepOutput:
-    ids: list[str]
+    request_ids: list[str]
     tokens: list[list[int]]  # for each request; none while its prompt is unfinished
     logprobs: dict[str, list[TokenLogprobs]] = field(default_factory=dict)  # one for each token
     prompt_logprobs: dict[str, TokenLogprobs] = field(default_factory=dict)
     # The requests that have no next token, and why. The scheduler has to end them.
     failures: dict[str, str] = field(default_factory=dict)
+
+
+# It waits for the device. It may be called from another thread, and after the next step has begun.
+WaitForOutput = Callable[[], StepOutput]

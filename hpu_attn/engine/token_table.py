@@ -5,20 +5,22 @@ the host has seen the tokens of the step before.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Generic
 
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import NamedTuple
 
 from hpu_attn.attention.planning.batch import Ints, ranges
-from hpu_attn.device.graphs.eager import Eager
-from hpu_attn.device.graphs.graph_set import Graph, GraphSet
+from hpu_attn.device.graphs.graph_set import Graph
+from hpu_attn.engine.inputs import Array
+from hpu_attn.engine.programs import Graphs, padded, padded_size
 
 _WRITE_SIZES = (256, 8192)
 
 
-class Run(NamedTuple):
+class TokenRun(NamedTuple):
     """Consecutive tokens of one request."""
 
     row: int
@@ -26,46 +28,50 @@ class Run(NamedTuple):
     tokens: Sequence[int]
 
 
-class _Write(NamedTuple):
-    cells: Any
-    tokens: Any
+class _Write(NamedTuple, Generic[Array]):
+    offsets: Array
+    tokens: Array
 
 
 class TokenTable:
-    """A row for each request, and a last one for padding. A cell is an index into all of them."""
+    """A row for each request, and a last one for padding. The rows lie end to end in `flat`."""
 
     def __init__(self, rows: int, width: int, device: torch.device) -> None:
-        self.width, self.scratch_cell = width, rows * width
-        self.cells = torch.zeros((rows + 1) * width, dtype=torch.int32, device=device)
+        self.width = width
+        self.padding_offset = rows * width
+        self.flat = torch.zeros((rows + 1) * width, dtype=torch.int32, device=device)
 
     @property
     def by_row(self) -> Tensor:
-        return self.cells.view(-1, self.width)
+        return self.flat.view(-1, self.width)
 
-    def cells_at(self, rows: Ints | int, positions: Ints) -> Ints:
+    def offsets(self, rows: Ints | int, positions: Ints) -> Ints:
+        """Where `flat` holds the tokens at these positions of these rows."""
         return rows * self.width + positions
 
-    def write(self, runs: Sequence[Run], graphs: GraphSet | Eager) -> None:
+    def write(self, runs: Sequence[TokenRun], graphs: Graphs) -> None:
         """Store tokens that the host knows: prompts, drafts, and those of other stages."""
-        starts, counts = np.array([(r * self.width + p, len(tokens)) for r, p, tokens in runs]).T
-        cells = ranges(starts, counts)
-        # A draft of -1 stands for no token, so any will do.
-        tokens = np.concatenate([np.asarray(run.tokens, np.int32) for run in runs]).clip(min=0)
-        for start in range(0, len(cells), _WRITE_SIZES[-1]):
-            piece = slice(start, start + _WRITE_SIZES[-1])
-            size = next(size for size in _WRITE_SIZES if size >= len(cells[piece]))
-            graphs.run(self._graph(size), self._padded(cells[piece], tokens[piece], size))
+        starts = np.array([run.row * self.width + run.position for run in runs])
+        offsets = ranges(starts, np.array([len(run.tokens) for run in runs]))
+        tokens = np.concatenate([np.asarray(run.tokens, np.int32) for run in runs])
+        tokens = tokens.clip(min=0)  # A draft of -1 stands for no token, so any will do.
+        largest = _WRITE_SIZES[-1]
+        for start in range(0, len(offsets), largest):
+            piece = slice(start, start + largest)
+            size = padded_size(len(offsets[piece]), _WRITE_SIZES)
+            graphs.run(self._graph(size), self._inputs(offsets[piece], tokens[piece], size))
 
     def graphs(self) -> list[Graph]:
         return [self._graph(size) for size in _WRITE_SIZES]
 
     def _graph(self, size: int) -> Graph:
-        def program(write: _Write) -> None:
-            self.cells.index_copy_(0, write.cells, write.tokens)
+        def program(write: _Write[Tensor]) -> None:
+            self.flat.index_copy_(0, write.offsets, write.tokens)
 
-        return Graph(f"write of {size} tokens", program, lambda: self._padded([], [], size))
+        def idle_inputs() -> _Write[np.ndarray]:
+            return self._inputs(np.zeros(0, np.int64), np.zeros(0, np.int32), size)
 
-    def _padded(self, cells: Any, tokens: Any, size: int) -> _Write:
-        write = _Write(np.full(size, self.scratch_cell), np.zeros(size, np.int32))
-        write.cells[: len(cells)], write.tokens[: len(cells)] = cells, tokens
-        return write
+        return Graph(f"write of {size} tokens", program, idle_inputs)
+
+    def _inputs(self, offsets: Ints, tokens: np.ndarray, size: int) -> _Write[np.ndarray]:
+        return _Write(padded(offsets, size, self.padding_offset), padded(tokens, size, 0))

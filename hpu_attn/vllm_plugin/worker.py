@@ -22,8 +22,9 @@ from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from hpu_attn.device import habana, host_threads, recipe_cache
-from hpu_attn.engine.caches import specs_of
 from hpu_attn.engine.counters import Counters
+from hpu_attn.engine.groups.base import specs_of
+from hpu_attn.engine.kv_scales import calibrated_scales
 from hpu_attn.engine.memory import divide_memory
 from hpu_attn.engine.runner import Runner
 from hpu_attn.engine.step import StepOutput
@@ -156,7 +157,7 @@ class Worker(AnyReleaseWorker):
             self.device,
             options.profile.name,
             options.kernel,
-            self.runner.caches.precision.name.lower(),
+            options.precision.name.lower(),
         )
 
     def _new_counters(self) -> Counters:
@@ -181,11 +182,13 @@ class Worker(AnyReleaseWorker):
         step = steps.step_of(scheduler_output)
         self.runner.prepare(step)
         with steps.pool_transfers(scheduler_output) as self._transfers:
-            if step.ids:
+            if step.request_ids:
                 with set_forward_context(None, self.vllm_config):
                     self.runner.forward()
-        self._awaits_sampling = bool(step.ids)
-        return None if step.ids else steps.runner_output(StepOutput([], []), self._transfers)
+        self._awaits_sampling = bool(step.request_ids)
+        return (
+            None if step.request_ids else steps.runner_output(StepOutput([], []), self._transfers)
+        )
 
     @torch.inference_mode()
     def sample_tokens(
@@ -199,7 +202,7 @@ class Worker(AnyReleaseWorker):
         return pending if self.scheduler_config.async_scheduling else pending.get_output()
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:
-        proposed, self.runner.proposed_drafts = self.runner.proposed_drafts, {}
+        proposed = self.runner.head.take_drafts()
         return DraftTokenIds(list(proposed), list(proposed.values())) if proposed else None
 
     def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
@@ -217,6 +220,7 @@ class Worker(AnyReleaseWorker):
         """What this rank runs on and has done so far, for `collective_rpc("report")`."""
         adapters = self.model.adapters
         return self.runner.report() | {
+            "kv_scales": calibrated_scales(self.model.layers),
             "fused_all_reduces": self.model.fused_all_reduces,
             "fp8_all_reduces": self.model.fp8_all_reduces,
             "adapters_on_host": len(adapters.on_host) if adapters else 0,
@@ -239,12 +243,11 @@ class Worker(AnyReleaseWorker):
 
     def get_kv_connector_handshake_metadata(self) -> dict[tuple[int, int], Loaded]:
         """What the KV pool's key needs of this rank."""
-        caches = self.runner.caches
         loaded = Loaded(
             checkpoint=self._checkpoint,
             foreign_code=foreign_code(self.model.module),
-            precision=caches.precision,
-            kv_scales=caches.calibrated_scales,
+            precision=self.options.precision,
+            kv_scales=calibrated_scales(self.model.layers),
         )
         return {divmod(self.rank, self.parallel_config.tensor_parallel_size): loaded}
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from hpu_attn.engine.sampling import (
+    GrammarRows,
     Logprobs,
     Sampler,
     SamplerConfig,
@@ -58,7 +59,7 @@ def prepare(sampler, rows, padding=0, device="cpu"):
     masked = [i for i, row in enumerate(rows) if row.grammar is not None]
     masks = np.array([bitmask_of(rows[i].grammar, vocab_size) for i in masked])
     inputs, variant = sampler.prepare(
-        table_rows, lengths, len(rows) + padding, (np.array(masked), masks)
+        table_rows, lengths, len(rows) + padding, GrammarRows(np.array(masked), masks)
     )
     logits = torch.full((len(rows) + padding, vocab_size), torch.nan)
     logits[: len(rows)] = torch.tensor(np.array([row.logits for row in rows], np.float32))

@@ -48,16 +48,17 @@ def test_a_cache_counts_the_heads_that_it_clamps_but_not_those_that_it_skips(pro
     assert cache.saturated.item() == count
 
 
-def test_a_step_waits_only_for_a_copy_from_long_ago_and_the_count_may_wrap():
+def test_a_step_waits_only_for_a_copy_from_long_ago_and_the_count_may_wrap(monkeypatch):
     class Watched(Runtime):
         def download(self, tensors):
             wait, started = super().download(tensors), step
             return lambda: ages.append(step - started) or wait()
 
-    count, counters, ages = torch.zeros(1, dtype=torch.int32), Counters(), []
-    saturation = Saturation(count, Watched(), counters)
+    counters, ages = Counters(), []
+    monkeypatch.setattr(device_for("cpu"), "runtime", Watched())
+    saturation = Saturation(Options.of(device_for("cpu"), Settings(), FP8), counters)
     for step in range(1, 101):
-        count.copy_(torch.from_numpy(np.array([step * 2**26]).astype(np.int32)))
+        saturation.count.copy_(torch.from_numpy(np.array([step * 2**26]).astype(np.int32)))
         saturation.after_step()
     assert ages == [32, 32]
     assert counters.snapshot()["saturated_kv"] == 64 * 2**26

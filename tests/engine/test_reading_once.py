@@ -162,12 +162,16 @@ def test_prompts_share_passes_and_then_their_decodes_read_the_prefix_once(way, m
 def test_without_buckets_the_model_computes_no_padding_of_ragged_rows(model, monkeypatch):
     session, seen = Session(*runner_for("exact", model)), []
     ids, forward = forked(session, random.Random(0), prefix=44), session._model.forward
-    monkeypatch.setattr(
-        session._model, "forward", lambda *x: (seen.append(len(x[0])), forward(*x))[1]
-    )
+    layer = session._model.layers["b" if model == "chunks" else "wide"]
+
+    def watched(token_ids, *others):
+        assert layer.entry.read().padding is not None
+        seen.append(len(token_ids))
+        return forward(token_ids, *others)
+
+    monkeypatch.setattr(session._model, "forward", watched)
     counts = counted(session.runner, lambda: session.step(ids))
     session.finish()
-    assert session._model.layers["b" if model == "chunks" else "wide"].inputs.spread is not None
     assert seen == [counts["tokens"]]
 
 
@@ -184,7 +188,7 @@ def test_a_windowed_layer_reads_only_its_window_beside_a_full_one(model, monkeyp
     for name, layer in session._model.layers.items():
 
         def attend(*qkv, name=name, layer=layer, attend=layer.attend):
-            read[name] = layer.inputs.parts[0].shape.gathered
+            read[name] = layer.entry.read().parts[0].shape.gathered
             return attend(*qkv)
 
         monkeypatch.setattr(layer, "attend", attend)

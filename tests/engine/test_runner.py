@@ -17,11 +17,11 @@ from hpu_attn.attention.planning.prefill import PrefillShape
 from hpu_attn.config.profiles import load_profile
 from hpu_attn.config.settings import Settings
 from hpu_attn.cost.meter import measure
-from hpu_attn.engine.drafts import NgramConfig, NgramDrafts
+from hpu_attn.engine.heads.ngram import NgramConfig, NgramDrafts
 from hpu_attn.engine.memory import largest_shapes
 from hpu_attn.engine.sampling import SamplingParams
 from hpu_attn.engine.step import Grammar, NewRequest, Step
-from hpu_attn.engine.token_table import Run
+from hpu_attn.engine.token_table import TokenRun
 from hpu_attn.tools.bench.counts import layer_cost
 from tests.engine.tiny import (
     FULL_LAYERS,
@@ -81,7 +81,8 @@ def test_steady_steps_are_not_planned_anew_and_stay_right(contiguous):
 
 def test_each_window_has_a_group_and_each_layer_a_cache_of_its_own_shape():
     caches = shared("exact")[0].caches
-    assert [(x.window, x.layers) for x in caches.groups] == [(None, ("wide",)), (5, ("windowed",))]
+    layouts = [group.layout for group in caches.groups]
+    assert [(x.window, x.layers) for x in layouts] == [(None, ("wide",)), (5, ("windowed",))]
     assert [cache.key.shape[1:] for cache in caches.by_layer.values()] == [(2, 4), (1, 8)]
 
 
@@ -127,7 +128,7 @@ def first_step(requests):
         np.zeros(len(requests), np.int64),
         np.array([len(request.prompt) for request in requests]),
         new={x.id: NewRequest(x.params, len(x.prompt)) for x in requests},
-        block_tables={x.id: [int(x.id)] for x in requests},
+        block_tables={x.id: [[int(x.id)]] for x in requests},
         histories={x.id: x.prompt for x in requests},
     )
 
@@ -153,7 +154,7 @@ def test_a_session_that_waits_gives_up_its_row():
 def test_a_greedy_step_sorts_nothing_and_its_logits_stay_on_the_device(monkeypatch):
     runner, _ = new_runner(WAYS["padded"] | {"VLLM_SKIP_WARMUP": "true"}, device="meta")
     downloaded = []
-    monkeypatch.setattr(runner.head, "_download", downloaded.append)
+    monkeypatch.setattr(runner.head.lm_head, "_download", downloaded.append)
     runner.prepare(first_step([Request("0", [3, 4], 1)]))
     runner.forward()
     operators = measure(runner.sample).by_operator
@@ -165,7 +166,7 @@ def test_a_greedy_step_sorts_nothing_and_its_logits_stay_on_the_device(monkeypat
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=30), st.integers(1, 3), st.integers(0, 3))
 def test_drafts_follow_the_earliest_of_the_longest_matches(tokens, shortest, more):
     drafts = NgramDrafts(NgramConfig(shortest, shortest + more), 1, 40, max_model_len=31)
-    drafts.write([Run(0, 0, tokens)])
+    drafts.write([TokenRun(0, 0, tokens)])
     matches = [
         tokens[start + n :][: min(3, 31 - len(tokens))]
         for n in range(shortest + more, shortest - 1, -1)

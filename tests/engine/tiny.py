@@ -11,7 +11,7 @@ from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.reference import dense_attention
 from hpu_attn.config.settings import Settings
 from hpu_attn.device.registry import device_for
-from hpu_attn.engine.model import AttentionLayer
+from hpu_attn.engine.groups.paged import AttentionLayer
 from hpu_attn.engine.options import Options
 from hpu_attn.engine.runner import Runner
 from hpu_attn.engine.sampling import SamplerConfig, SamplingParams
@@ -46,7 +46,7 @@ class TinyModel:
             for name, (heads, kv, window) in layers.items()
         }
         for name in CHUNKED & {*layers}:
-            self.layers[name].set_chunk_size(layers[name][2])
+            self.layers[name].chunk_size = layers[name][2]
 
     def buffers(self, tokens):
         return {}, {"hidden_states": torch.zeros(tokens, WIDTH, device=self._device)}
@@ -62,13 +62,14 @@ class TinyModel:
 
     def expected_logprobs(self, tokens):
         """[len(tokens), vocabulary], by dense attention in float64."""
+        return self.logits(self.expected_hidden(tokens)).log_softmax(-1)
 
+    def expected_hidden(self, tokens):
         def attend(name, *qkv):
             reach = {"chunk_size" if name in CHUNKED else "sliding_window": self._layers[name][2]}
             return dense_attention(*qkv, scale=0.5, **reach).float()
 
-        hidden = self._hidden(torch.tensor(tokens), torch.arange(len(tokens)), attend)
-        return self.logits(hidden).log_softmax(-1)
+        return self._hidden(torch.tensor(tokens), torch.arange(len(tokens)), attend)
 
     def _hidden(self, ids, positions, attend):
         x = self._tokens.index_select(0, ids) + self._positions.index_select(0, positions)
@@ -78,14 +79,17 @@ class TinyModel:
         return x / 4
 
 
-def new_runner(flags=(), limits=LIMITS, device="cpu", max_logprobs=20, layers=LAYERS, **options):
-    device = device_for(device)
-    chosen = Options.of(device, Settings.from_env(dict(flags)), torch.float32)
+def new_runner(flags=(), limits=LIMITS, device="cpu", layers=LAYERS, **options):
+    model = TinyModel(device_for(device).torch_device, layers)
+    return runner_of(model, flags, limits, device, **options), model
+
+
+def runner_of(model, flags=(), limits=LIMITS, device="cpu", max_logprobs=20, **options):
+    chosen = Options.of(device_for(device), Settings.from_env(dict(flags)), torch.float32)
     sampling = SamplerConfig(VOCABULARY, limits.max_num_seqs, max_logprobs=max_logprobs)
-    model = TinyModel(device.torch_device, layers)
     runner = Runner(model, chosen, limits, sampling, **options)
     runner.warm_up(2**40)
-    return runner, model
+    return runner
 
 
 @dataclass(eq=False)
@@ -122,10 +126,10 @@ class Scheduler:
                 return
             step, scheduled = self._schedule()
             self._runner.prepare(step)
-            if step.ids:
+            if step.request_ids:
                 self._runner.forward()
                 self._pending.append((self._runner.sample(), scheduled))
-            if self._pending and (len(self._pending) > self._lag or not step.ids):
+            if self._pending and (len(self._pending) > self._lag or not step.request_ids):
                 self._receive(*self._pending.popleft())
         raise AssertionError("The requests do not finish.")
 
@@ -154,19 +158,22 @@ class Scheduler:
             if request in arriving:
                 self._admit(request, step)
             elif fresh:
-                step.added_blocks[request.id] = fresh
+                step.added_blocks[request.id] = [fresh]
             if drafts:
                 step.drafts[request.id] = drafts
-            step.ids.append(request.id), step.starts.append(request.computed)
-            step.counts.append(count), scheduled.append(request)
+            step.request_ids.append(request.id)
+            step.num_computed_tokens.append(request.computed)
+            step.num_scheduled_tokens.append(count)
+            scheduled.append(request)
             request.computed, budget = request.computed + count - len(drafts), budget - count
             request.in_flight += request.computed == known
-        step.starts, step.counts = np.array(step.starts, np.int64), np.array(step.counts, np.int64)
+        step.num_computed_tokens = np.array(step.num_computed_tokens, np.int64)
+        step.num_scheduled_tokens = np.array(step.num_scheduled_tokens, np.int64)
         return step, scheduled
 
     def _admit(self, request, step):
         self._waiting.remove(request), self._running.append(request)
-        step.block_tables[request.id] = list(request.blocks)
+        step.block_tables[request.id] = [list(request.blocks)]
         step.histories[request.id] = request.prompt + request.output
         if not request.started:
             step.new[request.id] = NewRequest(request.params, len(request.prompt))
@@ -187,6 +194,7 @@ class Scheduler:
 
     def _receive(self, wait, scheduled):
         output = wait()
+        drafts = self._runner.head.take_drafts()
         for request, tokens in zip(scheduled, output.tokens, strict=True):
             request.prompt_logprobs = output.prompt_logprobs.get(
                 request.id, request.prompt_logprobs
@@ -198,7 +206,7 @@ class Scheduler:
             request.logprobs += output.logprobs.get(request.id, [])
             request.computed += len(tokens) - 1
             self.accepted_drafts += len(tokens) - 1
-            request.drafts = self._runner.proposed_drafts.get(request.id, [])
+            request.drafts = drafts.get(request.id, [])
             if len(request.output) == request.count:
                 self._finished.append(request.id)
                 if request in self._running:

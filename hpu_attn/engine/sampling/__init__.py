@@ -1,7 +1,7 @@
 """A sampler with static shapes, which never waits for the host. Start with `Sampler`."""
 
 from hpu_attn.engine.sampling.config import SamplerConfig
-from hpu_attn.engine.sampling.inputs import SamplingInputs
+from hpu_attn.engine.sampling.inputs import GrammarRows, SamplingInputs
 from hpu_attn.engine.sampling.logprobs import Logprobs
 from hpu_attn.engine.sampling.params import SamplingParams
 from hpu_attn.engine.sampling.sampler import Sampler, SamplerOutput
@@ -12,6 +12,7 @@ __all__ = [
     "FAILURES",
     "LOGITS_NOT_FINITE",
     "NO_TOKEN_LEFT",
+    "GrammarRows",
     "Logprobs",
     "Sampler",
     "SamplerConfig",

@@ -2,11 +2,13 @@
 
 import math
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Generic
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import NamedTuple
 
+from hpu_attn.engine.inputs import Array
 from hpu_attn.engine.sampling import rng
 from hpu_attn.engine.sampling.config import SamplerConfig
 from hpu_attn.engine.sampling.params import SamplingParams
@@ -22,13 +24,20 @@ _GRAMMAR = Variant(grammar=True).to_bits()
 Indices = NDArray[np.integer[Any]]
 
 
-class SamplingInputs(NamedTuple):
+class GrammarRows(NamedTuple):
+    """The rows of a step's logits that have a grammar, and a row of vLLM's bitmask for each."""
+
+    rows: Indices
+    bitmask: NDArray[np.int32]
+
+
+class SamplingInputs(NamedTuple, Generic[Array]):
     """These are NumPy arrays on the host, and tensors of the same shapes on the device."""
 
-    lengths: Any  # int32 [rows]: the tokens before the one to be sampled, prompt and drafts too
-    ints: Any  # int32 [rows, 16]
-    floats: Any  # float32 [rows, 6]
-    grammar_bitmask: Any  # int32 [rows, bitmask words]; worth copying only if `variant.grammar`
+    lengths: Array  # int32 [rows]: the tokens before the one to be sampled, prompt and drafts too
+    ints: Array  # int32 [rows, 16]
+    floats: Array  # float32 [rows, 6]
+    grammar_bitmask: Array | None  # int32 [rows, bitmask words]; read only if `variant.grammar`
 
 
 class RequestArrays:
@@ -42,42 +51,46 @@ class RequestArrays:
         self._stages = np.zeros(rows, np.int32)
         self._blank_bitmask = np.zeros((0, config.bitmask_words), np.int32)
         self.write(0, SamplingParams(temperature=0, seed=0), 0, config.max_requests)
-        self._ints[1:], self._floats[1:] = self._ints[0], self._floats[0]
+        self._ints[1:] = self._ints[0]
+        self._floats[1:] = self._floats[0]
 
     def write(self, row: int, params: SamplingParams, prompt_len: int, constraint_row: int) -> None:
         assert params.seed is not None
         variant = Variant.of_request(params, self._config)
-        ints, floats, vocab_size = self._ints[row], self._floats[row], self._config.vocab_size
-        ints[TABLE_ROW], ints[CONSTRAINT_ROW] = row, constraint_row
-        ints[PROMPT_LEN], ints[MIN_TOKENS] = prompt_len, params.min_tokens
+        vocab_size = self._config.vocab_size
+        ints = self._ints[row]
+        ints[TABLE_ROW] = row
+        ints[CONSTRAINT_ROW] = constraint_row
+        ints[PROMPT_LEN] = prompt_len
+        ints[MIN_TOKENS] = params.min_tokens
         has_top_k = variant.top_k_top_p and 0 < params.top_k < vocab_size
         ints[TOP_K_DROPS] = vocab_size - params.top_k if has_top_k else 0
         ints[FIRST_KEY:] = rng.round_keys(int(params.seed))
+        floats = self._floats[row]
         floats[TEMPERATURE] = params.temperature if variant.random else 0
         # With a top_p of 1 nothing goes, not even a token whose probability rounds to 0.
         floats[TOP_P_DROPS] = 1 - params.top_p if variant.random and params.top_p < 1 else -1
         floats[LOG_MIN_P] = math.log(params.min_p) if variant.min_p else -math.inf
         floats[REPETITION] = params.repetition_penalty
-        floats[FREQUENCY], floats[PRESENCE] = params.frequency_penalty, params.presence_penalty
+        floats[FREQUENCY] = params.frequency_penalty
+        floats[PRESENCE] = params.presence_penalty
         self._stages[row] = variant.to_bits()
 
     def gather(
-        self,
-        rows: Indices,
-        lengths: Indices,
-        size: int,
-        grammar: tuple[Indices, NDArray[np.int32]] | None,
-    ) -> tuple[SamplingInputs, Variant]:
+        self, rows: Indices, lengths: Indices, size: int, grammar: GrammarRows | None
+    ) -> tuple[SamplingInputs[np.ndarray], Variant]:
         """See `Sampler.prepare`. No later call changes the arrays, so a copy may be in flight."""
         padded_rows = np.full(size, self._config.max_requests)
+        padded_rows[: len(rows)] = rows
         padded_lengths = np.zeros(size, np.int32)
-        padded_rows[: len(rows)], padded_lengths[: len(rows)] = rows, lengths
-        ints, floats = self._ints.take(padded_rows, 0), self._floats.take(padded_rows, 0)
+        padded_lengths[: len(rows)] = lengths
+        ints = self._ints.take(padded_rows, 0)
+        floats = self._floats.take(padded_rows, 0)
         stages = int(np.bitwise_or.reduce(self._stages.take(padded_rows)))
-        if grammar is not None and len(grammar[0]):
-            constrained, masks = grammar
+        if grammar is not None and len(grammar.rows):
             bitmask = np.zeros((size, self._config.bitmask_words), np.int32)
-            bitmask[constrained], ints[constrained, HAS_GRAMMAR] = masks, 1
+            bitmask[grammar.rows] = grammar.bitmask
+            ints[grammar.rows, HAS_GRAMMAR] = 1
             stages |= _GRAMMAR
         else:
             if len(self._blank_bitmask) < size:

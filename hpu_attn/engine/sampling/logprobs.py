@@ -1,50 +1,55 @@
 """The logprobs of given tokens and of the likeliest ones."""
 
-from typing import Any, NamedTuple
+from typing import Generic
 
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import NamedTuple
 
+from hpu_attn.engine.inputs import Array
 from hpu_attn.engine.sampling.config import SamplerConfig
 from hpu_attn.engine.sampling.params import SamplingParams
 
 
-class Logprobs(NamedTuple):
+class Logprobs(NamedTuple, Generic[Array]):
     """These are tensors on the device. The methods read a copy on the host, in NumPy arrays.
 
     The values are logits if the engine's `logprobs_mode` says so.
     """
 
-    token_ids: Any  # int32 [rows, 1 + top_logprobs]: the row's token, then the likeliest in order
-    values: Any  # float32, of the same shape
-    ranks: Any  # int32 [rows]: how many tokens are at least as likely as the row's token
-    chosen_values: Any  # float32 [rows, 128], for `logprob_token_ids`; None for a prompt
-    all_values: Any  # float32 [rows, vocabulary], or None; see `SamplerConfig.needs_all_logprobs`
+    token_ids: Array  # int32 [rows, 1 + top_logprobs]: the row's token, then the likeliest in order
+    values: Array  # float32, of the same shape
+    ranks: Array  # int32 [rows]: how many tokens are at least as likely as the row's token
+    chosen_values: Array | None  # float32 [rows, 128], for `logprob_token_ids`; None for a prompt
+    all_values: Array | None = None  # float32 [rows, vocabulary], if `needs_all_logprobs`
 
     def top(self, row: int, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Give the ids and values of the row's token and of the `count` likeliest; -1 is all."""
-        token_ids, values = self.token_ids[row], self.values[row]
+        token_ids = np.asarray(self.token_ids[row])
+        values = np.asarray(self.values[row])
         if self.all_values is not None and not 0 <= count < len(values):
-            order = np.argsort(-self.all_values[row], kind="stable").astype(np.int32)
+            all_values = np.asarray(self.all_values[row])
+            order = np.argsort(-all_values, kind="stable").astype(np.int32)
             token_ids = np.concatenate([token_ids[:1], order])
-            values = self.all_values[row][token_ids]
+            values = all_values[token_ids]
         end = None if count == -1 else 1 + count
         return token_ids[:end], values[:end]
 
     def requested(self, row: int, params: SamplingParams) -> tuple[np.ndarray, np.ndarray]:
         """Give the ids and values of the sampled token and of those that its request asked for."""
-        if chosen := params.logprob_token_ids:
-            return (
-                np.array([self.token_ids[row, 0], *chosen], np.int32),
-                np.concatenate([self.values[row, :1], self.chosen_values[row, : len(chosen)]]),
-            )
-        return self.top(row, params.logprobs or 0)
+        chosen = params.logprob_token_ids
+        if not chosen:
+            return self.top(row, params.logprobs or 0)
+        assert self.chosen_values is not None
+        token_ids = np.array([self.token_ids[row, 0], *chosen], np.int32)
+        values = np.concatenate([self.values[row, :1], self.chosen_values[row, : len(chosen)]])
+        return token_ids, values
 
 
 def compute_logprobs(
     logits: Tensor, tokens: Tensor, chosen: Tensor | None, keep_all: bool, config: SamplerConfig
-) -> Logprobs:
+) -> Logprobs[Tensor]:
     """Score tokens [rows, 1] under float32 logits [rows, vocabulary]."""
     scores = logits if config.logprobs_mode.endswith("logits") else logits.log_softmax(1)
     # A failed row's token is negative.

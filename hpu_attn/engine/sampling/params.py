@@ -15,15 +15,21 @@ _GREEDY_BELOW = 1e-5
 
 # Each test is written so that NaN fails it.
 _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
-    "temperature": (lambda x: 0 <= x <= FLOAT32_MAX, "finite and at least 0"),
-    "top_k": (lambda x: isinstance(x, Integral) and x >= -1, "a whole number of at least -1"),
-    "top_p": (lambda x: 0 < x <= 1, "above 0 and at most 1"),
-    "min_p": (lambda x: 0 <= x <= 1, "between 0 and 1"),
-    "presence_penalty": (lambda x: -2 <= x <= 2, "between -2 and 2"),
-    "frequency_penalty": (lambda x: -2 <= x <= 2, "between -2 and 2"),
+    "temperature": (lambda value: 0 <= value <= FLOAT32_MAX, "finite and at least 0"),
+    "top_k": (
+        lambda value: isinstance(value, Integral) and value >= -1,
+        "a whole number of at least -1",
+    ),
+    "top_p": (lambda value: 0 < value <= 1, "above 0 and at most 1"),
+    "min_p": (lambda value: 0 <= value <= 1, "between 0 and 1"),
+    "presence_penalty": (lambda value: -2 <= value <= 2, "between -2 and 2"),
+    "frequency_penalty": (lambda value: -2 <= value <= 2, "between -2 and 2"),
     # Logits are divided by it, and have to stay finite.
-    "repetition_penalty": (lambda x: 1e-30 <= x <= FLOAT32_MAX, "finite and at least 1e-30"),
-    "min_tokens": (lambda x: 0 <= x < 2**30, "at least 0 and below 2**30"),
+    "repetition_penalty": (
+        lambda value: 1e-30 <= value <= FLOAT32_MAX,
+        "finite and at least 1e-30",
+    ),
+    "min_tokens": (lambda value: 0 <= value < 2**30, "at least 0 and below 2**30"),
 }
 
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from hpu_attn.config.errors import InputError
@@ -13,8 +12,8 @@ from hpu_attn.device.integers import select
 from hpu_attn.engine.sampling import inputs as columns
 from hpu_attn.engine.sampling import processors, rng, selection
 from hpu_attn.engine.sampling.config import SamplerConfig
-from hpu_attn.engine.sampling.constraints import Constraints
-from hpu_attn.engine.sampling.inputs import Indices, RequestArrays, SamplingInputs
+from hpu_attn.engine.sampling.constraints import ConstraintRows
+from hpu_attn.engine.sampling.inputs import GrammarRows, Indices, RequestArrays, SamplingInputs
 from hpu_attn.engine.sampling.logprobs import Logprobs, compute_logprobs
 from hpu_attn.engine.sampling.params import SamplingParams
 from hpu_attn.engine.sampling.variants import Variant, graph_variants
@@ -24,7 +23,7 @@ class SamplerOutput(NamedTuple):
     # int32 [rows]. A failed row has NO_TOKEN_LEFT or LOGITS_NOT_FINITE, which are negative, so
     # clamp the tokens before they feed the next step.
     tokens: Tensor
-    logprobs: Logprobs | None  # None unless `variant.logprobs`
+    logprobs: Logprobs[Tensor] | None  # None unless `variant.logprobs`
 
 
 class Sampler:
@@ -37,7 +36,7 @@ class Sampler:
         self.config = config
         self.graph_variants = graph_variants(config)
         self._requests = RequestArrays(config)
-        self._constraints = Constraints.allocate(config, device)
+        self._constraints = ConstraintRows(config, device)
         self._unseeded_admissions = 0
 
     def admit(self, row: int, params: SamplingParams, prompt_len: int) -> SamplingParams:
@@ -56,22 +55,17 @@ class Sampler:
         constraint_row = config.max_requests
         if params.logprob_token_ids or Variant.of_request(params, config).constraints:
             constraint_row = row
-            self._constraints.write(row, Constraints.of_request(params, config))
+            self._constraints.write(row, params)
         self._requests.write(row, params, prompt_len, constraint_row)
         return params
 
     def prepare(
-        self,
-        rows: Indices,
-        lengths: Indices,
-        size: int,
-        grammar: tuple[Indices, NDArray[np.int32]] | None = None,
-    ) -> tuple[SamplingInputs, Variant]:
+        self, rows: Indices, lengths: Indices, size: int, grammar: GrammarRows | None = None
+    ) -> tuple[SamplingInputs[np.ndarray], Variant]:
         """Give a step's inputs, padded to `size` rows, and the least variant that serves them.
 
         Row `i` of the logits follows the first `lengths[i]` tokens in row `rows[i]` of the token
-        table. So a request with drafts appears several times, with growing lengths. `grammar`
-        holds the indices `i` that have a grammar, and a row of vLLM's bitmask for each.
+        table. So a request with drafts appears several times, with growing lengths.
         """
         return self._requests.gather(rows, lengths, size, grammar)
 
@@ -80,7 +74,7 @@ class Sampler:
         return next(graph for graph in self.graph_variants if graph.covers(variant))
 
     def sample(
-        self, logits: Tensor, inputs: SamplingInputs, token_table: Tensor, variant: Variant
+        self, logits: Tensor, inputs: SamplingInputs[Tensor], token_table: Tensor, variant: Variant
     ) -> SamplerOutput:
         """Sample from logits [rows, vocabulary], with the stages in vLLM's order.
 
@@ -90,9 +84,11 @@ class Sampler:
             # bfloat16 has the range of float32, so a wider copy would change nothing.
             logits = logits if logits.dtype == torch.bfloat16 else logits.float()
             return SamplerOutput(selection.greedy_tokens(logits).squeeze(1), None)
-        ints, floats = inputs.ints.split(1, dim=1), inputs.floats.split(1, dim=1)
+        ints = inputs.ints.split(1, dim=1)
+        floats = inputs.floats.split(1, dim=1)
         raw = logits.float()
         if variant.grammar:
+            assert inputs.grammar_bitmask is not None
             # vLLM masks the logits before its sampler sees them, so its raw logprobs show it too.
             bitmask = select(ints[columns.HAS_GRAMMAR] > 0, inputs.grammar_bitmask, -1)
             raw = processors.apply_bitmask(raw, bitmask)
@@ -104,10 +100,11 @@ class Sampler:
             if variant.min_p:
                 logits = processors.apply_min_p(logits, floats[columns.LOG_MIN_P])
             if variant.top_k_top_p:
-                count, mass = ints[columns.TOP_K_DROPS], floats[columns.TOP_P_DROPS]
-                logits = processors.apply_top_k_top_p(logits, count, mass)
-            keys, positions = inputs.ints[:, columns.FIRST_KEY :], inputs.lengths.unsqueeze(1)
-            sampled = selection.random_tokens(logits, keys, positions)
+                logits = processors.apply_top_k_top_p(
+                    logits, count=ints[columns.TOP_K_DROPS], mass=floats[columns.TOP_P_DROPS]
+                )
+            keys = inputs.ints[:, columns.FIRST_KEY :]
+            sampled = selection.random_tokens(logits, keys, positions=inputs.lengths.unsqueeze(1))
             # Logits that overflow at their temperature have no softmax. Its limit is the argmax.
             has_softmax = logits.amax(1, keepdim=True).abs() < torch.inf
             tokens = select((temperature > 0) & (tokens >= 0) & has_softmax, sampled, tokens)
@@ -115,36 +112,42 @@ class Sampler:
         if variant.logprobs:
             scored = raw if self.config.logprobs_mode.startswith("raw") else logits
             constraint_rows = inputs.ints[:, columns.CONSTRAINT_ROW]
-            chosen = self._constraints.logprob_token_ids.index_select(0, constraint_rows)
+            chosen = self._constraints.tensors.logprob_token_ids.index_select(0, constraint_rows)
             logprobs = compute_logprobs(scored, tokens, chosen, variant.all_logprobs, self.config)
         return SamplerOutput(tokens.squeeze(1), logprobs)
 
-    def score(self, logits: Tensor, targets: Tensor) -> Logprobs:
+    def score(self, logits: Tensor, targets: Tensor) -> Logprobs[Tensor]:
         """Give the prompt logprobs of int32 targets [rows], to which no processor applies."""
         keep_all = self.config.needs_all_logprobs(self.config.max_logprobs)
         return compute_logprobs(logits.float(), targets.unsqueeze(1), None, keep_all, self.config)
 
     def _constrain(
-        self, logits: Tensor, inputs: SamplingInputs, token_table: Tensor, variant: Variant
+        self, logits: Tensor, inputs: SamplingInputs[Tensor], token_table: Tensor, variant: Variant
     ) -> Tensor:
         """Apply the constraints and the penalties, which read the token table."""
-        ints, floats = inputs.ints.split(1, dim=1), inputs.floats.split(1, dim=1)
-        prompt_lens, lengths = ints[columns.PROMPT_LEN], inputs.lengths.unsqueeze(1)
-        if variant.constraints or variant.penalties:
-            history = token_table.index_select(0, inputs.ints[:, columns.TABLE_ROW])
+        if not (variant.constraints or variant.penalties):
+            return logits
+        ints = inputs.ints.split(1, dim=1)
+        floats = inputs.floats.split(1, dim=1)
+        history = processors.History(
+            tokens=token_table.index_select(0, inputs.ints[:, columns.TABLE_ROW]),
+            prompt_lens=ints[columns.PROMPT_LEN],
+            lengths=inputs.lengths.unsqueeze(1),
+        )
         if variant.constraints:
-            rows = inputs.ints[:, columns.CONSTRAINT_ROW]
-            own = Constraints._make(tensor.index_select(0, rows) for tensor in self._constraints)
-            too_short = lengths - prompt_lens < ints[columns.MIN_TOKENS]
-            allowed = select(too_short, own.min_tokens_bitmask, -1)
-            logits = processors.apply_bitmask(logits + own.bias, allowed)
-            words = own.bad_word_tokens, own.bad_word_offsets
-            logits = processors.apply_bad_words(logits, history, prompt_lens, lengths, *words)
-        if variant.penalties:
-            penalties = (
-                floats[columns.REPETITION],
-                floats[columns.FREQUENCY],
-                floats[columns.PRESENCE],
+            constraints = self._constraints.select(inputs.ints[:, columns.CONSTRAINT_ROW])
+            too_short = history.lengths - history.prompt_lens < ints[columns.MIN_TOKENS]
+            allowed = select(too_short, constraints.min_tokens_bitmask, -1)
+            logits = processors.apply_bitmask(logits + constraints.bias, allowed)
+            logits = processors.apply_bad_words(
+                logits, history, constraints.bad_word_tokens, constraints.bad_word_offsets
             )
-            logits = processors.apply_penalties(logits, history, prompt_lens, lengths, *penalties)
+        if variant.penalties:
+            logits = processors.apply_penalties(
+                logits,
+                history,
+                repetition=floats[columns.REPETITION],
+                frequency=floats[columns.FREQUENCY],
+                presence=floats[columns.PRESENCE],
+            )
         return logits

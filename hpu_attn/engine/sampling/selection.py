@@ -11,7 +11,8 @@ from hpu_attn.device.integers import select
 from hpu_attn.engine.sampling import rng
 
 # These stand in for the token of a row that has none. vLLM uses -1 for a draft not yet known.
-NO_TOKEN_LEFT, LOGITS_NOT_FINITE = -2, -3
+NO_TOKEN_LEFT = -2
+LOGITS_NOT_FINITE = -3
 FAILURES = {
     NO_TOKEN_LEFT: "No token is left: the request's constraints together ban every one. Relax its "
     "structured output, allowed_token_ids, bad_words, logit_bias or min_tokens.",

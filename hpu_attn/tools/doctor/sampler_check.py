@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hpu_attn.engine.sampling import (
     LOGITS_NOT_FINITE,
+    GrammarRows,
     Sampler,
     SamplerConfig,
     SamplingInputs,
@@ -57,7 +58,7 @@ def check_sampler(mode: Mode) -> str:
     allowed = np.ones(32 * config.bitmask_words, bool)
     allowed[_BANNED_BY_GRAMMAR] = False
     bitmask = np.packbits(allowed, bitorder="little").view("<i4")
-    grammar = np.array([names.index(_GRAMMAR)]), bitmask[None]
+    grammar = GrammarRows(np.array([names.index(_GRAMMAR)]), bitmask[None])
     step, _ = sampler.prepare(rows, np.full(len(rows), len(_HISTORY)), len(rows), grammar)
     table = torch.tensor([_HISTORY] * len(rows), dtype=torch.int32)
     logits = _logits(len(rows))

@@ -124,10 +124,10 @@ def _steps(run: DryRun, typical: Iterable[loads.Load], profile: Profile) -> Iter
         cost, before = Cost(), Counter(runner.report()["counters"])
         for stage in run.stages:
             caches = stage.runner.caches
-            from_lowest, first = caches.physical.argsort(), caches.groups[0].table
+            from_lowest, first = caches.physical.argsort(), caches.widest.table
             step = load.step(run.windows, run.limits.block_size, first, from_lowest, running)
             cost.add(stage.count(step))
-        counted, running = Counter(runner.report()["counters"]) - before, step.ids
+        counted, running = Counter(runner.report()["counters"]) - before, step.request_ids
         path = next((path for path in ("contiguous", "gather") if counted[path]), None)
         yield StepCost(
             "decode" if path else "prompt",

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from vllm.distributed import get_pp_group, get_tp_group
 
+from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.config.errors import InputError
 from hpu_attn.engine.caches import Caches
 from hpu_attn.pool.address import Address
@@ -32,9 +33,11 @@ class WorkerHalf:
                 "cannot name them by layer. Remove layerwise from its URL."
             )
         self._store, self._caches = connect(address), caches
-        table_of = {name: group.table for group in caches.groups for name in group.layers}
+        table_of = {name: table for table, layers in enumerate(caches.tables) for name in layers}
         self._tables = [table_of[name] for name in caches.by_layer]
-        staging = Staging([*caches.by_layer.values()])
+        paged = [cache for cache in caches.by_layer.values() if isinstance(cache, KVCache)]
+        assert len(paged) == len(caches.by_layer), "An entry of the pool holds only K and V."
+        staging = Staging(paged)
         staging.warm_up()
         ranks = get_pp_group().rank_in_group, get_tp_group().rank_in_group
         self._loads = Loads(self._store, staging, self._locate, *ranks)

@@ -7,7 +7,7 @@ from torch import Tensor
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
 
 from hpu_attn.config.errors import InputError
-from hpu_attn.engine.model import AttentionLayer
+from hpu_attn.engine.groups.paged import AttentionLayer
 from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 

@@ -11,6 +11,7 @@ from vllm.distributed import get_world_group
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from hpu_attn.attention.cache.layout import FP8
+from hpu_attn.engine.groups.paged import attention_layers
 from hpu_attn.engine.kv_scales import calibrate
 from hpu_attn.engine.model import Model
 from hpu_attn.engine.options import Options
@@ -52,12 +53,14 @@ def calibrate_kv_scales(model: Model, options: Options, config: VllmConfig) -> N
     if options.cache_dtype != FP8 or options.device.torch_device.type == "meta":
         return
     ranks = VllmRanks(get_world_group().rank)
-    lacks_some = any(layer.checkpoint_scales is None for layer in model.layers.values())
+    lacks_some = any(
+        layer.checkpoint_scales is None for layer in attention_layers(model.layers).values()
+    )
     if not ranks.agree_across_stages(lacks_some):
         return
     tokens = calibration_tokens(config.model_config)
     calibrate(model, options, ranks, tokens, config.scheduler_config.max_num_batched_tokens)
-    measured = [layer.calibrated_scales for layer in model.layers.values()]
+    measured = [layer.calibrated_scales for layer in attention_layers(model.layers).values()]
     logger.info(
         "The FP8 cache's scales were measured on %d tokens. In %d of %d layers they are not 1.",
         len(tokens),

@@ -14,7 +14,8 @@ from vllm.sequence import IntermediateTensors
 
 from hpu_attn.config.errors import InputError
 from hpu_attn.device.hpu_layers import has_fused_layers
-from hpu_attn.engine.model import Activations, AttentionLayer
+from hpu_attn.engine.groups.paged import AttentionLayer
+from hpu_attn.engine.model import Activations
 from hpu_attn.engine.options import Options
 from hpu_attn.vllm_plugin.layers import transformers_code
 from hpu_attn.vllm_plugin.layers.all_reduce import (
@@ -148,7 +149,7 @@ def _checked_attentions(config: VllmConfig) -> dict[str, Any]:
     layers = get_layers_from_vllm_config(config, AttentionLayerBase)
     for name, layer in layers.items():
         if chunk_size := chunk_size_of(layer):
-            layer.impl.layer.set_chunk_size(chunk_size)
+            layer.impl.layer.chunk_size = chunk_size
         elif type(layer) is not Attention:
             raise InputError(f"hpu_attn does not support the {type(layer).__name__} in {name}.")
         if layer.head_size_v != (layer.impl.layer.kv_lora_rank or layer.head_size):

@@ -36,4 +36,4 @@ def fix_rope(model: Any) -> None:
 def take_scales(attentions: Iterable[Any]) -> None:
     """Call it after a forward pass, since only then does vLLM learn each layer's scale."""
     for attention in attentions:
-        attention.impl.layer._scoring["scale"] = attention.impl.scale
+        attention.impl.layer.scale = attention.impl.scale

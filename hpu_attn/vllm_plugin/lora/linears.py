@@ -41,7 +41,8 @@ class _Adapted(NamedTuple):
     adapters: Adapters
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        output, mask = self.method.apply(layer, x, bias), self.adapters.mask
+        output = self.method.apply(layer, x, bias)
+        mask = self.adapters.entry.read()
         return output + self.weights.update(x.reshape(len(mask), -1), mask).view(output.shape)
 
 

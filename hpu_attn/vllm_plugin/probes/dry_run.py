@@ -27,8 +27,9 @@ from hpu_attn.cost.card import Card, bytes_of, is_host
 from hpu_attn.cost.known_shapes import KnownShapes
 from hpu_attn.cost.meter import Cost, Meter
 from hpu_attn.device.registry import device_for
-from hpu_attn.engine.caches import specs_of
 from hpu_attn.engine.counters import Counters
+from hpu_attn.engine.groups.base import specs_of
+from hpu_attn.engine.groups.paged import AttentionLayer
 from hpu_attn.engine.step import Step
 from hpu_attn.vllm_plugin import platform, worker
 from hpu_attn.vllm_plugin.translation import config as translated
@@ -99,7 +100,8 @@ class DryRun:
         self.shortage = self._overflow("The weights, the largest step and a cache of that size")
         self.limits = translated.limits_of(self.config, caches.num_blocks)
         frees = narrowest_window(caches) is not None
-        by_table = {x.table: x.window for stage in self.stages for x in stage.runner.caches.groups}
+        layouts = [group.layout for stage in self.stages for group in stage.runner.caches.groups]
+        by_table = {layout.table: layout.window for layout in layouts}
         self.windows = [by_table[i] if frees else None for i in range(len(by_table))]
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
@@ -181,7 +183,7 @@ class Stage(worker.Worker):
 
     def count(self, step: Step) -> Cost:
         """Run a step. Its cost is that of its forward passes, the LM head and the sampler."""
-        self.card.meter.real_tokens = int(step.counts.sum())
+        self.card.meter.real_tokens = int(step.num_scheduled_tokens.sum())
         with self.entered(), torch.inference_mode():
             self.runner.prepare(step)
             cost = self.card.meter.measure(self.runner.forward)
@@ -194,9 +196,7 @@ def _count_like_layers_once(model: nn.Module, meter: Meter) -> None:
 
     def run(forward: Any, build: int, attentions: list[Any], *args: Any, **kwargs: Any) -> Any:
         given = tuple(_described(x) for x in tree_leaves((args, kwargs)))
-        plans = tuple(
-            (x.kernel.scoring.window, *(part.shape for part in x.inputs.parts)) for x in attentions
-        )
+        plans = tuple(_plan_of(attention) for attention in attentions)
         return meter.once((build, given, plans), partial(forward, *args, **kwargs))
 
     builds: dict[object, int] = {}
@@ -205,6 +205,11 @@ def _count_like_layers_once(model: nn.Module, meter: Meter) -> None:
             if attentions := [x.impl.layer for x in layer.modules() if isinstance(x, Attention)]:
                 build = builds.setdefault(_build_of(layer), len(builds))
                 layer.forward = partial(run, layer.forward, build, attentions)
+
+
+def _plan_of(attention: AttentionLayer) -> object:
+    shapes = tuple(part.shape for part in attention.entry.read().parts)
+    return attention.kernel.scoring.window, shapes
 
 
 def _build_of(layer: nn.Module) -> object:

@@ -7,7 +7,7 @@ from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.cache.layout import FP8
 from hpu_attn.config.settings import Settings
 from hpu_attn.device.base import Device
-from hpu_attn.engine.drafts import NgramConfig
+from hpu_attn.engine.heads.ngram import NgramConfig
 from hpu_attn.engine.options import Options
 from hpu_attn.engine.sampling import SamplerConfig
 from hpu_attn.vllm_plugin.translation.support import FP8_CACHE_DTYPES

@@ -6,7 +6,7 @@ import torch
 from vllm.v1 import kv_cache_interface as interface
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 
-from hpu_attn.attention.cache.groups import CacheSpec
+from hpu_attn.attention.cache.specs import CacheSpec
 from hpu_attn.vllm_plugin.versions import since
 from hpu_attn.vllm_plugin.versions.cache_specs import vllm_specs
 

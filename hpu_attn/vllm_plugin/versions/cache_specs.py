@@ -10,7 +10,7 @@ from vllm.v1 import kv_cache_interface as interface
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from hpu_attn.attention.cache.groups import CacheSpec, can_share_caches
+from hpu_attn.attention.cache.specs import CacheSpec, can_share_caches
 from hpu_attn.vllm_plugin.versions import since
 from hpu_attn.vllm_plugin.versions.wrapping import replace
 

@@ -1,9 +1,9 @@
 """The output of vLLM's scheduler as a `Step`, and a `StepOutput` as vLLM's."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import compress, count
+from itertools import accumulate, chain, compress
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from vllm.v1.outputs import (
     ModelRunnerOutput,
 )
 
-from hpu_attn.engine.step import Grammar, NewRequest, Step, StepOutput
+from hpu_attn.engine.step import Grammar, NewRequest, Step, StepOutput, WaitForOutput
 from hpu_attn.vllm_plugin.translation.params import sampling_params
 from hpu_attn.vllm_plugin.versions import since
 from hpu_attn.vllm_plugin.versions.lora import digest_of_adapter
@@ -27,38 +27,40 @@ _RESUMES_AS_NEW = since("0.35")  # Earlier, a preempted request returns among th
 
 
 def step_of(output: SchedulerOutput) -> Step:
-    known, orders = output.scheduled_cached_reqs, output.kv_connector_metadata
-    ids, starts = list(known.req_ids), list(known.num_computed_tokens)
-    growing = compress(zip(ids, known.new_block_ids, strict=True), known.new_block_ids)
-    new, added, histories, tables = {}, dict(growing), {}, {}
+    cached = output.scheduled_cached_reqs
+    has_grown = cached.new_block_ids  # It has None for a request without new blocks.
+    added_blocks = dict(compress(zip(cached.req_ids, cached.new_block_ids, strict=True), has_grown))
+    new = {}
+    histories = {}
+    block_tables = {}
     if not _RESUMES_AS_NEW:
-        histories = dict(known.all_token_ids)
-        tables = {id: added.pop(id) for id in known.resumed_req_ids}
+        histories = dict(cached.all_token_ids)
+        block_tables = {id: added_blocks.pop(id) for id in cached.resumed_req_ids}
     for request in output.scheduled_new_reqs:
-        id, prompt = request.req_id, request.prompt_token_ids
-        histories[id] = request.prefill_token_ids if _RESUMES_AS_NEW else prompt
-        tables[id] = request.block_ids
-        if len(histories[id]) == len(prompt):  # One that has output goes on as it was.
+        prompt = request.prompt_token_ids
+        history = request.prefill_token_ids if _RESUMES_AS_NEW else prompt
+        histories[request.req_id] = history
+        block_tables[request.req_id] = request.block_ids
+        if len(history) == len(prompt):  # One that has output goes on as it was.
             params = sampling_params(request.sampling_params)
-            new[id] = NewRequest(params, len(prompt), digest_of_adapter(request))
-        ids.append(id)
-        starts.append(request.num_computed_tokens)
-    counts = output.num_scheduled_tokens
-    if ids != list(counts):  # In the scheduler's order, a shared block's writer comes first.
-        by_id, ids = dict(zip(ids, starts, strict=True)), list(counts)
-        starts = [by_id[id] for id in ids]
+            new[request.req_id] = NewRequest(params, len(prompt), digest_of_adapter(request))
+
+    # In the scheduler's order, a shared block's writer comes before its readers.
+    request_ids = list(output.num_scheduled_tokens)
+    count = len(request_ids)
+    pool_orders = output.kv_connector_metadata
     return Step(
-        ids,
-        np.fromiter(starts, np.int64, len(ids)),
-        np.fromiter(counts.values(), np.int64, len(ids)),
+        request_ids=request_ids,
+        num_computed_tokens=np.fromiter(_num_computed_tokens(output, request_ids), np.int64, count),
+        num_scheduled_tokens=np.fromiter(output.num_scheduled_tokens.values(), np.int64, count),
         new=new,
         finished=output.finished_req_ids,
         preempted=output.preempted_req_ids or (),
-        block_tables=tables,
+        block_tables=block_tables,
         histories=histories,
-        added_blocks=added,
-        loaded_blocks=orders.loaded_ids() if orders else {},
-        relayed_tokens=dict(zip(known.req_ids, known.new_token_ids, strict=False)),
+        added_blocks=added_blocks,
+        loaded_blocks=pool_orders.loaded_ids() if pool_orders else {},
+        relayed_tokens=dict(zip(cached.req_ids, cached.new_token_ids, strict=False)),
         # vLLM pads a request that starts at its last token with drafts of -1. Those are no tokens,
         # so nothing that is sampled can agree with them.
         drafts=output.scheduled_spec_decode_tokens,
@@ -66,11 +68,23 @@ def step_of(output: SchedulerOutput) -> Step:
     )
 
 
+def _num_computed_tokens(output: SchedulerOutput, request_ids: list[str]) -> list[int]:
+    cached = output.scheduled_cached_reqs
+    if cached.req_ids == request_ids:  # as in every steady decode
+        return cached.num_computed_tokens
+    by_id = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
+    for request in output.scheduled_new_reqs:
+        by_id[request.req_id] = request.num_computed_tokens
+    return [by_id[id] for id in request_ids]
+
+
 def grammar_of(output: GrammarOutput | None) -> Grammar | None:
     if not output:
         return None
-    ids, bitmask = output.structured_output_request_ids, output.grammar_bitmask
-    return Grammar(ids, bitmask, len(bitmask) // len(ids) if since("0.35") else None)
+    request_ids = output.structured_output_request_ids
+    bitmask = output.grammar_bitmask
+    stride = len(bitmask) // len(request_ids) if since("0.35") else None
+    return Grammar(request_ids, bitmask, stride)
 
 
 @contextmanager
@@ -79,7 +93,8 @@ def pool_transfers(output: SchedulerOutput) -> Iterator[KVConnectorOutput | None
     if not has_kv_transfer_group():
         yield None
         return
-    connector, transfers = get_kv_transfer_group(), KVConnectorOutput()
+    connector = get_kv_transfer_group()
+    transfers = KVConnectorOutput()
     connector.bind_connector_metadata(output.kv_connector_metadata)
     connector.start_load_kv(None)
     yield transfers
@@ -90,8 +105,9 @@ def pool_transfers(output: SchedulerOutput) -> Iterator[KVConnectorOutput | None
 
 @overrides(adds=[] if since("0.35") else ["get_kv_connector_output"])
 class PendingOutput(AsyncModelRunnerOutput):
-    def __init__(self, wait: Callable[[], StepOutput], transfers: KVConnectorOutput | None) -> None:
-        self._wait, self._transfers = wait, transfers
+    def __init__(self, wait: WaitForOutput, transfers: KVConnectorOutput | None) -> None:
+        self._wait = wait
+        self._transfers = transfers
 
     def get_output(self) -> ModelRunnerOutput:
         return runner_output(self._wait(), self._transfers)
@@ -107,9 +123,13 @@ class _RunnerOutput(ModelRunnerOutput):
 
 
 def runner_output(output: StepOutput, transfers: KVConnectorOutput | None) -> ModelRunnerOutput:
-    indices = {} if since("0.35") else {"req_id_to_index": dict(zip(output.ids, count()))}
+    indices = {}
+    if not since("0.35"):
+        indices["req_id_to_index"] = dict(
+            zip(output.request_ids, range(len(output.request_ids)), strict=True)
+        )
     return _RunnerOutput(
-        req_ids=output.ids,
+        req_ids=output.request_ids,
         sampled_token_ids=output.tokens,
         logprobs=_logprobs(output),
         prompt_logprobs_dict={
@@ -131,12 +151,19 @@ def _sendable(array: np.ndarray) -> torch.Tensor:
 
 
 def _logprobs(output: StepOutput) -> LogprobsLists | None:
-    by_request = [output.logprobs.get(id, ()) for id in output.ids] if output.logprobs else []
-    if not (rows := [row for own in by_request for row in own]):
+    """vLLM takes one row for each sampled token, all padded to one width."""
+    if not output.logprobs:
         return None
-    shape = len(rows), max(len(row.token_ids) for row in rows)
-    ids, values = np.zeros(shape, np.int32), np.full(shape, -np.inf, np.float32)
+    by_request = [output.logprobs.get(id, ()) for id in output.request_ids]
+    rows = list(chain.from_iterable(by_request))
+    if not rows:
+        return None
+    shape = (len(rows), max(len(row.token_ids) for row in rows))
+    token_ids = np.zeros(shape, np.int32)
+    values = np.full(shape, -np.inf, np.float32)
     for i, row in enumerate(rows):
-        ids[i, : len(row.values)], values[i, : len(row.values)] = row.token_ids, row.values
-    starts = np.cumsum([0, *map(len, by_request)]).tolist()
-    return LogprobsLists(ids, values, np.array([row.rank for row in rows]), starts)
+        token_ids[i, : len(row.token_ids)] = row.token_ids
+        values[i, : len(row.values)] = row.values
+    ranks = np.array([row.rank for row in rows])
+    first_rows = list(accumulate(map(len, by_request), initial=0))
+    return LogprobsLists(token_ids, values, ranks, first_rows)

@@ -106,7 +106,7 @@ def test_a_prompts_graph_holds_no_activations_and_each_layer_is_launched(model):
     with watching_runs() as runs, engine_on_double(model, SKIPPING, **OPTIONS) as (engine, worker):
         greedy(engine, random_prompts([32]), 1)
         [(_, _, before), (shape, replayed, after), *_] = runs
-        graph = worker.runner.pass_graph([shape])
+        graph = worker.runner.passes.graph([shape])
         program = worker.runner._graphs._ready[graph.key].program
         calls = machine.calls.copy()
         with torch.inference_mode(), Operators() as operators:

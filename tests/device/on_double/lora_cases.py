@@ -57,14 +57,13 @@ if machine.lazy:  # These do not depend on the mode.
             stored = LowRank.zeros(2, 8, 16, [16, 4, 4], torch.bfloat16, where)
             adapters = Adapters(2, [stored])
             slots = AdapterSlots(adapters, TokenTable(4, 32, where))
-            write, cells = slots.graph(), torch.empty(5, dtype=torch.int64, device=where)
+            write, offsets = slots.graph(), torch.empty(5, dtype=torch.int64, device=where)
             adapter = LowRank.zeros(1, 8, 16, [16, 4, 4], torch.bfloat16, where)
-            inputs = write.idle_inputs()._replace(slot=cells[:1], adapter=[adapter])
+            inputs = write.idle_inputs()._replace(slot=offsets[:1], adapter=[adapter])
 
             def program():
                 write.program(inputs)
-                slots.begin_pass(cells)
-                stored.update(stored.a.new_empty(5, 16), adapters.mask)
+                stored.update(stored.a.new_empty(5, 16), slots.mask(offsets))
 
             return program
 

@@ -15,7 +15,8 @@ from hpu_attn.attention.planning.tables import read_batch
 from hpu_attn.attention.reference import dense_attention
 from hpu_attn.config.settings import Settings
 from hpu_attn.device.registry import device_for
-from hpu_attn.engine.model import AttentionLayer, GroupInputs
+from hpu_attn.engine.context import ContextEntry
+from hpu_attn.engine.groups.paged import AttentionLayer
 from hpu_attn.engine.options import Options
 from tests.attention.kernels.test_latent import deepseek, latent_scenes
 from tests.attention.kernels.test_sharing import SHARED, plan_of, two_prefixes
@@ -73,10 +74,9 @@ def test_a_layer_keeps_to_its_chunks_and_uses_a_checkpoints_scales(queries, stor
     scene.keys, scene.values = [x / 128 for x in scene.keys], [x * 4096 for x in scene.values]
     settings = Settings.from_env({"HPU_ATTN_KERNEL": "portable", "HPU_ATTN_PROFILE": "gaudi2"})
     options = Options.of(device_for("cpu"), settings, stored)
-    layer = AttentionLayer(4, 2, 16, scale=32)
-    layer.set_chunk_size(17)
+    layer = AttentionLayer(4, 2, 16, scale=32, chunk_size=17)
     layer.set_scales(1 / 128 / 64, 64)
-    layer.attach(KVCache(scene.layout(dtype=stored), profile="gaudi2"), GroupInputs(), options)
+    layer.attach(KVCache(scene.layout(dtype=stored), profile="gaudi2"), ContextEntry(), options)
     scene.fill(layer.cache)
     batch = read_batch(scene.tables, scene.seq_lens, scene.query_lens, scene.num_blocks, size, 17)
     [plan] = Planner(options.profile, None).plan(batch).parts

@@ -19,12 +19,12 @@ def test_typical_steps_fit_and_share_only_their_prefix(windows, context, blocks,
     limits, first = Limits(6, 90, 16, blocks, size), data.draw(st.integers(0, len(windows) - 1))
     for load in typical_loads(limits, windows, [context], [2, 9]):
         step = load.step(windows, size, first, np.arange(1, blocks), ())
-        assert len(step.ids) <= 6
-        assert step.counts.sum() <= 16
+        assert len(step.request_ids) <= 6
+        assert step.num_scheduled_tokens.sum() <= 16
         meanings = {}
-        for sequence, name in enumerate(step.ids):
+        for sequence, name in enumerate(step.request_ids):
             for table, window in enumerate(windows):
-                start = max(0, step.starts[sequence] - window + 1) if window else 0
+                start = max(0, step.num_computed_tokens[sequence] - window + 1) if window else 0
                 for position in range(start, load.length):
                     block = step.block_tables[name][table][position // size]
                     meaning = table, position // size, position >= load.shared and name

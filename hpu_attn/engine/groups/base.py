@@ -1,0 +1,153 @@
+"""What the engine needs of a layer that keeps something between steps, and of its cache group."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.attention.planning.batch import Batch, Ints
+from hpu_attn.attention.planning.planner import PartPlan
+from hpu_attn.attention.planning.step_time import FUSED_SDPA, KernelCosts, Shape
+from hpu_attn.engine.context import ContextEntry
+from hpu_attn.engine.inputs import GroupInputs, PassInputs
+from hpu_attn.engine.options import Options
+
+
+class LayerSpec(Protocol):
+    @property
+    def window(self) -> int | None:
+        """How many positions a token reads, its own included. None is all before it."""
+
+    @property
+    def block_bytes(self) -> int:
+        """What one block of this layer's cache costs."""
+
+
+class LayerCache(Protocol):
+    """One layer's blocks, and after them a scratch block that padding writes to."""
+
+    @property
+    def stored(self) -> tuple[Tensor, ...]:
+        """The tensors that hold the blocks."""
+
+    def move(self, run: Tensor) -> None:
+        """Copy the blocks in the first half of `run` onto those in its second half."""
+
+
+Spec = TypeVar("Spec", bound=LayerSpec, covariant=True)
+OnHost = TypeVar("OnHost", bound=GroupInputs)
+OnDevice = TypeVar("OnDevice", bound=GroupInputs)
+
+
+class CachedLayer(ABC, Generic[Spec]):
+    """A model lists such layers, and the engine needs no other word of their kind."""
+
+    kind: ClassVar[type["CacheGroup"]]
+
+    @abstractmethod
+    def spec(self, options: Options, limits: Limits) -> Spec: ...
+
+
+Layers = Mapping[str, CachedLayer]
+
+
+class GroupLayout(NamedTuple):
+    """Layers of one kind that have one block table and one window, and so the same inputs."""
+
+    kind: type["CacheGroup"]
+    table: int  # which of a request's block tables
+    window: int | None
+    layers: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class CacheSetup:
+    """What every kind is told when it creates its groups."""
+
+    layers: Layers
+    tables: Sequence[Sequence[str]]  # the layers of each block table
+    widest: GroupLayout  # Steps are cut into passes by what this group reads.
+    options: Options
+    limits: Limits
+    dtype: torch.dtype  # of the model's activations
+    saturated: Tensor  # An FP8 cache adds to this the number of values that it clamps.
+
+
+class PassPlan(NamedTuple):
+    """Which tokens one forward pass computes, and how they are laid out."""
+
+    parts: Sequence[PartPlan]  # each has a shape, and a chunk of a request in each of its rows
+    batch: Batch  # the widest group's, over which the parts are planned
+    step_indices: Ints  # which of the step's tokens each of the pass's is; -1 for padding
+    is_bucketed: bool
+
+
+class NextTokens(NamedTuple):
+    """How a steady decode differs from the one before: request i has one more token, in row i."""
+
+    increments: Ints  # for each row of the pass: 1, or 0 for padding
+    growing: Ints  # the rows whose token begins a block
+    new_blocks: Ints  # [tables, growing]: those blocks, where they lie in the cache
+
+
+class CacheGroup(ABC, Generic[OnHost, OnDevice]):
+    """A subclass is a kind of group. It owns its layers' caches and plans what they read."""
+
+    costs: KernelCosts = FUSED_SDPA  # of the widest group, by which passes are priced
+
+    def __init__(self, layout: GroupLayout, caches: Mapping[str, LayerCache]) -> None:
+        self.layout = layout
+        self.caches = caches  # by layer
+        self.entry: ContextEntry[Any] = ContextEntry()  # Its layers read `for_layers` here.
+
+    @classmethod
+    @abstractmethod
+    def create(cls, layouts: Sequence[GroupLayout], setup: CacheSetup) -> Sequence["CacheGroup"]:
+        """Make all groups of this kind, which may share memory, and attach their layers."""
+
+    @abstractmethod
+    def plan(self, batch: Batch, passes: Sequence[PassPlan]) -> list[OnHost]:
+        """Give the inputs for each pass of a step. `batch` has this group's blocks.
+
+        With buckets, the inputs' shapes must follow from those of the pass's parts.
+        """
+
+    @abstractmethod
+    def idle_inputs(self, shapes: Sequence[Shape]) -> OnHost:
+        """Give the inputs of a bucket in which every token is padding, for warm-up."""
+
+    def advance(self, inputs: OnHost, next_tokens: NextTokens) -> OnHost | None:
+        """Derive a steady decode's inputs from the last one's. None has the step planned anew."""
+        return None
+
+    def for_layers(self, inputs: OnDevice, whole: PassInputs[Tensor]) -> object:
+        """Compute, on the device and once in a pass, what the layers find in their entry."""
+        return inputs
+
+
+def specs_of(
+    layers: Mapping[str, CachedLayer[Spec]], options: Options, limits: Limits
+) -> dict[str, Spec]:
+    return {name: layer.spec(options, limits) for name, layer in layers.items()}
+
+
+def group_layouts(
+    layers: Layers, tables: Sequence[Sequence[str]], options: Options, limits: Limits
+) -> list[GroupLayout]:
+    """`tables` lists the layers of each block table. The group of the widest window comes first."""
+    specs = specs_of(layers, options, limits)
+    members: dict[tuple[type[CacheGroup], int, int | None], list[str]] = {}
+    for table, names in enumerate(tables):
+        for name in names:
+            key = (layers[name].kind, table, specs[name].window)
+            members.setdefault(key, []).append(name)
+    layouts = [
+        GroupLayout(kind, table, window, tuple(names))
+        for (kind, table, window), names in members.items()
+    ]
+    return sorted(layouts, key=lambda layout: -(layout.window or math.inf))

@@ -1,0 +1,260 @@
+"""Attention over paged keys and values: full, windowed, chunked or latent."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
+from typing import Generic
+
+import numpy as np
+import torch
+from torch import Tensor
+from typing_extensions import NamedTuple
+
+from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.attention.cache.fp8 import fp8_max
+from hpu_attn.attention.cache.layout import FP8
+from hpu_attn.attention.cache.specs import CacheSpec, allocate_caches
+from hpu_attn.attention.cache.storage import KVCache
+from hpu_attn.attention.kernels.kernel import Kernel, Part
+from hpu_attn.attention.kernels.scoring import Scoring
+from hpu_attn.attention.planning.advancing import one_token_later
+from hpu_attn.attention.planning.batch import Batch, PaddingIndex
+from hpu_attn.attention.planning.decode import DecodeIndex, DecodeShape
+from hpu_attn.attention.planning.narrowing import shape_for_window
+from hpu_attn.attention.planning.planner import PartPlan
+from hpu_attn.attention.planning.prefill import PrefillIndex
+from hpu_attn.attention.planning.step_time import Shape
+from hpu_attn.attention.planning.windows import plan_for_window
+from hpu_attn.config.errors import positive_float
+from hpu_attn.engine.context import ContextEntry
+from hpu_attn.engine.groups.base import (
+    CachedLayer,
+    CacheGroup,
+    CacheSetup,
+    GroupLayout,
+    Layers,
+    NextTokens,
+    PassPlan,
+    specs_of,
+)
+from hpu_attn.engine.inputs import Array, PassInputs
+from hpu_attn.engine.options import Options
+
+_CHECKPOINT_FP8_MAX = 448  # A checkpoint's scales are for this range, which a Gaudi 2 lacks.
+
+# Every pass asks again, for one of a few buckets. Exact shapes are countless, hence the bound.
+_shape_for_window = lru_cache(maxsize=4096)(shape_for_window)
+
+
+class PagedInputs(NamedTuple, Generic[Array]):
+    slots: Array  # where each token's K and V are written
+    shapes: tuple[Shape, ...]  # one for each part of the pass
+    indices: tuple[DecodeIndex | PrefillIndex, ...]  # likewise
+
+
+class AttentionMetadata(NamedTuple):
+    """What a group's layers read during a pass."""
+
+    slots: Tensor
+    parts: tuple[Part, ...]
+    padding: PaddingIndex | None  # Without it the pass's tokens are the parts', end to end.
+
+
+class PagedGroup(CacheGroup[PagedInputs[np.ndarray], PagedInputs[Tensor]]):
+    """The widest group runs the passes as they are planned. Any other derives its plan from it."""
+
+    def __init__(
+        self, layout: GroupLayout, caches: Mapping[str, KVCache], setup: CacheSetup
+    ) -> None:
+        super().__init__(layout, {name: caches[name] for name in layout.layers})
+        attentions = attention_layers(setup.layers)
+        self._layers = [attentions[name] for name in layout.layers]
+        for name in layout.layers:
+            attentions[name].attach(caches[name], self.entry, setup.options)
+        self.costs = self._layers[0].kernel.costs
+        self._is_widest = layout == setup.widest
+        self._has_widests_table = layout.table == setup.widest.table
+        self._is_chunked = any(layer.chunk_size for layer in self._layers)
+        self._dtype = setup.dtype
+        self._block_size = setup.limits.block_size
+        self._scratch_slot = setup.limits.num_blocks * setup.limits.block_size
+
+    @classmethod
+    def create(cls, layouts: Sequence[GroupLayout], setup: CacheSetup) -> list["PagedGroup"]:
+        options = setup.options
+        specs = specs_of(attention_layers(setup.layers), options, setup.limits)
+        tables = [[name for name in table if name in specs] for table in setup.tables]
+        device = options.device.torch_device
+        caches = allocate_caches(specs, tables, setup.limits.num_blocks, device, options.profile)
+        for cache in caches.values():
+            cache.saturated = setup.saturated
+        return [cls(layout, caches, setup) for layout in layouts]
+
+    def plan(self, batch: Batch, passes: Sequence[PassPlan]) -> list[PagedInputs[np.ndarray]]:
+        _, slots = batch.positions_and_slots()
+        slots = np.append(slots, self._scratch_slot)  # for the index -1 of padding
+        inputs = []
+        for forward_pass in passes:
+            parts = [self._part(part, forward_pass, batch) for part in forward_pass.parts]
+            shapes = tuple([part.shape for part in parts])
+            indices = tuple([part.index for part in parts])
+            inputs.append(PagedInputs(slots[forward_pass.step_indices], shapes, indices))
+        return inputs
+
+    def idle_inputs(self, shapes: Sequence[Shape]) -> PagedInputs[np.ndarray]:
+        shapes = tuple(self._shape(shape) for shape in shapes)
+        slots = np.full(sum(shape.tokens for shape in shapes), self._scratch_slot)
+        return PagedInputs(slots, shapes, tuple(shape.idle_index() for shape in shapes))
+
+    def advance(
+        self, inputs: PagedInputs[np.ndarray], next_tokens: NextTokens
+    ) -> PagedInputs[np.ndarray] | None:
+        # A window drops blocks as it moves, so its plan does not follow from the last one.
+        if self.layout.window or not self._is_widest:
+            return None
+        [shape] = inputs.shapes
+        [last_index] = inputs.indices
+        assert isinstance(shape, DecodeShape)
+        assert isinstance(last_index, DecodeIndex)
+        new_blocks = next_tokens.new_blocks[self.layout.table]
+        index = one_token_later(shape, last_index, next_tokens.growing, new_blocks)
+        if index is None:
+            return None
+        slots = inputs.slots + next_tokens.increments
+        slots[next_tokens.growing] = new_blocks * self._block_size
+        return PagedInputs(slots, inputs.shapes, (index,))
+
+    def for_layers(
+        self, inputs: PagedInputs[Tensor], whole: PassInputs[Tensor]
+    ) -> AttentionMetadata:
+        positions: Sequence[Tensor | None] = [None] * len(inputs.shapes)
+        if self._is_chunked:
+            positions = _positions_by_part(inputs.shapes, whole)
+        parts = []
+        for i, shape in enumerate(inputs.shapes):
+            part = Part(shape, inputs.indices[i], {}, positions[i])
+            for layer in self._layers:  # Built here, the masks are only read by the layers' graphs.
+                layer.kernel.masks(part, self._dtype)
+            parts.append(part)
+        return AttentionMetadata(inputs.slots, tuple(parts), whole.padding)
+
+    def _shape(self, shape: Shape) -> Shape:
+        if self._is_widest:
+            return shape
+        window = self.layout.window
+        return _shape_for_window(shape, window, self._block_size, self._has_widests_table)
+
+    def _part(self, part: PartPlan, forward_pass: PassPlan, batch: Batch) -> PartPlan:
+        if self._is_widest:
+            return part
+        shape = self._shape(part.shape)
+        return plan_for_window(part, forward_pass.batch, batch, shape, forward_pass.is_bucketed)
+
+
+class KvScales(NamedTuple):
+    """An FP8 cache stores a layer's keys and values divided by these."""
+
+    key: float
+    value: float
+
+
+@dataclass(eq=False)
+class AttentionLayer(CachedLayer[CacheSpec]):
+    """One layer's cache write and attention. Its fields may change until it is attached."""
+
+    kind = PagedGroup
+
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    kv_lora_rank: int | None = None
+    _: KW_ONLY
+    scale: float
+    sliding_window: int | None = None
+    chunk_size: int | None = None  # A query then sees only the chunk in which it lies.
+    alibi_slopes: Sequence[float] | None = None
+    logit_softcap: float | None = None
+    sinks: Tensor | None = None
+    # Only an FP8 cache has scales. A layer has one of these at most, and else its scales are 1.
+    checkpoint_scales: KvScales | None = None
+    calibrated_scales: KvScales | None = None  # These are for the device's range already.
+
+    def set_scales(self, key_scale: float, value_scale: float) -> None:
+        """Take a checkpoint's scales."""
+        self.checkpoint_scales = KvScales(
+            positive_float("k_scale", key_scale), positive_float("v_scale", value_scale)
+        )
+
+    def spec(self, options: Options, limits: Limits) -> CacheSpec:
+        window = self.chunk_size or self.sliding_window
+        if not window or window >= limits.max_model_len:
+            window = None
+        return CacheSpec(
+            limits.block_size,
+            self.num_kv_heads,
+            self.head_size,
+            options.cache_dtype,
+            window,
+            self.kv_lora_rank,
+        )
+
+    def attach(
+        self, cache: KVCache, entry: ContextEntry[AttentionMetadata], options: Options
+    ) -> None:
+        """Call it once the weights are loaded, since the sinks are among them."""
+        scoring = Scoring.checked(
+            self.num_heads,
+            cache.key.device,
+            scale=self.scale,
+            sliding_window=self.chunk_size or self.sliding_window,
+            alibi_slopes=self.alibi_slopes,
+            logit_softcap=self.logit_softcap,
+            sinks=self.sinks,
+            chunked=self.chunk_size is not None,
+        )
+        self.kernel = Kernel(
+            options.kernel, cache.layout, self.num_heads, scoring, options.arithmetic
+        )
+        self.cache = self._scaled(cache, options)
+        self.entry = entry
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """All are [tokens, heads or kv_heads, size]. A latent cache does not read `value`."""
+        metadata = self.entry.read()
+        self.cache.store(key, value, metadata.slots)
+        if metadata.padding is None:
+            return self.kernel.run(query, self.cache, metadata.parts)
+        query = query.index_select(0, metadata.padding.pad)
+        output = self.kernel.run(query, self.cache, metadata.parts)
+        return output.index_select(0, metadata.padding.unpad)
+
+    def _scaled(self, cache: KVCache, options: Options) -> KVCache:
+        if cache.layout.dtype != FP8:
+            return cache
+        scales = self.calibrated_scales
+        if self.checkpoint_scales:
+            maximum = fp8_max(options.profile)
+            scales = KvScales(
+                self.checkpoint_scales.key * _CHECKPOINT_FP8_MAX / maximum,
+                self.checkpoint_scales.value * _CHECKPOINT_FP8_MAX / maximum,
+            )
+        if scales is None:
+            return cache
+        if options.kernel == "fused":
+            return cache.scaled(scales.key, scales.value)
+        # As numbers they would be constants, and each layer would need a graph of its own.
+        device = cache.key.device
+        return cache.scaled(
+            torch.tensor(scales.key).to(device), torch.tensor(scales.value).to(device)
+        )
+
+
+def attention_layers(layers: Layers) -> dict[str, AttentionLayer]:
+    return {name: layer for name, layer in layers.items() if isinstance(layer, AttentionLayer)}
+
+
+def _positions_by_part(shapes: Sequence[Shape], whole: PassInputs[Tensor]) -> Sequence[Tensor]:
+    positions = whole.tokens.positions
+    if whole.padding is not None:
+        positions = positions[whole.padding.pad]
+    return positions.split([shape.tokens for shape in shapes])

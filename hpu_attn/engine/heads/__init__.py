@@ -1,0 +1,1 @@
+"""What follows the model. `base` says what a head has to do."""

@@ -1,0 +1,33 @@
+"""All that one forward pass reads.
+
+The host plans these records in NumPy arrays. The pass gets the same records with a tensor on the
+device for each array. Whatever else they hold, such as a shape, is a constant of the pass's graph.
+"""
+
+from typing import Generic, TypeVar
+
+import numpy as np
+from torch import Tensor
+from typing_extensions import NamedTuple
+
+from hpu_attn.attention.planning.batch import PaddingIndex
+
+Array = TypeVar("Array", np.ndarray, Tensor)
+
+# Each kind of cache group has a named tuple of its own, which only that kind looks into.
+GroupInputs = tuple[object, ...]
+
+
+class TokenInputs(NamedTuple, Generic[Array]):
+    """Each field has one number for each token of the pass."""
+
+    table_offsets: Array  # where the token table holds its id
+    positions: Array
+    step_indices: Array  # which of the step's tokens it is, and so its row in the step's buffers
+
+
+class PassInputs(NamedTuple, Generic[Array]):
+    tokens: TokenInputs[Array]
+    groups: tuple[GroupInputs, ...]  # one for each cache group
+    # Without buckets the model computes only real tokens, though attention may pad ragged rows.
+    padding: PaddingIndex | None = None
