@@ -21,18 +21,37 @@ def variables() -> frozenset[str] | None:
 
 
 def serve_flags() -> frozenset[str]:
-    """vLLM's parser needs a platform, so it is built in a process without the user's flags."""
+    return frozenset(ask_vllm(__name__).split())
+
+
+def ask_vllm(module: str, question: str = "") -> str:
+    """Run a module that imports vLLM, with `question` as its input, and return its last line.
+
+    vLLM needs a platform, so the process has ours on the CPU, and none of the user's flags.
+    """
     check_version()
-    kept = {x: text for x, text in os.environ.items() if not x.startswith(("VLLM_", "HPU_ATTN_"))}
+    environment = {
+        name: text
+        for name, text in os.environ.items()
+        if not name.startswith(("VLLM_", "HPU_ATTN_"))
+    }
+    environment.update(
+        HPU_ATTN_DEVICE="cpu",
+        VLLM_PLUGINS="hpu_attn",
+        HF_HUB_OFFLINE="1",
+        VLLM_NO_USAGE_STATS="1",
+        VLLM_HOST_IP="127.0.0.1",
+    )
     asked = subprocess.run(
-        [sys.executable, "-m", __name__],
-        env=kept | {"HPU_ATTN_DEVICE": "cpu", "VLLM_PLUGINS": "hpu_attn"},
+        [sys.executable, "-m", module],
+        input=question,
+        env=environment,
         capture_output=True,
         text=True,
     )
     if asked.returncode:
         raise InputError(f"vLLM cannot be loaded: {''.join(asked.stderr.splitlines()[-1:])}")
-    return frozenset(asked.stdout.splitlines()[-1].split())
+    return asked.stdout.splitlines()[-1]
 
 
 def serve_parser() -> ArgumentParser:

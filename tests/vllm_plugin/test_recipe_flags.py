@@ -1,10 +1,15 @@
 """What doctor says of a serve flag is what vLLM and this plugin do with it."""
 
+import json
 import shlex
+import shutil
 from copy import deepcopy
+from pathlib import Path
 
 import pytest
 
+from hpu_attn.tools.doctor.recipe import review
+from hpu_attn.tools.doctor.recipe.files import read_recipe
 from hpu_attn.tools.doctor.recipe.serve_flags import RULES, judge_flag, parse_flags
 from hpu_attn.vllm_plugin import vocabulary
 
@@ -18,6 +23,7 @@ EXAMPLES = """
 --dtype float32
 --no-enable-prefix-caching
 --weights-load-device cpu
+--disable-log-requests
 --speculative-model small
 --num-speculative-tokens 3
 -sc '{"method": "ngram", "num_speculative_tokens": 3}'
@@ -90,3 +96,36 @@ def test_doctor_says_that_a_flag_stops_the_start_exactly_when_it_does(parser, ti
     except (ValueError, SystemExit) as error:
         refusal = error
     assert any(finding.stops_start for finding in findings) == bool(refusal), refusal
+
+
+def test_each_model_at_hand_gets_the_verdict_of_start_up(parser, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(vocabulary, "serve_flags", lambda: vocabulary.flags_of(parser))
+    monkeypatch.setattr(review, "count_graphs", lambda *_: None)
+    llama = tiny_model()
+    config = json.loads(Path(llama, "config.json").read_text())
+    cached = tmp_path / "hub/models--org--biased"
+    (cached / "refs").mkdir(parents=True)
+    (cached / "refs/main").write_text("abc")
+    shutil.copytree(tiny_model("qwen3", attention_bias=True), cached / "snapshots/abc")
+    custom = tmp_path / "custom"
+    custom.mkdir()
+    config |= {"model_type": "custom", "auto_map": {"AutoConfig": "code.Config"}}
+    (custom / "config.json").write_text(json.dumps(config))
+    (custom / "code.py").write_text(f"open('{tmp_path}/ran', 'w')")
+    expected = {
+        f"vllm serve {llama}": ("served", "accepts"),
+        f"vllm serve {llama} --max-model-len 999999": ("refused", "max_model_len"),
+        f"vllm serve --model {llama} -tp 3": ("refused", "tensor parallel"),
+        "vllm serve org/biased": ("refused", "attention_bias=True"),
+        "vllm serve org/biased --model-impl transformers": ("served", "accepts"),
+        "vllm serve org/absent": ("not checked", "neither in a local folder"),
+        f"vllm serve {custom} --trust-remote-code": ("not checked", "is not run"),
+    }
+    (tmp_path / "run.sh").write_text("\n".join([f"export HF_HOME={tmp_path}", *expected]))
+    servers = review.review_recipe(read_recipe([str(tmp_path / "run.sh")]), []).servers
+    for server, (verdict, reason) in zip(servers, expected.values(), strict=True):
+        assert (server.model.verdict, bool(server.problems)) == (verdict, verdict == "refused"), (
+            server
+        )
+        assert reason in server.model.reason
+    assert not (tmp_path / "ran").exists()

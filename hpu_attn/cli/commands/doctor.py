@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
@@ -10,9 +9,8 @@ from difflib import get_close_matches
 
 from hpu_attn.cli import arguments
 from hpu_attn.config.errors import InputError
-from hpu_attn.tools.doctor.recipe.contents import Recipe
 from hpu_attn.tools.doctor.recipe.files import read_recipe
-from hpu_attn.tools.doctor.report import examine, examine_recipe
+from hpu_attn.tools.doctor.report import examine, examine_recipe, recipe_of_environment
 from hpu_attn.tools.doctor.text import as_text
 
 
@@ -40,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
             args.refuse([name])
     with redirect_stdout(sys.stderr):
         if args.recipe or typed:
-            recipe = read_recipe(args.recipe) if args.recipe else Recipe(dict(os.environ))
+            recipe = read_recipe(args.recipe) if args.recipe else recipe_of_environment()
             report = examine_recipe(recipe, typed)
         else:
             report = examine(lambda: arguments.chosen_device(args), by_argument=bool(args.device))

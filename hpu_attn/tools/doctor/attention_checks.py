@@ -26,9 +26,14 @@ from hpu_attn.device.graph_backend import Program
 from hpu_attn.device.graphs.static_inputs import StaticInputs
 from hpu_attn.tools.doctor.trials import FP8_TOLERANCE, TOLERANCE, CheckFailure, Mode, checked_error
 
-_HEADS, _KV_HEADS, _HEAD_SIZE, _BLOCK_SIZE, _BLOCKS = 8, 2, 64, 128, 8
+_HEADS = 8
+_KV_HEADS = 2
+_HEAD_SIZE = 64
+_BLOCK_SIZE = 128
+_BLOCKS = 8
 # Out of order, with holes, a shared first block and partial last blocks.
-_TABLES, _LENGTHS = [[3, 0], [3, 6, 1], [4]], [130, 300, 40]
+_TABLES = [[3, 0], [3, 6, 1], [4]]
+_LENGTHS = [130, 300, 40]
 _LARGE_LOGIT = 512  # There bfloat16 has steps of 4.
 
 

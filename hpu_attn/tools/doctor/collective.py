@@ -15,6 +15,7 @@ from hpu_attn.device import habana
 from hpu_attn.tools.doctor.trials import CheckFailure
 
 NO_CARD = 3  # the exit status of a rank that cannot take a card
+_RANK_MODULE = "hpu_attn.tools.doctor.collective_rank"
 _DEADLINE_SECONDS = 120  # for loading the runtime, connecting the cards and compiling a graph
 _POLL_SECONDS = 0.05
 _KILL_SECONDS = 10  # A process that waits in the driver may not end at all.
@@ -55,12 +56,7 @@ def _run_ranks(ranks: int, graphs: bool, folder: Path) -> list[int | None]:
         for rank in range(ranks):
             arguments = [str(folder), str(rank), str(ranks), str(int(graphs))]
             with (folder / f"{rank}.log").open("w") as log:
-                command = [
-                    sys.executable,
-                    "-m",
-                    "hpu_attn.tools.doctor.collective_rank",
-                    *arguments,
-                ]
+                command = [sys.executable, "-m", _RANK_MODULE, *arguments]
                 processes.append(subprocess.Popen(command, stdout=log, stderr=log))
         deadline = time.monotonic() + _DEADLINE_SECONDS
         while True:

@@ -16,10 +16,14 @@ from hpu_attn.ops.fp8_experts import Fp8Experts
 from hpu_attn.ops.routing import Routing
 from hpu_attn.tools.doctor.trials import FP8_TOLERANCE, TOLERANCE, Mode
 
-_FIRST, _HELD, _TOP_K = 2, 16, 3  # So each token chooses at least one of those that are held.
-_HIDDEN, _INNER = 256, 128
+_FIRST_HELD = 2
+_NUM_HELD = 16
+_TOP_K = 3  # So each token chooses at least one of those that are held.
+_HIDDEN = 256
+_INNER = 128
 _TOKEN_COUNTS = {"one token": 1, "a prompt": 24}
-_INPUT_PEAK, _INNER_PEAK = 8.0, 32.0  # for static scales; above every number that occurs
+_INPUT_PEAK = 8.0
+_INNER_PEAK = 32.0  # for static scales; above every number that occurs
 
 _Expert = Callable[[int, Tensor], Tensor]  # from a held expert's number and one token, in float64
 
@@ -33,17 +37,19 @@ class _Weights(NamedTuple):
 
 def check_experts(mode: Mode) -> str:
     weights = _random_weights()
-    products = unquantized_products(mode.upload(weights.gate_up), mode.upload(weights.down), _FIRST)
+    products = unquantized_products(
+        mode.upload(weights.gate_up), mode.upload(weights.down), _FIRST_HELD
+    )
     return _compare(mode, {"": products}, _swiglu(weights.gate_up, weights.down), TOLERANCE)
 
 
 def check_biased_experts(mode: Mode) -> str:
     weights = _random_weights()
     gate_up, down, gate_up_bias, down_bias = map(mode.upload, weights)
-    products = unquantized_products(gate_up, down, _FIRST, (gate_up_bias, down_bias))
+    products = unquantized_products(gate_up, down, _FIRST_HELD, (gate_up_bias, down_bias))
 
-    def expert(number: int, x: Tensor) -> Tensor:
-        both = weights.gate_up[number].double() @ x + weights.gate_up_bias[number]
+    def expert(number: int, hidden: Tensor) -> Tensor:
+        both = weights.gate_up[number].double() @ hidden + weights.gate_up_bias[number]
         gate = both[0::2].clamp(max=LIMIT)
         up = both[1::2].clamp(-LIMIT, LIMIT)
         inner = gate / (1 + (-ALPHA * gate).exp()) * (up + 1)
@@ -55,11 +61,13 @@ def check_biased_experts(mode: Mode) -> str:
 def check_fp8_experts(mode: Mode, maximum: float) -> str:
     weights = _random_weights()
     on_host = [rounded_by_row(weight, maximum) for weight in (weights.gate_up, weights.down)]
-    gate_up, down = (Fp8Weight(mode.upload(x.values), mode.upload(x.scale)) for x in on_host)
+    gate_up, down = (
+        Fp8Weight(mode.upload(weight.values), mode.upload(weight.scale)) for weight in on_host
+    )
     input_scale = mode.upload(torch.tensor(_INPUT_PEAK / maximum))
-    inner_scales = mode.upload(torch.linspace(1, 2, _HELD) * _INNER_PEAK / maximum)
-    dynamic = Fp8Experts(gate_up, down, None, None, maximum, _FIRST)
-    static = Fp8Experts(gate_up, down, input_scale, inner_scales, maximum, _FIRST)
+    inner_scales = mode.upload(torch.linspace(1, 2, _NUM_HELD) * _INNER_PEAK / maximum)
+    dynamic = Fp8Experts(gate_up, down, None, None, maximum, _FIRST_HELD)
+    static = Fp8Experts(gate_up, down, input_scale, inner_scales, maximum, _FIRST_HELD)
     kinds = {" with dynamic scales": dynamic.products(), " with static scales": static.products()}
     dense = [weight.values.double() * weight.scale[..., None] for weight in on_host]
     return _compare(mode, kinds, _swiglu(dense[0], dense[1]), FP8_TOLERANCE)
@@ -69,7 +77,7 @@ def _random_weights() -> _Weights:
     generator = torch.Generator().manual_seed(0)
 
     def random(deviation: float, *shape: int) -> Tensor:
-        return (deviation * torch.randn(_HELD, *shape, generator=generator)).bfloat16()
+        return (deviation * torch.randn(_NUM_HELD, *shape, generator=generator)).bfloat16()
 
     return _Weights(
         gate_up=random(_HIDDEN**-0.5, 2 * _INNER, _HIDDEN),
@@ -80,8 +88,8 @@ def _random_weights() -> _Weights:
 
 
 def _swiglu(gate_up: Tensor, down: Tensor) -> _Expert:
-    def expert(number: int, x: Tensor) -> Tensor:
-        gate, up = (gate_up[number].double() @ x).chunk(2)
+    def expert(number: int, hidden: Tensor) -> Tensor:
+        gate, up = (gate_up[number].double() @ hidden).chunk(2)
         return down[number].double() @ (gate / (1 + (-gate).exp()) * up)
 
     return expert
@@ -93,30 +101,30 @@ def _compare(mode: Mode, kinds: dict[str, Products], expert: _Expert, tolerance:
     inputs = []
     expected: dict[str, Tensor] = {}
     for title, tokens in _TOKEN_COUNTS.items():
-        x = torch.randn(tokens, _HIDDEN, generator=generator).bfloat16()
+        hidden = torch.randn(tokens, _HIDDEN, generator=generator).bfloat16()
         # Evenly spaced, so that no rounding changes the choice.
-        logits = torch.rand(tokens, _FIRST + _HELD, generator=generator).argsort(-1) / 2
-        inputs += [x, logits]
-        mixed = _mixed_by_hand(expert, x, logits)
+        logits = torch.rand(tokens, _FIRST_HELD + _NUM_HELD, generator=generator).argsort(-1) / 2
+        inputs += [hidden, logits]
+        mixed = _mixed_by_hand(expert, hidden, logits)
         expected |= {f"for {title}{kind}": mixed for kind in kinds}
     routing = Routing(_TOP_K)
 
     def mixtures(*tensors: Tensor) -> list[Tensor]:
         return [
-            mix(products, x, *routing.choose(logits))
-            for x, logits in zip(tensors[0::2], tensors[1::2], strict=True)
+            mix(products, hidden, *routing.choose(logits))
+            for hidden, logits in zip(tensors[0::2], tensors[1::2], strict=True)
             for products in kinds.values()
         ]
 
     return mode.compare(mixtures, inputs, expected, tolerance)
 
 
-def _mixed_by_hand(expert: _Expert, x: Tensor, logits: Tensor) -> Tensor:
-    result = torch.zeros(x.shape, dtype=torch.float64)
+def _mixed_by_hand(expert: _Expert, hidden: Tensor, logits: Tensor) -> Tensor:
+    result = torch.zeros(hidden.shape, dtype=torch.float64)
     for token, row in enumerate(logits.double()):
         chosen = row.numpy().argsort()[-_TOP_K:].tolist()
         for number in chosen:
-            if number >= _FIRST:
+            if number >= _FIRST_HELD:
                 share = row[number].exp() / row[chosen].exp().sum()
-                result[token] += share * expert(number - _FIRST, x[token].double())
+                result[token] += share * expert(number - _FIRST_HELD, hidden[token].double())
     return result

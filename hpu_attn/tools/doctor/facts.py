@@ -4,8 +4,8 @@ import os
 import platform
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
 
 from hpu_attn.config.settings import Settings
 from hpu_attn.device import habana
@@ -20,6 +20,12 @@ _RUNTIME_PREFIXES = (
     "HLS_MODULE_ID",
 )
 _OF_A_SECRET = re.compile(r"_(TOKEN|KEY|SECRET|PASSWORD|CREDENTIALS?)(_|$)")
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: object
+    source: str
 
 
 def version_of(package: str) -> str | None:
@@ -39,19 +45,20 @@ def shown_value(name: str, text: str) -> str | None:
     return None if _OF_A_SECRET.search(name) or "://" in text else text
 
 
-def describe_settings(
-    settings: Settings, decided: Mapping[str, tuple[Any, str]]
-) -> dict[str, dict[str, Any]]:
+def describe_settings(settings: Settings, decided: Mapping[str, Setting]) -> dict[str, Setting]:
     """Each flag's value and source. `decided` gives both, by attribute, for flags left open."""
     rows = {}
     for flag, attribute in Settings.flags().items():
         value = getattr(settings, attribute)
-        source = "environment" if flag in settings.given else "default"
-        if attribute in decided and (value is None or decided[attribute][1] == "command line"):
-            value, source = decided[attribute]
-        rows[flag] = value, source
-    rows |= {flag: (value, "environment") for flag, value in settings.bucket_ranges.items()}
-    for name in sorted(name for name in os.environ if name.startswith(_RUNTIME_PREFIXES)):
-        source = "hpu_attn" if name in habana.defaulted else "environment"
-        rows[name] = shown_value(name, os.environ[name]), source
-    return {name: {"value": value, "source": source} for name, (value, source) in rows.items()}
+        decision = decided.get(attribute)
+        if decision and (value is None or decision.source == "command line"):
+            rows[flag] = decision
+        else:
+            rows[flag] = Setting(value, "environment" if flag in settings.given else "default")
+    for flag, value in settings.bucket_ranges.items():
+        rows[flag] = Setting(value, "environment")
+    for name in sorted(os.environ):
+        if name.startswith(_RUNTIME_PREFIXES):
+            source = "hpu_attn" if name in habana.defaulted else "environment"
+            rows[name] = Setting(shown_value(name, os.environ[name]), source)
+    return rows

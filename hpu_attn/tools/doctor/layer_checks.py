@@ -18,18 +18,18 @@ _ROTARY_DIM = 64
 def check_norms(mode: Mode) -> str:
     """The smallest tokens here depend on the epsilon, and the largest on a wide sum of squares."""
     generator = torch.Generator().manual_seed(0)
-    x = _tokens_of_all_sizes(4096, generator)
+    hidden = _tokens_of_all_sizes(4096, generator)
     weight = torch.randn(4096, generator=generator).bfloat16()
-    normed = x.double() * (x.double().square().mean(-1, keepdim=True) + _EPSILON).rsqrt()
+    normed = hidden.double() * (hidden.double().square().mean(-1, keepdim=True) + _EPSILON).rsqrt()
     expected = {
         "with a bfloat16 weight": normed * weight.double(),
         "with Gemma's float32 weight": normed * (weight.double() + 1),
     }
 
-    def norms(x: Tensor, weight: Tensor) -> list[Tensor]:
-        return [rms_norm(x, weight, _EPSILON), rms_norm(x, weight.float() + 1, _EPSILON)]
+    def norms(hidden: Tensor, weight: Tensor) -> list[Tensor]:
+        return [rms_norm(hidden, weight, _EPSILON), rms_norm(hidden, weight.float() + 1, _EPSILON)]
 
-    return mode.compare(norms, [x, weight], expected)
+    return mode.compare(norms, [hidden, weight], expected)
 
 
 def check_rotary(mode: Mode) -> str:

@@ -11,8 +11,9 @@ from hpu_attn.config.errors import InputError
 from hpu_attn.config.settings import Settings, drop_in_notices
 from hpu_attn.device import habana
 from hpu_attn.tools.doctor import facts
-from hpu_attn.tools.doctor.recipe.contents import Recipe
-from hpu_attn.tools.doctor.recipe.review import review_recipe
+from hpu_attn.tools.doctor.facts import Setting
+from hpu_attn.tools.doctor.recipe.contents import Recipe, Server
+from hpu_attn.tools.doctor.recipe.review import Review, review_recipe
 from hpu_attn.tools.doctor.shared_memory import check_shared_memory
 
 if TYPE_CHECKING:
@@ -21,23 +22,30 @@ if TYPE_CHECKING:
 _RELEASE_SECONDS = 30
 
 
+@dataclass(frozen=True)
+class Check:
+    name: str
+    ok: bool
+    detail: str
+
+
 @dataclass
 class Report:
     versions: dict[str, str | None] = field(default_factory=facts.versions)
-    device: dict[str, Any] | None = None
+    device: dict[str, object] | None = None
     profile: dict[str, Any] | None = None
-    settings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    settings: dict[str, Setting] = field(default_factory=dict)
     drop_in: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)  # worth knowing, but no failure
-    checks: list[dict[str, Any]] = field(default_factory=list)
-    recipe: dict[str, Any] | None = None  # each flag's verdict, and the count of graphs
+    checks: list[Check] = field(default_factory=list)
+    recipe: Review | None = None
 
     @property
     def ok(self) -> bool:
-        return all(check["ok"] for check in self.checks)
+        return all(check.ok for check in self.checks)
 
     def record(self, name: str, ok: bool, detail: str) -> None:
-        self.checks.append({"name": name, "ok": ok, "detail": " ".join(detail.split())})
+        self.checks.append(Check(name, ok, " ".join(detail.split())))
 
     @contextmanager
     def recording_failure(self, name: str) -> Iterator[None]:
@@ -50,8 +58,9 @@ class Report:
 
 def examine(choose_device: Callable[[], str], by_argument: bool) -> Report:
     """`choose_device` runs before torch is imported. `by_argument` says that --device was given."""
-    report, settings = Report(), Settings()
-    as_given = Recipe(dict(os.environ))  # before we add our defaults
+    report = Report()
+    settings = Settings()
+    as_given = recipe_of_environment()  # before we add our defaults
     with report.recording_failure("set-up"):
         settings = Settings.from_env()
         report.notes += drop_in_notices() if settings.drop_in else settings.notices()
@@ -63,18 +72,26 @@ def examine(choose_device: Callable[[], str], by_argument: bool) -> Report:
         for problem in report.drop_in.get("problems", ()):
             report.record("drop-in", False, problem)
     if not settings.drop_in:
-        review = review_recipe(as_given, [], asked=False)
-        report.recipe = review.summary()
-        report.notes += review.problems  # The server's limits are not known, so they fail nothing.
+        report.recipe = review_recipe(as_given, [], asked=False)
+        # The server's limits are not known, so its problems fail nothing.
+        report.notes += report.recipe.servers[0].problems
     return report
 
 
 def examine_recipe(recipe: Recipe, typed: list[str]) -> Report:
     """Takes no card, so it can run beside the server that the recipe started."""
     review = review_recipe(recipe, typed)
-    report = Report(notes=review.notes, recipe=review.summary())
-    report.record("recipe", not review.problems, " ".join(review.problems) or "no flag is refused")
+    report = Report(notes=recipe.notes, recipe=review)
+    for server in review.servers:
+        detail = " ".join(server.problems) or "no flag is refused"
+        if len(review.servers) > 1:
+            detail = f"{server.place}: {detail}"
+        report.record("recipe", not server.problems, detail)
     return report
+
+
+def recipe_of_environment() -> Recipe:
+    return Recipe([Server("this environment", dict(os.environ), arguments=None)])
 
 
 def _examine_device(report: Report, settings: Settings, name: str, by_argument: bool) -> None:
@@ -86,20 +103,21 @@ def _examine_device(report: Report, settings: Settings, name: str, by_argument: 
     device = device_for(name)
     profile = profile_for(device, settings)
     report.profile = asdict(profile)
-    kernel, from_profile = choose_kernel(settings.kernel, device), f"profile {profile.name}"
+    kernel = choose_kernel(settings.kernel, device)
+    from_profile = f"profile {profile.name}"
     graphs = settings.captures(device.graphs.by_default)
     build = native.build()
     decided = {
-        "device": (name, "command line" if by_argument else "detected"),
-        "profile": (profile.name, "device"),
-        "kernel": (kernel, "device"),
-        "cpu_build": (build, "detected"),
-        "graphs": (graphs, "device"),
-        "bucketing": (settings.pads(graphs, device.graphs.by_default), "device"),
-        "decode_graphs": (profile.decode_graphs, from_profile),
-        "prompt_graphs": (profile.prompt_graphs, from_profile),
-        "contiguous": ("auto", from_profile),
-        "defrag": ("auto", from_profile),
+        "device": Setting(name, "command line" if by_argument else "detected"),
+        "profile": Setting(profile.name, "device"),
+        "kernel": Setting(kernel, "device"),
+        "cpu_build": Setting(build, "detected"),
+        "graphs": Setting(graphs, "device"),
+        "bucketing": Setting(settings.pads(graphs, device.graphs.by_default), "device"),
+        "decode_graphs": Setting(profile.decode_graphs, from_profile),
+        "prompt_graphs": Setting(profile.prompt_graphs, from_profile),
+        "contiguous": Setting("auto", from_profile),
+        "defrag": Setting("auto", from_profile),
     }
     report.settings = facts.describe_settings(settings, decided)
     if build is None:

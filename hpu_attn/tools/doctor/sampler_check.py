@@ -29,7 +29,9 @@ _HISTORY = [_FAVOURITES[0], 5, _FAVOURITES[1], _FAVOURITES[1], 9]
 _PROMPT_LEN = 2
 _TOP_LOGPROBS = 5
 _LOGPROB_TOLERANCE = 0.01
-_LOGPROBS, _GRAMMAR, _NOT_FINITE = "logprobs", "a grammar", "logits that are not finite"
+_LOGPROBS = "logprobs"
+_GRAMMAR = "a grammar"
+_NOT_FINITE = "logits that are not finite"
 _BANNED_BY_GRAMMAR = _FAVOURITES[:2]
 # Each stage of the sampler changes its request's token. The first request has constraints, since
 # a capture on zeros reads the first row of those, which is otherwise never written.

@@ -14,7 +14,8 @@ from scripts import check_peer_flags
 SOME_OF_VLLMS = frozenset(
     f"--{name}"
     for name in "max-num-seqs max-model-len num-gpu-blocks-override api-key hf-token "  # noqa: SIM905
-    "quantization tensor-parallel-size speculative-config config".split()
+    "quantization tensor-parallel-size speculative-config config "
+    "enable-log-requests no-enable-log-requests enable-lora no-enable-lora model".split()
 )
 
 
@@ -56,7 +57,10 @@ def verdicts(report):
         ("VLLM_CONTIGUOUS_PA=1", "changed", "leaves prefix caching on", True),
         ("VLLM_CONTIGOUS_PA=1", "changed", "Did you mean VLLM_CONTIGUOUS_PA?", True),
         ("VLLM_PROMPT_SEQ_BUCKET_MAX=64", "changed", "a grid in place of our buckets", True),
-        ("PT_HPUGRAPH_DISABLE_TENSOR_CACHE=true", "changed", "turns the tensor cache on", True),
+        ("PT_HPUGRAPH_DISABLE_TENSOR_CACHE=true", "drop", "need PT_HPU_LAZY_MODE=1", True),
+        ("vllm serve m --disable-log-requests", "drop", "no requests by default", False),
+        ("vllm serve m --disable-lora", "changed", "Did you mean --no-enable-lora?", False),
+        ("vllm serve m --disable-log-request", "drop", "no such flag", False),
         ("vllm serve m --max-cudagraph-capture-size 128", "keep", "in lazy mode", True),
         ("VLLM_MERGED_PREFILL=1", "drop", "wherever that is cheaper", True),
         ("VLLM_ALLOW_LONG_MAX_MODEL_LEN=1", "keep", "vLLM's own", True),
@@ -76,6 +80,30 @@ def test_each_flag_gets_a_verdict_and_a_reason(doctor, uncounted, line, verdict,
     [flag] = report["recipe"]["flags"]
     assert (flag["verdict"], report["ok"], flag["stops_start"]) == (verdict, starts, not starts)
     assert reason in flag["reason"]
+
+
+@pytest.mark.parametrize(("value", "verdict"), [("1", "drop"), ("true", "changed")])
+def test_no_value_of_the_tensor_caches_switch_is_kept(doctor, uncounted, value, verdict):
+    report = doctor(f"PT_HPU_LAZY_MODE=1\nPT_HPUGRAPH_DISABLE_TENSOR_CACHE={value}")
+    assert verdicts(report)["PT_HPUGRAPH_DISABLE_TENSOR_CACHE"] == verdict
+
+
+def test_the_first_of_two_servers_fails_the_recipe(doctor, uncounted):
+    report = doctor("vllm serve a --cpu-offload-gb 4 &\nvllm serve b --max-num-seqs 4")
+    assert [check["ok"] for check in report["checks"]] == [False, True]
+    assert "run.sh, line 1: The server would not start" in report["checks"][0]["detail"]
+    assert verdicts(report) == {"--cpu-offload-gb": "drop", "--max-num-seqs": "keep"}
+
+
+def test_a_false_switch_in_vllms_file_counts_if_it_has_a_negative(doctor, uncounted, tmp_path):
+    (tmp_path / "c.yaml").write_text("enable-lora: false\nheadless: false")
+    report = doctor("vllm serve m --config /etc/c.yaml", "--recipe", str(tmp_path / "c.yaml"))
+    assert verdicts(report) == {"--no-enable-lora": "keep", "--config": "keep"}
+
+
+def test_arguments_that_only_a_run_would_give_are_noted(doctor, uncounted):
+    assert "some of its arguments" in " ".join(doctor("vllm serve m -q fp8 $MORE")["notes"])
+    assert "some of its arguments" not in " ".join(doctor("vllm serve m -q $KIND")["notes"])
 
 
 def test_the_graphs_are_those_that_buckets_counts(doctor, capsys, monkeypatch):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
 
 from hpu_attn.attention.buckets.design import design_buckets
 from hpu_attn.attention.buckets.limits import Limits
@@ -19,48 +19,63 @@ _SERVERS_DEFAULTS = {"--max-num-seqs": 256, "--max-num-batched-tokens": 2048}
 _UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 
+@dataclass(frozen=True)
+class GraphCount:
+    decode: int
+    prompt: int
+    total: int
+    estimated_warm_up_seconds: float
+
+
+@dataclass(frozen=True)
+class Graphs:
+    profile: str
+    limits: Mapping[str, object]
+    assumed: dict[str, int]  # the flags that the recipe lacks, and the values taken for them
+    with_bucket_flags: GraphCount | None  # None if the recipe has no such flag
+    without_bucket_flags: GraphCount
+
+
 def count_graphs(
     variables: Mapping[str, str], flags: Mapping[str, str], profile: Profile
-) -> dict[str, Any]:
+) -> Graphs:
     defaults = _ASSUMED | _SERVERS_DEFAULTS | {"--block-size": profile.block_size}
     given = {name: size for name in defaults if (size := _size(name, flags.get(name, "auto")))}
     sizes = defaults | given
     drafts = re.search(r"num.speculative.tokens\W+(\d{1,3})", flags.get("--speculative-config", ""))
     limits = Limits(
-        sizes["--max-num-seqs"],
-        sizes["--max-model-len"],
-        sizes["--max-num-batched-tokens"],
-        sizes["--num-gpu-blocks-override"],
-        sizes["--block-size"],
+        max_num_seqs=sizes["--max-num-seqs"],
+        max_model_len=sizes["--max-model-len"],
+        max_num_batched_tokens=sizes["--max-num-batched-tokens"],
+        num_blocks=sizes["--num-gpu-blocks-override"],
+        block_size=sizes["--block-size"],
         tokens_per_decode=1 + (int(drafts[1]) if drafts else 0),
         shared_blocks="--no-enable-prefix-caching" not in flags,
     )
-
-    def count(environment: Mapping[str, str]) -> dict[str, float]:
-        buckets = design_buckets(limits, Settings.from_env(environment), profile)
-        total = len(buckets.decode) + len(buckets.prompt)
-        return {
-            "decode": len(buckets.decode),
-            "prompt": len(buckets.prompt),
-            "total": total,
-            "estimated_warm_up_seconds": total * profile.seconds_per_graph,
-        }
-
     others = {name: text for name, text in variables.items() if name not in BUCKET_FLAGS}
-    return {
-        "profile": profile.name,
-        "limits": limits_as_json(limits),
-        "assumed": {name: size for name, size in _ASSUMED.items() if name not in given},
-        "with_bucket_flags": count(variables) if len(others) < len(variables) else None,
-        "without_bucket_flags": count(others),
-    }
+    has_bucket_flags = len(others) < len(variables)
+    return Graphs(
+        profile=profile.name,
+        limits=limits_as_json(limits),
+        assumed={name: size for name, size in _ASSUMED.items() if name not in given},
+        with_bucket_flags=_count(limits, variables, profile) if has_bucket_flags else None,
+        without_bucket_flags=_count(limits, others, profile),
+    )
+
+
+def _count(limits: Limits, variables: Mapping[str, str], profile: Profile) -> GraphCount:
+    buckets = design_buckets(limits, Settings.from_env(variables), profile)
+    total = len(buckets.decode) + len(buckets.prompt)
+    seconds = total * profile.seconds_per_graph
+    return GraphCount(len(buckets.decode), len(buckets.prompt), total, seconds)
 
 
 def _size(name: str, text: str) -> int | None:
     """As vLLM reads it: 1k is 1,000 and 1K is 1,024. None where it is left to the engine."""
     if text in ("auto", "-1") or UNKNOWN in text:
         return None
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d{1,6})?)([kKmM]?)", text)
-    if not found or (size := float(found[1]) * _UNITS[found[2]]) < 1 or size >= 2**31:
+    found = re.fullmatch(r"(?P<number>\d{1,9}(\.\d{1,6})?)(?P<unit>[kKmM]?)", text)
+    size = float(found["number"]) * _UNITS[found["unit"]] if found else 0
+    if not 1 <= size < 2**31:
         raise InputError(f"{name} must be a whole number from 1 to {2**31 - 1}.")
     return int(size)

@@ -11,7 +11,9 @@ from typing import NamedTuple
 from hpu_attn.config.errors import InputError
 from hpu_attn.tools.doctor.recipe.contents import UNKNOWN, Finding, Verdict
 
-_FLAG = re.compile(r"(--[A-Za-z][\w-]*|-[A-Za-z]{1,3})(\.[\w.+-]*)?(?:=(.*))?", re.DOTALL)
+_FLAG = re.compile(
+    r"(?P<name>--[A-Za-z][\w-]*|-[A-Za-z]{1,3})(?P<key>\.[\w.+-]*)?(?:=(?P<value>.*))?", re.DOTALL
+)
 _SHORT = {
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
@@ -41,7 +43,8 @@ def _for_experts(feature: str, values: str) -> Rule:
     return Rule(values, "drop", f"for a model with experts, {feature} are refused", False)
 
 
-_ABOVE_1, _ABOVE_0 = r"(?!1$)\d+", r".*[1-9].*"
+_ABOVE_0 = r".*[1-9].*"
+_ABOVE_1 = r"(?!1$)\d+"
 _NGRAM = """use --speculative-config '{"method": "ngram", "num_speculative_tokens": N}'"""
 RULES = {
     "--quantization": [
@@ -64,6 +67,9 @@ RULES = {
     ],
     "--max-cudagraph-capture-size": [
         Rule(".*", "keep", "in lazy mode a longer prompt, with its context, gets no graph", False)
+    ],
+    "--disable-log-requests": [
+        Rule(".*", "drop", "vLLM no longer has it, and logs no requests by default")
     ],
     "--weights-load-device": [Rule(".*", "drop", "FP8 weights are converted layer by layer")],
     "--speculative-model": [Rule(".*", "changed", _NGRAM)],
@@ -117,26 +123,49 @@ RULES = {
 }
 
 
+class Flag(NamedTuple):
+    name: str  # in full, and with hyphens
+    key: str  # as in --config.key, which sets a part of a JSON value
+    values: list[str]
+
+    def words(self) -> list[str]:
+        return [self.name + self.key, *self.values]
+
+
+def split_flags(words: list[str], of_vllm: Collection[str] | None) -> list[Flag]:
+    """Each flag with the words that follow it."""
+    flags = []
+    for word in words:
+        if found := _FLAG.fullmatch(word):
+            name = _full_name(found["name"].replace("_", "-"), of_vllm or ())
+            values = [] if found["value"] is None else [found["value"]]
+            flags.append(Flag(name, found["key"] or "", values))
+        elif flags:
+            flags[-1].values.append(word)
+    return flags
+
+
 def parse_flags(words: list[str], of_vllm: Collection[str] | None) -> dict[str, str]:
     """Each flag's value by its full name, which is empty for a switch. The last of two wins."""
-    flags: dict[str, str] = {}
-    name = key = ""
+    parts: dict[str, list[str]] = {}
+    for flag in split_flags(words, of_vllm):
+        value = flag.values[0] if flag.values else ""
+        if flag.key:
+            parts.setdefault(flag.name, []).append(f'"{flag.key[1:]}": "{value}"')
+        else:
+            parts[flag.name] = [value]
+    return {name: " ".join(texts) for name, texts in parts.items()}
+
+
+def check_typography(words: list[str]) -> None:
+    """A command that was copied from a document may have its dashes and quotes."""
     for word in words:
         if re.match("[\u2010-\u2015\u2212]", word):
             raise InputError(
                 "A flag of the recipe begins with a typographic dash. Type -- instead."
             )
-        if found := _FLAG.fullmatch(word):
-            name, key = _full_name(found[1].replace("_", "-"), of_vllm or ()), found[2] or ""
-            flags[name] = flags.get(name, "") if key else ""
-            if found[3] is None:
-                continue
-            word = found[3]
-        if name and key:  # --config.key value is a part of a JSON value.
-            flags[name] += f' "{key[1:]}": "{word}"'
-        elif name and not flags[name]:
-            flags[name] = word
-    return flags
+        if re.match("[\u2018\u2019\u201c\u201d]", word):
+            raise InputError('A value of the recipe is in typographic quotes. Type " instead.')
 
 
 def _full_name(name: str, of_vllm: Collection[str]) -> str:
@@ -152,9 +181,8 @@ def judge_flag(name: str, text: str, of_vllm: Collection[str] | None) -> Finding
     is_known = name in RULES or name in (of_vllm or ())
     value = text if is_known and _SHOWN.search(name) and re.fullmatch(r"[\w.-]+", text) else None
     for rule in RULES.get(name, ()):
-        if re.fullmatch(rule.values, text, re.DOTALL) and (
-            rule.values == ".*" or UNKNOWN not in text
-        ):
+        can_tell = rule.values == ".*" or UNKNOWN not in text
+        if can_tell and re.fullmatch(rule.values, text, re.DOTALL):
             return Finding(name, value, rule.verdict, rule.reason, rule.stops_start)
     if name in _OF_OUR_SERVE:
         return Finding(name, None, "keep", "it is a flag of hpu-attn serve")
@@ -162,7 +190,15 @@ def judge_flag(name: str, text: str, of_vllm: Collection[str] | None) -> Finding
         return Finding(name, value, "keep", "it goes to vLLM, which could not be asked about it")
     if name in of_vllm:
         return Finding(name, value, "keep", "it is vLLM's own")
-    close = get_close_matches(name, of_vllm, n=1, cutoff=0.85)
+    same_sense = [flag for flag in of_vllm if _turns_off(flag) == _turns_off(name)]
+    spelling = name.replace("--disable-", "--no-enable-")
+    if spelling not in of_vllm:
+        spelling = name
+    close = get_close_matches(spelling, same_sense, n=1, cutoff=0.85)
     advice = f". Did you mean {close[0]}?" if close else ""
     verdict: Verdict = "changed" if close else "drop"
     return Finding(name, None, verdict, f"the installed vLLM has no such flag{advice}", True)
+
+
+def _turns_off(flag: str) -> bool:
+    return flag.startswith("--no-") != ("disable" in flag)

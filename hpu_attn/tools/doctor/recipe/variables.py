@@ -93,7 +93,9 @@ def is_known(name: str) -> bool:
     return any(name in table for table in tables) or bool(_OF_THE_RUNTIME.match(name))
 
 
-def judge_variable(name: str, text: str, of_vllm: Collection[str] | None) -> Finding | None:
+def judge_variable(
+    name: str, text: str, of_vllm: Collection[str] | None, may_be_lazy: bool
+) -> Finding | None:
     """None for a variable of some other program. `of_vllm` is None where vLLM is not installed."""
     if name in IDLE_FLAGS:
         value = text if re.fullmatch(r"[\d.,]{1,16}|(?i:true|false)", text) else None
@@ -106,6 +108,8 @@ def judge_variable(name: str, text: str, of_vllm: Collection[str] | None) -> Fin
         value = shown_value(name, text)
         if fault := _fault(name, text):
             return Finding(name, value, "changed", fault, stops_start=True)
+    if name.startswith("PT_HPUGRAPH_") and not may_be_lazy:
+        return Finding(name, value, "drop", "it is for HPU graphs, which need PT_HPU_LAZY_MODE=1")
     if verdict := _for_this_value(name, text.strip().lower()) or _VERDICTS.get(name):
         return Finding(name, value, *verdict)
     if is_ours:
@@ -137,7 +141,9 @@ def _fault(name: str, text: str) -> str | None:
 def _for_this_value(name: str, text: str) -> tuple[Verdict, str] | None:
     if name == "PT_HPU_WEIGHT_SHARING" and text not in (*FALSE_WORDS, UNKNOWN):
         return "drop", "it replaces the classes of parameters that vLLM loads through"
-    if name == "PT_HPUGRAPH_DISABLE_TENSOR_CACHE" and text not in ("1", UNKNOWN):
+    if name == "PT_HPUGRAPH_DISABLE_TENSOR_CACHE" and text == "1":
+        return "drop", "our graphs are made with the tensor cache off anyway"
+    if name == "PT_HPUGRAPH_DISABLE_TENSOR_CACHE":
         return "changed", "any value but 1 turns the tensor cache on, so that fewer graphs fit"
     if name == "VLLM_WORKER_MULTIPROC_METHOD" and text == "fork":
         return "drop", "on a Gaudi a forked worker can hang at exit"
