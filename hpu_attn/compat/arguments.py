@@ -47,7 +47,8 @@ def in_blocks(name: str, cache: Tensor, block_size: int | None) -> Tensor:
 def grouped_query(query: Tensor, kv_heads: int, head_size: int) -> Tensor:
     """The query as [batch, kv_heads, group, head_size]."""
     if query.dim() == 3 and (query.shape[1] == 1 or query.shape[2] == head_size):
-        width, kv_width = query.shape[1] * query.shape[2], kv_heads * head_size
+        width = query.shape[1] * query.shape[2]
+        kv_width = kv_heads * head_size
         if width % kv_width == 0:  # Not divmod, which torch.compile refuses on dynamic shapes.
             return query.reshape(query.shape[0], kv_heads, width // kv_width, head_size)
     raise InputError(

@@ -62,7 +62,9 @@ def status() -> dict[str, Any]:
     problems    why the drop-in was asked for and would not work
     """
     found = [hosts.examine(name) for name in hosts.present()]
-    enabled, choice, problems = False, None, []
+    enabled = False
+    choice = None
+    problems = []
     try:
         enabled = _enabled()
         if enabled and not all(host.refusal for host in found):

@@ -27,7 +27,8 @@ def clean_values(attention: Any) -> bool:
     @wraps(attend)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = {**dict(zip(names, args, strict=False)), **kwargs}
-        key, value = given["key"], given["value"]
+        key = given["key"]
+        value = given["value"]
         if key is not None and value is not None:  # A decode of cross-attention has neither.
             by_head = (-1, self.head_size)
             keys, values = with_finite_values(key.reshape(by_head), value.reshape(by_head))

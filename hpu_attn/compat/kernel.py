@@ -70,7 +70,8 @@ def flat_pa(
     _, block_size, kv_heads, head_size = key_cache.shape
     grouped = arguments.grouped_query(query, kv_heads, head_size)
     batch, _, group, _ = grouped.shape
-    entries, heads = block_list.shape[0], kv_heads * group
+    entries = block_list.shape[0]
+    heads = kv_heads * group
     arguments.check_shape("block_mapping", block_mapping, entries=entries, batch=batch)
     arguments.check_shape("block_groups", block_groups, entries=entries)
     arguments.check_shape("block_bias", block_bias, entries=entries, block_size=block_size)
@@ -148,7 +149,8 @@ def _merge(
     blocks: _Blocks, groups: Tensor, mapping: Tensor, sinks: Tensor | None, matmul: Matmul
 ) -> tuple[Tensor, Tensor]:
     """Each sequence's output, made finite, and its sum, which is NaN if it met a NaN."""
-    batch, dtype = mapping.shape[1], blocks.values.dtype
+    batch = mapping.shape[1]
+    dtype = blocks.values.dtype
     rows = groups.remainder(batch + 1).long()  # Padding goes to one more row.
     row_max = max_by_row(blocks.block_max, rows, batch + 1)
     share = (blocks.block_max - row_max.index_select(0, rows)).exp_()

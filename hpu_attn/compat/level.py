@@ -107,8 +107,8 @@ def _try_float32_logits() -> None:
 
 
 def _asked_for() -> Precision:
-    own = Settings.from_env({name: os.environ.get(name, "") for name in _FLAGS}).precision()
-    return max([own, *map(_level_of_host, _HOSTS)])
+    settings = Settings.from_env({name: os.environ.get(name, "") for name in _FLAGS})
+    return max([settings.precision(), *map(_level_of_host, _HOSTS)])
 
 
 def _takes_out(matmul: Any) -> bool:

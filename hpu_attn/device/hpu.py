@@ -20,7 +20,8 @@ class HpuDevice(Device):
 
 class _Memory(Memory):
     def __init__(self, runtime: HpuRuntime) -> None:
-        self._runtime, self._hpu = runtime, runtime.hpu
+        self._runtime = runtime
+        self._hpu = runtime.hpu
 
     def state(self) -> MemoryState:
         return MemoryState(*self._hpu.mem_get_info())

@@ -124,7 +124,8 @@ class CompiledGraphs(_HpuGraphs):
         return compiled(*args, **kwargs)
 
     def _compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        config, entry = torch._dynamo.config, _with_own_code(function)
+        config = torch._dynamo.config
+        entry = _with_own_code(function)
         for limit in ("recompile_limit", "accumulated_recompile_limit"):
             setattr(config, limit, max(getattr(config, limit), _RECOMPILE_LIMIT))
         # With fullgraph, code that cannot be traced or that passes the limit raises. Without, it

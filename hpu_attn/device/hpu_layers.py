@@ -32,7 +32,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     # The kernel wants at least three axes, and in float16 the squares could overflow.
     rows = x.reshape(1, -1, x.shape[-1])
     if x.dtype == torch.float16:
-        rows, weight = rows.float(), weight.float()
+        rows = rows.float()
+        weight = weight.float()
     normed, _ = hpu_ops(x.device).rms_norm(rows, weight, eps)
     return normed.to(x.dtype).view(x.shape)  # It gives float32 where the two dtypes differ.
 
@@ -51,7 +52,8 @@ def rotary_factors(cos_sin: Tensor, neox_style: bool) -> tuple[Tensor, Tensor]:
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, neox_style: bool) -> Tensor:
     """Rotates the first channels of [tokens, heads, head_size] by `rotary_factors`."""
-    rotary_dim, mode = cos.shape[-1], _BLOCKWISE if neox_style else _PAIRWISE
+    rotary_dim = cos.shape[-1]
+    mode = _BLOCKWISE if neox_style else _PAIRWISE
     if rotary_dim < x.shape[-1]:
         rotated = rotate(x[..., :rotary_dim], cos, sin, neox_style)
         return torch.cat((rotated, x[..., rotary_dim:]), -1)

@@ -25,7 +25,8 @@ def mix(
     """
     weights = weights.to(x.dtype)
     poison = (x * 0).sum(-1, keepdim=True) + (weights * 0).sum(-1, keepdim=True)
-    x, weights = x.masked_fill(poison != 0, 0), weights.masked_fill(poison != 0, 0)
+    x = x.masked_fill(poison != 0, 0)
+    weights = weights.masked_fill(poison != 0, 0)
     if not weigh_input:
         return products(x, ids, weights) + poison
     # Each choice has an input of its own, so it becomes a token with one expert.
@@ -58,7 +59,8 @@ def sum_of_chosen(
     """
     in_order, choices = ids.flatten().sort(stable=True)
     chosen, sizes = (part.tolist() for part in in_order.unique_consecutive(return_counts=True))
-    tokens, factors = choices // ids.shape[1], weights.reshape(-1, 1)[choices].float()
+    tokens = choices // ids.shape[1]
+    factors = weights.reshape(-1, 1)[choices].float()
     total = x.new_zeros(x.shape, dtype=torch.float32)
     for number, rows, factor in zip(chosen, tokens.split(sizes), factors.split(sizes), strict=True):
         if 0 <= number < count:
@@ -87,7 +89,8 @@ class _Portable:
     def __init__(
         self, gate_up: Tensor, down: Tensor, first: int, biases: tuple[Tensor, Tensor] | None
     ) -> None:
-        self._weights, self._first = (gate_up, down, *(biases or (None, None))), first
+        self._weights = (gate_up, down, *(biases or (None, None)))
+        self._first = first
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         return _EXPERTS(x, ids - self._first, weights, *self._weights)

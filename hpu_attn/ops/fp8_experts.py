@@ -36,7 +36,8 @@ class Fp8Experts:
 
 class _OnGaudi:
     def __init__(self, experts: Fp8Experts) -> None:
-        self._input_scale, self._maximum = experts.input_scale, experts.maximum
+        self._input_scale = experts.input_scale
+        self._maximum = experts.maximum
         self._width = experts.down.block_width
         # The operator takes a tensor for each expert. Within a graph, these views could be copies.
         self._lists = {
@@ -53,9 +54,11 @@ class _OnGaudi:
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         # Each overload is named, since one that does not match would print a scale, and so wait.
-        operator, scale = hpu_ops(x.device).mixture_of_experts, self._input_scale
+        operator = hpu_ops(x.device).mixture_of_experts
+        scale = self._input_scale
         if self._maximum is None:
-            gate_up, down = self._widened("w12", x.dtype), self._widened("w3", x.dtype)
+            gate_up = self._widened("w12", x.dtype)
+            down = self._widened("w3", x.dtype)
             return operator.fused_weights(x, ids, weights, gate_up, down, **self._fixed)
         run = operator.fp8_fused_weights_dynamic if scale is None else operator.fp8_fused_weights
         scale = row_scales(x, self._maximum) if scale is None else scale

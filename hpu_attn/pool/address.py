@@ -134,7 +134,8 @@ def _options(
     parts: SplitResult, ours: dict[str, Syntax], clients: tuple[str, ...] = ()
 ) -> dict[str, Any]:
     pairs = parse_qsl(parts.query, keep_blank_values=True)
-    given, has_secret = dict(pairs), "password" in unquote(parts.query).lower()
+    given = dict(pairs)
+    has_secret = "password" in unquote(parts.query).lower()
     if unknown := [name for name in given if name not in (*ours, *clients)]:
         which = "an option" if has_secret else f"the option {unknown[0]!r}"
         raise InputError(

@@ -17,9 +17,11 @@ class Batcher(Generic[Item, Result]):
         self, work: Callable[[list[Item]], Sequence[Result]], most: int, threads: int = 1
     ) -> None:
         """`work` takes items in order, up to a weight of `most`, and gives a result for each."""
-        self._work, self._most = work, most
+        self._work = work
+        self._most = most
         self._waiting: deque[tuple[Item, int, Future[Result]]] = deque()
-        self._lock, self._threads = threading.Lock(), ThreadPoolExecutor(threads, "kv-pool")
+        self._lock = threading.Lock()
+        self._threads = ThreadPoolExecutor(threads, "kv-pool")
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -36,7 +38,8 @@ class Batcher(Generic[Item, Result]):
 
     def _run(self) -> None:
         items: list[Item] = []
-        futures, room = [], self._most
+        futures = []
+        room = self._most
         with self._lock:
             while self._waiting and (not items or self._waiting[0][1] <= room):
                 item, weight, future = self._waiting.popleft()

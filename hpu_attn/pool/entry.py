@@ -35,14 +35,21 @@ def decode(key: str, entry: Data, block: Tensor, kv_lora_rank: int | None = None
 def verify(key: str | None, entry: Data) -> None:
     """All that `decode` checks and that needs no model. That leaves out the values of latents."""
     header, numbers = opened(entry)
-    dtype, shape = _DTYPES.get(str(header["dtype"])), header["shape"]
-    sizes = isinstance(shape, list) and [type(x) is int and x > 0 for x in shape] == [True] * 5
-    if not (dtype and sizes and header["key"] == key):
+    dtype = _DTYPES.get(str(header["dtype"]))
+    shape = header["shape"]
+    if not (dtype and _is_a_shape(shape) and header["key"] == key):
         raise EntryError(_MISFIT)
     if len(numbers) != prod(shape) * dtype.itemsize:
         raise EntryError(_MISFIT)
     if shape[1] == 2:
         _check_values(numbers, dtype, shape, None)
+
+
+def _is_a_shape(shape: object) -> bool:
+    """A block has five axes."""
+    if not isinstance(shape, list) or len(shape) != 5:
+        return False
+    return all(type(size) is int and size > 0 for size in shape)
 
 
 def _check_values(

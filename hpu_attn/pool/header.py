@@ -11,7 +11,8 @@ from typing import Any, BinaryIO
 
 from hpu_attn.pool.store import Data
 
-_MAGIC, _VERSION = b"HPUATTKV", 1
+_MAGIC = b"HPUATTKV"
+_VERSION = 1
 _PREFIX = struct.Struct("<8sIII")  # magic, version, checksum, length of the header
 _CHECKED_FROM = 16
 _ALIGNMENT = 64

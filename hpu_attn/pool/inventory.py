@@ -11,7 +11,8 @@ from hpu_attn.pool.labels import Label, read_label
 from hpu_attn.pool.store import Backend, Listed
 
 Progress = Callable[[Iterator[Listed]], Iterable[Listed]]
-_BATCH_BYTES, _BATCH_ENTRIES = 2**24, 256
+_BATCH_BYTES = 2**24
+_BATCH_ENTRIES = 256
 
 
 @dataclass
@@ -31,7 +32,8 @@ class Inventory:
     """Each method walks the store once, and gives what it met, the largest key space first."""
 
     def __init__(self, store: Backend, progress: Progress = iter) -> None:
-        self._store, self._progress = store, progress
+        self._store = store
+        self._progress = progress
         self._labels = {space: read_label(label) for space, label in store.labels().items()}
         self._holdings: dict[str | None, Holding] = {}
 
@@ -60,7 +62,9 @@ class Inventory:
 
     def purge(self, model: str) -> list[Holding]:
         """`model` is a model's name, for all of its key spaces, or the name of one key space."""
-        labelled = [x for x, label in self._labels.items() if label and label.model == model]
+        labelled = [
+            space for space, label in self._labels.items() if label and label.model == model
+        ]
         spaces = {model, *labelled}
         for batch in self._walk(lambda entry: space_in(entry.key) in spaces):
             self._remove(batch)
@@ -74,7 +78,9 @@ class Inventory:
         return self._met()
 
     def _walk(self, wanted: Callable[[Listed], bool] | None = None) -> Iterator[list[Listed]]:
-        self._holdings, batch, size = {}, [], 0
+        self._holdings = {}
+        batch = []
+        size = 0
         for entry in filter(wanted, self._progress(self._store.listing())):
             holding = self._holding(entry)
             holding.entries += 1
@@ -83,7 +89,8 @@ class Inventory:
             size += entry.size
             if size >= _BATCH_BYTES or len(batch) == _BATCH_ENTRIES:
                 yield batch
-                batch, size = [], 0
+                batch = []
+                size = 0
         if batch:
             yield batch
 
@@ -99,4 +106,4 @@ class Inventory:
             self._holding(entry).removed += 1
 
     def _met(self) -> list[Holding]:
-        return sorted(self._holdings.values(), key=lambda x: (-x.bytes, x.space or ""))
+        return sorted(self._holdings.values(), key=lambda held: (-held.bytes, held.space or ""))

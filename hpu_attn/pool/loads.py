@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -23,11 +24,16 @@ _THREADS = 4
 _MOST_FETCHED_AHEAD = 8  # batches, which bounds the host's memory
 
 
+class _Fetch(NamedTuple):
+    piece: slice  # of the load's blocks
+    result: Future[tuple[Tensor, Tally]]
+
+
 @dataclass
 class _Load:
     blocks: Sequence[Block]
     unfetched: deque[slice]
-    fetching: deque[tuple[slice, Future[tuple[Tensor, Tally]]]] = field(default_factory=deque)
+    fetching: deque[_Fetch] = field(default_factory=deque)
 
 
 class Loads:
@@ -36,8 +42,11 @@ class Loads:
     def __init__(
         self, store: Store, staging: Staging, locate: Locate, pp_rank: int, tp_rank: int
     ) -> None:
-        self._store, self._staging, self._locate = store, staging, locate
-        self._ranks = pp_rank, tp_rank
+        self._store = store
+        self._staging = staging
+        self._locate = locate
+        self._pp_rank = pp_rank
+        self._tp_rank = tp_rank
         self._loads: dict[int, _Load] = {}
         self._threads = ThreadPoolExecutor(_THREADS, "kv-pool")
 
@@ -50,8 +59,8 @@ class Loads:
     def cancel(self, ticket: int) -> None:
         """Nothing more of it is written."""
         if load := self._loads.pop(ticket, None):
-            for _, future in load.fetching:
-                future.cancel()
+            for fetch in load.fetching:
+                fetch.result.cancel()
 
     def advance(self, tally: Tally, seconds: float, waits: bool) -> dict[int, int]:
         """Copy in what has arrived: one batch, and more for up to `seconds`.
@@ -59,16 +68,18 @@ class Loads:
         With `waits`, that time is also spent waiting for the store. Returns how many leading blocks
         are in the caches, for each load that has ended.
         """
-        ended, deadline = {}, time.monotonic() + seconds
+        ended = {}
+        deadline = time.monotonic() + seconds
         while next_of := self._fetch_ahead():
-            done = wait(next_of, waits * (deadline - time.monotonic()), FIRST_COMPLETED).done
+            timeout = deadline - time.monotonic() if waits else 0
+            done = wait(next_of, timeout, FIRST_COMPLETED).done
             if not done:
                 break
             ticket = min(next_of[future] for future in done)
             load = self._loads[ticket]
             piece, future = load.fetching.popleft()
-            staged, own_tally = future.result()
-            tally.add(own_tally)
+            staged, batch_tally = future.result()
+            tally.add(batch_tally)
             count = piece.start + len(staged)
             self._staging.write(self._locate(load.blocks[piece.start : count]), staged)
             if count < piece.stop or count == len(load.blocks):
@@ -87,18 +98,27 @@ class Loads:
         room = _MOST_FETCHED_AHEAD - sum(len(load.fetching) for load in self._loads.values())
         for load in self._loads.values():
             while room and load.unfetched:
-                piece, room = load.unfetched.popleft(), room - 1
-                load.fetching.append((piece, self._threads.submit(self._fetch, load.blocks[piece])))
-        return {x.fetching[0][1]: ticket for ticket, x in self._loads.items() if x.fetching}
+                piece = load.unfetched.popleft()
+                room -= 1
+                result = self._threads.submit(self._fetch, load.blocks[piece])
+                load.fetching.append(_Fetch(piece, result))
+        return {
+            load.fetching[0].result: ticket for ticket, load in self._loads.items() if load.fetching
+        }
 
     def _fetch(self, batch: Sequence[Block]) -> tuple[Tensor, Tally]:
         """The blocks before the first that is lost."""
-        staged, tally, count = self._staging.empty(len(batch)), Tally(), 0
-        parts = [[*x.parts(tensor, *self._ranks)] for x, tensor in zip(batch, staged, strict=True)]
+        staged = self._staging.empty(len(batch))
+        tally = Tally()
+        count = 0
+        parts_by_block = [
+            list(block.parts(tensor, self._pp_rank, self._tp_rank))
+            for block, tensor in zip(batch, staged, strict=True)
+        ]
         try:
-            entries = iter(self._store.get([key for own in parts for key, _ in own]))
-            for own in parts:
-                for key, part in own:
+            entries = iter(self._store.get([key for parts in parts_by_block for key, _ in parts]))
+            for parts in parts_by_block:
+                for key, part in parts:
                     if (entry := next(entries)) is None:
                         raise EntryError("was evicted between its lookup and its load")
                     decode(key, entry, part, self._staging.kv_lora_rank)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partialmethod
+from itertools import chain
 from typing import Any
 
 import redis
@@ -66,7 +67,8 @@ class RedisClient:
             return False
         self._may_reconnect_at = time.monotonic() + _SECONDS_BETWEEN_RECONNECTS
         with suppress(StoreError), self.errors():
-            earlier, self.redis = self.redis, self._new_client()
+            earlier = self.redis
+            self.redis = self._new_client()
             _close_idle_sockets(earlier)  # Other threads may be in the midst of a call.
             return True
         return False
@@ -82,8 +84,8 @@ class RedisClient:
     def over(self, name: str, arguments: Sequence[Command]) -> list[Command]:
         """A command for many keys, each first in its tuple. A cluster gets one for each key."""
         if self.is_cluster:
-            return [(name, *own) for own in arguments]
-        return [(name, *(x for own in arguments for x in own))] if arguments else []
+            return [(name, *of_a_key) for of_a_key in arguments]
+        return [(name, *chain.from_iterable(arguments))] if arguments else []
 
     def attempt(self, commands: Sequence[Command]) -> list[Any]:
         """In one round trip to each server. A refusal stands in the place of its reply."""
@@ -107,7 +109,7 @@ class RedisClient:
         """INFO of each server that takes writes."""
         with self.errors():
             if self.is_cluster:
-                return [self.redis.info(target_nodes=x) for x in self.redis.get_primaries()]
+                return [self.redis.info(target_nodes=node) for node in self.redis.get_primaries()]
             return [self.redis.info()]
 
     def key_count(self, info: dict[str, Any]) -> int:

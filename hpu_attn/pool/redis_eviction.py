@@ -21,11 +21,13 @@ _ALLOCATED = 1.25  # bytes for each byte of a value, at most: the allocator roun
 _OUR_LEAST_SHARE = 0.5  # of a server's data. Below it, the server decides whose keys go.
 _OWN_KEYS = 2  # that are not entries: the order and the labels
 # These keep a write's cost from growing with the store.
-_MOST_ROUNDS, _MOST_PER_ROUND, _MOST_SCANNED = 4, 1024, 512
+_MOST_ROUNDS = 4
+_MOST_PER_ROUND = 1024
+_MOST_SCANNED = 512
 
 
 def stamping(stamps: Stamps) -> list[Command]:
-    pairs = [x for key, stamp in stamps.items() for x in (stamp, key)]
+    pairs = [part for key, stamp in stamps.items() for part in (stamp, key)]
     return [("ZADD", ORDER, "GT", *pairs)] if pairs else []
 
 

@@ -24,7 +24,8 @@ from hpu_attn.pool.store import (
 )
 
 _LABELS = "hpu_attn:labels"
-_NO_SET, _HASH = f"{PROBE}:set", f"{PROBE}:hash"
+_NO_SET = f"{PROBE}:set"
+_HASH = f"{PROBE}:hash"
 # The commands that an engine uses, with arguments that leave no trace.
 _TO_LOAD = {"TOUCH": (PROBE,), "MGET": (PROBE,)}
 _TO_SAVE = {"MSET": (PROBE, "")}

@@ -40,8 +40,11 @@ class Saves:
         max_pending: int,
     ) -> None:
         """`max_pending` bounds the bytes that wait for the store."""
-        self._store, self._staging, self._locate = store, staging, locate
-        self._pp_rank, self._tp_rank = pp_rank, tp_rank
+        self._store = store
+        self._staging = staging
+        self._locate = locate
+        self._pp_rank = pp_rank
+        self._tp_rank = tp_rank
         self._room = max(max_pending // staging.block_bytes, 1)  # in blocks
         self._writer = Batcher(self._write, BATCH_BYTES)
         self._steps: deque[deque[tuple[Sequence[Save], Future[Tally]]]] = deque()
@@ -49,15 +52,21 @@ class Saves:
 
     def start(self, saves: Sequence[Save], tally: Tally) -> None:
         """Of a step's blocks, which all ranks are given, save those that fall to this one."""
-        own = [(id, x) for id, x in saves if x.space.saves(self._tp_rank, x.number)]
-        own = [(id, x) for id, x in own if self._unbroken.setdefault(id, True)]
-        own, dropped = own[: self._room], own[self._room :]
+        due = [
+            (id, block)
+            for id, block in saves
+            if block.space.saves(self._tp_rank, block.number)
+            and self._unbroken.setdefault(id, True)
+        ]
+        accepted = due[: self._room]
+        dropped = due[self._room :]
         if dropped:
             self._unbroken |= {id: False for id, _ in dropped}
             tally.fault(StoreError("It takes saves too slowly, so some are dropped (max_pending)"))
-        self._room -= len(own)
+        self._room -= len(accepted)
         self._steps.append(deque())
-        for batch in (own[piece] for piece in self._staging.batches(len(own))):
+        for piece in self._staging.batches(len(accepted)):
+            batch = accepted[piece]
             copy = self._staging.read(self._locate([block for _, block in batch]))
             size = len(batch) * self._staging.block_bytes
             self._steps[-1].append((batch, self._writer.submit(_Batch(batch, copy), size)))
@@ -88,7 +97,9 @@ class Saves:
         self._writer.close()
 
     def _write(self, batches: list[_Batch]) -> list[Tally]:
-        entries, stamps, tally = {}, dict[str, int](), Tally()
+        entries = {}
+        stamps: dict[str, int] = {}
+        tally = Tally()
         for saves, on_the_host in batches:
             for (_, block), tensor in zip(saves, on_the_host(), strict=True):
                 for key, part in block.parts(tensor, self._pp_rank, self._tp_rank):

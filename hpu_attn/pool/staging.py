@@ -1,6 +1,7 @@
 """Moves whole blocks between a rank's caches and the host, in two fixed shapes."""
 
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -22,17 +23,20 @@ class Staging:
     """
 
     def __init__(self, caches: Sequence[KVCache]) -> None:
-        layout = self._layout = max((x.layout for x in caches), key=lambda x: x.block_elements)
+        layouts = [cache.layout for cache in caches]
+        layout = max(layouts, key=attrgetter("block_elements"))
+        self._layout = layout
         self._device = caches[0].device
         self._stored = [tensor for cache in caches for tensor in cache.stored]
-        self.kv_lora_rank, self._each = layout.kv_lora_rank, len(caches[0].stored)
+        self.kv_lora_rank = layout.kv_lora_rank
+        self._tensors_per_layer = len(caches[0].stored)
         if len({cache.layout.kv_lora_rank for cache in caches}) > 1:
             raise InputError("The KV pool cannot hold layers whose latents differ. Use no pool.")
-        self._widths = [x.layout.block_elements for x in caches for _ in x.stored]
+        self._widths = [cache.layout.block_elements for cache in caches for _ in cache.stored]
         self._is_uniform = len(set(self._widths)) == 1
         self._shape = (
             len(caches),
-            self._each,
+            self._tensors_per_layer,
             layout.block_size,
             layout.num_kv_heads,
             layout.head_size,
@@ -55,17 +59,21 @@ class Staging:
             packed.append(self._packed(physical[run]))
             self._device.runtime.launch()  # Or lazy mode would compile each number of runs.
         copies = self._device.runtime.to_host(packed, copy=False)
-        return lambda: [x for run in copies() for x in self._padded(run).view(-1, *self._shape)]
+
+        def blocks_on_the_host() -> list[Tensor]:
+            runs = [self._padded(run).view(-1, *self._shape) for run in copies()]
+            return [block for run in runs for block in run]
+
+        return blocks_on_the_host
 
     @torch.inference_mode()
     def write(self, physical: Sequence[Physical], blocks: Tensor) -> None:
         for run in self._runs(len(physical)):
             slots = self._slots(physical[run])
             staged = self._unpadded(blocks[run]).to(self._layout.device)
-            for stored, own, rows in zip(
-                self._stored, slots, staged.split(self._widths, 1), strict=True
-            ):
-                self._device.ops.copy_rows(stored, own, rows.reshape(-1, *stored.shape[1:]))
+            parts = staged.split(self._widths, 1)
+            for stored, targets, rows in zip(self._stored, slots, parts, strict=True):
+                self._device.ops.copy_rows(stored, targets, rows.reshape(-1, *stored.shape[1:]))
             self._device.runtime.launch()
 
     def warm_up(self) -> None:
@@ -77,8 +85,12 @@ class Staging:
 
     def _packed(self, physical: Sequence[Physical]) -> Tensor:
         """A new tensor on the device, which no later step can change while it is being copied."""
-        slots, count = self._slots(physical), len(physical)
-        rows = [x.index_select(0, slots[i]).view(count, -1) for i, x in enumerate(self._stored)]
+        slots = self._slots(physical)
+        count = len(physical)
+        rows = [
+            stored.index_select(0, sources).view(count, -1)
+            for stored, sources in zip(self._stored, slots, strict=True)
+        ]
         return torch.cat(rows, 1)
 
     def _padded(self, packed: Tensor) -> Tensor:
@@ -102,14 +114,14 @@ class Staging:
 
     def _slots(self, physical: Sequence[Physical]) -> list[Tensor]:
         """For each stored tensor. Layers with the same blocks have one upload."""
-        size, by_layer = self._layout.block_size, np.array(physical).T
-        blocks = [
-            tuple(x) for x in np.broadcast_to(by_layer, (self._shape[0], len(physical))).tolist()
+        size = self._layout.block_size
+        num_layers = self._shape[0]
+        table = np.broadcast_to(np.array(physical).T, (num_layers, len(physical)))
+        blocks_by_layer = [tuple(blocks) for blocks in table.tolist()]
+        uploaded = {}
+        for blocks in set(blocks_by_layer):
+            slots = np.add.outer(np.multiply(blocks, size), range(size)).ravel()
+            uploaded[blocks] = torch.from_numpy(slots).to(self._layout.device)
+        return [
+            uploaded[blocks] for blocks in blocks_by_layer for _ in range(self._tensors_per_layer)
         ]
-        slots = {
-            own: torch.from_numpy(np.add.outer(np.multiply(own, size), range(size)).ravel()).to(
-                self._layout.device
-            )
-            for own in set(blocks)
-        }
-        return [slots[own] for own in blocks for _ in range(self._each)]

@@ -20,9 +20,12 @@ class Tally:
     usage: Usage | None = None  # the latest
 
     def fault(self, error: StoreError | EntryError) -> None:
-        kind, cause = ("entry", f"An entry {error}")
         if isinstance(error, StoreError):
-            kind, cause = "store", str(error)
+            kind = "store"
+            cause = str(error)
+        else:
+            kind = "entry"
+            cause = f"An entry {error}"
         self.counts[f"{kind}_errors"] += 1
         self.faults.setdefault(kind, cause)
 
@@ -36,7 +39,8 @@ class Alarm:
     """One warning for a spell of faults of one kind. A quiet minute ends the spell."""
 
     def __init__(self, pool_name: str, clock: Callable[[], float] = time.monotonic) -> None:
-        self._pool_name, self._clock = pool_name, clock
+        self._pool_name = pool_name
+        self._clock = clock
         self._last_seen: dict[str, float] = {}
 
     def report(self, faults: dict[str, str]) -> None:

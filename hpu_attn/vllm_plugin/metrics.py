@@ -94,6 +94,7 @@ def export(config: "VllmConfig") -> None:
     """Serve the engine's counters from this process."""
     if (file := _file(config)) == _EXPORTER.file:
         return
-    _EXPORTER.numbers, _EXPORTER.file = _mapped(config, _SERVER), file
+    _EXPORTER.numbers = _mapped(config, _SERVER)
+    _EXPORTER.file = file
     _EXPORTER.labels = config.model_config.served_model_name, "0"  # There is one engine.
     atexit.register(file.unlink, missing_ok=True)  # The worker may never start.

@@ -25,7 +25,8 @@ class Communicator(DeviceCommunicatorBase):
 
 class VllmRanks(Ranks):
     def __init__(self, rank: int) -> None:
-        self.is_first, self.is_last_stage = rank == 0, get_pp_group().is_last_rank
+        self.is_first = rank == 0
+        self.is_last_stage = get_pp_group().is_last_rank
 
     def agree(self, number: int) -> int:
         return int(self.agree_each(torch.tensor([number])))

@@ -54,8 +54,10 @@ class SchedulerHalf:
 
     def __init__(self, config: Any, address: Address, window: int | None) -> None:
         """`window` is the narrowest from which blocks are freed."""
-        self._window, self._ranks = window, config.parallel_config.world_size
-        self._store, self._alarm = connect(address), Alarm(address.name)
+        self._window = window
+        self._ranks = config.parallel_config.world_size
+        self._store = connect(address)
+        self._alarm = Alarm(address.name)
         self._loads_allowed = config.kv_transfer_config.is_kv_consumer
         self._saves_allowed = config.kv_transfer_config.is_kv_producer
         for notice in self._store.notices:
@@ -74,13 +76,15 @@ class SchedulerHalf:
         self._sequences: dict[str, PooledSequence] = {}
         self._queue: dict[PooledSequence, None] = {}  # those without blocks, oldest first
         self._asking: set[PooledSequence] = set()
-        self._tickets, self._loads = count(), dict[int, _Load]()
+        self._tickets = count()
+        self._loads: dict[int, _Load] = {}
         self._new_loads: dict[str, LoadOrder] = {}
         self._cancelled: list[int] = []
         self._ended: set[str] = set()  # requests, of which vLLM has yet to hear
         self._hashes_in_flight: set[str] = set()
         self._someone_waits = False
-        self._saving_steps = self._reported_saves = 0  # The latter counts steps x ranks.
+        self._saving_steps = 0
+        self._reported_saves = 0  # Each rank reports each of those steps.
         self._ordered: OrderedDict[str, tuple[int, int]] = OrderedDict()  # by hash: step and stamp
         self.tally = Tally()
 
@@ -142,10 +146,13 @@ class SchedulerHalf:
     def allocated(self, request: Request, tables: list[list[int]], loaded_tokens: int) -> None:
         sequence = self._sequences[request.request_id]
         self._leave_the_queue(sequence)
-        sequence.tables, sequence.offered_blocks, sequence.answer_expires = tables, 0, 0.0
+        sequence.tables = tables
+        sequence.offered_blocks = 0
+        sequence.answer_expires = 0.0
         sequence.waits_with_a_load = bool(loaded_tokens)
         if loaded_tokens:
-            first, ticket = sequence.cached_blocks, next(self._tickets)
+            first = sequence.cached_blocks
+            ticket = next(self._tickets)
             numbers = range(first, first + ceil_div(loaded_tokens, self._size))
             blocks = [block for block in map(sequence.block, numbers) if max(block.ids) >= 0]
             self._loads[ticket] = _Load(sequence, blocks, len(blocks), self._ranks)
@@ -160,31 +167,40 @@ class SchedulerHalf:
         saves = self._saves(output) if self._saves_allowed else []
         self._saving_steps += bool(saves)
         idle = self._waits_until and not output.num_scheduled_tokens
-        loads, self._new_loads, self._someone_waits = self._new_loads, {}, False
-        cancelled, self._cancelled = self._cancelled, []
-        return Orders(loads, cancelled, saves, output.finished_req_ids, self._patience * bool(idle))
+        loads = self._new_loads
+        self._new_loads = {}
+        self._someone_waits = False
+        cancelled = self._cancelled
+        self._cancelled = []
+        patience = self._patience if idle else 0.0
+        return Orders(loads, cancelled, saves, output.finished_req_ids, patience)
 
     def receive(self, receipt: Receipt | None) -> tuple[set[str], set[int]]:
         """The requests whose loads have ended, and the ids of the blocks that failed."""
-        receipt, failed_ids = receipt or Receipt(), set[int]()
+        receipt = receipt or Receipt()
+        failed_ids: set[int] = set()
         self.tally.usage = self._lookups.new_usage() or self.tally.usage
         self._record(receipt.tally)
         self._reported_saves += receipt.steps_saved
         for ticket, loaded in receipt.loads:
             if load := self._loads.get(ticket):
-                load.loaded, load.ranks_left = min(load.loaded, loaded), load.ranks_left - 1
+                load.loaded = min(load.loaded, loaded)
+                load.ranks_left -= 1
                 if not load.ranks_left:
                     failed_ids.update(self._complete(ticket))
-        ended, self._ended = self._ended, set()
+        ended = self._ended
+        self._ended = set()
         return ended, failed_ids
 
     def give_up_loads(self) -> list[tuple[Request, bool]]:
         """Each request that waits with a load, and whether vLLM has heard of that load's end."""
-        waiting = [x for x in self._sequences.values() if x.waits_with_a_load]
+        waiting = [sequence for sequence in self._sequences.values() if sequence.waits_with_a_load]
         for sequence in waiting:
             self._cancel(sequence)
-            sequence.load_failed, sequence.waits_with_a_load = True, False
-        return [(x.request, x.request.request_id not in self._ended) for x in waiting]
+            sequence.load_failed = True
+            sequence.waits_with_a_load = False
+        requests = [sequence.request for sequence in waiting]
+        return [(request, request.request_id not in self._ended) for request in requests]
 
     def forget(self, request: Request) -> None:
         sequence = self._sequences.pop(request.request_id)
@@ -213,10 +229,12 @@ class SchedulerHalf:
         try:
             sequence.held = sequence.lookup.result()
         except StoreError as error:
-            sequence.held, tally = [], Tally()
+            sequence.held = []
+            tally = Tally()
             tally.fault(error)
             self._record(tally)
-        sequence.lookup, sequence.answer_expires = None, time.monotonic() + _ANSWER_SECONDS
+        sequence.lookup = None
+        sequence.answer_expires = time.monotonic() + _ANSWER_SECONDS
         sequence.saves_before_answer = sequence.saves_before_lookup
         self._asking.discard(sequence)
 
@@ -232,7 +250,8 @@ class SchedulerHalf:
             sequence.tables = [list(table) for table in new.block_ids]
             # A streaming session comes again as a new request, with other tokens from here on.
             del sequence.hashes[new.num_computed_tokens // self._size :]
-        known, resumed = output.scheduled_cached_reqs, resumed_ids(output)
+        known = output.scheduled_cached_reqs
+        resumed = resumed_ids(output)
         for id, added in zip(known.req_ids, known.new_block_ids, strict=True):
             if added and id not in resumed:
                 for table, ids in zip(self._sequences[id].tables, added, strict=True):
@@ -265,7 +284,8 @@ class SchedulerHalf:
 
     def _cancel(self, sequence: PooledSequence) -> None:
         """The ranks hear of it before any step can use the blocks again, so it ends at once."""
-        for ticket in [ticket for ticket, x in self._loads.items() if x.sequence is sequence]:
+        tickets = [ticket for ticket, load in self._loads.items() if load.sequence is sequence]
+        for ticket in tickets:
             self._end(ticket)
             self._cancelled.append(ticket)
 

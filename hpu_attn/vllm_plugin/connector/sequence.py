@@ -32,7 +32,9 @@ class PooledSequence:
     load_failed: bool = False
 
     def hash_up_to(self, tokens: int) -> None:
-        request, hashes, size = self.request, self.hashes, self.space.block_size
+        request = self.request
+        hashes = self.hashes
+        size = self.space.block_size
         if tokens // size > len(hashes):
             adapter = digest_of_adapter(request)
             parent = hashes[-1] if hashes else first_parent(request.cache_salt, adapter)
@@ -46,7 +48,8 @@ class PooledSequence:
 
     def blocks_to_save(self, scheduled: int, window: int | None) -> Iterator[Block]:
         """Those that will be full after this step. num_tokens leaves the drafts out."""
-        request, size = self.request, self.space.block_size
+        request = self.request
+        size = self.space.block_size
         tokens = min(request.num_computed_tokens + scheduled, request.num_tokens)
         self.hash_up_to(tokens)
         # An entry holds every layer, so a block that has left a window can no longer be saved.

@@ -72,7 +72,8 @@ class Exporter(KVConnectorPromMetrics):
 
     def observe(self, transfer_stats_data: dict[str, int], engine_idx: int = 0) -> None:
         for name, value in transfer_stats_data.items():
-            metric, before = self._metrics[name, engine_idx], self._seen[name, engine_idx]
+            metric = self._metrics[name, engine_idx]
+            before = self._seen[name, engine_idx]
             if name in _GAUGES:
                 metric.set(value)
             else:

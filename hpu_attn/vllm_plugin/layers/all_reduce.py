@@ -28,7 +28,8 @@ class AllReduceNorm(nn.Module):
 
     def round_to_fp8(self, scale: Tensor, maximum: float) -> None:
         """From now on the result is divided by `scale`, and in FP8."""
-        self.scale, self._fp8_max = scale, maximum
+        self.scale = scale
+        self._fp8_max = maximum
 
     def forward(self, partial: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         inputs = partial, residual, self.weight, self._eps, self._group
@@ -45,7 +46,8 @@ def fuse_all_reduces(model: nn.Module, across_layers: bool) -> int:
     """
     if get_tp_group().world_size == 1:
         return 0
-    body, known = getattr(model, "model", None), pre_norm_stacks()
+    body = getattr(model, "model", None)
+    known = pre_norm_stacks()
     # Not a subclass, which may do more between the two.
     if not (layers := [x for x in getattr(body, "layers", ()) if type(x) in known.values()]):
         return 0

@@ -57,7 +57,8 @@ class Mixture(MoERunner):
         """Every rank has all the tokens, and some of the experts or a part of each."""
         if any(given is not None for given in (*others, *named.values())):
             raise InputError("hpu_attn does not support shared experts with an input of their own.")
-        x, experts = hidden_states, self.routed_experts
+        x = hidden_states
+        experts = self.routed_experts
         ids, weights = self._routing.choose(router_logits if self.gate is None else self.gate(x)[0])
         result = mix(experts.products, x, ids, weights, experts.apply_router_weight_on_input)
         result = result * self.routed_scaling_factor
@@ -102,7 +103,8 @@ def _routing_of(router: Any) -> Routing:
 
 def _unsupported(layer: Any) -> Iterator[tuple[str, object]]:
     """Each thing that we lack, and whether the layer has it."""
-    config, router = layer.moe_config, layer.router
+    config = layer.moe_config
+    router = layer.router
     function = getattr(router, "custom_routing_function", None)
     name = getattr(function, "__qualname__", type(router).__name__)
     yield f"routing by {name}", name not in (*_TOP_K_ROUTERS, _LLAMA_4_ROUTING)
@@ -112,7 +114,8 @@ def _unsupported(layer: Any) -> Iterator[tuple[str, object]]:
     groups = getattr(router, "num_expert_group", 1)
     uneven = config.num_experts % groups or config.num_experts == groups
     yield f"{groups} groups of {config.num_experts} experts in all", groups > 1 and uneven
-    activation, biased = config.activation.value, config.has_bias
+    activation = config.activation.value
+    biased = config.has_bias
     yield (
         f"{activation} and {'' if biased else 'no '}biases",
         activation != ("swigluoai" if biased else "silu"),

@@ -34,7 +34,8 @@ class Fp8ExpertsMethod(UnquantizedExperts):
                 "checkpoint, without --quantization."
             )
         super().__init__(layer.moe_config)
-        self._scheme, self.uses_meta_device = scheme, scheme.converts
+        self._scheme = scheme
+        self.uses_meta_device = scheme.converts
 
     def create_weights(
         self,
@@ -45,7 +46,8 @@ class Fp8ExpertsMethod(UnquantizedExperts):
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        scheme, inner = self._scheme, intermediate_size_per_partition
+        scheme = self._scheme
+        inner = intermediate_size_per_partition
         if self.moe.tp_size > 1:
             way_out = "--enable-expert-parallel, or a smaller --tensor-parallel-size"
             scheme.check_share(layer.layer_name, inner, way_out)
@@ -78,14 +80,17 @@ class Fp8ExpertsMethod(UnquantizedExperts):
             drop_scales(layer)
             super().process_weights_after_loading(layer)
             return
-        scheme, input_scale, inner_scales = self._scheme, None, None
+        scheme = self._scheme
+        input_scale = None
+        inner_scales = None
         if scheme.inputs == "static":
             outer, inner_scales = (
                 scheme.served_input_scale(take_scales(layer, name, layer.layer_name))
                 for name in ("w13_input_scale", "w2_input_scale")
             )
             input_scale = outer.amax()
-        gate_up, down = self._served(layer, "w13"), self._served(layer, "w2")
+        gate_up = self._served(layer, "w13")
+        down = self._served(layer, "w2")
         layer.products = Fp8Experts(
             gate_up, down, input_scale, inner_scales, scheme.input_maximum, first_expert(layer)
         ).products()

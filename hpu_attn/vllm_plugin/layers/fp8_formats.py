@@ -73,7 +73,8 @@ class CompressedTensorsFormat(_LatentScales, CompressedTensorsConfig):
             return super().get_quant_method(layer, prefix)
         if not (found := self._scheme_of(layer, prefix)):
             return _unquantized(layer)
-        weights, given = found["weights"], found["input_activations"]
+        weights = found["weights"]
+        given = found["input_activations"]
         inputs = "unquantized" if given is None else "dynamic" if given.dynamic else "static"
         return _quantized(layer, inputs, weights.block_structure)
 

@@ -31,7 +31,8 @@ class Fp8Linears(LinearMethodBase):
     """A layer's `quant_method`. It leaves `weight`, `weight_scale` and `input_scale` there."""
 
     def __init__(self, scheme: Scheme) -> None:
-        self.scheme, self._finished = scheme, False
+        self.scheme = scheme
+        self._finished = False
         # vLLM then makes room for one layer's unquantized weight at a time.
         self.uses_meta_device = scheme.converts
 
@@ -74,7 +75,8 @@ class Fp8Linears(LinearMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         if self._finished:  # vLLM calls twice for a layer that it converts during loading.
             return
-        self._finished, scheme = True, self.scheme
+        self._finished = True
+        scheme = self.scheme
         if self._stored.are_unquantized:
             drop_scales(layer)
             layer.quant_method = UnquantizedLinearMethod()
@@ -90,7 +92,8 @@ class Fp8Linears(LinearMethodBase):
         return Fp8Weight(layer.weight, layer.weight_scale, self.scheme.block_width)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        weight, maximum = self.weight_of(layer), self.scheme.input_maximum
+        weight = self.weight_of(layer)
+        maximum = self.scheme.input_maximum
         return fp8_linear(x, weight, layer.input_scale, maximum, layer.params_dtype, bias)
 
 

@@ -38,7 +38,8 @@ class LatentAttention(nn.Module):
         super().__init__()
         if use_sparse or others.get("non_causal_multi_token_decode"):
             raise InputError("hpu_attn does not support sparse or non-causal MLA.")
-        self._heads, self._unrotated = num_heads, qk_nope_head_dim
+        self._heads = num_heads
+        self._unrotated = qk_nope_head_dim
         self._expansion = [kv_b_proj]  # in a list, since it is another module's child
         self.attn = Attention(
             num_heads,
@@ -57,13 +58,15 @@ class LatentAttention(nn.Module):
     def absorb(self) -> None:
         """Call it once the weights are loaded."""
         by_head = dense_weight(self._expansion.pop()).unflatten(0, (self._heads, -1))
-        keys, values = by_head[:, : self._unrotated], by_head[:, self._unrotated :]
+        keys = by_head[:, : self._unrotated]
+        values = by_head[:, self._unrotated :]
         self.register_buffer("to_latent", keys.contiguous(), persistent=False)
         self.register_buffer("from_latent", values.mT.contiguous(), persistent=False)
 
     def forward(self, query: Tensor, latent: Tensor, rotated_key: Tensor, **others: Any) -> Tensor:
         """They are [tokens, heads, qk_head_dim], [tokens, kv_lora_rank] and [tokens, 1, rest]."""
-        plain, rotated = query[..., : self._unrotated], query[..., self._unrotated :]
+        plain = query[..., : self._unrotated]
+        rotated = query[..., self._unrotated :]
         absorbed = torch.bmm(plain.transpose(0, 1), self.to_latent).transpose(0, 1)
         query = torch.cat([absorbed, rotated], -1).flatten(1)
         attended = self.attn(query, torch.cat([latent, rotated_key.flatten(1)], -1), latent)

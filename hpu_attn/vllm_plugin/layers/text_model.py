@@ -24,7 +24,8 @@ _TOWERS = (
 )
 # Those after the first are of Mistral's own format.
 _TEXT_PARTS = ("lm_head", "layers", "norm", "output", "tok_embeddings")
-_EMBEDDING, _LM_HEAD = "language_model.model.embed_tokens.weight", "language_model.lm_head.weight"
+_EMBEDDING = "language_model.model.embed_tokens.weight"
+_LM_HEAD = "language_model.lm_head.weight"
 
 
 class TextModel(nn.Module, SupportsLoRA, SupportsPP):

@@ -23,7 +23,8 @@ def options_of(config: "VllmConfig", device: Device) -> Options:
     if _FLAGS_KEY not in config.additional_config:
         flags = {name: os.environ[name] for name in sorted(Settings.from_env().given)}
         config.additional_config = config.additional_config | {_FLAGS_KEY: flags}
-    model, cache = config.model_config, config.cache_config
+    model = config.model_config
+    cache = config.cache_config
     return Options.of(
         device,
         Settings.from_env(config.additional_config[_FLAGS_KEY]),

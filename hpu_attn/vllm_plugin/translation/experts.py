@@ -12,7 +12,8 @@ if TYPE_CHECKING:
 
 def missing_features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
     """Each feature that we lack, and whether the configuration asks for it."""
-    parallel, backend = config.parallel_config, config.kernel_config.moe_backend
+    parallel = config.parallel_config
+    backend = config.kernel_config.moe_backend
     yield "load balancing of experts (--enable-eplb)", parallel.enable_eplb
     if config.model_config.is_moe:
         guessed = guesses_experts(config.model_config)

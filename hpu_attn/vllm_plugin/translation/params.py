@@ -32,7 +32,8 @@ def sampling_params(params: "vllm.SamplingParams") -> SamplingParams:
 
 def sampling_notices(config: "VllmConfig") -> list[str]:
     """For the log of an engine that starts: vLLM's options that our sampler does not have."""
-    notices, speculation = [], config.speculative_config
+    notices = []
+    speculation = config.speculative_config
     if config.model_config.use_fp64_gumbel:
         notices.append("--use-fp64-gumbel has no effect: the sampler's noise is float32.")
     if speculation and speculation.rejection_sample_method != "standard":

@@ -18,7 +18,8 @@ from hpu_attn.pool.address import parse_address
 from hpu_attn.pool.connection import connect
 from hpu_attn.vllm_plugin.versions.wrapping import replace
 
-CONNECTOR, _MODULE = "PoolConnector", "hpu_attn.vllm_plugin.connector"
+CONNECTOR = "PoolConnector"
+_MODULE = "hpu_attn.vllm_plugin.connector"
 _OPTIONS = ("url", "weights")
 _URL_IN_JSON = re.compile(r'("url"\s*:\s*)("(?:[^"\\]|\\.)*")')
 _URL_IN_REPR = re.compile(r"""('url': )(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
@@ -75,7 +76,8 @@ def concealed_flags(flags: list[str]) -> list[str]:
 def mask_url(record: logging.LogRecord) -> bool:
     """A filter for the loggers that print vLLM's arguments."""
     if CONNECTOR in (message := record.getMessage()):
-        record.msg, record.args = _URL_IN_REPR.sub(r"\1'***'", message), ()
+        record.msg = _URL_IN_REPR.sub(r"\1'***'", message)
+        record.args = ()
     return True
 
 

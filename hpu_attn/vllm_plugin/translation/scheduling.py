@@ -27,8 +27,10 @@ def choose_scheduling(config: "VllmConfig") -> None:
 
 def _check_step_size(config: "VllmConfig") -> None:
     """Refuse the limits under which a step outgrows the buffers, or a request is never served."""
-    scheduling, drafts = config.scheduler_config, config.num_speculative_tokens
-    scheduled, most = scheduling.max_num_scheduled_tokens, scheduling.max_num_batched_tokens
+    scheduling = config.scheduler_config
+    drafts = config.num_speculative_tokens
+    scheduled = scheduling.max_num_scheduled_tokens
+    most = scheduling.max_num_batched_tokens
     least = 1 if scheduling.enable_chunked_prefill else config.model_config.max_model_len
     if scheduled is not None and not least <= scheduled <= most:
         raise InputError(

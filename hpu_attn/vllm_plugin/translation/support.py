@@ -61,7 +61,9 @@ def _refuse(features: Iterator[tuple[str, object]]) -> None:
 
 def _features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
     """Each feature that we lack, and whether the configuration asks for it."""
-    model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
+    model = config.model_config
+    cache = config.cache_config
+    parallel = config.parallel_config
     yield from lora_features(config)
     yield from options.missing_features(config)
     yield "prompt embeddings (--enable-prompt-embeds)", model.enable_prompt_embeds

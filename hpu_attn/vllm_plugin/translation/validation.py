@@ -38,9 +38,11 @@ def check_params(params: Any) -> None:
 
 def check_request(request: Any, config: "VllmConfig", eos_ids: Set[int] = frozenset()) -> None:
     """`request` is vLLM's, in the front end or in the scheduler."""
-    sampler, params = sampler_config_of(config), request.sampling_params
+    sampler = sampler_config_of(config)
+    params = request.sampling_params
     _check_token_ids(request, sampler.vocab_size, eos_ids)
-    length, most = len(request.prompt_token_ids), config.model_config.max_model_len
+    length = len(request.prompt_token_ids)
+    most = config.model_config.max_model_len
     # vLLM stops no request before its min_tokens, so this one would stand still at the limit.
     if not 0 < length <= most - max(1, params.min_tokens):
         raise RequestError(

@@ -27,4 +27,5 @@ class AdapterScheduler(SessionScheduler):
     def _lacks_a_slot(self, request: Request) -> bool:
         if not (self._slots and (digest := digest_of_adapter(request))):
             return False
-        return len({digest_of_adapter(x) for x in self.running} - {None, digest}) >= self._slots
+        running_adapters = set(map(digest_of_adapter, self.running))
+        return len(running_adapters - {None, digest}) >= self._slots

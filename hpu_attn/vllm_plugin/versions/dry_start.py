@@ -63,7 +63,8 @@ def _serve_parser() -> FlexibleArgumentParser:
 @contextmanager
 def absent_ranks(config: VllmConfig) -> Iterator[None]:
     """Set up vLLM's groups for the first rank, with collectives that reach nobody."""
-    ranks, new_group = config.parallel_config, dist.new_group
+    ranks = config.parallel_config
+    new_group = dist.new_group
     coordinator = parallel_state.GroupCoordinator.__init__
 
     def without_queue(*args: Any, **kwargs: Any) -> None:
@@ -97,7 +98,8 @@ def absent_ranks(config: VllmConfig) -> Iterator[None]:
 def enter_stage(stage: int) -> None:
     """Within `absent_ranks`, become the first rank of this pipeline stage."""
     group = get_pp_group()
-    group.rank, group.rank_in_group = group.ranks[stage], stage
+    group.rank = group.ranks[stage]
+    group.rank_in_group = stage
 
 
 @contextmanager
@@ -121,7 +123,8 @@ def autocast_on_meta() -> Iterator[None]:
 def loading_shapes(config: VllmConfig) -> Iterator[None]:
     """Within it vLLM builds this model on the meta device, and reads no checkpoint."""
     _register_loader()
-    config.load_config.load_format, config.load_config.device = _LOAD_FORMAT, None
+    config.load_config.load_format = _LOAD_FORMAT
+    config.load_config.device = None
     replace(config.load_config, "model_loader_extra_config", {})
     config.device_config.device = torch.device("meta")
     register_experts()

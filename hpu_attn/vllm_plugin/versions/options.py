@@ -21,7 +21,9 @@ def missing_model_options(model: Any) -> Iterator[tuple[str, object]]:
 
 def missing_features(config: Any) -> Iterator[tuple[str, object]]:
     """Each feature that we lack, and whether the configuration asks for it."""
-    model, lora, drafts = config.model_config, config.lora_config, config.speculative_config
+    model = config.model_config
+    lora = config.lora_config
+    drafts = config.speculative_config
     outputs = config.aux_output_config if since("0.35") else model
     yield "--enable-return-routed-experts", outputs.enable_return_routed_experts
     if not since("0.30"):

@@ -45,7 +45,8 @@ class QueueScheduler(AdapterScheduler):
             self.skipped_waiting = FCFSRequestQueue([*self._loading, *others])
         output = super().schedule(*args, **kwargs)
         if self._loading_goes_first:
-            skipped, self.skipped_waiting = self.skipped_waiting, create_request_queue(self.policy)
+            skipped = self.skipped_waiting
+            self.skipped_waiting = create_request_queue(self.policy)
             for request in skipped:
                 self.skipped_waiting.add_request(request)
         self._loading = [request for request in self._loading if _holds_a_load(request)]
@@ -64,12 +65,14 @@ class QueueScheduler(AdapterScheduler):
             return super()._update_requests_with_invalid_blocks(
                 requests, invalid_block_ids, *args, **kwargs
             )
-        failed, tokens = set(), 0
+        failed = set()
+        tokens = 0
         for request in requests:
             tables = self.kv_cache_manager.get_block_ids(request.request_id)
             if _holds_a_load(request) and any(map(invalid_block_ids.intersection, tables)):
                 failed.add(request.request_id)
-                tokens, request.num_computed_tokens = tokens + request.num_computed_tokens, 0
+                tokens += request.num_computed_tokens
+                request.num_computed_tokens = 0
         return failed, tokens, set()
 
     # Adapters
@@ -86,7 +89,8 @@ class QueueScheduler(AdapterScheduler):
         return self._next_lacks_a_slot or super()._is_blocked_waiting_status(status)
 
     def _try_promote_blocked_waiting_request(self, request: Request) -> bool:
-        lacks_a_slot, self._next_lacks_a_slot = self._next_lacks_a_slot, False
+        lacks_a_slot = self._next_lacks_a_slot
+        self._next_lacks_a_slot = False
         return not lacks_a_slot and super()._try_promote_blocked_waiting_request(request)
 
     # Sessions

@@ -16,7 +16,7 @@ _READY = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 
 @overrides(adds=["_waiting_requests", "_make_room"])
 class SessionScheduler(FailureScheduler):
-    """vLLM lets a session keep its blocks and its seat for as long as its client is silent."""
+    """vLLM lets a session keep its blocks and count as running while its client is silent."""
 
     num_waiting_for_streaming_input: int
 
@@ -37,10 +37,11 @@ class SessionScheduler(FailureScheduler):
         for session in self._sessions:
             if session.num_output_placeholders:  # A step past a stop token would join its input.
                 replace(session, "next_decode_eligible_step", self.current_step + 2)
-        seatless = sum(x.status == _IDLE and not x.num_computed_tokens for x in self._sessions)
-        self.num_waiting_for_streaming_input -= seatless
+        idle = [session for session in self._sessions if session.status == _IDLE]
+        num_preempted = sum(not session.num_computed_tokens for session in idle)
+        self.num_waiting_for_streaming_input -= num_preempted
         output = super().schedule(*args, **kwargs)
-        self.num_waiting_for_streaming_input += seatless
+        self.num_waiting_for_streaming_input += num_preempted
         has_tokens_left = output.total_num_scheduled_tokens < self.max_num_scheduled_tokens
         if has_tokens_left and len(self.running) < self.max_num_running_reqs:
             self._make_room()
@@ -51,11 +52,12 @@ class SessionScheduler(FailureScheduler):
 
     def _make_room(self) -> None:
         """If a request is kept waiting, preempt the session whose last input is the oldest."""
-        if not any(x.status in _READY for x in self._waiting_requests()):
+        if not any(request.status in _READY for request in self._waiting_requests()):
             return
         # One that has its next input will run in its turn, unless nothing else can.
         states = (_IDLE,) if self.running else (_IDLE, *_READY)
-        if holders := [x for x in self._sessions if x.status in states and x.num_computed_tokens]:
+        candidates = [session for session in self._sessions if session.status in states]
+        if holders := [session for session in candidates if session.num_computed_tokens]:
             session = min(holders, key=attrgetter("arrival_time"))
             self._free_request_blocks(session)
             self._inflight_prefills.discard(session)
