@@ -109,5 +109,8 @@ def test_a_label_of_format_1_is_read_and_any_other_is_no_label():
     )
     assert label_of(SPACE, "owner/a") == stored
     assert read_label(stored) == Label(1, "owner/a", "float32", "float32", 1, 1, (1,), False)
+    empty = stored.replace(b"1}", b'1, "is_empty": true}')
+    assert label_of(SPACE, "owner/a", is_empty=True) == empty
+    assert read_label(empty).is_empty
     for other in (stored.replace(b"1}", b"2}"), stored[:-1], b"[]", b"\xff", b""):
         assert read_label(other) is None

@@ -1,7 +1,7 @@
 """Works out an engine's key space: all that decides what its blocks hold.
 
 What was not in the key from the start enters it only where it differs from its default, so that
-stored entries go on hitting.
+stored entries go on hitting. `tests/pool/settings.yaml` classes every setting as in the key or not.
 """
 
 import json
