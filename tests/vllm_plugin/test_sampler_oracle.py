@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.engine.sampling_steps import new_sampler, on_host, prepare, random_rows
+from tests.engine.sampling.steps import new_sampler, on_host, prepare, random_rows
 from tests.vllm_plugin.vllm_sampler import top_scores, vllm_sample
 
 MODES = ["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]

@@ -1,4 +1,4 @@
-"""What doctor says of a recipe. tests/vllm_plugin/test_recipe_flags.py holds it against vLLM."""
+"""What doctor says of a recipe. tests/tools/on_vllm holds it against vLLM."""
 
 import json
 

@@ -31,7 +31,7 @@ from tests.attention.planning.steps import limits, scheduled_step
 GAUDI3 = load_profile("gaudi3")
 REFERENCE = Limits(128, 8192, 8192, 4096, 128)
 CHAT = Description(Range(24, 40), Range(50, 600), Range(50, 300), Range(1500, 1500), prefixes=2)
-FIXTURE = Path(__file__).parents[2] / "fixtures/buckets_format_1.json"
+FIXTURE = Path(__file__).parents[3] / "fixtures/buckets_format_1.json"
 WINDOWS = st.none() | st.integers(1, 99)
 PATHS = st.sampled_from([True, False, None])
 

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hpu_attn.engine.sampling import Sampler, SamplerConfig, SamplingParams, rng
-from tests.engine.sampling_steps import on_device
+from tests.engine.sampling.steps import on_device
 
 
 def assert_distributed_as(samples, probabilities):

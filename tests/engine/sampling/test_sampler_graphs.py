@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from hpu_attn.device.graph_backend import capture_on_cpu
 from hpu_attn.engine.sampling import SamplingParams
-from tests.engine.sampling_steps import Row, new_sampler, prepare, random_rows
+from tests.engine.sampling.steps import Row, new_sampler, prepare, random_rows
 
 EVERYTHING = 4
 

@@ -15,7 +15,7 @@ from hpu_attn.engine.sampling import (
     SamplingParams,
     Variant,
 )
-from tests.engine.sampling_steps import (
+from tests.engine.sampling.steps import (
     Row,
     new_sampler,
     on_device,

@@ -15,7 +15,7 @@ from hpu_attn.config.profiles import load_profile
 from hpu_attn.config.settings import Settings
 
 LIMITS = Limits(4, 48, 12, 20, 4, narrower_groups=((5, 0.5),))
-FIXTURES = Path(__file__).parents[2] / "fixtures"
+FIXTURES = Path(__file__).parents[3] / "fixtures"
 TEXT = (FIXTURES / "recording_format_1.jsonl").read_text()
 SECOND = (FIXTURES / "recording_format_2.jsonl").read_text()
 RUN, STEP = TEXT.splitlines()[:2]
