@@ -186,9 +186,9 @@ class Worker(AnyReleaseWorker):
                 with set_forward_context(None, self.vllm_config):
                     self.runner.forward()
         self._awaits_sampling = bool(step.request_ids)
-        return (
-            None if step.request_ids else steps.runner_output(StepOutput([], []), self._transfers)
-        )
+        if self._awaits_sampling:
+            return None
+        return steps.runner_output(StepOutput([], []), self._transfers)
 
     @torch.inference_mode()
     def sample_tokens(
@@ -199,11 +199,15 @@ class Worker(AnyReleaseWorker):
         self._awaits_sampling = False
         wait = self.runner.sample(steps.grammar_of(grammar_output))
         pending = steps.PendingOutput(wait, self._transfers)
-        return pending if self.scheduler_config.async_scheduling else pending.get_output()
+        if self.scheduler_config.async_scheduling:
+            return pending
+        return pending.get_output()
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:
         proposed = self.runner.head.take_drafts()
-        return DraftTokenIds(list(proposed), list(proposed.values())) if proposed else None
+        if not proposed:
+            return None
+        return DraftTokenIds(list(proposed), list(proposed.values()))
 
     def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
         if is_start and not self._profiler:

@@ -46,15 +46,17 @@ class WorkerHalf:
         self.receipt = Receipt()
 
     def before_forward(self, orders: Orders) -> None:
-        self.receipt, now = Receipt(), time.monotonic()
-        last_step, self._last_step = min(now - self._last_step, _LONGEST_STEP), now
+        self.receipt = Receipt()
+        now = time.monotonic()
+        step_seconds = min(now - self._last_step, _LONGEST_STEP)
+        self._last_step = now
         self._saves.forget(orders.finished)
         for ticket in orders.cancelled:
             self._loads.cancel(ticket)
         for load in orders.loads.values():
             self._loads.start(*load)
         if self._loads:
-            seconds = orders.patience or _SHARE_FOR_LOADS * last_step
+            seconds = orders.patience or _SHARE_FOR_LOADS * step_seconds
             ended = self._loads.advance(self.receipt.tally, seconds, bool(orders.patience))
             self.receipt.loads = [*ended.items()]
 
@@ -74,5 +76,6 @@ class WorkerHalf:
         """What a window no longer needs goes to the scratch block, which follows the others."""
         if not blocks:
             return []
-        ids, physical = np.array([x.ids for x in blocks])[:, self._tables], self._caches.physical
+        ids = np.array([block.ids for block in blocks])[:, self._tables]
+        physical = self._caches.physical
         return np.where(ids < 0, len(physical), physical[ids]).tolist()

@@ -73,7 +73,8 @@ class LayerAttention(AttentionImpl):
         """Stands in for vLLM's Attention.forward in a graph that layers share."""
         if output_shape is not None or output_dtype is not None:
             raise InputError("hpu_attn does not support attention with an output of another form.")
-        query, key = (x.reshape(len(x), -1, self.head_size) for x in (query, key))
+        query = query.reshape(len(query), -1, self.head_size)
+        key = key.reshape(len(key), -1, self.head_size)
         value = value.reshape(len(value), self.num_kv_heads, -1)
         return self.layer.attend(query, key, value).flatten(1)
 

@@ -14,6 +14,7 @@ from vllm.sequence import IntermediateTensors
 
 from hpu_attn.config.errors import InputError
 from hpu_attn.device.hpu_layers import has_fused_layers
+from hpu_attn.engine.adapters import Adapters
 from hpu_attn.engine.groups.paged import AttentionLayer
 from hpu_attn.engine.model import Activations
 from hpu_attn.engine.options import Options
@@ -46,13 +47,15 @@ from hpu_attn.vllm_plugin.versions.wrapping import apply
 class VllmModel:
     def __init__(self, config: VllmConfig, options: Options) -> None:
         """Load this rank's weights, adapt the layers to the device, and try the result."""
-        device, self._config = options.device, config
-        self.dtype, self._where = config.model_config.dtype, device.torch_device
+        device = options.device
+        self._config = config
+        self._where = device.torch_device
+        self.dtype = config.model_config.dtype
         if has_fused_layers(self._where):
             register_fused_layers()
         register_experts()
         apply(When.MODEL_LOADS)
-        compile_regions = device.graphs.compile_regions if options.graphs else None
+        compiles = options.graphs and device.graphs.compile_regions is not None
         with refusing_by_name(config.model_config.architectures[0]):
             with building_tables_on_host(self._where):
                 self.module: Any = _load(config)
@@ -62,15 +65,17 @@ class VllmModel:
             patches.make_parameters_plain(self.module)
             absorb_latents(self.module)
             use_kv_scales(attentions.values())
-            self.fused_all_reduces = fuse_all_reduces(self.module, not compile_regions)
+            self.fused_all_reduces = fuse_all_reduces(self.module, not compiles)
             self.fp8_all_reduces = 0 if config.lora_config else round_in_all_reduces(self.module)
             if not options.graphs:  # A packed weight cannot be traced.
                 pack_linears(self.module, device)
             with attention_without_caches(attentions), watching_linears(self.module, config) as ran:
                 self._tried = self._trial()
-        with_lora = config.lora_config is not None
-        self.lora = AdaptedModel(self.module, ran, config, self._where) if with_lora else None
-        self.adapters = self.lora.adapters if self.lora else None
+        self.lora: AdaptedModel | None = None
+        self.adapters: Adapters | None = None
+        if config.lora_config:
+            self.lora = AdaptedModel(self.module, ran, config, self._where)
+            self.adapters = self.lora.adapters
         _check_ranks_for_the_pool(config, self.module)
         transformers_code.take_scales(attentions.values())
         self.layers: Mapping[str, AttentionLayer] = {
@@ -80,13 +85,7 @@ class VllmModel:
         if options.graphs and device.graphs.by_default:
             for attention in attentions.values():
                 patches.bypass_lookup_by_name(attention)
-        regions = _regions(self.module)
-        if config.parallel_config.tensor_parallel_size == 1:  # Otherwise its all-reduces launch it.
-            device.graphs.launch_after(region for region in regions if _attentions(region))
-        if compile_regions and regions and options.settings.compile_by_layer:
-            compile_regions(regions)
-        elif compile_regions:
-            copy_summed_embeddings(self.module)
+        _divide_into_graphs(self.module, config, options)
         device.runtime.synchronize()
 
     def buffers(self, tokens: int) -> tuple[Activations, Activations]:
@@ -126,7 +125,8 @@ class VllmModel:
             needed = {"logits": [TRIAL_TOKENS, self._config.model_config.get_vocab_size()]}
         else:
             given = results
-            needed = {name: [*x.shape] for name, x in self._between_stages(TRIAL_TOKENS).items()}
+            buffers = self._between_stages(TRIAL_TOKENS)
+            needed = {name: list(buffer.shape) for name, buffer in buffers.items()}
         for name, shape in needed.items():
             if (found := [*given[name].shape]) != shape:
                 raise InputError(f"It gives {name} of shape {found}, where {shape} is needed.")
@@ -143,6 +143,20 @@ def _load(config: VllmConfig) -> nn.Module:
     transformers_code.complete_lm_head(model)
     transformers_code.fix_rope(model)
     return model
+
+
+def _divide_into_graphs(model: nn.Module, config: VllmConfig, options: Options) -> None:
+    """Tell the device where one layer ends, so that like layers can share what is compiled."""
+    graphs = options.device.graphs
+    regions = _regions(model)
+    if config.parallel_config.tensor_parallel_size == 1:  # Otherwise its all-reduces launch it.
+        graphs.launch_after(region for region in regions if _attentions(region))
+    if not (options.graphs and graphs.compile_regions):
+        return
+    if regions and options.settings.compile_by_layer:
+        graphs.compile_regions(regions)
+    else:
+        copy_summed_embeddings(model)
 
 
 def _checked_attentions(config: VllmConfig) -> dict[str, Any]:

@@ -90,7 +90,7 @@ class DryRun:
         for config in (self.config, *(stage.vllm_config for stage in self.stages)):
             config.kv_transfer_config = None  # A dry run must not reach the KV pool.
         try:
-            with patch.object(worker, "of_all_stages", lambda own: self._specs()):
+            with patch.object(worker, "of_all_stages", lambda specs: self._specs()):
                 caches = dry_start.start_caches(self.config, self.call)
         except ValueError as error:
             if isinstance(error, InputError) or "memory" not in str(error):
@@ -114,14 +114,16 @@ class DryRun:
     def _specs(self) -> list[Any]:
         """What the stages would tell each other of their layers."""
         limits = translated.limits_of(self.config, 1)
-        return [
-            item
-            for x in self.stages
-            for item in specs_of(x.model.layers, x.options, limits).items()
-        ]
+        specs: list[Any] = []
+        for stage in self.stages:
+            specs += specs_of(stage.model.layers, stage.options, limits).items()
+        return specs
 
     def _overflow(self, what: str) -> str | None:
-        needed, total = max(sum(x.shares()) for x in self.stages), self.stages[0].card.memory.total
+        needed, total = (
+            max(sum(stage.shares()) for stage in self.stages),
+            self.stages[0].card.memory.total,
+        )
         if needed <= total:
             return None
         return f"{what} take {needed / 2**30:,.2f} GiB on a card that has {total / 2**30:,.2f} GiB."
@@ -168,7 +170,8 @@ class Stage(worker.Worker):
         settings = replace(self.options.settings, skip_warmup=False)
         self.options = replace(self.options, graphs=self.options.bucketing, settings=settings)
         super().initialize_from_config(kv_cache_configs[self.number])
-        stored = [x for cache in self.runner.caches.by_layer.values() for x in cache.stored]
+        caches = self.runner.caches.by_layer.values()
+        stored = [tensor for cache in caches for tensor in cache.stored]
         self._cache_bytes = bytes_of(stored)
         self.card.meter.name("cache", stored)
 
@@ -195,14 +198,18 @@ def _count_like_layers_once(model: nn.Module, meter: Meter) -> None:
     """Shapes are worked out in Python, which would take minutes for all layers and steps."""
 
     def run(forward: Any, build: int, attentions: list[Any], *args: Any, **kwargs: Any) -> Any:
-        given = tuple(_described(x) for x in tree_leaves((args, kwargs)))
+        given = tuple(map(_described, tree_leaves((args, kwargs))))
         plans = tuple(_plan_of(attention) for attention in attentions)
         return meter.once((build, given, plans), partial(forward, *args, **kwargs))
 
     builds: dict[object, int] = {}
-    for stack in (x for x in model.modules() if isinstance(x, nn.ModuleList)):
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    for stack in stacks:
         for layer in stack:
-            if attentions := [x.impl.layer for x in layer.modules() if isinstance(x, Attention)]:
+            attentions = [
+                part.impl.layer for part in layer.modules() if isinstance(part, Attention)
+            ]
+            if attentions:
                 build = builds.setdefault(_build_of(layer), len(builds))
                 layer.forward = partial(run, layer.forward, build, attentions)
 
@@ -215,7 +222,8 @@ def _plan_of(attention: AttentionLayer) -> object:
 def _build_of(layer: nn.Module) -> object:
     """Equal for layers that run the same operators: their parts, switches and weights' shapes."""
     parts = tuple(
-        (type(x), type(getattr(x, "quant_method", None)), *_switches(x)) for x in layer.modules()
+        (type(part), type(getattr(part, "quant_method", None)), *_switches(part))
+        for part in layer.modules()
     )
     return parts, tuple(map(_described, layer.parameters()))
 

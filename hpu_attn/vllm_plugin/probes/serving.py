@@ -39,8 +39,8 @@ def timed_run(engine: Engine, prompts: list[list[int]], lengths: list[int]) -> T
     return TimedRun(
         outputs,
         ended - started,
-        [own[0] for own in arrivals],
-        [after - before for own in arrivals for before, after in pairwise(own)],
+        [times[0] for times in arrivals],
+        [after - before for times in arrivals for before, after in pairwise(times)],
         (report["host_seconds"] - decode_start[1]) / (ended - decode_start[0]),
         report["kernel"],
         report["counters"]["blocks_sliced"] / report["counters"]["blocks_read"],

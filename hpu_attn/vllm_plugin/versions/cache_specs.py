@@ -42,7 +42,9 @@ def frees_windows(config: VllmConfig, specs: Mapping[str, CacheSpec]) -> bool:
 
 def vllm_specs(specs: Mapping[str, CacheSpec], windows: bool) -> dict[str, Any]:
     """Without `windows` all layers keep whole sequences, and so have one block table."""
-    return {name: _translated(x, x.window if windows else None) for name, x in specs.items()}
+    return {
+        name: _translated(spec, spec.window if windows else None) for name, spec in specs.items()
+    }
 
 
 def tables_of(config: KVCacheConfig) -> list[list[str]]:
@@ -52,13 +54,21 @@ def tables_of(config: KVCacheConfig) -> list[list[str]]:
 
 def narrowest_window(config: KVCacheConfig) -> int | None:
     """Among the block tables that lose the blocks which leave their window."""
-    groups = config.kv_cache_groups
-    kinds = [x.manager_config.params if since("0.35") else x.kv_cache_spec for x in groups]
-    return min(filter(None, (getattr(x, "sliding_window", None) for x in kinds)), default=None)
+    windows = []
+    for group in config.kv_cache_groups:
+        spec = group.manager_config.params if since("0.35") else group.kv_cache_spec
+        if window := getattr(spec, "sliding_window", None):
+            windows.append(window)
+    return min(windows, default=None)
 
 
 def _translated(spec: CacheSpec, window: int | None) -> Any:
-    sizes = {x: getattr(spec, x) for x in ("block_size", "num_kv_heads", "head_size", "dtype")}
+    sizes = {
+        "block_size": spec.block_size,
+        "num_kv_heads": spec.num_kv_heads,
+        "head_size": spec.head_size,
+        "dtype": spec.dtype,
+    }
     if since("0.35"):  # The spec gives the bytes, and a manager says which blocks are kept.
         pages = interface.MLAAttentionSpec if spec.kv_lora_rank else interface.AttentionSpec
         if window and not spec.kv_lora_rank:
@@ -81,7 +91,8 @@ def _blocks_of_longest_sequence(config: VllmConfig, specs: dict[str, Any]) -> li
         from vllm.v1.core.kv_cache_utils import get_kv_cache_groups
 
         kinds = [group.kv_cache_spec for group in get_kv_cache_groups(config, specs)]
-        return [x.max_memory_usage_bytes(config) // x.page_size_bytes for x in kinds]
+        return [kind.max_memory_usage_bytes(config) // kind.page_size_bytes for kind in kinds]
     from vllm.v1.core.kv_cache_planning import get_kv_cache_groups
 
-    return [x.max_allocated_blocks_per_request(config) for x in get_kv_cache_groups(config, specs)]
+    groups = get_kv_cache_groups(config, specs)
+    return [group.max_allocated_blocks_per_request(config) for group in groups]
