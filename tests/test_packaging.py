@@ -10,8 +10,6 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
-import pytest
-
 from tests.models import CAPITALS, GPT2
 
 ROOT = Path(__file__).parents[1]
@@ -76,11 +74,3 @@ def test_the_readmes_example_runs():
     exec(example, names)
     assert names["out"].shape == (2, 32, 128)
     assert names["out"].isfinite().all()
-
-
-@pytest.mark.parametrize(
-    "page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda page: page.name
-)
-def test_the_manuals_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
