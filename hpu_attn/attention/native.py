@@ -1,4 +1,7 @@
-"""Loads the C++ library that `setup.py` builds, in the fastest build that this CPU runs."""
+"""Loads the C++ library that `setup.py` builds, in the fastest build that this CPU runs.
+
+It holds the fused kernel and the loops of grouped cache writes. Its source is in kernels/csrc.
+"""
 
 import ctypes
 from functools import cache
@@ -11,14 +14,18 @@ from hpu_attn.config.settings import Settings
 
 # The codes of `Dtype` in csrc/simd.h.
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 3}
-_POINTER, _INT, _FLOAT = [ctypes.c_void_p], [ctypes.c_int64], [ctypes.c_float]
-_ATTENTION = [*_POINTER * 8, *_INT * 7, *_FLOAT * 3, *_INT * 2]  # PARAMETERS in csrc/baseline.cpp
+
+# The argument types of the C functions in csrc/baseline.cpp.
+_POINTER: list[type] = [ctypes.c_void_p]
+_INT: list[type] = [ctypes.c_int64]
+_FLOAT: list[type] = [ctypes.c_float]
+_ATTENTION = 8 * _POINTER + 7 * _INT + 3 * _FLOAT + 2 * _INT  # PARAMETERS there
 _SIGNATURES = {
-    "decode": [*_ATTENTION, *_POINTER * 5, *_INT * 5],
-    "prefill": [*_ATTENTION, *_POINTER * 3, *_INT * 2],
-    "find_groups": [*_POINTER * 4, *_INT * 3],
-    "copy_groups": [*_POINTER * 5, *_INT * 5],
-    "multiply_adds": [*_POINTER, *_FLOAT, *_INT * 2],
+    "decode": _ATTENTION + 5 * _POINTER + 5 * _INT,
+    "prefill": _ATTENTION + 3 * _POINTER + 2 * _INT,
+    "find_groups": 4 * _POINTER + 3 * _INT,
+    "copy_groups": 5 * _POINTER + 5 * _INT,
+    "multiply_adds": _POINTER + _FLOAT + 2 * _INT,
 }
 MISSING = "the fused kernel was not built; install a C++ compiler and reinstall hpu_attn"
 
@@ -35,22 +42,25 @@ def _load(name: str) -> ctypes.CDLL | None:
 
 
 def library() -> ctypes.CDLL | None:
-    """The build that every CPU runs, or None where the package was installed without a compiler."""
+    """Return the build that every CPU runs, or None if the install had no compiler."""
     return _load("baseline")
 
 
 def runnable_builds() -> list[str]:
-    """Those that were compiled and that this CPU runs, the fastest first."""
-    if (baseline := library()) is None:
+    """List the builds that were compiled and that this CPU runs, the fastest first."""
+    baseline = library()
+    if baseline is None:
         return []
     wider = ("amx", "avx512_bf16", "avx512", "avx2")
     supported = [name for name in wider if getattr(baseline, f"supports_{name}")()]
-    return [*filter(_load, supported), "baseline"]
+    compiled = [name for name in supported if _load(name) is not None]
+    return [*compiled, "baseline"]
 
 
 def build() -> str | None:
-    """The build that HPU_ATTN_CPU_BUILD asks for, or else the fastest. None if there is none."""
-    asked, runnable = Settings.from_env().cpu_build, runnable_builds()
+    """Name the build that HPU_ATTN_CPU_BUILD asks for, or else the fastest, if there is any."""
+    asked = Settings.from_env().cpu_build
+    runnable = runnable_builds()
     if asked is None:
         return next(iter(runnable), None)
     if asked not in runnable:
@@ -62,7 +72,7 @@ def build() -> str | None:
 
 def call(function: str, *arguments: object, build: str = "baseline") -> bool:
     """Call a build of the library and say if it succeeded. Tensors go as addresses."""
-    converted = [x.data_ptr() if isinstance(x, torch.Tensor) else x for x in arguments]
+    converted = [arg.data_ptr() if isinstance(arg, torch.Tensor) else arg for arg in arguments]
     return bool(getattr(_load(build), function)(*converted))
 
 

@@ -4,9 +4,10 @@ import logging
 import math
 from collections.abc import Sequence
 from os import PathLike
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from hpu_attn.attention.buckets.design import design_buckets
@@ -20,10 +21,11 @@ from hpu_attn.attention.kernels.kernel import Kernel, Part, choose_kernel
 from hpu_attn.attention.kernels.precision import precision_in_use
 from hpu_attn.attention.kernels.scoring import Scoring
 from hpu_attn.attention.kernels.softmax import Attended, joined
-from hpu_attn.attention.plan import Plan, plan_of
+from hpu_attn.attention.plan import Plan, upload_plan
+from hpu_attn.attention.planning.batch import Batch
 from hpu_attn.attention.planning.planner import Planner
 from hpu_attn.attention.planning.step_time import Shape
-from hpu_attn.attention.planning.tables import Tables
+from hpu_attn.attention.planning.tables import read_block_tables, read_csr_tables, visible_batch
 from hpu_attn.config.errors import InputError, positive_int
 from hpu_attn.config.settings import Settings
 from hpu_attn.device.graphs.graph_set import GraphSet, WarmUpSummary
@@ -50,9 +52,9 @@ class PagedAttention:
         *,
         scale: float | None = None,
         sliding_window: int | None = None,
-        alibi_slopes: Any = None,
+        alibi_slopes: ArrayLike | None = None,
         logit_softcap: float | None = None,
-        sinks: Any = None,
+        sinks: ArrayLike | None = None,
         profile: str | PathLike[str] | None = None,
         kernel: str | None = None,
     ) -> None:
@@ -68,44 +70,53 @@ class PagedAttention:
         self._device = device_for(layout.device)
         self._profile = profile_for(self._device, self._settings, profile)
         if layout.dtype == FP8:
-            fp8_max(self._profile)
-        self.kernel = choose_kernel(
-            self._settings.kernel if kernel is None else kernel, self._device
-        )
+            fp8_max(self._profile)  # It refuses a device without FP8.
+        if kernel is None:
+            kernel = self._settings.kernel
+        self.kernel = choose_kernel(kernel, self._device)
+        if scale is None:
+            scale = layout.head_size**-0.5
         self._scoring = Scoring.checked(
             self.num_heads,
             self._device.torch_device,
-            scale=layout.head_size**-0.5 if scale is None else scale,
+            scale=scale,
             sliding_window=sliding_window,
             alibi_slopes=alibi_slopes,
             logit_softcap=logit_softcap,
             sinks=sinks,
         )
         self._kernel = self._new_kernel(graphs=False)
-        self._usual_dtype = torch.bfloat16 if layout.dtype == FP8 else layout.dtype
+        # Warm-up and masks are prepared for queries of this dtype.
+        self._query_dtype = torch.bfloat16 if layout.dtype == FP8 else layout.dtype
         self._planner = Planner(self._profile, self._settings.contiguous, None, self._kernel.costs)
         self._warmed: AttentionGraphs | None = None
         self._buckets: frozenset[Shape] = frozenset()
 
-    def plan(self, block_tables: Any, seq_lens: Any, query_lens: Any = None) -> Plan:
+    def plan(
+        self, block_tables: ArrayLike, seq_lens: ArrayLike, query_lens: ArrayLike | None = None
+    ) -> Plan:
         """Plan a step.
 
         `block_tables` is a list of lists, or a padded array or tensor. `seq_lens` include the
         queries, whose keys and values must be written before `run`. `query_lens` default to ones.
         """
-        size = self.layout.block_size
-        return self._plan(Tables.in_rows(block_tables, seq_lens, query_lens, size))
+        batch = read_block_tables(block_tables, seq_lens, query_lens, self.layout.block_size)
+        return self._plan(batch)
 
     def plan_csr(
-        self, indptr: Any, indices: Any, last_page_len: Any, qo_indptr: Any = None
+        self,
+        indptr: ArrayLike,
+        indices: ArrayLike,
+        last_page_len: ArrayLike,
+        qo_indptr: ArrayLike | None = None,
     ) -> Plan:
-        """`plan` from page tables in CSR form.
+        """Plan a step from page tables in FlashInfer's CSR form.
 
         Sequence i has the blocks `indices[indptr[i]:indptr[i + 1]]`, `last_page_len[i]` tokens in
         the last of them, and `qo_indptr[i + 1] - qo_indptr[i]` queries, by default one.
         """
-        size = self.layout.block_size
-        return self._plan(Tables.in_csr(indptr, indices, last_page_len, qo_indptr, size))
+        batch = read_csr_tables(indptr, indices, last_page_len, qo_indptr, self.layout.block_size)
+        return self._plan(batch)
 
     @overload
     def run(
@@ -137,22 +148,26 @@ class PagedAttention:
         *,
         out: Tensor | None = None,
         return_lse: bool = False,
-    ) -> Any:
-        """[tokens, heads, head_size] in and out, with the sequences' queries end to end.
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Attend with `query`, which is [tokens, heads, head_size] with the sequences end to end.
 
-        Over a latent cache the result has `kv_lora_rank` for `head_size`. It goes into `out`, if
-        that is given. With `return_lse` the result is a pair, whose second is
+        The result has the same shape, but `kv_lora_rank` for `head_size` over a latent cache. It
+        goes into `out`, if that is given. With `return_lse` the result is a pair, whose second is
         each query's log-sum-exp: [tokens, heads], float32.
         """
         self._check(query, cache, plan, out)
-        query = query.detach() if query.requires_grad else query
-        if plan._spread is None and len(plan._parts) == 1:
+        if query.requires_grad:
+            query = query.detach()
+        if plan._padding is None and len(plan._parts) == 1:
             output, lse = self._run_part(query, cache, plan._parts[0], return_lse, out)
         else:
             output, lse = self._run_parts(query, cache, plan, return_lse)
         if out is not None and output is not out:
             output = out.copy_(output)
-        return (output, lse) if return_lse else output
+        if not return_lse:
+            return output
+        assert lse is not None
+        return output, lse
 
     def warm_up(
         self,
@@ -175,34 +190,39 @@ class PagedAttention:
         caches = list(caches) if isinstance(caches, Sequence) else [caches]
         for cache in caches:
             self._check_cache(cache)
-        layout, settings, device = self.layout, self._settings, self._device
+        settings = self._settings
+        tokens_per_decode = 1
+        if max_query_len is not None:
+            tokens_per_decode = positive_int("max_query_len", max_query_len)
         limits = Limits(
-            max_num_seqs,
-            max_model_len,
-            max_num_batched_tokens,
-            layout.num_blocks,
-            layout.block_size,
-            1 if max_query_len is None else positive_int("max_query_len", max_query_len),
+            max_num_seqs=max_num_seqs,
+            max_model_len=max_model_len,
+            max_num_batched_tokens=max_num_batched_tokens,
+            num_blocks=self.layout.num_blocks,
+            block_size=self.layout.block_size,
+            tokens_per_decode=tokens_per_decode,
             undeclared_drafts=max_query_len is None,
         )
-        capture = settings.captures(device.graphs.by_default, graphs)
+        capture = settings.captures(self._device.graphs.by_default, graphs)
         buckets = design_buckets(limits, settings, self._profile)
         for notice in settings.notices():
             logging.getLogger(__name__).warning(notice)
         if settings.bucketing is False:
-            return WarmUpSummary(0, 0, 0.0, 0)
-        shapes = [*reversed(buckets.decode), *reversed(buckets.prompt)]
-        most_tokens = max(shape.tokens for shape in shapes)
+            return WarmUpSummary(warmed=0, captured=0, seconds=0.0, graph_bytes=0)
+
+        shapes = [*reversed(buckets.decode), *reversed(buckets.prompt)]  # the largest first
+        max_tokens = max(shape.tokens for shape in shapes)
         kernel = self._new_kernel(capture)
-        graph_set = GraphSet(device, settings, capture)
-        warmed = AttentionGraphs(graph_set, kernel, most_tokens, return_lse)
-        budget = int(device.memory.state().free * settings.graph_reserved_mem)
-        summary = warmed.graphs.warm_up(
-            warmed.graphs_for(shapes, caches, self._usual_dtype), budget
-        )
+        graph_set = GraphSet(self._device, settings, capture)
+        warmed = AttentionGraphs(graph_set, kernel, max_tokens, return_lse)
+        budget = int(self._device.memory.state().free * settings.graph_reserved_mem)
+        summary = graph_set.warm_up(warmed.graphs_for(shapes, caches, self._query_dtype), budget)
+
+        # Nothing changes before this point, so a failed warm-up leaves the object as it was.
         self._kernel = kernel
         self._planner = Planner(self._profile, settings.contiguous, buckets, kernel.costs)
-        self._warmed, self._buckets = warmed, frozenset(shapes)
+        self._warmed = warmed
+        self._buckets = frozenset(shapes)
         return summary
 
     @property
@@ -215,37 +235,45 @@ class PagedAttention:
         arithmetic = arithmetic_for(self._device, level)
         return Kernel(self.kernel, self.layout, self.num_heads, self._scoring, arithmetic)
 
-    def _plan(self, tables: Tables) -> Plan:
-        layout, window = self.layout, self._scoring.window
-        step = self._planner.plan(tables.batch(layout.num_blocks, window))
-        plan = plan_of(step, tables, layout, window)
-        for part in plan._parts:
-            self._kernel.masks(part, self._usual_dtype)
+    def _plan(self, batch: Batch) -> Plan:
+        window = self._scoring.window
+        step = self._planner.plan(visible_batch(batch, self.layout.num_blocks, window))
+        plan = upload_plan(step, batch, self.layout, window)
+        for part in plan._parts:  # Each part keeps its masks, so that no layer has to build them.
+            self._kernel.masks(part, self._query_dtype)
         return plan
 
     def _run_parts(self, query: Tensor, cache: KVCache, plan: Plan, with_lse: bool) -> Attended:
-        if plan._spread is not None:
-            query = query.index_select(0, plan._spread.pad)
-        results, start = [], 0
+        padding = plan._padding
+        if padding is not None:
+            query = query.index_select(0, padding.pad)
+        results = []
+        start = 0
         for part in plan._parts:
-            own = query[start : start + part.shape.tokens]
-            results.append(self._run_part(own, cache, part, with_lse, None))
-            start += part.shape.tokens
-        if plan._has_empty_rows or not results:
-            results.append(self._of_no_keys(query, int(plan._has_empty_rows)))
+            stop = start + part.shape.tokens
+            results.append(self._run_part(query[start:stop], cache, part, with_lse, out=None))
+            start = stop
+        if plan._has_empty_sequences:
+            results.append(self._result_without_keys(query, num_tokens=1))
+        elif not results:
+            results.append(self._result_without_keys(query, num_tokens=0))
 
-        def in_order(pieces: list[Any]) -> Tensor:
-            whole = joined(pieces)
-            return whole if plan._spread is None else whole.index_select(0, plan._spread.unpad)
+        def in_callers_order(pieces: list[Tensor]) -> Tensor:
+            if padding is None:
+                return joined(pieces)
+            return joined(pieces).index_select(0, padding.unpad)
 
-        lse = in_order([result.lse for result in results]) if with_lse else None
-        return Attended(in_order([result.output for result in results]), lse)
+        lse = None
+        if with_lse:
+            lse = in_callers_order([result.lse for result in results if result.lse is not None])
+        return Attended(in_callers_order([result.output for result in results]), lse)
 
-    def _of_no_keys(self, query: Tensor, tokens: int) -> Attended:
-        sinks = self._scoring.sinks
-        lse = query.new_full((tokens, self.num_heads), -math.inf, dtype=torch.float32)
-        output = query.new_zeros(tokens, self.num_heads, self.layout.value_size)
-        return Attended(output, lse if sinks is None else torch.maximum(lse, sinks))
+    def _result_without_keys(self, query: Tensor, num_tokens: int) -> Attended:
+        lse = query.new_full((num_tokens, self.num_heads), -math.inf, dtype=torch.float32)
+        output = query.new_zeros(num_tokens, self.num_heads, self.layout.value_size)
+        if self._scoring.sinks is not None:
+            lse = torch.maximum(lse, self._scoring.sinks)
+        return Attended(output, lse)
 
     def _run_part(
         self, query: Tensor, cache: KVCache, part: Part, with_lse: bool, out: Tensor | None
@@ -258,7 +286,9 @@ class PagedAttention:
         # The last row is short, or the plan comes from another layer, which was warmed up.
         query = torch.cat([query, query.new_zeros(padding, *query.shape[1:])])
         output, lse = self._kernel.attend(query, cache, part, with_lse)
-        return Attended(output[:-padding], None if lse is None else lse[:-padding])
+        if lse is not None:
+            lse = lse[:-padding]
+        return Attended(output[:-padding], lse)
 
     def _check_cache(self, cache: KVCache) -> None:
         if not isinstance(cache, KVCache):
@@ -281,7 +311,7 @@ class PagedAttention:
                 f"sliding_window={window} needs. Plan with the widest window."
             )
         check_tokens("query", query, self.num_heads, self.layout)
-        if len(query) != plan._tokens:
-            raise InputError(f"query has {len(query)} tokens but the plan has {plan._tokens}.")
+        if len(query) != plan._num_tokens:
+            raise InputError(f"query has {len(query)} tokens but the plan has {plan._num_tokens}.")
         if out is not None:
             check_alike("out", out, "the result", query[..., : self.layout.value_size])

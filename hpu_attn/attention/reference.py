@@ -21,25 +21,36 @@ def dense_attention(
     sinks: Tensor | None = None,
     chunk_size: int | None = None,
 ) -> Tensor:
-    """Causal attention of one sequence's last queries, on the host.
+    """Compute the causal attention of one sequence's last queries, on the host.
 
     `query` is [queries, heads, size]; `key` and `value` are [length, kv_heads, size].
     """
-    (queries, heads, size), length = query.shape, len(key)
+    num_queries, num_heads, head_size = query.shape
+    seq_len = len(key)
     query = query.cpu().double()
-    key, value = (x.cpu().double().repeat_interleave(heads // x.shape[1], 1) for x in (key, value))
-    logits = torch.einsum("qhd,khd->hqk", query, key) * (size**-0.5 if scale is None else scale)
+    key = key.cpu().double().repeat_interleave(num_heads // key.shape[1], dim=1)
+    value = value.cpu().double().repeat_interleave(num_heads // value.shape[1], dim=1)
+    key_positions = torch.arange(seq_len)
+    query_positions = torch.arange(seq_len - num_queries, seq_len)[:, None]
+    distances = query_positions - key_positions
+
+    if scale is None:
+        scale = head_size**-0.5
+    logits = torch.einsum("qhd,khd->hqk", query, key) * scale
     if logit_softcap is not None:
         logits = logit_softcap * torch.tanh(logits / logit_softcap)
-    distance = torch.arange(length - queries, length)[:, None] - torch.arange(length)
     if alibi_slopes is not None:
-        logits = logits - alibi_slopes.cpu().double()[:, None, None] * distance
-    logits = logits.masked_fill(
-        (distance < 0) | (distance >= (sliding_window or length)), -math.inf
-    )
+        logits = logits - alibi_slopes.cpu().double()[:, None, None] * distances
+
+    hidden = distances < 0
+    if sliding_window:
+        hidden |= distances >= sliding_window
     if chunk_size is not None:
-        chunks = torch.arange(length) // chunk_size
-        logits = logits.masked_fill(chunks[length - queries :, None] != chunks, -math.inf)
-    if sinks is not None:
-        logits = torch.cat([logits, sinks.cpu().double()[:, None, None].expand(-1, queries, 1)], -1)
-    return torch.einsum("hqk,khd->qhd", logits.softmax(-1)[..., :length], value)
+        hidden |= query_positions // chunk_size != key_positions // chunk_size
+    logits = logits.masked_fill(hidden, -math.inf)
+
+    if sinks is not None:  # Each is one more logit, whose weight is then dropped.
+        sink_logits = sinks.cpu().double()[:, None, None].expand(-1, num_queries, 1)
+        logits = torch.cat([logits, sink_logits], dim=-1)
+    weights = logits.softmax(-1)[..., :seq_len]
+    return torch.einsum("hqk,khd->qhd", weights, value)

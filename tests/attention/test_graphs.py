@@ -47,9 +47,9 @@ def test_replays_follow_new_inputs_and_nothing_compiles(kernel, path, device, mo
     attention, cache, summary = warmed(kernel, device)
     assert summary.captured == summary.warmed > 0
     # From here on the kernels' Python cannot run, so only a replay can give the right answer.
-    monkeypatch.setattr("hpu_attn.attention.kernels.kernel.decode", None)
-    monkeypatch.setattr("hpu_attn.attention.kernels.kernel.prefill", None)
-    monkeypatch.setattr("hpu_attn.attention.kernels.kernel.fused", None)
+    monkeypatch.setattr("hpu_attn.attention.kernels.kernel.PortableDecode", None)
+    monkeypatch.setattr("hpu_attn.attention.kernels.kernel.PortablePrefill", None)
+    monkeypatch.setattr("hpu_attn.attention.kernels.kernel.fused_attention", None)
     for seed, step in enumerate(STEPS):
         for buffers in attention._warmed._buffers.values():
             for buffer in buffers:

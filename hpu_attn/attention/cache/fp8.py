@@ -9,6 +9,7 @@ from hpu_attn.config.profiles import Profile
 
 
 def fp8_max(profile: Profile) -> float:
+    """Return the largest FP8 number of this device, or refuse one that has no FP8."""
     if profile.fp8_max is None:
         raise InputError(f"The {profile.name} profile has no FP8 ({FP8}). Use bfloat16 instead.")
     return min(profile.fp8_max, torch.finfo(FP8).max)
@@ -22,7 +23,7 @@ def is_one(scale: float | Tensor) -> bool:
 def count_saturated(
     values: Tensor, scale: float | Tensor, maximum: float, counted: Tensor
 ) -> Tensor:
-    """How many heads of [tokens, heads, size] `quantise` clamps, among the `counted` tokens."""
+    """Count the heads of [tokens, heads, size] that `quantise` clamps, in `counted` tokens."""
     too_large = values.abs().amax(-1).float() > scale * maximum
     return (too_large & counted[:, None]).int().sum(dtype=torch.int32)
 

@@ -32,9 +32,8 @@ class CacheLayout:
         for name in ("num_blocks", "block_size", "num_kv_heads", "head_size"):
             object.__setattr__(self, name, positive_int(name, getattr(self, name)))
         if self.kv_lora_rank is not None:
-            object.__setattr__(
-                self, "kv_lora_rank", positive_int("kv_lora_rank", self.kv_lora_rank)
-            )
+            rank = positive_int("kv_lora_rank", self.kv_lora_rank)
+            object.__setattr__(self, "kv_lora_rank", rank)
             if self.value_size >= self.head_size:
                 raise InputError(
                     f"kv_lora_rank={self.kv_lora_rank} must be below head_size={self.head_size}, "
@@ -55,14 +54,13 @@ class CacheLayout:
 
     @property
     def block_elements(self) -> int:
-        """Of one block of K."""
+        """How many numbers one block of K holds."""
         return self.block_size * self.num_kv_heads * self.head_size
 
 
 def check_tokens(name: str, tensor: object, heads: int, layout: CacheLayout) -> None:
     """Refuse anything but [tokens, heads, head_size] of the layout's dtype and device."""
-    if not isinstance(tensor, torch.Tensor):
-        raise InputError(f"{name} must be a tensor, not {type(tensor).__name__}.")
+    tensor = _require_tensor(name, tensor)
     if tensor.shape[1:] != (heads, layout.head_size):
         raise InputError(
             f"{name} has shape {list(tensor.shape)} but must be "
@@ -80,18 +78,19 @@ def check_tokens(name: str, tensor: object, heads: int, layout: CacheLayout) -> 
         )
 
 
-def check_alike(name: str, tensor: object, model_name: str, model: torch.Tensor) -> None:
-    """Refuse anything but a tensor of `model`'s shape, dtype and device."""
-    if not isinstance(tensor, torch.Tensor):
-        raise InputError(f"{name} must be a tensor, not {type(tensor).__name__}.")
-    for fact in ("shape", "dtype", "device"):
-        if (own := getattr(tensor, fact)) != (needed := getattr(model, fact)):
-            raise InputError(f"{name} has {fact} {own} but {model_name} has {needed}.")
+def check_alike(name: str, tensor: object, example_name: str, example: torch.Tensor) -> None:
+    """Refuse anything but a tensor of `example`'s shape, dtype and device."""
+    tensor = _require_tensor(name, tensor)
+    for attribute in ("shape", "dtype", "device"):
+        actual = getattr(tensor, attribute)
+        expected = getattr(example, attribute)
+        if actual != expected:
+            raise InputError(f"{name} has {attribute} {actual} but {example_name} has {expected}.")
 
 
 def check_indices(name: str, tensor: object, dtypes: tuple[torch.dtype, ...]) -> None:
-    if not isinstance(tensor, torch.Tensor):
-        raise InputError(f"{name} must be a tensor, not {type(tensor).__name__}.")
+    """Refuse anything but a tensor of one dimension that has one of these dtypes."""
+    tensor = _require_tensor(name, tensor)
     if tensor.dim() != 1 or tensor.dtype not in dtypes:
         raise InputError(
             f"{name} has shape {list(tensor.shape)} and dtype {tensor.dtype} but must have one "
@@ -100,7 +99,13 @@ def check_indices(name: str, tensor: object, dtypes: tuple[torch.dtype, ...]) ->
 
 
 def as_number(value: object) -> object:
-    """A tensor or array of one element as that number, such as a checkpoint's scale."""
+    """Unwrap a tensor or array of one element, such as a checkpoint's scale."""
     if isinstance(value, torch.Tensor | np.ndarray) and math.prod(value.shape) == 1:
         return value.item()
+    return value
+
+
+def _require_tensor(name: str, value: object) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        raise InputError(f"{name} must be a tensor, not {type(value).__name__}.")
     return value

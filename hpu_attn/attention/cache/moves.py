@@ -1,9 +1,9 @@
 """Lists of block copies, in a few fixed shapes so that graphs can hold them."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from hpu_attn.attention.planning.batch import Ints
 from hpu_attn.attention.planning.placement import Moves
@@ -14,30 +14,43 @@ MOVE_SIZES = (2, 8, 32)  # Even, so that no swap is cut in two.
 
 
 def in_fixed_sizes(moves: Moves, scratch_block: int) -> Iterator[Ints]:
-    """Runs of [sources, then targets], padded with copies of the scratch block onto itself."""
-    for start in range(0, len(moves.sources), MOVE_SIZES[-1]):
-        run = np.array(moves)[:, start : start + MOVE_SIZES[-1]]
-        size = next(size for size in MOVE_SIZES if size >= run.shape[1])
-        yield _padded(run, size, scratch_block)
+    """Cut the moves into runs for `KVCache.move`, each padded to one of `MOVE_SIZES`."""
+    longest = MOVE_SIZES[-1]
+    for start in range(0, len(moves.sources), longest):
+        sources = moves.sources[start : start + longest]
+        targets = moves.targets[start : start + longest]
+        size = next(size for size in MOVE_SIZES if size >= len(sources))
+        yield _padded_run(sources, targets, size, scratch_block)
 
 
-def checked_run(sources: Any, targets: Any, num_blocks: int) -> Ints:
-    """A caller's copies as one run, padded to a power of two so that a card compiles few."""
-    ids = {"sources": integers("sources", sources, 1), "targets": integers("targets", targets, 1)}
-    if (count := len(ids["sources"])) != len(ids["targets"]):
-        raise InputError(f"sources has {count} blocks but targets has {len(ids['targets'])}.")
-    for name, own in ids.items():
-        if (wrong := (own < 0) | (own >= num_blocks)).any():
-            raise InputError(
-                f"{name}[{wrong.argmax()}]={own[wrong.argmax()]} is out of range for a cache of "
-                f"{num_blocks} blocks."
-            )
-    if (writes := np.bincount(ids["targets"], minlength=1)).max() > 1:
-        raise InputError(f"targets has block {writes.argmax()} more than once.")
-    return _padded(np.array([*ids.values()]), 1 << max(count - 1, 0).bit_length(), num_blocks)
+def checked_run(sources: ArrayLike, targets: ArrayLike, num_blocks: int) -> Ints:
+    """Make one run of a caller's copies, padded to a power of two so that a card compiles few."""
+    source_ids = integers("sources", sources, 1)
+    target_ids = integers("targets", targets, 1)
+    count = len(source_ids)
+    if count != len(target_ids):
+        raise InputError(f"sources has {count} blocks but targets has {len(target_ids)}.")
+    _check_in_range("sources", source_ids, num_blocks)
+    _check_in_range("targets", target_ids, num_blocks)
+    writes_by_block = np.bincount(target_ids, minlength=1)
+    if writes_by_block.max() > 1:
+        raise InputError(f"targets has block {writes_by_block.argmax()} more than once.")
+    size = 1 << max(count - 1, 0).bit_length()
+    return _padded_run(source_ids, target_ids, size, scratch_block=num_blocks)
 
 
-def _padded(run: Ints, size: int, scratch_block: int) -> Ints:
-    padded = np.full((2, size), scratch_block)
-    padded[:, : run.shape[1]] = run
-    return padded.ravel()
+def _check_in_range(name: str, ids: Ints, num_blocks: int) -> None:
+    is_wrong = (ids < 0) | (ids >= num_blocks)
+    if is_wrong.any():
+        i = is_wrong.argmax()
+        raise InputError(
+            f"{name}[{i}]={ids[i]} is out of range for a cache of {num_blocks} blocks."
+        )
+
+
+def _padded_run(sources: Ints, targets: Ints, size: int, scratch_block: int) -> Ints:
+    """Return the sources and then the targets. Padding copies the scratch block onto itself."""
+    run = np.full((2, size), scratch_block)
+    run[0, : len(sources)] = sources
+    run[1, : len(targets)] = targets
+    return run.ravel()

@@ -2,9 +2,9 @@
 
 from copy import copy
 from os import PathLike
-from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from hpu_attn.attention.cache.fp8 import count_saturated, fp8_max, quantise
@@ -26,14 +26,14 @@ Scale = float | Tensor
 
 
 def with_finite_values(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    """A value that is not finite becomes zeros, and its key NaN. Each is [..., size]."""
+    """Turn each value that is not finite into zeros, and its key into NaN. Both are [..., n]."""
     # Zero times a finite number is zero, and times anything else is NaN.
     poison = (value * 0).sum(-1, keepdim=True)
     return key + poison, value.masked_fill(poison != 0, 0)
 
 
 class KVCache:
-    """K and V as [slots, kv_heads, head_size], with one private block at the end for padding.
+    """Holds K and V as [slots, kv_heads, head_size], and a scratch block at the end for padding.
 
     Stored values are always finite, so a masked slot adds an exact zero and no kernel has to copy V
     to clean it. A value that is not finite is stored as zeros under a key of NaN: the queries that
@@ -79,30 +79,37 @@ class KVCache:
 
     @property
     def value(self) -> Tensor:
-        return self.key[..., : self.layout.kv_lora_rank] if self._value is None else self._value
+        if self._value is None:
+            return self.key[..., : self.layout.kv_lora_rank]
+        return self._value
 
     @property
     def stored(self) -> tuple[Tensor, ...]:
-        """K and V, or a latent cache's K alone."""
+        """The tensors that hold memory: K and V, or a latent cache's K alone."""
         return (self.key,) if self._value is None else (self.key, self._value)
 
+    def by_block(self, stored: Tensor) -> Tensor:
+        """View K or V as [blocks, block_size, kv_heads, head_size]."""
+        return stored.unflatten(0, (-1, self.layout.block_size))
+
     def scaled(self, key_scale: Scale, value_scale: Scale) -> "KVCache":
-        """The same memory for a layer with scales of its own, perhaps tensors on the device."""
+        """Return a cache over the same memory with other scales, which may be on the device."""
         other = copy(self)
         other.key_scale = key_scale
         other.value_scale = key_scale if self._value is None else value_scale
         return other
 
-    def write(self, key: Tensor, value: Tensor | None, slot_mapping: Any) -> None:
+    def write(self, key: Tensor, value: Tensor | None, slot_mapping: ArrayLike) -> None:
         """Store [tokens, kv_heads, head_size] at `slot_mapping` [tokens]. Slot -1 is skipped.
 
         A latent cache takes None for `value`. Slots on the host are checked. Checking those on an
         accelerator would stall it, so there a slot out of range is skipped too.
         """
         check_tokens("key", key, self.layout.num_kv_heads, self.layout)
-        if self._value is None and value is not None:
-            raise InputError("value must be None for a latent cache, whose key holds it.")
-        value = key if self._value is None else value
+        if self.layout.kv_lora_rank:
+            if value is not None:
+                raise InputError("value must be None for a latent cache, whose key holds it.")
+            value = key
         check_tokens("value", value, self.layout.num_kv_heads, self.layout)
         assert value is not None
         slots = self._checked_slots(slot_mapping)
@@ -111,11 +118,12 @@ class KVCache:
                 f"key has {len(key)} tokens, value {len(value)} and slot_mapping {len(slots)}, "
                 "but they must be equal."
             )
-        scratch = self.layout.num_slots
-        slots = select((slots >= 0) & (slots < scratch), slots, scratch)
+        scratch_slot = self.layout.num_slots
+        in_range = (slots >= 0) & (slots < scratch_slot)
+        slots = select(in_range, slots, scratch_slot)
         self.store(key.detach(), value.detach(), slots)
 
-    def copy_blocks(self, sources: Any, targets: Any) -> None:
+    def copy_blocks(self, sources: ArrayLike, targets: ArrayLike) -> None:
         """Copy block `sources[i]` onto block `targets[i]`, as for a fork of a sequence.
 
         All sources are read before any target is written, so two blocks can swap.
@@ -124,27 +132,26 @@ class KVCache:
         self.move(torch.from_numpy(run).to(self.layout.device))
 
     def move(self, run: Tensor) -> None:
-        """`copy_blocks` without the checks. `run` is the sources and then the targets."""
+        """Do `copy_blocks` without the checks. `run` holds the sources and then the targets."""
         size = self.layout.block_size
         slots = run.view(2, -1, 1) * size + torch.arange(size, device=run.device)
-        sources, targets = slots[0].flatten(), slots[1].flatten()
+        sources = slots[0].flatten()
+        targets = slots[1].flatten()
         for stored in self.stored:
             self.device.ops.move_rows(stored, targets, sources)
 
     def store(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
-        """`write` without the checks, which is what a graph holds.
+        """Do `write` without the checks, which is what a graph holds.
 
         The slots are int64 and on the device. Padding goes to the scratch slot, `layout.num_slots`.
         """
-        if rank := self.layout.kv_lora_rank:
-            key, value = key[..., rank:], key[..., :rank]
+        rank = self.layout.kv_lora_rank
+        if rank:  # A latent is its value, and then the rotary part, which stands for the key here.
+            value = key[..., :rank]
+            key = key[..., rank:]
         key, value = with_finite_values(key, value)
         if self._fp8_max is not None:
-            real = slots < self.layout.num_slots
-            self.saturated.add_(
-                count_saturated(key, self.key_scale, self._fp8_max, real)
-                + count_saturated(value, self.value_scale, self._fp8_max, real)
-            )
+            self._count_saturated(key, value, slots, self._fp8_max)
             key = quantise(key, self.key_scale, self._fp8_max)
             value = quantise(value, self.value_scale, self._fp8_max)
         if rank:
@@ -156,18 +163,27 @@ class KVCache:
 
     def store_grouped(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
         """Copy tokens that `store` has prepared, a run of slots at a time."""
-        size = self.layout.block_size
-        length, token, slot = (slots.new_empty(len(slots), dtype=torch.int32) for _ in range(3))
-        store_kv_block_metadata(slots, length, token, slot, size)
+        block_size = self.layout.block_size
+        lengths = slots.new_empty(len(slots), dtype=torch.int32)
+        first_tokens = torch.empty_like(lengths)
+        first_slots = torch.empty_like(lengths)
+        store_kv_block_metadata(slots, lengths, first_tokens, first_slots, block_size)
         for tokens, stored in zip((key, value), self.stored, strict=False):
-            store_kv_block(tokens, stored.unflatten(0, (-1, size)), length, token, slot, size)
+            blocks = self.by_block(stored)
+            store_kv_block(tokens, blocks, lengths, first_tokens, first_slots, block_size)
 
     def store_plain(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
         """Copy tokens that `store` has prepared, one by one."""
         for tokens, stored in zip((key, value), self.stored, strict=False):
             self.device.ops.copy_rows(stored, slots, tokens)
 
-    def _checked_slots(self, slots: Any) -> Tensor:
+    def _count_saturated(self, key: Tensor, value: Tensor, slots: Tensor, maximum: float) -> None:
+        is_real = slots < self.layout.num_slots
+        in_keys = count_saturated(key, self.key_scale, maximum, is_real)
+        in_values = count_saturated(value, self.value_scale, maximum, is_real)
+        self.saturated.add_(in_keys + in_values)
+
+    def _checked_slots(self, slots: ArrayLike) -> Tensor:
         layout = self.layout
         if isinstance(slots, Tensor):
             if slots.device not in (layout.device, torch.device("cpu")):
@@ -179,10 +195,12 @@ class KVCache:
         else:
             slots = torch.tensor(integers("slot_mapping", slots, 1))
         if readable_on_host(slots):
-            host = slots.numpy()
-            if (wrong := (host < -1) | (host >= layout.num_slots)).any():
+            on_host = slots.numpy()
+            is_wrong = (on_host < -1) | (on_host >= layout.num_slots)
+            if is_wrong.any():
+                i = is_wrong.argmax()
                 raise InputError(
-                    f"Token {wrong.argmax()} has slot {host[wrong.argmax()]}, out of range for a "
+                    f"Token {i} has slot {on_host[i]}, out of range for a "
                     f"cache of {layout.num_slots} slots. Use 0 to {layout.num_slots - 1}, or -1."
                 )
         return slots.to(layout.device, torch.int64)

@@ -16,11 +16,14 @@ from hpu_attn.attention.kernels.softmax import TINY, Partial
 def attend(
     query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool, scale: float
 ) -> Partial:
-    """In float32. The `mask` is added, so it may hide only padding, which repeats a visible key."""
+    """Attend in float32. The `mask` is added, so it may hide only padding, which repeats a key."""
+    query = query.transpose(1, 2).contiguous().float()  # [rows, queries, kv_heads, group, size]
     # K and V are read once for each block of queries, which is quicker with a head's side by side.
-    query, keys, values = (x.contiguous().float() for x in (query.transpose(1, 2), keys, values))
-    if scale < TINY:  # It scales the -inf of a hidden key too.
-        query, scale = query * scale, 1.0
+    keys = keys.contiguous().float()
+    values = values.contiguous().float()
+    if scale < TINY:  # Torch scales the -inf of a hidden key too.
+        query = query * scale
+        scale = 1.0
     output, lse = torch._scaled_dot_product_flash_attention_for_cpu(
         query.flatten(2, 3).transpose(1, 2),
         keys,
@@ -29,9 +32,14 @@ def attend(
         attn_mask=None if mask is None else mask[:, :, 0].float(),
         scale=scale,
     )
-    output, lse = (x.unflatten(1, query.shape[2:4]).transpose(2, 3) for x in (output, lse))
-    # Zero times a finite number is zero, and times anything else is NaN.
-    bad_keys = keys.sum(-1, keepdim=True) * 0
-    seen = bad_keys.cumsum(2) if causal else bad_keys.sum(2, keepdim=True)
-    poison = (seen + query.sum(-1).transpose(1, 2) * 0 + lse * 0)[..., None]
+    heads_by_group = query.shape[2:4]
+    output = output.unflatten(1, heads_by_group).transpose(2, 3)
+    lse = lse.unflatten(1, heads_by_group).transpose(2, 3)
+
+    # Each poison is 0 or NaN: zero times a finite number is zero, and times anything else is NaN.
+    key_poison = keys.sum(-1, keepdim=True) * 0
+    poison = key_poison.cumsum(2) if causal else key_poison.sum(2, keepdim=True)
+    poison = poison + query.sum(-1).transpose(1, 2) * 0
+    poison = (poison + lse * 0)[..., None]
+    # With the log-sum-exp in place of the maximum, the sum is 1.
     return Partial(lse[..., None] + poison, torch.ones_like(poison), output.add_(poison))

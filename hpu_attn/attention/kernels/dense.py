@@ -10,58 +10,62 @@ from torch import Tensor
 from hpu_attn.attention.cache.layout import CacheLayout
 from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.attention.kernels import fused_sdpa
-from hpu_attn.attention.kernels.arithmetic import Arithmetic
-from hpu_attn.attention.kernels.prefill_masks import uses_fused_sdpa
-from hpu_attn.attention.kernels.scoring import Scoring
+from hpu_attn.attention.kernels.config import KernelConfig
 from hpu_attn.attention.kernels.softmax import HIDDEN, Partial
 
 
-def factors(copies: list[Tensor], rows: int, layout: CacheLayout) -> tuple[Tensor, Tensor]:
-    """K and V, from a copy of the rows' slots or blocks out of each of a cache's `stored`."""
-    keys, *others = (x.view(rows, -1, *x.shape[-2:]).transpose(1, 2) for x in copies)
-    return keys, others[0] if others else keys[..., : layout.value_size]
+def keys_and_values(copies: list[Tensor], rows: int, layout: CacheLayout) -> tuple[Tensor, Tensor]:
+    """View as K and V what was gathered, by slot or by block, from each of `KVCache.stored`."""
+    views = [copy.view(rows, -1, *copy.shape[-2:]).transpose(1, 2) for copy in copies]
+    keys = views[0]
+    if layout.kv_lora_rank:
+        return keys, keys[..., : layout.kv_lora_rank]
+    return keys, views[1]
 
 
-def with_key_scale(query: Tensor, cache: KVCache, scoring: Scoring) -> tuple[Tensor, float]:
-    """The query and the scale of its products with the stored keys."""
+def with_key_scale(query: Tensor, cache: KVCache, scale: float) -> tuple[Tensor, float]:
+    """Fold the scale of an FP8 cache's keys into the query, or else into the logits' `scale`."""
     if isinstance(cache.key_scale, Tensor):
         if query.dtype == torch.float16:  # It lacks the range for a very small or large scale.
             query = query.float()
-        return query * cache.key_scale, scoring.scale
-    return query, scoring.scale * cache.key_scale
+        return query * cache.key_scale, scale
+    return query, scale * cache.key_scale
 
 
-def as_factor(
-    query: Tensor, cache: KVCache, scoring: Scoring, arithmetic: Arithmetic
-) -> tuple[Tensor, float]:
-    """The query and the scale for `attend`."""
-    query, scale = with_key_scale(query, cache, scoring)
-    fused = uses_fused_sdpa(cache.layout, scoring, arithmetic)
-    return (query, scale) if fused else arithmetic.as_factor(query, scale)
+def prepare_query(config: KernelConfig, cache: KVCache, query: Tensor) -> tuple[Tensor, float]:
+    """Return the query and the scale to give to `attend`."""
+    query, scale = with_key_scale(query, cache, config.scoring.scale)
+    if config.uses_fused_sdpa:
+        return query, scale
+    return config.arithmetic.prescale(query, scale)
 
 
 def attend(
+    config: KernelConfig,
     query: Tensor,
     keys: Tensor,
     values: Tensor,
+    scale: float,
     mask: Tensor | None,
     distances: Tensor | None,
-    scale: float,
-    layout: CacheLayout,
-    scoring: Scoring,
-    arithmetic: Arithmetic,
 ) -> Partial:
-    """The mask is in the form of `prefill_masks.as_mask`. Only ALiBi needs the distances."""
-    if uses_fused_sdpa(layout, scoring, arithmetic):
+    """The mask is additive for FusedSDPA, and otherwise true where a key is hidden.
+
+    Only ALiBi needs the `distances` from each query to each key.
+    """
+    arithmetic = config.arithmetic
+    if config.uses_fused_sdpa:
         return fused_sdpa.masked(query, keys, values, mask, scale, arithmetic)
-    by_query = (query.shape[2], -1)
-    products = arithmetic.products(query.flatten(2, 3), keys.mT).unflatten(2, by_query)
-    logits = scoring.logits(products, scale, distances)
+
+    queries_by_group = (query.shape[2], -1)
+    products = arithmetic.products(query.flatten(2, 3), keys.mT).unflatten(2, queries_by_group)
+    logits = config.scoring.logits(products, scale, distances)
     if mask is not None:  # Select, not add: a hidden key may give a NaN logit.
         logits = logits.masked_fill_(mask, HIDDEN)
     row_max = logits.amax(-1, keepdim=True)
-    weights = arithmetic.as_weights(arithmetic.exp_(logits.sub_(row_max)), query.dtype)
+    weights = arithmetic.exp_(logits.sub_(row_max))
+    weights = arithmetic.as_weights(weights, query.dtype)
     row_sum = weights.sum(-1, keepdim=True, dtype=torch.float32)
     # V is not multiplied in FP8 here: a piece is too long for the range of FP8 weights.
     output = arithmetic.weigh(weights.flatten(2, 3), values.to(weights.dtype))
-    return Partial(row_max.float(), row_sum, output.unflatten(2, by_query) / row_sum)
+    return Partial(row_max.float(), row_sum, output.unflatten(2, queries_by_group) / row_sum)

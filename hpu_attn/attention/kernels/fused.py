@@ -1,4 +1,4 @@
-"""The CPU's fused kernel (csrc/), as torch operators so that graphs can hold it.
+"""Wraps the CPU's fused kernel (csrc/) in torch operators, so that graphs can hold it.
 
 It reads each key where it lies, whichever path planned it, and skips all that is masked.
 """
@@ -20,17 +20,22 @@ from hpu_attn.device.custom_ops import define_operator
 _PANEL = 24  # Shared blocks meet so many query heads at once, however few of them are real.
 
 
-def fused_costs(group: int) -> KernelCosts:
-    """It skips padding, and the queries that do not read a shared block."""
-    return KernelCosts(0.0, max(2.0, _PANEL / group / 2), 0.0)
+def fused_costs(group_size: int) -> KernelCosts:
+    """The kernel skips padding, and the queries that do not read a shared block."""
+    shared_block = max(2.0, _PANEL / group_size / 2)
+    return KernelCosts(query=0.0, shared_block=shared_block, shared_query=0.0)
 
 
-def _results(query: Tensor, key: Tensor, value: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    heads = query.shape[:2]
-    return query.new_empty(*heads, value.shape[2]), query.new_empty(heads, dtype=torch.float32)
+def _empty_results(query: Tensor, key: Tensor, value: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    num_tokens, num_heads, _head_size = query.shape
+    output = query.new_empty(num_tokens, num_heads, value.shape[2])
+    lse = query.new_empty(num_tokens, num_heads, dtype=torch.float32)
+    return output, lse
 
 
 def _define(name: str) -> Callable[..., tuple[Tensor, Tensor]]:
+    """Make an operator of the C function `decode` or `prefill` in csrc/baseline.cpp."""
+
     def attend(
         query: Tensor,
         key: Tensor,
@@ -47,45 +52,57 @@ def _define(name: str) -> Callable[..., tuple[Tensor, Tensor]]:
         build: str,
     ) -> tuple[Tensor, Tensor]:
         query = query.contiguous()
-        out, lse = _results(query, key, value)
-        tensors = (out, lse, query, key, value, slopes, sinks, windows)
+        output, lse = _empty_results(query, key, value)
+        # The arguments are in the order of PARAMETERS there, and the function's others follow.
+        tensors = (output, lse, query, key, value, slopes, sinks, windows)
         geometry = (native.DTYPE_CODES[key.dtype], *query.shape, *value.shape[1:], window)
-        rest = (scale, softcap, value_scale, torch.get_num_threads(), query.dtype == torch.bfloat16)
-        if not native.call(name, *tensors, *geometry, *rest, *index, *sizes, build=build):
+        factors = (scale, softcap, value_scale)
+        options = (torch.get_num_threads(), query.dtype == torch.bfloat16)
+        arguments = (*tensors, *geometry, *factors, *options, *index, *sizes)
+        if not native.call(name, *arguments, build=build):
             raise MemoryError("The fused kernel could not allocate its workspace.")
-        return out, lse
+        return output, lse
 
-    return define_operator(name, attend, fake=_results)
-
-
-_DECODE, _PREFILL = _define("decode"), _define("prefill")
+    return define_operator(name, attend, fake=_empty_results)
 
 
-def fused(
+_DECODE = _define("decode")
+_PREFILL = _define("prefill")
+
+
+def fused_attention(
     query: Tensor,
     cache: KVCache,
     shape: DecodeShape | PrefillShape,
-    index: DecodeIndex | PrefillIndex,
+    index: DecodeIndex[Tensor] | PrefillIndex[Tensor],
     scoring: Scoring,
-    windows: Tensor | None,
+    chunk_windows: Tensor | None,
     build: str,
 ) -> Attended:
     """The query is [shape.tokens, heads, head_size]. The index's tensors are contiguous."""
     if isinstance(shape, PrefillShape):
-        operator, tensors, sizes = _PREFILL, [*index], [shape.queries, shape.context]
+        assert isinstance(index, PrefillIndex)
+        operator = _PREFILL
+        tensors = [index.slots, index.first_keys, index.query_lens]
+        sizes = [shape.queries, shape.context]
     else:
         assert isinstance(index, DecodeIndex)
-        # With no shared blocks their two tensors are not read, so any will do.
-        operator, tensors = _DECODE, [*index[:3], *(index.shared or index[:2])]
+        operator = _DECODE
+        tensors = [index.gathered_blocks, index.rows, index.query_offsets]
+        if index.shared is None:  # Its two tensors are then not read, so any will do.
+            tensors += [index.gathered_blocks, index.rows]
+        else:
+            tensors += [index.shared.blocks, index.shared.query_offsets]
         sizes = [shape.sliced, shape.entries, shape.queries, shape.shared, cache.layout.block_size]
-    widened = query.dtype == torch.float16  # The C++ takes float32 and bfloat16 queries.
-    out, lse = operator(
-        query.float() if widened else query,
+
+    is_float16 = query.dtype == torch.float16  # The C++ takes only float32 and bfloat16 queries.
+    output, lse = operator(
+        query.float() if is_float16 else query,
         cache.key,
         cache.value,
         scoring.slopes,
         scoring.sinks,
-        windows,
+        chunk_windows,
         scoring.window or 0,
         scoring.scale * float(cache.key_scale),
         scoring.softcap or 0.0,
@@ -94,4 +111,6 @@ def fused(
         sizes,
         build,
     )
-    return Attended(out.half() if widened else out, lse)
+    if is_float16:
+        output = output.half()
+    return Attended(output, lse)

@@ -9,7 +9,7 @@ from hpu_attn.config.errors import InputError
 
 
 def merge_state(v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor) -> tuple[Tensor, Tensor]:
-    """The output and log-sum-exp over both sets of keys, from those over each.
+    """Return the output and log-sum-exp over both sets of keys, from those over each.
 
     Each output `v` is [..., head_size] and each `s` is [...], as from `run(..., return_lse=True)`.
     """
@@ -24,9 +24,12 @@ def merge_state(v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor) -> tuple[Ten
         )
     check_alike("v_b", v_b, "v_a", v_a)
     check_alike("s_b", s_b, "s_a", s_a)
-    s_a, s_b = (s.to(torch.promote_types(s.dtype, torch.float32))[..., None] for s in (s_a, s_b))
-    larger = torch.maximum(s_a, s_b).clamp(min=HIDDEN)  # Both are -inf where neither has a key.
-    of_a, of_b = (s_a - larger).exp(), (s_b - larger).exp()
-    total = of_a + of_b
-    output = (v_a * of_a + v_b * of_b) / total.clamp(min=1)
+
+    lse_a = s_a.to(torch.promote_types(s_a.dtype, torch.float32))[..., None]
+    lse_b = s_b.to(torch.promote_types(s_b.dtype, torch.float32))[..., None]
+    larger = torch.maximum(lse_a, lse_b).clamp(min=HIDDEN)  # Both are -inf where neither has a key.
+    weight_a = (lse_a - larger).exp()
+    weight_b = (lse_b - larger).exp()
+    total = weight_a + weight_b  # at least 1, or 0 where neither has a key
+    output = (v_a * weight_a + v_b * weight_b) / total.clamp(min=1)
     return output.to(v_a.dtype), (larger + total.log())[..., 0]

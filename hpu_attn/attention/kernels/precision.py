@@ -8,11 +8,16 @@ from hpu_attn.attention.kernels.arithmetic import arithmetic_for
 from hpu_attn.config.settings import Precision
 from hpu_attn.device.base import Device
 
-_BLOCKS, _KV_HEADS, _GROUP, _BLOCK_SIZE, _HEAD_SIZE = 2, 2, 4, 128, 128
+# The sizes of the trial.
+_BLOCKS = 2
+_KV_HEADS = 2
+_GROUP = 4
+_BLOCK_SIZE = 128
+_HEAD_SIZE = 128
 
 
 def precision_in_use(device: Device, asked: Precision, graphs: bool) -> Precision:
-    """The cheapest level that gives what is `asked` for, with or without graphs.
+    """Return the cheapest level that gives what is `asked` for, with or without graphs.
 
     Call it before warm-up, in which a card compiles programs without running them.
     """
@@ -29,15 +34,15 @@ def precision_in_use(device: Device, asked: Precision, graphs: bool) -> Precisio
 @cache
 def keeps_float32(device: Device, in_graph: bool) -> bool:
     """Whether a product of bfloat16 factors that is asked for in float32 comes unrounded."""
-    where = device.torch_device
-    if where.type == "meta":  # It has no numbers. Of a Gaudi's modes, torch.compile rounds.
+    if device.torch_device.type == "meta":
+        # It has no numbers. Of a Gaudi's modes, torch.compile is the one that rounds.
         return not (in_graph and device.graphs.compile_regions)
     # The logits are 256, 257, 258 and so on, and bfloat16 holds only the even ones.
     slots = torch.arange(_BLOCK_SIZE, dtype=torch.float32, device="cpu")
     blocks = slots.new_zeros(_BLOCKS, _BLOCK_SIZE, _KV_HEADS, _HEAD_SIZE)
     blocks[..., 0] = 256
     blocks[..., 1] = slots[:, None]
-    blocks = blocks.bfloat16().to(where)
+    blocks = blocks.bfloat16().to(device.torch_device)
     query = blocks.new_ones(_BLOCKS, _KV_HEADS, _GROUP, _HEAD_SIZE)
     logits = blocks.new_zeros(_BLOCKS, _KV_HEADS, _GROUP, _BLOCK_SIZE, dtype=torch.float32)
     arithmetic = arithmetic_for(device, Precision.FLOAT32)

@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from hpu_attn.attention.cache.layout import as_number
@@ -16,12 +16,14 @@ _LONGEST_WINDOW = 2**31 - 1  # Gaudi compares integers in 32 bits.
 
 @dataclass(frozen=True)
 class Scoring:
+    """A layer's options of attention. `PagedAttention` says what each means."""
+
     scale: float
     window: int | None = None
-    slopes: Tensor | None = None  # [heads], float32
+    slopes: Tensor | None = None  # [heads], float32, for ALiBi
     softcap: float | None = None
     sinks: Tensor | None = None  # [heads], float32
-    # A query sees only its own chunk, of `window` positions. It is planned as a sliding window.
+    # A query sees only the chunk of `window` positions that it lies in. It is planned as a window.
     chunked: bool = False
 
     @classmethod
@@ -30,40 +32,49 @@ class Scoring:
         heads: int,
         device: torch.device,
         *,
-        scale: Any,
-        sliding_window: Any = None,
-        alibi_slopes: Any = None,
-        logit_softcap: Any = None,
-        sinks: Any = None,
+        scale: float | Tensor,
+        sliding_window: int | None = None,
+        alibi_slopes: ArrayLike | None = None,
+        logit_softcap: float | Tensor | None = None,
+        sinks: ArrayLike | None = None,
         chunked: bool = False,
     ) -> "Scoring":
+        """Check a caller's options, and copy those that are tensors to the device."""
+        window = None
         if sliding_window is not None:
-            sliding_window = min(positive_int("sliding_window", sliding_window), _LONGEST_WINDOW)
-        cap = as_number(logit_softcap)
+            window = min(positive_int("sliding_window", sliding_window), _LONGEST_WINDOW)
+        softcap = None
+        if logit_softcap is not None:
+            softcap = positive_float("logit_softcap", as_number(logit_softcap))
         return cls(
-            finite_float("scale", as_number(scale)),
-            sliding_window,
-            _per_head("alibi_slopes", alibi_slopes, heads, device),
-            None if logit_softcap is None else positive_float("logit_softcap", cap),
-            _per_head("sinks", sinks, heads, device, also=-math.inf),
-            chunked,
+            scale=finite_float("scale", as_number(scale)),
+            window=window,
+            slopes=_per_head("alibi_slopes", alibi_slopes, heads, device),
+            softcap=softcap,
+            sinks=_per_head("sinks", sinks, heads, device, also_allowed=-math.inf),
+            chunked=chunked,
         )
 
-    def windows(self, positions: Tensor | None) -> Tensor | None:
-        """Under chunks, the window of the query at each of `positions`."""
+    def chunk_windows(self, positions: Tensor | None) -> Tensor | None:
+        """In a chunked layer, return the window that takes each query back to its chunk's start."""
         if not (self.chunked and self.window):
             return None
         assert positions is not None
         return positions.remainder(self.window) + 1
 
-    def hidden(self, distances: Tensor, windows: Tensor | None) -> Tensor:
-        """Which keys do not count, by the query's position less the key's."""
+    def hidden(self, distances: Tensor, chunk_windows: Tensor | None) -> Tensor:
+        """Mark the keys that a query does not see, given its position less each key's."""
         if self.window is None:
             return distances < 0
-        return (distances < 0) | (distances >= (self.window if windows is None else windows))
+        window = self.window if chunk_windows is None else chunk_windows
+        return (distances < 0) | (distances >= window)
+
+    def alibi_distances(self, distances: Tensor) -> Tensor | None:
+        """Return the distances in the form that `logits` takes, or None if it needs none."""
+        return None if self.slopes is None else distances.float()
 
     def logits(self, products: Tensor, scale: float, distances: Tensor | None) -> Tensor:
-        """From q.k of shape [n, kv_heads, queries, group, keys], which it may overwrite.
+        """Make logits of q.k, which is [n, kv_heads, queries, group, keys] and may be overwritten.
 
         Only ALiBi needs `distances`, which are float32 and broadcast to that shape.
         """
@@ -76,12 +87,12 @@ class Scoring:
         return products - self.slopes.view(products.shape[1], 1, -1, 1) * distances
 
     def sink_weights(self, row_max: Tensor) -> Tensor:
-        """What the sinks add to the sums. `row_max` is [n, kv_heads, queries, group, 1]."""
+        """Return what the sinks add to the sums. `row_max` is [n, kv_heads, queries, group, 1]."""
         assert self.sinks is not None
         return (self.sinks.view(row_max.shape[1], 1, -1, 1) - row_max).exp()
 
     def log_sum_exp(self, row_max: Tensor, row_sum: Tensor) -> Tensor:
-        """From [n, kv_heads, queries, group, 1] to [n x queries, heads], with the sinks."""
+        """Return [n x queries, heads], sinks included, from [n, kv_heads, queries, group, 1]."""
         lse = (row_max.float() + row_sum.log()).transpose(1, 2).flatten(2).flatten(0, 1)
         if self.sinks is None:
             return lse
@@ -90,9 +101,13 @@ class Scoring:
 
 
 def _per_head(
-    name: str, values: Any, heads: int, device: torch.device, also: float | None = None
+    name: str,
+    values: ArrayLike | None,
+    heads: int,
+    device: torch.device,
+    also_allowed: float | None = None,
 ) -> Tensor | None:
-    """One finite number per head (or `also`), as a private float32 copy on the device."""
+    """Check that each head has one finite number, and return a float32 copy on the device."""
     if values is None:
         return None
     try:
@@ -103,6 +118,6 @@ def _per_head(
         raise InputError(f"{name} has shape {list(tensor.shape)} but there are {heads} heads.")
     if readable_on_host(tensor):
         for head, number in enumerate(tensor.tolist()):
-            if number != also:
+            if number != also_allowed:
                 finite_float(f"{name}[{head}]", number)
     return tensor.to(device, copy=True).contiguous()

@@ -6,18 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hpu_attn.attention.cache.layout import CacheLayout
 from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.attention.kernels import dense
-from hpu_attn.attention.kernels.arithmetic import Arithmetic
-from hpu_attn.attention.kernels.prefill_masks import as_mask, keys_in_a_piece, uses_fused_sdpa
-from hpu_attn.attention.kernels.scoring import Scoring
-from hpu_attn.attention.kernels.softmax import NO_MAXIMUM, Partial, merge
+from hpu_attn.attention.kernels.config import KernelConfig
+from hpu_attn.attention.kernels.softmax import NO_MAXIMUM, Partial, additive_mask, merge
 from hpu_attn.attention.planning.decode import DecodeShape, SharedIndex
 
 
 class SharedPiece(NamedTuple):
-    """A run of the shared blocks, and what all layers of a step derive from its index alike."""
+    """The shared blocks from `start` up to `stop`, and which queries see which of their keys."""
 
     start: int
     stop: int
@@ -26,61 +23,61 @@ class SharedPiece(NamedTuple):
 
 
 def shared_pieces(
-    index: SharedIndex,
-    windows: Tensor | None,
-    layout: CacheLayout,
-    heads: int,
+    config: KernelConfig,
+    index: SharedIndex[Tensor],
+    chunk_windows: Tensor | None,
     dtype: torch.dtype,
-    scoring: Scoring,
-    arithmetic: Arithmetic,
 ) -> tuple[SharedPiece, ...]:
-    (tokens, blocks), size = index.query_offsets.shape, layout.block_size
-    step = max(1, keys_in_a_piece(1, tokens, layout, heads, scoring, arithmetic) // size)
-    slots, pieces = torch.arange(size, device=index.blocks.device), []
-    windows = None if windows is None else windows.view(1, 1, -1, 1, 1)
-    by_fused_sdpa = uses_fused_sdpa(layout, scoring, arithmetic)
-    for start in range(0, blocks, step):
-        offsets = index.query_offsets[:, start : start + step, None]
-        distances = (offsets - slots).view(1, 1, tokens, 1, -1)
-        mask = as_mask(scoring.hidden(distances, windows), dtype, by_fused_sdpa)
-        for_alibi = None if scoring.slopes is None else distances.float()
-        pieces.append(SharedPiece(start, start + step, mask, for_alibi))
+    """Cut the shared blocks into pieces that fit in memory, and build each one's mask."""
+    num_tokens, num_blocks = index.query_offsets.shape
+    block_size = config.layout.block_size
+    blocks_per_piece = max(1, config.keys_per_piece(1, num_tokens) // block_size)
+    slots = torch.arange(block_size, device=index.blocks.device)
+    if chunk_windows is not None:
+        chunk_windows = chunk_windows.view(1, 1, -1, 1, 1)
+
+    pieces = []
+    for start in range(0, num_blocks, blocks_per_piece):
+        stop = start + blocks_per_piece
+        offsets = index.query_offsets[:, start:stop, None]
+        distances = (offsets - slots).view(1, 1, num_tokens, 1, -1)
+        mask = config.scoring.hidden(distances, chunk_windows)
+        if config.uses_fused_sdpa:
+            mask = additive_mask(mask, dtype)
+        pieces.append(SharedPiece(start, stop, mask, config.scoring.alibi_distances(distances)))
     return tuple(pieces)
 
 
 def attend_shared(
-    query: Tensor,
+    config: KernelConfig,
     cache: KVCache,
+    query: Tensor,
     shape: DecodeShape,
-    index: SharedIndex,
+    blocks: Tensor,
     pieces: tuple[SharedPiece, ...],
-    scoring: Scoring,
-    arithmetic: Arithmetic,
 ) -> Partial:
-    """From [tokens, heads, head_size] to [rows, kv_heads, queries, group, 1 or value_size]."""
+    """Attend with [tokens, heads, head_size] to the shared `blocks`, as one row of all the queries.
+
+    The results are in the decode's form: [rows, kv_heads, queries, group, 1 or value_size].
+    """
     layout = cache.layout
-    query, scale = dense.as_factor(query, cache, scoring, arithmetic)
+    query, scale = dense.prepare_query(config, cache, query)
     query = query.reshape(1, shape.tokens, layout.num_kv_heads, -1, layout.head_size)
+    query = query.transpose(1, 2)
 
-    def attend(piece: SharedPiece) -> Partial:
-        ids = index.blocks[piece.start : piece.stop]
-        by_block = (x.unflatten(0, (-1, layout.block_size)) for x in cache.stored)
-        keys, values = dense.factors([x.index_select(0, ids) for x in by_block], 1, layout)
-        row_max, row_sum, output = dense.attend(
-            query.transpose(1, 2),
-            keys,
-            values,
-            piece.mask,
-            piece.distances,
-            scale,
-            layout,
-            scoring,
-            arithmetic,
-        )
+    def attend_piece(piece: SharedPiece) -> Partial:
+        ids = blocks[piece.start : piece.stop]
+        copies = [cache.by_block(stored).index_select(0, ids) for stored in cache.stored]
+        keys, values = dense.keys_and_values(copies, 1, layout)
+        result = dense.attend(config, query, keys, values, scale, piece.mask, piece.distances)
         # A query that sees none of these keys has averaged others' values, which may overflow.
-        blind = row_max < NO_MAXIMUM
-        return Partial(row_max, row_sum.masked_fill(blind, 1), output.masked_fill(blind, 0))
+        sees_nothing = result.row_max < NO_MAXIMUM
+        row_sum = result.row_sum.masked_fill(sees_nothing, 1)
+        output = result.output.masked_fill(sees_nothing, 0)
+        return Partial(result.row_max, row_sum, output)
 
-    merged = reduce(merge, [attend(piece) for piece in pieces])
-    by_row = [x[0].unflatten(1, (shape.rows, shape.queries)).transpose(0, 1) for x in merged]
-    return Partial(by_row[0], by_row[1], by_row[2])
+    def by_row(tensor: Tensor) -> Tensor:
+        return tensor[0].unflatten(1, (shape.rows, shape.queries)).transpose(0, 1)
+
+    merged = reduce(merge, [attend_piece(piece) for piece in pieces])
+    return Partial(by_row(merged.row_max), by_row(merged.row_sum), by_row(merged.output))

@@ -25,7 +25,7 @@ class Partial(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """As `Partial`, but the weighted values are not yet divided by the row's sum."""
+    """This is like `Partial`, but its weighted values are not yet divided by the row's sum."""
 
     row_max: Tensor
     row_sum: Tensor
@@ -37,43 +37,59 @@ class Attended(NamedTuple):
     lse: Tensor | None = None  # [tokens, heads], float32: the log-sum-exp, if it was asked for
 
 
-def merge(a: Partial, b: Partial) -> Partial:
-    """Two pieces of the same queries' keys, each weighted by its share of the log-sum-exp."""
-    row_max, shrink, of_b = _under_one_maximum(a.row_max, b)
-    of_a = a.row_sum * shrink
-    row_sum = of_a + of_b
-    return Partial(row_max, row_sum, a.output * (of_a / row_sum) + b.output * (of_b / row_sum))
+def merge(first: Partial, second: Partial) -> Partial:
+    """Merge two pieces of the same queries' keys, each weighted by its share of the sum."""
+    row_max = torch.maximum(first.row_max, second.row_max)
+    first_sum = first.row_sum * (first.row_max - row_max).exp()
+    second_sum = second.row_sum * (second.row_max - row_max).exp()
+    row_sum = first_sum + second_sum
+    output = first.output * (first_sum / row_sum) + second.output * (second_sum / row_sum)
+    return Partial(row_max, row_sum, output)
 
 
 def add_piece(sums: Sums, piece: Partial) -> Sums:
-    """As `merge`, but without its divisions, since a decode divides once at the end."""
-    row_max, shrink, of_piece = _under_one_maximum(sums.row_max.float(), piece)
-    values = sums.values * shrink + piece.output * of_piece
-    return Sums(row_max, sums.row_sum * shrink + of_piece, values)
-
-
-def _under_one_maximum(row_max: Tensor, piece: Partial) -> tuple[Tensor, Tensor, Tensor]:
-    """The larger maximum, by how much it shrinks sums under `row_max`, and the piece's sum."""
-    larger = torch.maximum(row_max, piece.row_max)
-    return larger, (row_max - larger).exp(), piece.row_sum * (piece.row_max - larger).exp()
+    """Do what `merge` does without its divisions, since a decode divides once at the end."""
+    old_max = sums.row_max.float()
+    row_max = torch.maximum(old_max, piece.row_max)
+    rescale = (old_max - row_max).exp()
+    piece_sum = piece.row_sum * (piece.row_max - row_max).exp()
+    values = sums.values * rescale + piece.output * piece_sum
+    return Sums(row_max, sums.row_sum * rescale + piece_sum, values)
 
 
 def max_by_row(maxima: Tensor, rows: Tensor, num_rows: int) -> Tensor:
-    """Entry i of `maxima` belongs to row `rows[i]`."""
-    start = maxima.new_full((num_rows, *maxima.shape[1:]), NO_MAXIMUM)
-    return start.scatter_reduce_(0, _spread(rows, maxima), maxima, "amax")
+    """Return each row's maximum, where `maxima[i]` belongs to row `rows[i]`."""
+    row_max = maxima.new_full((num_rows, *maxima.shape[1:]), NO_MAXIMUM)
+    return row_max.scatter_reduce_(0, _scatter_index(rows, maxima), maxima, "amax")
 
 
 def sum_by_row(terms: Tensor, rows: Tensor, num_rows: int, start: float = 0.0) -> Tensor:
-    """A scatter, which keeps a NaN in its row. It runs on the vector cores, so keep it small."""
+    """Return each row's sum, where `terms[i]` belongs to row `rows[i]`.
+
+    It is a scatter, which keeps a NaN in its row. That runs on the vector cores, so keep it small.
+    """
     sums = terms.new_full((num_rows, *terms.shape[1:]), start)
-    return sums.scatter_add_(0, _spread(rows, terms), terms)
+    return sums.scatter_add_(0, _scatter_index(rows, terms), terms)
+
+
+def sdpa_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which an SDPA runs. float16 has no room for a hidden logit."""
+    return dtype if dtype == torch.bfloat16 else torch.float32
+
+
+def additive_mask(hidden: Tensor, dtype: torch.dtype) -> Tensor:
+    """Turn a mask that is true for hidden keys into what an SDPA adds to the logits."""
+    return hidden.to(sdpa_dtype(dtype)) * HIDDEN
 
 
 def joined(pieces: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """torch.cat, which would copy even a single piece."""
-    return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces), dim)
+    """Concatenate as torch.cat does, but without copying a single piece."""
+    if len(pieces) == 1:
+        return pieces[0]
+    return torch.cat(list(pieces), dim)
 
 
-def _spread(rows: Tensor, like: Tensor) -> Tensor:
-    return rows.view(-1, *[1] * (like.dim() - 1)).expand(like.shape)
+def _scatter_index(rows: Tensor, source: Tensor) -> Tensor:
+    """Broadcast `rows` along the first dimension of `source`, as a scatter wants its index."""
+    shape = [-1] + [1] * (source.dim() - 1)
+    return rows.view(shape).expand(source.shape)

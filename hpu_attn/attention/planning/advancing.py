@@ -1,4 +1,4 @@
-"""A decode's next index, which follows from its last one without a look at any block table."""
+"""Derives a decode's next index from its last one, without a look at any block table."""
 
 import numpy as np
 
@@ -7,11 +7,12 @@ from hpu_attn.attention.planning.decode import DecodeIndex, DecodeShape, SharedI
 
 
 def one_token_later(
-    shape: DecodeShape, index: DecodeIndex, rows: Ints, blocks: Ints
-) -> DecodeIndex | None:
-    """Each row decodes one more token, and `rows` begin the unshared `blocks` with it.
+    shape: DecodeShape, index: DecodeIndex[Ints], rows: Ints, blocks: Ints
+) -> DecodeIndex[Ints] | None:
+    """Return the index for the step in which each row decodes one more token.
 
-    The result is None if the shape has no room for those blocks.
+    With that token, row `rows[i]` begins the new block `blocks[i]`, which no other row reads.
+    The result is None if the shape has no room for those blocks, or has several queries to a row.
     """
     if shape.queries > 1:
         return None

@@ -1,21 +1,29 @@
-"""A step's sequences, flattened to the blocks that they use."""
+"""A step's sequences with their block tables, and the array arithmetic that planning shares.
+
+Planning never loops over sequences. It keeps lists of different lengths end to end in one array,
+as the CSR format does, and works on all of them at once.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import NamedTuple  # That of Python 3.10 cannot be generic.
 
 Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+# What an index is made of: `Ints` as it is planned on the host, and `Tensor` once it is uploaded.
+Array = TypeVar("Array")
 _Count = TypeVar("_Count", int, Ints)
 
 
-class PaddingIndex(NamedTuple):
-    """How a step's tokens become those of its parts, which are padded or in another order."""
+class PaddingIndex(NamedTuple, Generic[Array]):
+    """Maps a step's tokens to those of its parts, which are padded or in another order."""
 
-    pad: Any  # for each of the parts' tokens, one of the step's
-    unpad: Any  # the reverse
+    pad: Array  # for each token of the parts, its index in the step
+    unpad: Array  # for each token of the step, its index among the parts' tokens
 
 
 def ceil_div(count: _Count, size: int) -> _Count:
@@ -23,22 +31,27 @@ def ceil_div(count: _Count, size: int) -> _Count:
 
 
 def starts_of(counts: Ints) -> Ints:
-    """Where each run begins when runs of `counts` items lie end to end."""
+    """Return where each list begins, when lists of these lengths lie end to end."""
     return counts.cumsum() - counts
 
 
 def first_visible(positions: Ints, window: int | None) -> Ints:
-    """The earliest position that a query at each of `positions` sees."""
-    return np.maximum(positions - (window - 1), 0) if window else np.zeros_like(positions)
+    """Return the earliest position that a query at each of `positions` sees."""
+    if not window:
+        return np.zeros_like(positions)
+    return np.maximum(positions - (window - 1), 0)
 
 
 def blocks_in_window(window: int, queries: int, block_size: int) -> int:
-    """The most blocks that so many consecutive queries see."""
+    """Return the most blocks that so many consecutive queries see through a sliding window."""
     return ceil_div(window + queries - 2, block_size) + 1
 
 
 def ranges(starts: Ints, counts: Ints, step: int = 1) -> Ints:
-    """The concatenation of `counts[i]` numbers from each `starts[i]`, `step` apart."""
+    """Concatenate `counts[i]` numbers from each `starts[i]`, which lie `step` apart.
+
+    For example, the starts [10, 20] and the counts [2, 3] give [10, 11, 20, 21, 22].
+    """
     numbers = (starts - starts_of(counts) * step).repeat(counts)
     numbers += np.arange(0, len(numbers) * step, step)
     return numbers
@@ -46,21 +59,25 @@ def ranges(starts: Ints, counts: Ints, step: int = 1) -> Ints:
 
 @dataclass(frozen=True)
 class Batch:
-    """The sequences as the layers of one window see them."""
+    """A step's sequences, as the layers that have one block table and one window see them.
 
-    blocks: Ints  # those that each sequence's queries see, end to end
-    # Where each sequence's table would begin in `blocks`, had none of it left the window.
+    Column `c` of sequence `i`'s block table is `blocks[table_starts[i] + c]`. Blocks that have left
+    the window are not held, so a table may start before its first block that is.
+    """
+
+    blocks: Ints  # the block ids that each sequence's queries see, end to end
     table_starts: Ints
-    seq_lens: Ints
+    seq_lens: Ints  # the queries included
     query_lens: Ints
     block_size: int
     window: int | None = None
 
     @classmethod
     def compact(cls, seq_lens: Ints, query_lens: Ints, block_size: int) -> "Batch":
-        """Sequences that share nothing, and fill a cache from its first block."""
-        counts = ceil_div(seq_lens, block_size)
-        return cls(np.arange(counts.sum()), starts_of(counts), seq_lens, query_lens, block_size)
+        """Make a batch whose sequences share nothing, and fill a cache from its first block."""
+        block_counts = ceil_div(seq_lens, block_size)
+        blocks = np.arange(block_counts.sum())
+        return cls(blocks, starts_of(block_counts), seq_lens, query_lens, block_size)
 
     @cached_property
     def token_starts(self) -> Ints:
@@ -73,82 +90,100 @@ class Batch:
         return self.seq_lens - self.query_lens
 
     def slots(self, sequences: Ints, positions: Ints) -> Ints:
-        """The cache slots of these positions. The two arrays broadcast."""
-        column, offset = np.divmod(positions, self.block_size)
-        return self.blocks[self.table_starts[sequences] + column] * self.block_size + offset
+        """Return the cache slots of these positions. The two arrays broadcast."""
+        columns, offsets = np.divmod(positions, self.block_size)
+        return self.blocks[self.table_starts[sequences] + columns] * self.block_size + offsets
 
     def positions_and_slots(self) -> tuple[Ints, Ints]:
-        """Each query's position in its sequence, and the slot that holds its key and value."""
+        """Return each query's position in its sequence, and the slot mapping."""
         positions = ranges(self.context_lens, self.query_lens)
         sequences = np.arange(len(self.seq_lens)).repeat(self.query_lens)
         return positions, self.slots(sequences, positions)
 
     def token_indices(self, chunks: "Chunks", rows: int, queries: int) -> Ints:
-        """Each query's index in the step, with a chunk to a row of `queries`. Padding is -1."""
-        first = (self.token_starts - self.context_lens)[chunks.sequences] + chunks.starts
-        indices, column = np.full((rows, queries), -1), np.arange(queries)
-        indices[: len(first)] = np.where(
-            column < chunks.lengths[:, None], first[:, None] + column, -1
-        )
+        """Lay each chunk in a row of `queries`, and return each query's index in the step.
+
+        The result is [rows * queries], and has -1 for padding.
+        """
+        first_tokens = (self.token_starts - self.context_lens)[chunks.sequences] + chunks.starts
+        columns = np.arange(queries)
+        is_real = columns < chunks.lengths[:, None]
+        indices = np.full((rows, queries), -1)
+        indices[: len(first_tokens)] = np.where(is_real, first_tokens[:, None] + columns, -1)
         return indices.ravel()
 
-    def waits_for(self, writers: np.ndarray) -> np.ndarray:
-        """Marks the sequences that read a block which another of `writers` fills in this step.
+    def waits_for(self, writers: Mask) -> Mask:
+        """Mark the sequences that read a block which another of `writers` fills in this step.
 
         That happens when requests that share a prefix are admitted together.
         """
-        sequences, size = writers.nonzero()[0], self.block_size
-        first = self.context_lens[sequences] // size
-        counts = ceil_div(self.seq_lens[sequences], size) - first
-        written = self.blocks[ranges(self.table_starts[sequences] + first, counts)]
-        everyone = np.arange(len(self.seq_lens))
-        readers = everyone.repeat(Chunks.of(self, everyone).block_counts(self))
-        writer = np.full(self.blocks.max() + 1, len(self.seq_lens))
-        np.minimum.at(writer, written, sequences.repeat(counts))
-        writer = writer[self.blocks]
-        waiting = readers[(writer < len(self.seq_lens)) & (writer != readers)]
-        return np.bincount(waiting, minlength=len(self.seq_lens)) > 0
+        num_seqs = len(self.seq_lens)
+        writing = writers.nonzero()[0]
+        first_columns = self.context_lens[writing] // self.block_size
+        num_written = ceil_div(self.seq_lens[writing], self.block_size) - first_columns
+        written_blocks = self.blocks[
+            ranges(self.table_starts[writing] + first_columns, num_written)
+        ]
+
+        nobody = num_seqs
+        first_writer_by_block = np.full(self.blocks.max() + 1, nobody)
+        np.minimum.at(first_writer_by_block, written_blocks, writing.repeat(num_written))
+
+        # These two have a number for each of `self.blocks`.
+        everyone = np.arange(num_seqs)
+        reader = everyone.repeat(Chunks.of(self, everyone).block_counts(self))
+        writer = first_writer_by_block[self.blocks]
+        waiting = reader[(writer != nobody) & (writer != reader)]
+        return np.bincount(waiting, minlength=num_seqs) > 0
 
 
 class Chunks(NamedTuple):
     """Runs of queries. Each holds the positions from `starts` up to `stops` of one sequence."""
 
-    sequences: Ints
+    sequences: Ints  # indices into a `Batch`
     starts: Ints
     stops: Ints
 
     @classmethod
     def of(cls, batch: Batch, sequences: Ints) -> "Chunks":
-        """One chunk for all the queries of each of `sequences`."""
+        """Make one chunk of all the queries of each of `sequences`."""
         return cls(sequences, batch.context_lens[sequences], batch.seq_lens[sequences])
 
     @property
     def lengths(self) -> Ints:
         return self.stops - self.starts
 
-    def select(self, which: Any) -> "Chunks":
+    def select(self, which: slice | Ints | Mask | list[int]) -> "Chunks":
         return Chunks(self.sequences[which], self.starts[which], self.stops[which])
 
-    def cut(self, most: int) -> "Chunks":
-        """The same queries, in chunks of at most `most`."""
-        if self.lengths.max() <= most:
+    def cut(self, max_length: int) -> "Chunks":
+        """Return the same queries in chunks of at most `max_length`."""
+        if self.lengths.max() <= max_length:
             return self
-        counts = ceil_div(self.lengths, most)
-        starts = ranges(self.starts, counts, most)
-        stops = np.minimum(starts + most, self.stops.repeat(counts))
-        return Chunks(self.sequences.repeat(counts), starts, stops)
+        num_pieces = ceil_div(self.lengths, max_length)
+        starts = ranges(self.starts, num_pieces, max_length)
+        stops = np.minimum(starts + max_length, self.stops.repeat(num_pieces))
+        return Chunks(self.sequences.repeat(num_pieces), starts, stops)
 
     def first_keys(self, batch: Batch) -> Ints:
-        """The earliest position that any query of each chunk sees."""
+        """Return the earliest position that any query of each chunk sees."""
         return first_visible(self.starts, batch.window)
 
+    def first_columns(self, batch: Batch) -> Ints:
+        """Return the first column of its block table that each chunk reads."""
+        return self.first_keys(batch) // batch.block_size
+
+    def context_lens(self, batch: Batch) -> Ints:
+        """Return how many keys each chunk sees before its first query."""
+        return self.starts - self.first_keys(batch)
+
     def block_counts(self, batch: Batch) -> Ints:
-        size = batch.block_size
-        return ceil_div(self.stops, size) - self.first_keys(batch) // size
+        """Return how many blocks each chunk reads."""
+        return ceil_div(self.stops, batch.block_size) - self.first_columns(batch)
 
     def blocks(self, batch: Batch) -> Ints:
-        """Those that each chunk reads, end to end."""
-        starts = batch.table_starts[self.sequences] + self.first_keys(batch) // batch.block_size
+        """Return the block ids that each chunk reads, end to end."""
+        starts = batch.table_starts[self.sequences] + self.first_columns(batch)
         counts = self.block_counts(batch)
         if np.array_equal(starts, starts_of(counts)):  # They lie end to end already.
             return batch.blocks[: counts.sum()]

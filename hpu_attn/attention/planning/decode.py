@@ -6,30 +6,37 @@ against all the queries of the pass, and hidden from those that are not its read
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Generic
 
 import numpy as np
+from typing_extensions import NamedTuple  # That of Python 3.10 cannot be generic.
 
-from hpu_attn.attention.planning.batch import Chunks, Ints
+from hpu_attn.attention.planning.batch import Array, Chunks, Ints
+
+# The two paths: blocks are copied by id, or read in place as one slice of the cache.
+GATHER = "gather"
+CONTIGUOUS = "contiguous"
 
 
-class SharedIndex(NamedTuple):
-    blocks: Any  # [shared]
-    query_offsets: Any  # [tokens, shared]: negative for a query that does not read the block
+class SharedIndex(NamedTuple, Generic[Array]):
+    """The part of a `DecodeIndex` that steers its shared blocks."""
+
+    blocks: Array  # [shared]: their ids
+    query_offsets: Array  # [tokens, shared]: negative for a query that does not read the block
 
 
-class DecodeIndex(NamedTuple):
+class DecodeIndex(NamedTuple, Generic[Array]):
     """The integers that steer a decode, as arrays on the host or as tensors on the device.
 
     The sliced entries come first, and entry i among them is block i. A hole or a padding entry
     belongs to row 0, which sees none of its slots.
     """
 
-    gathered_blocks: Any  # [gathered]
-    rows: Any  # [entries]
+    gathered_blocks: Array  # [gathered]: their ids
+    rows: Array  # [entries]: the row that reads each
     # [entries, queries]: the query's position less that of the block's first slot; -1 for padding.
-    query_offsets: Any
-    shared: SharedIndex | None = None
+    query_offsets: Array
+    shared: SharedIndex[Array] | None = None
 
 
 @dataclass(frozen=True, order=True)
@@ -56,32 +63,36 @@ class DecodeShape:
 
     @property
     def path(self) -> str:
-        return "contiguous" if self.sliced else "gather"
+        return CONTIGUOUS if self.sliced else GATHER
 
-    def idle_index(self) -> DecodeIndex:
-        """An index in which everything is padding."""
-        shared = None
-        if count := self.shared:
-            shared = SharedIndex(np.zeros(count, np.int64), np.full((self.tokens, count), -1))
+    def idle_index(self) -> DecodeIndex[Ints]:
+        """Return an index in which everything is padding."""
+        shared: SharedIndex[Ints] | None = None
+        if self.shared:
+            shared = SharedIndex(
+                blocks=np.zeros(self.shared, np.int64),
+                query_offsets=np.full((self.tokens, self.shared), -1),
+            )
         return DecodeIndex(
-            np.zeros(self.gathered, np.int64),
-            np.zeros(self.entries, np.int64),
-            np.full((self.entries, self.queries), -1),
-            shared,
+            gathered_blocks=np.zeros(self.gathered, np.int64),
+            rows=np.zeros(self.entries, np.int64),
+            query_offsets=np.full((self.entries, self.queries), -1),
+            shared=shared,
         )
 
     def __str__(self) -> str:
         tokens = self.rows if self.queries == 1 else f"{self.rows} x {self.queries}"
         blocks = f"{self.sliced} sliced and {self.gathered} gathered blocks"
-        shared = f", and {self.shared} shared ones" if self.shared else ""
-        return f"decode of {tokens} tokens over {blocks}{shared}"
+        if self.shared:
+            blocks += f", and {self.shared} shared ones"
+        return f"decode of {tokens} tokens over {blocks}"
 
 
 @dataclass(frozen=True)
 class DecodePlan:
     shape: DecodeShape
-    index: DecodeIndex
+    index: DecodeIndex[Ints]
     token_indices: Ints  # [shape.tokens]: each query's index in the step; -1 for padding
     blocks_in_use: int  # what its queries would read one by one, without padding or holes
-    rows: Chunks
+    rows: Chunks  # the queries of each row
     blocks_shared: int = 0  # without padding

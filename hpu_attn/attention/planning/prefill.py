@@ -1,29 +1,31 @@
 """A prefill plan: prompts, or chunks of them, as the rows of one dense batch.
 
-A row's keys are its cached context, padded on the left, and then its queries' own, padded on the
-right. So the distance from a query to a key is the same in every row and every step, and a kernel
-knows from the shape alone which keys it can skip.
+A row's keys are its cached context, padded on the left, and then the keys of its queries, padded
+on the right. So the distance from a query to a key is the same in every row and every step, and a
+kernel knows from the shape alone which keys it can skip.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Generic
 
 import numpy as np
+from typing_extensions import NamedTuple  # That of Python 3.10 cannot be generic.
 
-from hpu_attn.attention.planning.batch import Batch, Chunks, Ints, ceil_div
+from hpu_attn.attention.planning.batch import Array, Batch, Chunks, Ints, ceil_div
 
 LARGEST_TILE = 2048  # queries that a matrix engine attends to in one call
 _SMALLEST_TILE = 256
+_LENGTH_RATIO = 1.25  # Without buckets, rows whose keys differ by less than this may share a plan.
 
 
-class PrefillIndex(NamedTuple):
+class PrefillIndex(NamedTuple, Generic[Array]):
     """The integers that steer a prefill, as arrays on the host or as tensors on the device."""
 
     # [rows, context + queries]. Padding repeats the row's nearest real slot, so that a row never
     # reads another request's KV.
-    slots: Any
-    first_keys: Any  # [rows]: the column of the first real key
-    query_lens: Any  # [rows]: 0 for a row of padding
+    slots: Array
+    first_keys: Array  # [rows]: the column of the first real key
+    query_lens: Array  # [rows]: 0 for a row of padding
 
 
 @dataclass(frozen=True, order=True)
@@ -40,16 +42,22 @@ class PrefillShape:
 
     @property
     def query_tile(self) -> int:
-        """Queries that are masked together. Smaller tiles skip more keys, but take more calls."""
-        tiles = 1 if self.context >= 2 * self.queries else 2 if self.context else 4
-        return min(self.queries, max(ceil_div(self.queries, tiles), _SMALLEST_TILE), LARGEST_TILE)
+        """How many queries are masked together. Smaller tiles skip more keys in more calls."""
+        if self.context >= 2 * self.queries:
+            num_tiles = 1
+        elif self.context:
+            num_tiles = 2
+        else:
+            num_tiles = 4
+        size = max(ceil_div(self.queries, num_tiles), _SMALLEST_TILE)
+        return min(size, LARGEST_TILE, self.queries)
 
-    def idle_index(self) -> PrefillIndex:
-        """An index in which everything is padding."""
+    def idle_index(self) -> PrefillIndex[Ints]:
+        """Return an index in which everything is padding."""
         return PrefillIndex(
-            np.zeros((self.rows, self.context + self.queries), np.int64),
-            np.full(self.rows, self.context),
-            np.zeros(self.rows, np.int64),
+            slots=np.zeros((self.rows, self.context + self.queries), np.int64),
+            first_keys=np.full(self.rows, self.context),
+            query_lens=np.zeros(self.rows, np.int64),
         )
 
     def __str__(self) -> str:
@@ -59,33 +67,37 @@ class PrefillShape:
 @dataclass(frozen=True)
 class PrefillPlan:
     shape: PrefillShape
-    index: PrefillIndex
+    index: PrefillIndex[Ints]
     token_indices: Ints  # [shape.tokens]: each query's index in the step; -1 for padding
-    rows: Chunks
+    rows: Chunks  # the queries of each row
 
     @classmethod
     def of(cls, batch: Batch, rows: Chunks, shape: PrefillShape) -> "PrefillPlan":
-        index, count, first = shape.idle_index(), len(rows.starts), rows.first_keys(batch)
+        """Lay each of `rows` in a row of `shape`, which must be large enough."""
+        num_rows = len(rows.starts)
+        first_keys = rows.first_keys(batch)
         positions = rows.starts[:, None] + np.arange(-shape.context, shape.queries)
-        positions = positions.clip(first[:, None], rows.stops[:, None] - 1)
-        index.slots[:count] = batch.slots(rows.sequences[:, None], positions)
-        index.first_keys[:count] -= rows.starts - first
-        index.query_lens[:count] = rows.lengths
-        return cls(shape, index, batch.token_indices(rows, shape.rows, shape.queries), rows)
+        positions = positions.clip(first_keys[:, None], rows.stops[:, None] - 1)
+
+        index = shape.idle_index()
+        index.slots[:num_rows] = batch.slots(rows.sequences[:, None], positions)
+        index.first_keys[:num_rows] = shape.context - (rows.starts - first_keys)
+        index.query_lens[:num_rows] = rows.lengths
+        token_indices = batch.token_indices(rows, shape.rows, shape.queries)
+        return cls(shape, index, token_indices, rows)
 
 
 def unpadded_plans(batch: Batch, chunks: Chunks) -> list[PrefillPlan]:
-    """One plan for each query length, and for each range of contexts a quarter wide."""
-    contexts = chunks.starts - chunks.first_keys(batch)
-    magnitude = np.where(contexts > 0, np.log(contexts + chunks.lengths) // np.log(1.25), -1)
+    """Plan together the chunks that have the same number of queries, and about as many keys."""
+    contexts = chunks.context_lens(batch)
+    size_classes = np.log(contexts + chunks.lengths) // np.log(_LENGTH_RATIO)
+    size_classes[contexts == 0] = -1  # Fresh prompts need no context at all.
     groups: dict[tuple[int, float], list[int]] = {}
-    for i, key in enumerate(zip(chunks.lengths.tolist(), magnitude.tolist(), strict=True)):
+    for i, key in enumerate(zip(chunks.lengths.tolist(), size_classes.tolist(), strict=True)):
         groups.setdefault(key, []).append(i)
-    return [
-        PrefillPlan.of(
-            batch,
-            chunks.select(members),
-            PrefillShape(len(members), queries, int(contexts[members].max())),
-        )
-        for (queries, _), members in groups.items()
-    ]
+
+    plans = []
+    for (queries, _), members in groups.items():
+        shape = PrefillShape(len(members), queries, context=int(contexts[members].max()))
+        plans.append(PrefillPlan.of(batch, chunks.select(members), shape))
+    return plans

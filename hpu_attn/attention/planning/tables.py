@@ -1,10 +1,11 @@
-"""Reads and checks a caller's block tables, in rows or in CSR form."""
+"""Checks the block tables that a caller of the library gives, and reads them into a `Batch`."""
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from hpu_attn.attention.planning.batch import (
     Batch,
@@ -17,108 +18,96 @@ from hpu_attn.attention.planning.batch import (
 from hpu_attn.config.errors import InputError
 
 
-class Tables(NamedTuple):
-    """Every sequence that the caller gave, the empty ones included."""
-
-    blocks: Ints  # those that the lengths reach, end to end
-    seq_lens: Ints
-    query_lens: Ints
-    block_size: int
-
-    @classmethod
-    def in_rows(cls, tables: Any, seq_lens: Any, query_lens: Any, block_size: int) -> "Tables":
-        """Entries past a sequence's length are never looked at."""
-        lengths = integers("seq_lens", seq_lens, 1)
-        queries = None if query_lens is None else integers("query_lens", query_lens, 1)
-        if queries is not None and len(queries) != len(lengths):
-            raise InputError(
-                f"query_lens has {len(queries)} entries but seq_lens has {len(lengths)}."
-            )
-        queries, counts = _checked_queries(lengths, queries), (lengths - 1) // block_size + 1
-        return cls(_used_blocks(tables, lengths, counts, block_size), lengths, queries, block_size)
-
-    @classmethod
-    def in_csr(
-        cls, indptr: Any, indices: Any, last_page_len: Any, qo_indptr: Any, block_size: int
-    ) -> "Tables":
-        last, blocks = integers("last_page_len", last_page_len, 1), integers("indices", indices, 1)
-        counts = _run_lengths("indptr", indptr, len(last))
-        if counts.sum() > len(blocks):
-            raise InputError(
-                f"indptr ends at {counts.sum()} but indices has {len(blocks)} entries."
-            )
-        if (wrong := (counts > 0) & ((last < 1) | (last > block_size))).any():
-            i = wrong.argmax()
-            raise InputError(f"last_page_len[{i}]={last[i]} must be from 1 to {block_size}.")
-        lengths = np.where(counts > 0, (counts - 1) * block_size + last, 0)
-        queries = None if qo_indptr is None else _run_lengths("qo_indptr", qo_indptr, len(last))
-        return cls(blocks[: counts.sum()], lengths, _checked_queries(lengths, queries), block_size)
-
-    def batch(self, num_blocks: int, window: int | None = None) -> Batch:
-        """Of the sequences that have both keys and queries."""
-        blocks, lengths, queries, size = self
-        counts = ceil_div(lengths, size)
-        starts, attending = starts_of(counts), np.minimum(lengths, queries) > 0
-        if not window and attending.all():
-            _check_ids(blocks, counts, num_blocks)
-            return Batch(blocks, starts, lengths, queries, size)
-        first = first_visible(lengths - queries, window) // size
-        seen = ranges(starts + first, (counts - first) * attending)
-        checked = np.where(blocks == -1, 0, blocks)  # -1 may stand for a block that no query sees.
-        checked[seen] = blocks[seen]
-        _check_ids(checked, counts, num_blocks)
-        starts = (starts_of((counts - first) * attending) - first)[attending]
-        return Batch(blocks[seen], starts, lengths[attending], queries[attending], size, window)
-
-
-def _checked_queries(lengths: Ints, queries: Ints | None) -> Ints:
-    queries = np.ones_like(lengths) if queries is None else queries
-    if (wrong := (queries < 0) | ((queries > lengths) & (lengths != 0))).any():
-        i = wrong.argmax()
-        raise InputError(
-            f"Sequence {i} has length {lengths[i]} and query length {queries[i]}. "
-            "Neither can be negative, and a length other than 0 includes its queries."
-        )
-    return queries
-
-
-def _run_lengths(name: str, pointers: Any, sequences: int) -> Ints:
-    pointers = integers(name, pointers, 1)
-    if len(pointers) != sequences + 1:
-        raise InputError(
-            f"{name} has {len(pointers)} entries, but {sequences} sequences need {sequences + 1}."
-        )
-    if (wrong := np.append(pointers[0] != 0, pointers[1:] < pointers[:-1])).any():
-        i = wrong.argmax()
-        raise InputError(f"{name}[{i}]={pointers[i]}, but it must start at 0 and never fall.")
-    return np.diff(pointers)
-
-
-def _check_ids(blocks: Ints, counts: Ints, num_blocks: int) -> None:
-    # As unsigned numbers the negative ids are huge, so one pass finds both faults.
-    if blocks.size and blocks.view(np.uint64).max() >= num_blocks:
-        at = ((blocks < 0) | (blocks >= num_blocks)).argmax()
-        sequence = np.searchsorted(counts.cumsum(), at, "right")
-        hint = " Only a block that has left the window may be -1." * int(blocks[at] == -1)
-        raise InputError(
-            f"Sequence {sequence} uses block id {blocks[at]}, "
-            f"out of range for a cache of {num_blocks} blocks (0 to {num_blocks - 1}).{hint}"
-        )
-
-
 def read_batch(
-    block_tables: Any,
-    seq_lens: Any,
-    query_lens: Any,
+    block_tables: ArrayLike,
+    seq_lens: ArrayLike,
+    query_lens: ArrayLike | None,
     num_blocks: int,
     block_size: int,
     window: int | None = None,
 ) -> Batch:
-    return Tables.in_rows(block_tables, seq_lens, query_lens, block_size).batch(num_blocks, window)
+    """Read block tables into a batch that is ready to be planned."""
+    batch = read_block_tables(block_tables, seq_lens, query_lens, block_size)
+    return visible_batch(batch, num_blocks, window)
 
 
-def integers(name: str, values: Any, rank: int) -> Ints:
-    """A list, array or tensor as an int64 array of the given rank."""
+def read_block_tables(
+    block_tables: ArrayLike, seq_lens: ArrayLike, query_lens: ArrayLike | None, block_size: int
+) -> Batch:
+    """Read one table for each sequence, as vLLM has them. Ids past its length are ignored.
+
+    The batch has every sequence, empty or not, and must go through `visible_batch`.
+    """
+    lengths = integers("seq_lens", seq_lens, 1)
+    queries = np.ones_like(lengths)
+    if query_lens is not None:
+        queries = integers("query_lens", query_lens, 1)
+    if len(queries) != len(lengths):
+        raise InputError(f"query_lens has {len(queries)} entries but seq_lens has {len(lengths)}.")
+    _check_lengths(lengths, queries)
+    block_counts = (lengths - 1) // block_size + 1  # `ceil_div` would overflow on a huge length.
+    blocks = _blocks_in_use(block_tables, lengths, block_counts, block_size)
+    return Batch(blocks, starts_of(block_counts), lengths, queries, block_size)
+
+
+def read_csr_tables(
+    indptr: ArrayLike,
+    indices: ArrayLike,
+    last_page_len: ArrayLike,
+    qo_indptr: ArrayLike | None,
+    block_size: int,
+) -> Batch:
+    """Do what `read_block_tables` does, for page tables in FlashInfer's CSR form."""
+    last_lens = integers("last_page_len", last_page_len, 1)
+    blocks = integers("indices", indices, 1)
+    num_seqs = len(last_lens)
+    block_counts = _lengths_from_indptr("indptr", indptr, num_seqs)
+    num_used = block_counts.sum()
+    if num_used > len(blocks):
+        raise InputError(f"indptr ends at {num_used} but indices has {len(blocks)} entries.")
+    has_blocks = block_counts > 0
+    is_wrong = has_blocks & ((last_lens < 1) | (last_lens > block_size))
+    if is_wrong.any():
+        i = is_wrong.argmax()
+        raise InputError(f"last_page_len[{i}]={last_lens[i]} must be from 1 to {block_size}.")
+
+    lengths = np.where(has_blocks, (block_counts - 1) * block_size + last_lens, 0)
+    queries = np.ones_like(lengths)
+    if qo_indptr is not None:
+        queries = _lengths_from_indptr("qo_indptr", qo_indptr, num_seqs)
+    _check_lengths(lengths, queries)
+    return Batch(blocks[:num_used], starts_of(block_counts), lengths, queries, block_size)
+
+
+def visible_batch(batch: Batch, num_blocks: int, window: int | None) -> Batch:
+    """Check the block ids of a batch that was just read, and keep only what its queries see.
+
+    That leaves out the sequences without keys or queries, and the blocks before the window.
+    """
+    attends = np.minimum(batch.seq_lens, batch.query_lens) > 0
+    if not window and attends.all():
+        _check_block_ids(batch.blocks, batch.table_starts, num_blocks)
+        return batch
+
+    first_columns = first_visible(batch.context_lens, window) // batch.block_size
+    num_visible = (ceil_div(batch.seq_lens, batch.block_size) - first_columns) * attends
+    visible = ranges(batch.table_starts + first_columns, num_visible)
+    # -1 may stand for a block that no query sees.
+    to_check = np.where(batch.blocks == -1, 0, batch.blocks)
+    to_check[visible] = batch.blocks[visible]
+    _check_block_ids(to_check, batch.table_starts, num_blocks)
+    return Batch(
+        blocks=batch.blocks[visible],
+        table_starts=(starts_of(num_visible) - first_columns)[attends],
+        seq_lens=batch.seq_lens[attends],
+        query_lens=batch.query_lens[attends],
+        block_size=batch.block_size,
+        window=window,
+    )
+
+
+def integers(name: str, values: object, rank: int) -> Ints:
+    """Return a caller's list, array or tensor as an int64 array, which must have this rank."""
     try:
         array = np.asarray(values.cpu() if hasattr(values, "cpu") else values)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -130,30 +119,76 @@ def integers(name: str, values: Any, rank: int) -> Ints:
     return array.astype(np.int64, copy=False)
 
 
-def _used_blocks(tables: Any, lengths: Ints, counts: Ints, block_size: int) -> Ints:
+def _check_lengths(seq_lens: Ints, query_lens: Ints) -> None:
+    is_wrong = (query_lens < 0) | ((query_lens > seq_lens) & (seq_lens != 0))
+    if is_wrong.any():
+        i = is_wrong.argmax()
+        raise InputError(
+            f"Sequence {i} has length {seq_lens[i]} and query length {query_lens[i]}. "
+            "Neither can be negative, and a length other than 0 includes its queries."
+        )
+
+
+def _lengths_from_indptr(name: str, values: ArrayLike, num_seqs: int) -> Ints:
+    indptr = integers(name, values, 1)
+    if len(indptr) != num_seqs + 1:
+        raise InputError(
+            f"{name} has {len(indptr)} entries, but {num_seqs} sequences need {num_seqs + 1}."
+        )
+    is_wrong = np.append(indptr[0] != 0, indptr[1:] < indptr[:-1])
+    if is_wrong.any():
+        i = is_wrong.argmax()
+        raise InputError(f"{name}[{i}]={indptr[i]}, but it must start at 0 and never fall.")
+    return np.diff(indptr)
+
+
+def _check_block_ids(blocks: Ints, table_starts: Ints, num_blocks: int) -> None:
+    # As unsigned numbers the negative ids are huge, so one pass finds both faults.
+    if blocks.size == 0 or blocks.view(np.uint64).max() < num_blocks:
+        return
+    i = ((blocks < 0) | (blocks >= num_blocks)).argmax()
+    sequence = np.searchsorted(table_starts, i, "right") - 1
+    message = (
+        f"Sequence {sequence} uses block id {blocks[i]}, "
+        f"out of range for a cache of {num_blocks} blocks (0 to {num_blocks - 1})."
+    )
+    if blocks[i] == -1:
+        message += " Only a block that has left the window may be -1."
+    raise InputError(message)
+
+
+def _blocks_in_use(tables: Any, seq_lens: Ints, block_counts: Ints, block_size: int) -> Ints:
+    """Return the first `block_counts[i]` ids of each table, end to end.
+
+    `tables` is whatever the caller gave: a sequence of rows, or a padded array or tensor.
+    """
     try:
         num_tables = len(tables)
-        ragged = isinstance(tables, Sequence) or num_tables == 0
-        held = np.array([len(row) for row in tables], np.int64) if ragged else None
+        is_ragged = isinstance(tables, Sequence) or num_tables == 0
+        if is_ragged:
+            table_lens = np.array([len(table) for table in tables], np.int64)
     except TypeError:
         raise InputError(
             f"block_tables must hold one list of block ids per sequence, not {tables!r:.60}."
         ) from None
-    if num_tables != len(lengths):
-        raise InputError(f"block_tables has {num_tables} rows but seq_lens has {len(lengths)}.")
-    if held is None:
+    if num_tables != len(seq_lens):
+        raise InputError(f"block_tables has {num_tables} rows but seq_lens has {len(seq_lens)}.")
+    if not is_ragged:
         tables = integers("block_tables", tables, 2)
-        held = np.full_like(counts, tables.shape[1])
-    if (short := held < counts).any():
-        i = short.argmax()
+        table_lens = np.full_like(block_counts, tables.shape[1])
+    is_short = table_lens < block_counts
+    if is_short.any():
+        i = is_short.argmax()
         raise InputError(
-            f"Sequence {i} has {lengths[i]} tokens but its block table holds "
-            f"{held[i]} blocks of {block_size}."
+            f"Sequence {i} has {seq_lens[i]} tokens but its block table holds "
+            f"{table_lens[i]} blocks of {block_size}."
         )
-    if ragged:
-        used = (row[:count] for row, count in zip(tables, counts.tolist(), strict=True))
-        rows = (row.tolist() if hasattr(row, "tolist") else row for row in used)
-        return integers("block_tables", list(chain.from_iterable(rows)), 1)
-    if counts.min() == tables.shape[1]:
+
+    if is_ragged:
+        used = (table[:count] for table, count in zip(tables, block_counts.tolist(), strict=True))
+        lists = (ids.tolist() if hasattr(ids, "tolist") else ids for ids in used)
+        return integers("block_tables", list(chain.from_iterable(lists)), 1)
+    width = tables.shape[1]
+    if block_counts.min() == width:
         return tables.ravel()
-    return tables.ravel()[ranges(np.arange(num_tables) * tables.shape[1], counts)]
+    return tables.ravel()[ranges(np.arange(num_tables) * width, block_counts)]

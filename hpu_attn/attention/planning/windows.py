@@ -1,8 +1,8 @@
-"""The plans of a model's further cache groups, which follow from that of its widest window."""
+"""Plans a cache group with a narrower window, from the plan of the model's widest one."""
 
 import numpy as np
 
-from hpu_attn.attention.planning.batch import Batch
+from hpu_attn.attention.planning.batch import Batch, Ints
 from hpu_attn.attention.planning.decode import DecodePlan
 from hpu_attn.attention.planning.entries import Entries
 from hpu_attn.attention.planning.planner import PartPlan
@@ -13,29 +13,35 @@ from hpu_attn.attention.planning.step_time import Shape
 def plan_for_window(
     plan: PartPlan, first: Batch, batch: Batch, shape: Shape, padded: bool
 ) -> PartPlan:
-    """The rows of `plan`, which is for `first`, over the blocks of `batch` in the `narrowed` shape.
+    """Plan the same rows of queries as `plan` has, but over the blocks of `batch`.
 
-    Unless it is to be `padded`, a decode takes its exact shape instead.
+    Args:
+        first: the batch that `plan` was made for, which has the widest window.
+        shape: what `shape_for_window` makes of the plan's shape.
+        padded: if it is false, a decode takes its exact shape instead of `shape`.
     """
     if isinstance(shape, PrefillShape):
         return PrefillPlan.of(batch, plan.rows, shape)
     assert isinstance(plan, DecodePlan)
     entries = Entries(batch, plan.rows, shape.queries)
-    if plan.index.shared and (shape.shared or not padded):
-        entries = _sharing_alike(
-            entries, plan.index.shared.blocks[: plan.blocks_shared], first, batch
-        )
-    return entries.plan(shape if padded else entries.exact_shape(False))
+    may_share = shape.shared > 0 or not padded
+    if plan.index.shared is not None and may_share:
+        shared_blocks = plan.index.shared.blocks[: plan.blocks_shared]
+        entries = _share_alike(entries, batch, first, shared_blocks)
+    if not padded:
+        shape = entries.exact_shape(contiguous=False)
+    return entries.plan(shape)
 
 
-def _sharing_alike(entries: Entries, shared: np.ndarray, first: Batch, batch: Batch) -> Entries:
-    """Rows that share a block in one group have the same tokens up to there.
+def _share_alike(entries: Entries, batch: Batch, widest: Batch, shared_blocks: Ints) -> Entries:
+    """Share the entries of `batch` at those positions where `widest` has one of `shared_blocks`.
 
-    So any one's block serves them all in another group, even if the scheduler gave them copies.
+    Rows that share a block in one group have the same tokens up to there. So any one's block serves
+    them all in another group, even if the scheduler gave them copies.
     """
-    sequences = entries.rows.sequences.repeat(entries.rows.block_counts(batch))
-    ids = first.blocks[first.table_starts[sequences] + entries.columns]
-    numbers = np.full(first.blocks.max() + 1, -1)
-    seen = shared[np.isin(shared, ids)]
-    numbers[seen] = np.arange(len(seen))
-    return entries.with_shared(numbers[ids])
+    entry_sequences = entries.rows.sequences.repeat(entries.rows.block_counts(batch))
+    blocks_in_widest = widest.blocks[widest.table_starts[entry_sequences] + entries.columns]
+    still_visible = shared_blocks[np.isin(shared_blocks, blocks_in_widest)]
+    number_by_block = np.full(widest.blocks.max() + 1, -1)
+    number_by_block[still_visible] = np.arange(len(still_visible))
+    return entries.with_shared(number_by_block[blocks_in_widest])

@@ -47,7 +47,7 @@ def _sliced(batch: Batch, profile: Profile) -> list[PartPlan]:
 
 def _sharing(batch: Batch, profile: Profile) -> list[PartPlan]:
     """The planner would not find so small a prefix worth sharing."""
-    entries = Entries(batch, _whole(batch)).sharing(most=1, least_readers=2)
+    entries = Entries(batch, _whole(batch)).share_most_read(max_blocks=1, min_readers=2)
     return [entries.plan(entries.exact_shape(contiguous=False))]
 
 

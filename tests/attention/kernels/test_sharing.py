@@ -12,7 +12,7 @@ from hpu_attn import KVCache, PagedAttention
 from hpu_attn.attention.cache.layout import FP8
 from hpu_attn.attention.kernels.arithmetic import CpuArithmetic
 from hpu_attn.attention.kernels.kernel import Kernel
-from hpu_attn.attention.planning import paths
+from hpu_attn.attention.planning import decode_costs
 from hpu_attn.attention.planning.step_time import KernelCosts
 from tests.scenes import Scene, forking_scenes
 
@@ -23,7 +23,7 @@ SHARED = "shared blocks are read once"
 def _sharing_is_free(monkeypatch):
     """So that small scenes take it wherever two rows have a common block."""
     monkeypatch.setattr(Kernel, "costs", KernelCosts(0, 0, 0))
-    monkeypatch.setattr(paths, "_MERGE", 0)
+    monkeypatch.setattr(decode_costs, "_MERGE_COST", 0)
 
 
 always_shared = pytest.mark.usefixtures("_sharing_is_free")
