@@ -15,16 +15,21 @@ MARKDOWN = MarkdownIt("commonmark").enable("table")
 # A page as a message or a comment names it, from the repository's root. Our pages have lower-case
 # names, which tells them from docs/OPTIMIZATION.md of another project.
 NAMED_PAGE = re.compile(r"(?<![\w/])docs/[a-z0-9_-]+\.md(?:#[\w-]+)?")
+HASH = re.compile(r"\b[0-9a-f]{7,40}\b")
+needs_history = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git clone")
 
 
-def git(*arguments):
-    return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True)
+def files(pattern):
+    """The files in the root and in the project's folders, as paths from the root."""
+    found = list(ROOT.glob(pattern))
+    for folder in ("configs", "docs", "hpu_attn", "scripts", "tests"):
+        found += (ROOT / folder).rglob(pattern)
+    return sorted(str(file.relative_to(ROOT)) for file in found)
 
 
-def files(*patterns):
-    """The files that git tracks or would track, as paths from the root."""
-    listing = git("ls-files", "-z", "--cached", "--others", "--exclude-standard", *patterns)
-    return sorted(name for name in listing.split("\0") if (ROOT / name).is_file())
+def history():
+    """The hashes of this clone's commits, the newest first."""
+    return subprocess.check_output(["git", "rev-list", "HEAD"], cwd=ROOT, text=True).split()
 
 
 def links(page):
@@ -67,6 +72,12 @@ def broken_links(page):
     return [link for link in links(page) if not leads_somewhere(link, page)]
 
 
+def our_commits_in(text):
+    """The words that begin the hash of a commit in this clone's history."""
+    ours = history()
+    return [word for word in HASH.findall(text) if any(id.startswith(word) for id in ours)]
+
+
 @pytest.mark.parametrize("page", files("*.md"))
 def test_a_pages_links_lead_to_files_and_headings_that_exist(page):
     assert broken_links(ROOT / page) == []
@@ -75,12 +86,19 @@ def test_a_pages_links_lead_to_files_and_headings_that_exist(page):
 def test_the_pages_that_the_source_names_exist():
     named = {
         (name, link)
-        for name in files("hpu_attn/*.py", "scripts", "configs", "Dockerfile")
+        for pattern in ("*.py", "*.sh", "*.yaml", "Dockerfile")
+        for name in files(pattern)
         for link in NAMED_PAGE.findall((ROOT / name).read_text())
     }
     assert named
     readme = ROOT / "README.md"
     assert [(name, link) for name, link in named if not leads_somewhere(link, readme)] == []
+
+
+@needs_history
+@pytest.mark.parametrize("page", files("*.md"))
+def test_a_page_names_no_commit_of_ours(page):
+    assert our_commits_in((ROOT / page).read_text()) == []
 
 
 def test_broken_links_are_found_in_every_form_but_not_in_code(tmp_path):
@@ -96,3 +114,10 @@ def test_broken_links_are_found_in_every_form_but_not_in_code(tmp_path):
         "[ref]: gone.md\n"
     )
     assert broken_links(page) == ["#gone", "gone.png", "gone.md", "other%20page.md#comment"]
+
+
+@needs_history
+def test_our_commits_are_found_and_those_of_other_projects_are_not():
+    head = history()[0]
+    text = f"Since `{head[:7]}`, or {head}, we differ from vllm-gaudi `091bbadd`."
+    assert our_commits_in(text) == [head[:7], head]
