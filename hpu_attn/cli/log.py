@@ -7,8 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def log_to_stderr() -> Iterator[None]:
-    logger, handler = logging.getLogger("hpu_attn"), logging.StreamHandler()
-    level, logger.propagate = logger.level, False
+    logger = logging.getLogger("hpu_attn")
+    handler = logging.StreamHandler()
+    level = logger.level
+    logger.propagate = False
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:

@@ -48,9 +48,11 @@ def convert(value: object, kind: type[_Type], name: str = "") -> _Type:
         raise InputError(f"{field} has the unknown key {unknown[1]!r:.60}. {advice}")
     if place.startswith("`key`"):
         raise InputError(f"{field} has a key that is not text.")
+    found = _value_at(value, keys)
+    if found is None or (isinstance(found, str) and not found.strip()):
+        raise InputError(f"{field} is empty.")
     equals = "=" if name or path else " holds "
     cause = cause[0].lower() + cause[1:].replace("`", "")
-    found = _value_at(value, keys)
     raise InputError(f"{field}{equals}{found!r:.60}: {cause}.{_advice_on_type(cause)}")
 
 

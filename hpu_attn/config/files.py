@@ -31,10 +31,12 @@ def text_of(content: bytes) -> str:
 
 def check_tree(root: _Node, children: Callable[[_Node], Iterable[_Node]], most_values: int) -> None:
     """Refuse a document that is too deep or too wide. A value counts each time it is reached."""
-    level, room = [root], most_values
+    level = [root]
+    room = most_values
     for _ in range(MOST_LEVELS + 1):
         level = list(islice(chain.from_iterable(map(children, level)), room + 1))
-        if (room := room - len(level)) < 0:
+        room -= len(level)
+        if room < 0:
             raise InputError(f"it expands to more than {most_values} values.")
     if level:
         raise InputError(TOO_DEEP)

@@ -23,6 +23,8 @@ def load(content: bytes) -> Any:
     except InputError:
         raise
     except json.JSONDecodeError as error:
+        if not error.doc.strip():
+            raise InputError("it is empty.") from None
         near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
         raise InputError(f"it is not valid JSON: {error}, near {near!r}.") from None
     except ValueError:

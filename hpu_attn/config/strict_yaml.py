@@ -26,7 +26,8 @@ class _Loader(yaml.SafeLoader):
             raise
         # PyYAML lets these out for a date that does not exist, or a tag that does not fit.
         except (ValueError, LookupError, AttributeError):
-            kind, line = node.tag.rpartition(":")[2], node.start_mark.line + 1
+            kind = node.tag.rpartition(":")[2]
+            line = node.start_mark.line + 1
             raise InputError(f"{node.value!r:.60} on line {line} is no valid {kind}.") from None
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:

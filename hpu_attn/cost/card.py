@@ -23,7 +23,7 @@ _KEPT_BY_RUNTIME = 1.38
 
 
 def is_host(profile: Profile) -> bool:
-    """Whether it describes a CPU, which has no memory of its own."""
+    """Whether it describes a CPU, which has no memory apart from the host's."""
     return profile.memory_gb is None
 
 
@@ -45,8 +45,10 @@ class Card(MetaDevice):
 
     def __init__(self, profile: Profile, memory: int, experts: int) -> None:
         super().__init__(torch.device("meta"))
-        self.meter, self.runtime = Meter(experts, strict=False), _Runtime(profile.name)
-        self.memory = (_HostMemory if is_host(profile) else _Memory)(memory, self.meter)
+        self.meter = Meter(experts, strict=False)
+        self.runtime = _Runtime(profile.name)
+        memory_class = _HostMemory if is_host(profile) else _Memory
+        self.memory = memory_class(memory, self.meter)
         self.graphs = _Graphs(by_default=not is_host(profile))
 
     def load(self, weights: Sequence[Tensor]) -> None:
@@ -62,13 +64,15 @@ class _Runtime(Runtime):
         return self._profile_name
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
-        return lambda: [torch.zeros_like(x, device="cpu").numpy() for x in tensors]
+        return lambda: [torch.zeros_like(tensor, device="cpu").numpy() for tensor in tensors]
 
 
 class _Memory(Memory):
     def __init__(self, total: int, meter: Meter) -> None:
-        self.total, self._meter = total, meter
-        self.weights = self.largest_step = 0
+        self.total = total
+        self.weights = 0
+        self.largest_step = 0
+        self._meter = meter
 
     def state(self) -> MemoryState:
         return MemoryState(max(0, self.total - self.weights), self.total)
@@ -90,12 +94,15 @@ class _Graphs(GraphBackend):
     holds_memory = False
 
     def __init__(self, by_default: bool) -> None:
-        self.by_default, self.warmed, self._runs = by_default, 0, True
+        self.by_default = by_default
+        self.warmed = 0
+        self._runs = True
         if by_default:  # A model is adapted to this mode, which is a Gaudi's default.
             self.compile_regions = lambda modules: None
 
     def capture(self, program: Program) -> Program:
-        self.warmed += not self._runs
+        if not self._runs:
+            self.warmed += 1
         return lambda: program() if self._runs else None
 
     @contextmanager

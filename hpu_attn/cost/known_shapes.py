@@ -15,12 +15,14 @@ class KnownShapes(TorchDispatchMode):
         self._known: dict[object, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        first, kwargs = args[0] if args else None, kwargs or {}
+        kwargs = kwargs or {}
+        first = args[0] if args else None
         if func.is_view or not (isinstance(first, Tensor) and first.is_meta):
             return func(*args, **kwargs)
         key = func, torch.get_default_dtype(), _described((args, *kwargs.items()))
         if known := self._known.get(key):
-            return torch.empty_strided(*known[:2], dtype=known[2], device="meta")
+            shape, strides, dtype = known
+            return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
         result = func(*args, **kwargs)
         is_new = isinstance(result, Tensor) and result.is_meta and not func._schema.is_mutable
         if is_new and result.untyped_storage() is not first.untyped_storage():

@@ -70,7 +70,8 @@ class Meter(TorchDispatchMode):
 
     def __init__(self, experts: int = 0, strict: bool = True) -> None:
         super().__init__()
-        self._experts, self._strict = experts, strict
+        self._experts = experts
+        self._strict = strict
         self.real_tokens = math.inf  # Any more are padding, which all chooses the same experts.
         self._cost: Cost | None = None  # of the program that is running
         self._live_bytes = 0
@@ -99,21 +100,27 @@ class Meter(TorchDispatchMode):
 
         The result is then new tensors of the same shapes, so it is for the meta device.
         """
-        if (whole := self._cost) is None:
+        whole = self._cost
+        if whole is None:
             return part()
-        held, key = self._live_bytes, (key, self._experts and self.real_tokens)
+        held = self._live_bytes
+        if self._experts:  # Which experts are read depends on the tokens.
+            key = (key, self.real_tokens)
         if key in self._known:
-            result = tree_map_only(partial, lambda new: new(), self._known[key][1])
+            cost, makers = self._known[key]
+            result = tree_map_only(partial, lambda make: make(), makers)
         else:
-            own = self._cost = Cost()
+            cost = self._cost = Cost()
             result = part()
-            self._cost, own.peak_bytes = whole, max(0, own.peak_bytes - held)
-            self._known[key] = own, tree_map_only(Tensor, _maker_of, result)
-        whole.add(self._known[key][0], held)
+            self._cost = whole
+            cost.peak_bytes = max(0, cost.peak_bytes - held)
+            self._known[key] = cost, tree_map_only(Tensor, _maker_of, result)
+        whole.add(cost, held)
         return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = name_of(func), kwargs or {}
+        name = name_of(func)
+        kwargs = kwargs or {}
         if name not in DTYPES and func.namespace != "prim":
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
@@ -127,7 +134,8 @@ class Meter(TorchDispatchMode):
             if not (func._schema.is_mutable or name in _ALIASES):
                 self._hold(_tensors(result))
             if name not in _FREE:
-                self._count(name, args, {k: x for k, x in kwargs.items() if k != "out"}, result)
+                inputs = {key: value for key, value in kwargs.items() if key != "out"}
+                self._count(name, args, inputs, result)
         return result
 
     def _count(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
@@ -146,14 +154,19 @@ class Meter(TorchDispatchMode):
 
     def _of_experts(self, args: Any, kwargs: Any, result: Tensor) -> tuple[_Moved, int]:
         """Each token chooses its experts at random, and one that no token chose is not read."""
-        (tokens, top_k), gate_up, down = args[1].shape, args[3], args[4]
+        routing_table = args[1]
+        gate_up, down = args[3:5]
+        tokens, top_k = routing_table.shape
         chance = top_k / (self._experts or len(down))
-        chosen = len(down) * (1 - (1 - chance) ** min(tokens, self.real_tokens + 1))
-        given = [*args, *kwargs.values(), result]
-        moved = [(x, _distinct_bytes(x)) for x in given if isinstance(x, Tensor)]
-        lists = (x for x in given if isinstance(x, list))  # Each has a tensor for each expert.
-        moved += [(x[0], round(chosen * _distinct_bytes(x[0]))) for x in lists]
-        return moved, round(tokens * chance * len(down) * (gate_up[0].numel() + down[0].numel()))
+        experts_read = len(down) * (1 - (1 - chance) ** min(tokens, self.real_tokens + 1))
+        moved = []
+        for value in (*args, *kwargs.values(), result):
+            if isinstance(value, Tensor):
+                moved.append((value, _distinct_bytes(value)))
+            elif isinstance(value, list):  # It has a tensor for each expert.
+                moved.append((value[0], round(experts_read * _distinct_bytes(value[0]))))
+        weights_of_one = gate_up[0].numel() + down[0].numel()
+        return moved, round(tokens * chance * len(down) * weights_of_one)
 
     def _hold(self, tensors: list[Tensor]) -> None:
         assert self._cost is not None
@@ -172,21 +185,27 @@ def _maker_of(tensor: Tensor) -> Callable[[], Tensor]:
 
 
 def _moved(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> _Moved:
-    indexed = []
-    if name in _GATHERS:
-        indexed, inputs = [(inputs[0], _distinct_bytes(outputs[0]))], inputs[1:]
-    elif name in _ROW_WRITES:
-        indexed, inputs, outputs = [(inputs[0], _distinct_bytes(inputs[-1]))], inputs[1:], []
-    elif name in _FILLS or name == "copy":
-        inputs = inputs[1:]
-    return [*indexed, *((tensor, _distinct_bytes(tensor)) for tensor in inputs + outputs)]
+    if name in _GATHERS:  # Only the gathered rows are read.
+        return [(inputs[0], _distinct_bytes(outputs[0])), *_whole(inputs[1:] + outputs)]
+    if name in _ROW_WRITES:  # Only the given rows are written.
+        return [(inputs[0], _distinct_bytes(inputs[-1])), *_whole(inputs[1:])]
+    if name in _FILLS or name == "copy":  # The first argument is not read.
+        return _whole(inputs[1:] + outputs)
+    return _whole(inputs + outputs)
+
+
+def _whole(tensors: list[Tensor]) -> _Moved:
+    return [(tensor, _distinct_bytes(tensor)) for tensor in tensors]
 
 
 def _multiplications(name: str, args: tuple[Any, ...], result: Any) -> int:
     if name == "sdpa_recomp_fwd":
-        query, keys, is_causal = args[0], args[1], args[6]
+        query, keys = args[:2]
+        is_causal = args[6]
         return query.numel() * keys.shape[-2] * (1 if is_causal else 2)
-    return result.numel() * args[_PRODUCTS[name]].shape[-1] if name in _PRODUCTS else 0
+    if name in _PRODUCTS:
+        return result.numel() * args[_PRODUCTS[name]].shape[-1]
+    return 0
 
 
 def _distinct_bytes(tensor: Tensor) -> int:

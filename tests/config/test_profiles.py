@@ -84,7 +84,8 @@ def test_other_editors_habits_change_nothing(tmp_path, text, encoding):
         ("name: gaudi3\n", "", "lacks the key 'name'"),
         ("name: gaudi3\n", "name: a\nname: b\n", "'name' is given again on line 3"),
         ("format_version: 1", "format_version: 3\nnew: 1", "format_version=3 is newer"),
-        ("name: gaudi3", "name:", "name=None: expected str"),
+        ("name: gaudi3", "name:", "name is empty"),
+        ("name: gaudi3", "name: ' '", "name is empty"),
         ("name: gaudi3", "name: 2024", "name=2024: expected str, got int. Put it in quotes"),
         ("name: gaudi3", "name: a\n7: b", "the file has a key that is not text"),
         ("value: 1.3", "value: .inf", "gathered_block_cost.value=inf must be a finite"),
@@ -99,7 +100,7 @@ def test_other_editors_habits_change_nothing(tmp_path, text, encoding):
         ("value: 80", "value:\xa080", "Line 20 has a no-break space"),
         ("name: gaudi3", "name: [", "not valid YAML"),
         ("name: gaudi3", "name: !!python/name:os.getcwd", "not valid YAML"),
-        (TEXT, "", "the file holds None: expected object"),
+        (TEXT, "", "the file is empty"),
     ],
     ids=lambda text: text[:20],
 )

@@ -31,7 +31,7 @@ def read_bucket_file(path: str) -> list[Size] | Listed:
     try:
         # A comment may be in any encoding; a bad byte elsewhere fails its line.
         text = text_of(read_at_most(path, _MOST_KIB))
-        if text.lstrip().startswith("{"):
+        if any(line.lstrip().startswith("{") for line in text.splitlines()):
             return Listed.parse(text.encode())
     except OSError as error:
         raise InputError(

@@ -174,10 +174,12 @@ def _measured(args: argparse.Namespace) -> Results:
         cause = native.MISSING if harness.on_cpu else f"the device here is {found}"
         raise InputError(f"The floors suite is for the CPU's fused kernel, but {cause}.")
     if "sweep" in suites and (asked := question.question_of(args, profile)):
-        harness, free = replace(harness, question=asked), harness.device.memory.state().free
+        harness = replace(harness, question=asked)
+        free = harness.device.memory.state().free
         check_memory(sweep_cases(harness.on_cpu, harness.quick, asked), free)
     label = "Measured on the CPU, not on a Gaudi" if harness.on_cpu else f"Measured on {found}"
-    label += f" {QUICK_MARK}" * args.quick
+    if args.quick:
+        label += f" {QUICK_MARK}"
     results = Results.start(label, estimated=False, profile=profile.name, **harness.hardware())
     print(heading(results), flush=True)
     for number, name in enumerate(suites, 1):

@@ -7,6 +7,7 @@ from statistics import mean
 
 from hpu_attn.cli import measuring
 from hpu_attn.config.profiles import Profile, load_profile
+from hpu_attn.tools.bench.results import Row
 from hpu_attn.tools.bench.table import suite_table
 
 
@@ -32,27 +33,31 @@ def run(args: argparse.Namespace) -> None:
 
     from hpu_attn.tools.bench.calibration import calibrate, try_sharing, try_unmeasured
 
-    dtypes = (
-        [args.dtype] if args.dtype else ["float32", "bfloat16"] if harness.on_cpu else ["bfloat16"]
-    )
+    dtypes = ["float32", "bfloat16"] if harness.on_cpu else ["bfloat16"]
+    if args.dtype:
+        dtypes = [args.dtype]
     profile = calibrate(harness, load_profile(harness.device.runtime.profile_name()), dtypes)
-    args.output.write_text(profile.to_yaml(), encoding="utf-8")
-    paths, prefixes = (
-        list(trial(harness, args.output.resolve(), dtypes))
-        for trial in (try_unmeasured, try_sharing)
-    )
-    losses = [mean(row.figures["auto/best"] for row in rows) - 1 for rows in (paths, prefixes)]
+    file = args.output.resolve()
+    file.write_text(profile.to_yaml(), encoding="utf-8")
+    paths = list(try_unmeasured(harness, file, dtypes))
+    prefixes = list(try_sharing(harness, file, dtypes))
     print(
         suite_table("Paths on shapes that were not measured, in ms", paths),
         suite_table("Prefixes on shapes that were not measured, in ms", prefixes),
         f"\nA gathered block costs {profile.gathered_block_cost} sliced ones.",
-        f"On these shapes auto is on average {losses[0]:.1%} slower than the better forced path.",
+        f"On these shapes auto is on average {_loss(paths)} slower than the better forced path.",
         _shared_fit(profile),
-        f"On these prefixes the planner's choice is on average {losses[1]:.1%} behind the better.",
-        *["These costs are the portable kernel's. The fused one keeps its own."] * harness.on_cpu,
-        f"To use the profile: export HPU_ATTN_PROFILE={shlex.quote(str(args.output.resolve()))}",
+        f"On these prefixes the planner's choice is on average {_loss(prefixes)} "
+        "behind the better.",
         sep="\n",
     )
+    if harness.on_cpu:
+        print("These costs are the portable kernel's. The fused one keeps its own.")
+    print(f"To use the profile: export HPU_ATTN_PROFILE={shlex.quote(str(file))}")
+
+
+def _loss(rows: list[Row]) -> str:
+    return f"{mean(row.figures['auto/best'] for row in rows) - 1:.1%}"
 
 
 def _shared_fit(profile: Profile) -> str:

@@ -31,8 +31,11 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"--output {folder} exists and is not an empty folder. Name a new one.")
     folder.mkdir(parents=True, exist_ok=True)
     device = ["--device", args.device] if args.device else []
-    timing = [*device, "--repeats", str(args.repeats), *["--quick"] * args.quick]
-    timing += ["--threads", str(args.threads)] if args.threads else []
+    timing = [*device, "--repeats", str(args.repeats)]
+    if args.quick:
+        timing.append("--quick")
+    if args.threads:
+        timing += ["--threads", str(args.threads)]
 
     def benchmark() -> list[str]:
         generation = measuring.open_harness(args).device.runtime.profile_name()
@@ -45,7 +48,8 @@ def run(args: argparse.Namespace) -> int:
         ("calibrate.txt", calibrate, lambda: [*timing, f"--output={folder / 'profile.yaml'}"]),
         ("bench.txt", bench, benchmark),
     ]
-    lines, failed = [], False
+    lines = []
+    failed = False
     for file, command, flags in steps:
         print(f"Writing {folder / file}", file=sys.stderr)
         ok = _run(command, flags, folder / file)

@@ -1,7 +1,7 @@
 """What changed between two results, beyond the noise."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ _COUNTED_SUITES = ("placement", "perplexity")  # They time nothing, so they have
 _CONTROLS = ("read", "sdpa", "arithmetic", "loops", "peer")  # They run none of our attention.
 _ROUNDING = 1e-6
 _SIZES = ("kv_over_caches", "block_size_in_l2")  # These describe a case, and are no results.
+_ByCase = dict[tuple[str, int], Row]
 
 
 class Change(NamedTuple):
@@ -37,34 +38,43 @@ class SuiteComparison:
 
 def compare_suite(old: list[Row], new: list[Row], drift: float) -> SuiteComparison:
     """Rows are paired by what both results record of their cases, since releases add to that."""
-    recorded = [{key: None for row in rows for key in row.case} for rows in (old, new)]
-    keys = [key for key in recorded[1] if key in recorded[0]]
-    before, after = _by_case(old, keys), _by_case(new, keys)
+    old_keys = _case_keys(old)
+    new_keys = _case_keys(new)
+    keys = [key for key in new_keys if key in old_keys]
+    before = _by_case(old, keys)
+    after = _by_case(new, keys)
     result = SuiteComparison(common=in_common([row for key, row in after.items() if key in before]))
-
-    def case_of(row: Row, omitted: Any = ()) -> dict[str, Any]:
-        return {key: row.case[key] for key in keys if key in row.case and key not in omitted}
-
-    for key, row in after.items():
-        if key in before:
-            result.changes += _changes(case_of(row, result.common), before[key], row, drift)
-    for side, own, other, facts in zip(
-        ("old", "new"), (before, after), (after, before), recorded, strict=True
-    ):
-        paired = [(row, other[key]) for key, row in own.items() if key in other]
-        lone = {x: None for a, b in paired for x in _names(a) if x not in _names(b)}
-        if paired and (unchecked := [key for key in facts if key not in keys]):
-            result.notes.append(
-                f"Only the {side} file records {', '.join(unchecked)}, so these may differ."
-            )
-        if lone:
-            result.notes.append(f"Only the {side} file has values for {', '.join(lone)}.")
-        result.notes += [
-            f"Only the {side} file has the row: {listed(case_of(row))}."
-            for key, row in own.items()
-            if key not in other
-        ]
+    differing = [key for key in keys if key not in result.common]
+    for case, row in after.items():
+        if case in before:
+            result.changes += _changes(_case_of(row, differing), before[case], row, drift)
+    result.notes += _notes("old", before, after, keys)
+    result.notes += _notes("new", after, before, keys)
     return result
+
+
+def _case_keys(rows: Iterable[Row]) -> list[str]:
+    return list(dict.fromkeys(key for row in rows for key in row.case))
+
+
+def _case_of(row: Row, keys: list[str]) -> dict[str, Any]:
+    return {key: row.case[key] for key in keys if key in row.case}
+
+
+def _notes(side: str, rows: _ByCase, others: _ByCase, keys: list[str]) -> Iterator[str]:
+    """Say what only this side has. `keys` are those of a case that both sides record."""
+    paired = [case for case in rows if case in others]
+    unchecked = [key for key in _case_keys(rows.values()) if key not in keys]
+    if paired and unchecked:
+        yield f"Only the {side} file records {', '.join(unchecked)}, so these may differ."
+    lone = [
+        name for case in paired for name in _names(rows[case]) if name not in _names(others[case])
+    ]
+    if lone:
+        yield f"Only the {side} file has values for {', '.join(dict.fromkeys(lone))}."
+    for case, row in rows.items():
+        if case not in others:
+            yield f"Only the {side} file has the row: {listed(_case_of(row, keys))}."
 
 
 def comparison(old: Results, new: Results, drift: float) -> str:
@@ -87,7 +97,7 @@ def comparison(old: Results, new: Results, drift: float) -> str:
     return "\n".join([*lines, _summary(changes)])
 
 
-def _by_case(rows: list[Row], keys: list[str]) -> dict[tuple[str, int], Row]:
+def _by_case(rows: list[Row], keys: list[str]) -> _ByCase:
     """Rows of one case are numbered, so that none is lost."""
     seen: Counter[str] = Counter()
     found = {}
@@ -100,8 +110,8 @@ def _by_case(rows: list[Row], keys: list[str]) -> dict[tuple[str, int], Row]:
     return found
 
 
-def _names(row: Row) -> dict[str, Any]:
-    return {name: None for name in (*row.ms, *row.figures) if name not in _SIZES}
+def _names(row: Row) -> list[str]:
+    return [name for name in (*row.ms, *row.figures) if name not in _SIZES]
 
 
 def _changes(case: dict[str, Any], old: Row, new: Row, drift: float) -> Iterator[Change]:

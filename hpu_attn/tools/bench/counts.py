@@ -32,7 +32,8 @@ from hpu_attn.tools.bench.results import Row
 
 LABEL = "COUNTS of one layer's attention on a Gaudi, by the cost meter; nothing was timed"
 _MODELS = ("llama3-8b", "llama3-70b-tp8")
-_SEQUENCES, _BLOCKS = 64, 1024
+_SEQUENCES = 64
+_BLOCKS = 1024
 # Each is so many chunks, of so many queries, after so many cached tokens.
 _PROMPTS = [(10, 800, 0), (3, 1900, 0), (1, 7000, 0), (32, 16, 4096), (1, 8192, 120000)]
 
@@ -98,7 +99,8 @@ def decode() -> Iterator[Row]:
 
 def warmed_decode(limits: Limits, profile: Profile) -> Iterator[Row]:
     """The same over seeded compact steps, with the padding of each side's default buckets."""
-    steps, theirs = np.stack(decode_steps(limits), 1), peer.installed_flat_pa()
+    steps = np.stack(decode_steps(limits), 1)
+    theirs = peer.installed_flat_pa()
     buckets = [x for x in design_buckets(limits, Settings(), profile).decode if not x.shared]
     for path in ("contiguous", "gather"):
         sliced = path == "contiguous"
@@ -123,8 +125,8 @@ def prefill(limits: Limits, profile: Profile) -> Iterator[Row]:
         ):
             figures = prompt_figures(planner, [queries] * count, [context] * count)
             yield Row({"step": f"{count} x {queries} after {context}"}, figures=figures)
-    steps = [step for step in prompt_steps(limits) if step[0].sum() >= BOUNDED_FROM]
-    seeded = [prompt_figures(planner, *step) for step in steps]
+    steps = [step for step in prompt_steps(limits) if step.queries.sum() >= BOUNDED_FROM]
+    seeded = [prompt_figures(planner, step.queries, step.contexts) for step in steps]
     for name, summary in (("mean", np.mean), ("worst", np.max)) if seeded else ():
         figures = {key: float(summary([x[key] for x in seeded])) for key in seeded[0]}
         yield Row({"step": f"{name} of {len(seeded)} seeded steps"}, figures=figures)

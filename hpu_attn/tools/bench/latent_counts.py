@@ -20,7 +20,9 @@ from hpu_attn.tools.bench import peer
 from hpu_attn.tools.bench.cases import BLOCK_SIZE
 from hpu_attn.tools.bench.results import Row
 
-_RANK, _SIZE = 512, 576  # DeepSeek's
+# These are DeepSeek's.
+_RANK = 512
+_SIZE = 576
 
 
 def latent_decode() -> Iterator[Row]:
@@ -41,13 +43,14 @@ def _programs(shape: DecodeShape, heads: int) -> dict[str, Callable[[], Tensor]]
     query = cache.key.new_empty((shape.rows, heads, _SIZE))
     arithmetic = arithmetic_for(cache.device, Precision.DEFAULT)
     kernel = Kernel("portable", layout, heads, Scoring(0.1), arithmetic)
-    part, entries = (
-        Part.on(query.device, shape, shape.idle_index()),
-        np.zeros(shape.blocks, np.int64),
-    )
+    part = Part.on(query.device, shape, shape.idle_index())
+    entries = np.zeros(shape.blocks, np.int64)
     kernel.masks(part, query.dtype)
     arguments = peer.latent_arguments(query, cache, entries, entries, bool(shape.sliced))
-    programs = {"ours": partial(kernel.run, query, cache, [part])}
-    for name, function in (("drop-in", flat_pa_mla), ("peer", peer.installed_flat_pa_mla())):
-        programs |= {name: partial(function, **arguments)} if function else {}
-    return {**programs}
+    programs: dict[str, Callable[[], Tensor]] = {
+        "ours": partial(kernel.run, query, cache, [part]),
+        "drop-in": partial(flat_pa_mla, **arguments),
+    }
+    if theirs := peer.installed_flat_pa_mla():
+        programs["peer"] = partial(theirs, **arguments)
+    return programs

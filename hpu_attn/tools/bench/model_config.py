@@ -1,6 +1,7 @@
 """The attention of a user's model on one device, from its config alone."""
 
 from importlib.util import find_spec
+from json import JSONDecodeError
 from typing import Any
 
 from hpu_attn.config.errors import InputError, positive_int
@@ -16,7 +17,8 @@ def read_model(name: str, ranks: int) -> Model:
         raise InputError(
             f"--tensor-parallel-size {ranks} cannot divide the {whole.head_counts} heads of {name}."
         )
-    heads, kv_heads = whole.heads // ranks, max(1, whole.kv_heads // ranks)
+    heads = whole.heads // ranks
+    kv_heads = max(1, whole.kv_heads // ranks)
     return whole._replace(name=f"{name} at TP={ranks}", heads=heads, kv_heads=kv_heads)
 
 
@@ -32,9 +34,12 @@ def _from_config(name: str) -> Model:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         return _of_full_layers(name, config.get_text_config(), config.model_type)
     except Exception as error:  # Each kind of config raises errors of its own for a wrong value.
+        cause = str(error)
+        if isinstance(error.__context__, JSONDecodeError | UnicodeDecodeError):
+            cause += f" {error.__context__}."  # transformers does not say what is wrong, or where.
         raise InputError(
             f"Model {name!r} is not one of {', '.join(MODELS)}, "
-            f"and its config cannot be read: {error}"
+            f"and its config cannot be read: {cause}"
         ) from None
 
 

@@ -9,7 +9,7 @@ from hpu_attn.attention.buckets.design import design_buckets
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.buckets.optimiser import choose
 from hpu_attn.attention.buckets.traffic import decode_steps, prompt_steps
-from hpu_attn.attention.planning.batch import Batch
+from hpu_attn.attention.planning.batch import Batch, ceil_div
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.narrowing import shape_for_window
 from hpu_attn.attention.planning.planner import PartPlan, Planner
@@ -29,10 +29,13 @@ def after_prefixes(
     requests: int, prefixes: int, shared: int, tokens: int, queries: int = 1
 ) -> Batch:
     """A compact cache, in which each request has `tokens` after its prefix of `shared` blocks."""
-    own = -(-tokens // BLOCK_SIZE)
-    heads = np.arange(prefixes * shared).reshape(prefixes, shared)[np.arange(requests) % prefixes]
-    tails = prefixes * shared + np.arange(requests * own).reshape(requests, own)
-    lengths, tables = [shared * BLOCK_SIZE + tokens] * requests, np.hstack([heads, tails])
+    suffix_blocks = ceil_div(tokens, BLOCK_SIZE)
+    prefix_tables = np.arange(prefixes * shared).reshape(prefixes, shared)
+    suffix_tables = np.arange(requests * suffix_blocks).reshape(requests, suffix_blocks)
+    tables = np.hstack(
+        [prefix_tables[np.arange(requests) % prefixes], prefixes * shared + suffix_tables]
+    )
+    lengths = [shared * BLOCK_SIZE + tokens] * requests
     return read_batch(tables, lengths, [queries] * requests, tables.max() + 1, BLOCK_SIZE)
 
 
@@ -42,16 +45,18 @@ def bytes_moved(parts: list[PartPlan]) -> int:
 
 def sharing(limits: Limits, profile: Profile) -> Iterator[Row]:
     """Bytes moved per byte of K and V that the requests read, at 32/8 heads."""
-    planner, theirs = _planner(limits, profile), peer.installed_flat_pa()
-    steps: dict[str, tuple[int, ...]] = {
-        f"64 with {n} of 34 blocks shared": (64, 1, n, (34 - n) * 128) for n in (0, 8, 16, 32)
+    planner = _planner(limits, profile)
+    theirs = peer.installed_flat_pa()
+    steps = {
+        f"64 with {shared} of 34 blocks shared": after_prefixes(64, 1, shared, (34 - shared) * 128)
+        for shared in (0, 8, 16, 32)
     }
-    steps["the last with 4 prefixes"] = 64, 4, 32, 256
-    steps["32 prompts of 16 after 4,096 shared"] = 32, 1, 32, 16, 16
-    for name, sizes in steps.items():
-        batch = after_prefixes(*sizes)
+    steps["the last with 4 prefixes"] = after_prefixes(64, prefixes=4, shared=32, tokens=256)
+    steps["32 prompts of 16 after 4,096 shared"] = after_prefixes(32, 1, 32, tokens=16, queries=16)
+    for name, batch in steps.items():
         if _is_within(batch, limits):
-            parts, needed = planner.plan(batch, batch.query_lens == 1).parts, _needed(batch)
+            parts = planner.plan(batch, batch.query_lens == 1).parts
+            needed = _needed(batch)
             figures = {"ours": bytes_moved(parts) / needed, "forward passes": len(parts)}
             if theirs and batch.query_lens.max() == 1:
                 gather = DecodeShape(len(batch.seq_lens), 0, len(batch.blocks))
@@ -62,19 +67,24 @@ def sharing(limits: Limits, profile: Profile) -> Iterator[Row]:
 
 def drafts(limits: Limits, profile: Profile) -> Iterator[Row]:
     """Three drafts for each sequence: bytes per byte of K and V, and multiplications over plain."""
-    plain, drafting = (_planner(replace(limits, tokens_per_decode=n), profile) for n in (1, 4))
+    plain = _planner(replace(limits, tokens_per_decode=1), profile)
+    drafting = _planner(replace(limits, tokens_per_decode=4), profile)
     seeded = np.transpose(decode_steps(limits.in_rows(4), 200))
     for name, steps in (("64 sequences of 16 blocks", [(64, 1024)]), ("seeded steps", seeded)):
-        sums = np.zeros(4)
+        moved = needed = products = plain_products = 0
         for sequences, blocks in steps:
             lengths = (blocks + np.arange(sequences)) // sequences * BLOCK_SIZE
-            one, four = (Batch.compact(lengths, np.full(sequences, n), BLOCK_SIZE) for n in (1, 4))
-            if _is_within(four, limits):
-                everyone = np.ones(sequences, bool)
-                parts, before = drafting.plan(four, everyone).parts, plain.plan(one).parts
-                sums += bytes_moved(parts), _needed(four), _products(parts), _products(before)
-        if sums.any():
-            figures = {"bytes": sums[0] / sums[1], "multiplications": sums[2] / sums[3]}
+            with_drafts = Batch.compact(lengths, np.full(sequences, 4), BLOCK_SIZE)
+            if not _is_within(with_drafts, limits):
+                continue
+            without_drafts = Batch.compact(lengths, np.full(sequences, 1), BLOCK_SIZE)
+            parts = drafting.plan(with_drafts, np.ones(sequences, bool)).parts
+            moved += bytes_moved(parts)
+            needed += _needed(with_drafts)
+            products += _products(parts)
+            plain_products += _products(plain.plan(without_drafts).parts)
+        if needed:
+            figures = {"bytes": moved / needed, "multiplications": products / plain_products}
             yield Row({"step": name}, figures=figures)
 
 
@@ -95,16 +105,20 @@ def windows(limits: Limits, profile: Profile) -> Iterator[Row]:
 
 def mixed_steps(limits: Limits, profile: Profile) -> Iterator[Row]:
     """Modelled time of decodes and a prompt with so many graphs that hold both, over two passes."""
-    buckets, planner = design_buckets(limits, Settings(), profile), _planner(limits, profile)
+    buckets = design_buckets(limits, Settings(), profile)
+    planner = Planner(profile, None, buckets)
     decodes = [
         shape for shape in buckets.decode if not (shape.shared or shape.sliced * shape.gathered)
     ]
     decodes = [shape for shape in decodes if shape.path == decodes[0].path]
     sizes = np.array([(shape.rows, shape.blocks) for shape in decodes])
     holds = np.all(sizes >= np.transpose(decode_steps(limits, 400))[:, None], axis=2)
-    decode = np.where(holds, [time_of(x, BLOCK_SIZE) for x in decodes], np.inf)[holds.any(1)]
+    decode = np.where(holds, [time_of(shape, BLOCK_SIZE) for shape in decodes], np.inf)[
+        holds.any(1)
+    ]
     # Of each prompt step, the pass that the decodes would join, and the time of all its passes.
-    joined, apart = [], []
+    joined = []
+    apart = []
     for queries, contexts in prompt_steps(limits):
         batch = Batch.compact(queries + contexts, queries, BLOCK_SIZE)
         shapes = [part.shape for part in planner.plan(batch, np.zeros(len(queries), bool)).parts]
@@ -132,13 +146,12 @@ def _planner(limits: Limits, profile: Profile) -> Planner:
 
 
 def _is_within(batch: Batch, limits: Limits) -> bool:
-    sizes = (
-        len(batch.seq_lens),
-        batch.seq_lens.max(),
-        batch.query_lens.sum(),
-        batch.blocks.max() + 1,
+    return bool(
+        len(batch.seq_lens) <= limits.max_num_seqs
+        and batch.seq_lens.max() <= limits.max_model_len
+        and batch.query_lens.sum() <= limits.max_num_batched_tokens
+        and batch.blocks.max() < limits.num_blocks
     )
-    return bool(np.less_equal(sizes, astuple(limits)[:4]).all())
 
 
 def _needed(batch: Batch) -> int:

@@ -58,6 +58,20 @@ def test_a_config_without_usable_heads_is_named(tmp_path, wrong):
         read_model(saved(tmp_path, {"model_type": "llama"} | wrong), 1)
 
 
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b'{"model_type": "llama",\n}', "line [12] column"),
+        ('{"model_type": "llama"}'.encode("utf-8-sig"), "UTF-8 BOM"),
+        ('{"model_type": "llama"}'.encode("utf-16"), "'utf-8' codec"),
+    ],
+)
+def test_a_config_that_is_no_json_is_refused_with_the_cause(tmp_path, content, cause):
+    (tmp_path / "config.json").write_bytes(content)
+    with pytest.raises(ValueError, match=cause):
+        read_model(str(tmp_path), 1)
+
+
 @given(*[st.sets(st.integers(1, most), min_size=1, max_size=3) for most in (9, 700)])
 def test_every_size_is_swept_and_described_as_it_runs(batches, contexts):
     asked = Question(MODELS["llama3-8b"], "bfloat16", 32, tuple(batches), tuple(contexts))

@@ -46,6 +46,7 @@ def test_a_suite_may_have_any_names(tmp_path):
         ),
         ('"figures"', '"figurs"', "lacks the key 'figures'"),
         ("Measured", "Mesur\xe9", "its encoding is not UTF-8"),
+        (TEXT, " ", "it is empty"),
         (TEXT, "[]", r"the file holds \[\]: expected object"),
     ],
     ids=lambda text: text[:24],

@@ -251,7 +251,10 @@ def _read_header(text: str) -> RecordedServer:
     header = convert(document, _Header)
     limits = header.limits.limits()
     check_bounds(limits)
-    profile = None if header.profile is None else profile_from(header.profile)
+    try:
+        profile = None if header.profile is None else profile_from(header.profile)
+    except InputError as error:
+        raise InputError(f"its profile cannot be used: {error}") from None
     return RecordedServer(limits, header.window, profile, header.contiguous, header.defrag)
 
 

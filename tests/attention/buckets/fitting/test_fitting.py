@@ -209,6 +209,12 @@ def test_a_fault_in_the_file_is_named(tmp_path, change, message):
         from_file(tmp_path / "b.json")
 
 
+def test_a_comment_above_the_json_is_named_as_a_fault_of_json(tmp_path):
+    (tmp_path / "b.json").write_text("// for chat\n" + FIXTURE.read_text())
+    with pytest.raises(InputError, match=r"not valid JSON.* near '// for chat"):
+        from_file(tmp_path / "b.json")
+
+
 def test_flags_that_contradict_the_file_are_refused():
     with pytest.raises(InputError, match="has contiguous buckets, which VLLM_CONTIGUOUS_PA"):
         from_file(FIXTURE, contiguous=False)

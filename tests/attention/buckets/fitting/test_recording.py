@@ -148,6 +148,11 @@ def test_another_file_is_never_written_to(tmp_path):
     ("old", "new", "message"),
     [
         (TEXT, "", "holds no step"),
+        (
+            TEXT,
+            SECOND.replace('"name":"gaudi2",', ""),
+            "line 1: its profile .* lacks the key 'name'",
+        ),
         (TEXT, RUN, "holds no step"),
         (RUN, "(1, 1, 8)", "line 1: it is not what HPU_ATTN_RECORD_STEPS writes"),
         ('"format_version":1', '"format_version":3,"new":1', "line 1: format_version=3 is newer"),
