@@ -1,9 +1,10 @@
 """Makes an estimate from a dry run of the engine. Import it once vLLM is set to use our plugin."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+
+import torch
 
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.profiles import Profile
@@ -30,37 +31,29 @@ def estimate(
 ) -> Estimate:
     """`flags` are those of `vllm serve`, and each card has `memory` bytes."""
     config = config_of(flags, profile)
-    _checked(contexts, config.model_config.max_model_len)
+    _check_contexts(contexts, config.model_config.max_model_len)
     with dry_run(config, profile, memory) as run:
-        found = _outline(run, profile, memory)
-        if found.fits:
-            longest = run.limits.max_model_len  # With --max-model-len auto it is known only now.
-            usual = [*(x for x in loads.CONTEXTS if x < longest), longest]
-            contexts = _checked(contexts, longest) or usual
-            sizes = batch_sizes or loads.BATCH_SIZES
-            typical = loads.typical_loads(run.limits, run.windows, contexts, sizes)
-            steps = [*_steps(run, typical, profile)]
-            return replace(
-                found, cache=_cache(run, contexts), graphs=_graphs(run, profile), steps=steps
-            )
+        outline = _outline(run, profile, memory)
+        if outline.fits:
+            return _with_details(outline, run, profile, contexts, batch_sizes)
     heads = config.model_config.model_arch_config.total_num_attention_heads
-    smallest = _smallest_that_fits(flags, profile, found, heads)
-    return replace(found, smallest_tensor_parallel_size=smallest)
+    smallest = _smallest_that_fits(flags, profile, outline, heads)
+    return replace(outline, smallest_tensor_parallel_size=smallest)
 
 
-def _checked(contexts: Sequence[int], longest: int) -> list[int]:
+def _check_contexts(contexts: Sequence[int], longest: int) -> None:
     if contexts and max(contexts) > longest:
         raise InputError(f"A context of {max(contexts)} is longer than --max-model-len {longest}.")
-    return sorted(set(contexts))
 
 
 def _smallest_that_fits(
     flags: list[str], profile: Profile, tried: Estimate, heads: int
 ) -> int | None:
-    memory, first = tried.memory[0].total, tried.tensor_parallel_size
-    whole = max(card.weights for card in tried.memory)  # A stage's ranks hold at least this much.
-    for ranks in range(first + 1, min(heads, MOST_TENSOR_RANKS) + 1):
-        if heads % ranks or whole > memory * ranks:
+    """Find the smallest tensor-parallel size that fits, above the one that was `tried`."""
+    memory = tried.memory[0].total
+    least_weights = max(card.weights for card in tried.memory)  # of a stage, over all its ranks
+    for ranks in range(tried.tensor_parallel_size + 1, min(heads, MOST_TENSOR_RANKS) + 1):
+        if heads % ranks or least_weights > memory * ranks:
             continue
         try:
             with dry_run(config_of(flags, profile, ranks), profile, memory) as run:
@@ -72,82 +65,131 @@ def _smallest_that_fits(
 
 
 def _outline(run: DryRun, profile: Profile, memory: int) -> Estimate:
-    model, ranks = run.config.model_config, run.config.parallel_config
+    """Gather what is known even of a model that does not fit."""
+    model = run.config.model_config
+    parallel = run.config.parallel_config
+    scheduler = run.config.scheduler_config
     return Estimate(
-        model.model,
-        model.architectures[0],
-        _name_of(model.dtype),
-        model.quantization,
-        profile.name,
-        profile.bandwidth_gb_s,
-        ranks.tensor_parallel_size,
-        ranks.pipeline_parallel_size,
-        model.max_model_len,
-        run.config.scheduler_config.max_num_seqs,
-        run.config.scheduler_config.max_num_batched_tokens,
-        [CardMemory(memory, *stage.shares()) for stage in run.stages],
-        run.shortage,
+        model=model.model,
+        architecture=model.architectures[0],
+        dtype=_name_of(model.dtype),
+        quantization=model.quantization,
+        profile=profile.name,
+        bandwidth_gb_s=profile.bandwidth_gb_s,
+        tensor_parallel_size=parallel.tensor_parallel_size,
+        pipeline_parallel_size=parallel.pipeline_parallel_size,
+        max_model_len=model.max_model_len,
+        max_num_seqs=scheduler.max_num_seqs,
+        max_num_batched_tokens=scheduler.max_num_batched_tokens,
+        memory=[CardMemory(total=memory, **stage.shares()._asdict()) for stage in run.stages],
+        shortage=run.shortage,
     )
 
 
+def _with_details(
+    outline: Estimate,
+    run: DryRun,
+    profile: Profile,
+    contexts: Sequence[int],
+    batch_sizes: Sequence[int],
+) -> Estimate:
+    """Add the cache, the graphs and the typical steps of a model that fits."""
+    longest = run.limits.max_model_len
+    _check_contexts(contexts, longest)  # With --max-model-len auto, it is known only now.
+    if not contexts:
+        contexts = [min(context, longest) for context in loads.CONTEXTS] + [longest]
+    contexts = sorted(set(contexts))
+    batch_sizes = batch_sizes or loads.BATCH_SIZES
+    steps = _step_costs(
+        run, loads.typical_loads(run.limits, run.windows, contexts, batch_sizes), profile
+    )
+    return replace(outline, cache=_cache(run, contexts), graphs=_graphs(run, profile), steps=steps)
+
+
 def _cache(run: DryRun, contexts: Sequence[int]) -> Cache:
-    limits, windows, logged = run.limits, run.windows, run.config.cache_config
     sequences = [
         Sequences(
-            x, loads.sequences_in_cache(x, limits, windows), loads.most_running(x, limits, windows)
+            context=context,
+            in_cache=loads.sequences_in_cache(context, run.limits, run.windows),
+            running=loads.most_running(context, run.limits, run.windows),
         )
-        for x in contexts
+        for context in contexts
     ]
     return Cache(
-        limits.num_blocks,
-        limits.block_size,
-        _name_of(run.stages[0].options.cache_dtype),
-        len(windows),
-        logged.kv_cache_size_tokens,
-        logged.kv_cache_max_concurrency,
-        sequences,
+        blocks=run.limits.num_blocks,
+        block_size=run.limits.block_size,
+        dtype=_name_of(run.stages[0].options.cache_dtype),
+        block_tables=len(run.windows),
+        tokens=run.config.cache_config.kv_cache_size_tokens,
+        concurrency=run.config.cache_config.kv_cache_max_concurrency,
+        sequences=sequences,
     )
 
 
 def _graphs(run: DryRun, profile: Profile) -> Graphs:
-    last = run.stages[-1]  # It has the sampler's too.
-    buckets = last.runner.buckets
-    decode, prompt = (len(buckets.decode), len(buckets.prompt)) if buckets else (0, 0)
-    others = last.card.graphs.warmed - decode - prompt
-    seconds = (decode + prompt) * profile.seconds_per_graph
-    return Graphs(decode, prompt, others, last.captures, seconds)
+    last_stage = run.stages[-1]  # It has the sampler's graphs too.
+    buckets = last_stage.runner.buckets
+    decode = len(buckets.decode) if buckets else 0
+    prompt = len(buckets.prompt) if buckets else 0
+    return Graphs(
+        decode=decode,
+        prompt=prompt,
+        others=last_stage.card.graphs.warmed - decode - prompt,
+        captured=last_stage.captures,
+        warm_up_seconds=(decode + prompt) * profile.seconds_per_graph,
+    )
 
 
-def _steps(run: DryRun, typical: Iterable[loads.Load], profile: Profile) -> Iterator[StepCost]:
-    runner, running = run.stages[0].runner, list[str]()
+def _step_costs(run: DryRun, typical: Iterable[loads.Load], profile: Profile) -> list[StepCost]:
+    """Run each load through all stages. Its step also finishes the requests of the one before."""
+    first_runner = run.stages[0].runner
+    costs = []
+    finished: list[str] = []
     for load in typical:
-        cost, before = Cost(), Counter(runner.report()["counters"])
+        counted_before = Counter(first_runner.report()["counters"])
+        cost = Cost()
         for stage in run.stages:
             caches = stage.runner.caches
-            from_lowest, first = caches.physical.argsort(), caches.widest.table
-            step = load.step(run.windows, run.limits.block_size, first, from_lowest, running)
+            step = load.step(
+                run.windows,
+                run.limits.block_size,
+                first_table=caches.widest.table,
+                block_ids=caches.physical.argsort(),  # The lowest physical blocks come first.
+                finished=finished,
+            )
             cost.add(stage.count(step))
-        counted, running = Counter(runner.report()["counters"]) - before, step.request_ids
-        path = next((path for path in ("contiguous", "gather") if counted[path]), None)
-        yield StepCost(
-            "decode" if path else "prompt",
-            load.sequences,
-            load.length,
-            load.shared,
-            counted["tokens"],
-            path,
-            path and runner.report()["reason"],
-            counted["forward_passes"],
-            counted["tokens"] + counted["padding_tokens"],
-            counted["blocks_in_use"] or None,
-            counted["blocks_read"] or None,
-            cost.bytes_by_kind["weights"],
-            cost.bytes_by_kind["cache"],
-            cost.bytes_moved,
-            cost.multiplications,
-            counted["tokens"] * profile.bandwidth_gb_s * 1e9 / cost.bytes_moved,
-        )
+        finished = load.request_ids
+        report = first_runner.report()
+        counted = Counter(report["counters"]) - counted_before
+        costs.append(_step_cost(load, cost, counted, report["reason"], profile))
+    return costs
 
 
-def _name_of(dtype: Any) -> str:
+def _step_cost(
+    load: loads.Load, cost: Cost, counted: Counter[str], reason: str, profile: Profile
+) -> StepCost:
+    """`counted` is what the step added to the engine's counters."""
+    path = next((path for path in ("contiguous", "gather") if counted[path]), None)
+    tokens = counted["tokens"]
+    return StepCost(
+        kind="decode" if path else "prompt",
+        sequences=load.sequences,
+        context=load.length,
+        shared_context=load.shared,
+        tokens=tokens,
+        path=path,
+        reason=reason if path else None,
+        forward_passes=counted["forward_passes"],
+        padded_tokens=tokens + counted["padding_tokens"],
+        blocks_in_use=counted["blocks_in_use"] or None,
+        blocks_read=counted["blocks_read"] or None,
+        weight_bytes=cost.bytes_by_kind["weights"],
+        cache_bytes=cost.bytes_by_kind["cache"],
+        total_bytes=cost.bytes_moved,
+        multiplications=cost.multiplications,
+        ceiling_tokens_per_second=tokens * profile.bandwidth_gb_s * 1e9 / cost.bytes_moved,
+    )
+
+
+def _name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

@@ -10,7 +10,8 @@ from hpu_attn.attention.planning.batch import Ints, ceil_div, first_visible
 from hpu_attn.engine.sampling import SamplingParams
 from hpu_attn.engine.step import NewRequest, Step
 
-CONTEXTS, BATCH_SIZES = (1024, 8192), (1, 16, 64)
+CONTEXTS = (1024, 8192)
+BATCH_SIZES = (1, 16, 64)
 _SHORT_PROMPT = 500
 Windows = Sequence[int | None]  # for each block table, if it frees the blocks that leave one
 
@@ -24,41 +25,60 @@ class Load:
     queries: int = 1
     shared: int = 0  # the first tokens, which all have in common
 
+    @property
+    def request_ids(self) -> list[str]:
+        return [f"{self} {i}" for i in range(self.sequences)]
+
     def blocks(self, windows: Windows, block_size: int) -> int:
-        columns = (self._columns(window, block_size) for window in windows)
-        return sum(len(shared) + self.sequences * len(own) for shared, own in columns)
+        """Count the blocks that the sequences hold, in all their block tables."""
+        count = 0
+        for window in windows:
+            shared, unshared = self._columns(window, block_size)
+            count += len(shared) + self.sequences * len(unshared)
+        return count
 
     def step(
-        self, windows: Windows, block_size: int, first: int, ids: Ints, finished: Collection[str]
+        self,
+        windows: Windows,
+        block_size: int,
+        first_table: int,
+        block_ids: Ints,
+        finished: Collection[str],
     ) -> Step:
-        """`ids` are the blocks to use, in order. Table number `first` takes the earliest."""
+        """The tables take their blocks from `block_ids` in order, beginning with `first_table`."""
         tables = np.zeros((self.sequences, len(windows), ceil_div(self.length, block_size)), int)
-        for table in sorted(range(len(windows)), key=lambda table: table != first):
-            shared, own = self._columns(windows[table], block_size)
-            common, apart, ids = np.split(ids, np.cumsum([len(shared), self.sequences * len(own)]))
-            tables[:, table, shared] = common
-            tables[:, table, own] = apart.reshape(self.sequences, -1)
-        names = [f"{self} {i}" for i in range(self.sequences)]
+        other_tables = [table for table in range(len(windows)) if table != first_table]
+        for table in [first_table, *other_tables]:
+            shared, unshared = self._columns(windows[table], block_size)
+            shared_ids, block_ids = np.split(block_ids, [len(shared)])
+            unshared_ids, block_ids = np.split(block_ids, [self.sequences * len(unshared)])
+            tables[:, table, shared] = shared_ids
+            tables[:, table, unshared] = unshared_ids.reshape(self.sequences, -1)
+        request_ids = self.request_ids
+        num_computed_tokens = np.full(self.sequences, self.length - self.queries)
+        num_scheduled_tokens = np.full(self.sequences, self.queries)
         return Step(
-            names,
-            np.full(self.sequences, self.length - self.queries),
-            np.full(self.sequences, self.queries),
-            new=dict.fromkeys(names, NewRequest(SamplingParams(temperature=0), 1)),
+            request_ids,
+            num_computed_tokens,
+            num_scheduled_tokens,
+            new=dict.fromkeys(request_ids, NewRequest(SamplingParams(temperature=0), prompt_len=1)),
             finished=finished,
-            block_tables=dict(zip(names, tables.tolist(), strict=True)),
-            histories={name: [0] for name in names},
+            block_tables=dict(zip(request_ids, tables.tolist(), strict=True)),
+            histories={request_id: [0] for request_id in request_ids},
         )
 
     def _columns(self, window: int | None, block_size: int) -> tuple[Ints, Ints]:
-        """Those of a block table that hold a shared block, and those that hold one of its own."""
+        """Return the columns of a block table that hold shared blocks, and then the others."""
         start = int(first_visible(np.array(self.length - self.queries), window)) // block_size
-        edge = max(start, self.shared // block_size)
-        return np.arange(start, edge), np.arange(edge, ceil_div(self.length, block_size))
+        end_of_shared = max(start, self.shared // block_size)
+        end = ceil_div(self.length, block_size)
+        return np.arange(start, end_of_shared), np.arange(end_of_shared, end)
 
 
 def sequences_in_cache(length: int, limits: Limits, windows: Windows) -> int:
-    """How many can decode at this length, if they share nothing. vLLM keeps one block back."""
-    return (limits.num_blocks - 1) // Load(1, length).blocks(windows, limits.block_size)
+    """Count the sequences of this length that fit, if they share nothing."""
+    usable_blocks = limits.num_blocks - 1  # vLLM keeps one back.
+    return usable_blocks // Load(1, length).blocks(windows, limits.block_size)
 
 
 def most_running(length: int, limits: Limits, windows: Windows) -> int:
@@ -69,18 +89,20 @@ def most_running(length: int, limits: Limits, windows: Windows) -> int:
 def typical_loads(
     limits: Limits, windows: Windows, contexts: Sequence[int], batch_sizes: Sequence[int]
 ) -> Iterator[Load]:
-    """Decodes up to the largest batch at each context, one on a shared prefix, and prompts."""
+    """Yield decodes up to the largest batch at each context, one on a prefix, and prompts."""
     loads = []
     for length in contexts:
         most = most_running(length, limits, windows)
-        loads += [Load(n, length) for n in sorted({*batch_sizes, most}) if 0 < n <= most]
+        loads += [
+            Load(batch, length) for batch in sorted({*batch_sizes, most}) if 0 < batch <= most
+        ]
     length = contexts[len(contexts) // 2]
     batch = min(max(batch_sizes), most_running(length, limits, windows))
     shared = length * 7 // 8 // limits.block_size * limits.block_size
     if limits.shared_blocks and shared and batch > 1:
         loads.append(Load(batch, length, shared=shared))
     for length in (min(_SHORT_PROMPT, limits.max_model_len), limits.longest_chunk, contexts[-1]):
-        loads.append(Load(1, length, min(length, limits.longest_chunk)))
+        loads.append(Load(1, length, queries=min(length, limits.longest_chunk)))
     for load in dict.fromkeys(loads):
         if load.blocks(windows, limits.block_size) < limits.num_blocks:
             yield load

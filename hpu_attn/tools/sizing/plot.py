@@ -1,14 +1,19 @@
 """An estimate as a picture: each card's memory, and the ceiling of a decode by its batch."""
 
-from itertools import groupby
+from collections import defaultdict
 from pathlib import Path
 from textwrap import fill
-from typing import Any
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from hpu_attn.config.errors import InputError
 from hpu_attn.tools.bench.plots import check_matplotlib
 from hpu_attn.tools.sizing.results import LABEL, Estimate
 from hpu_attn.tools.sizing.text import deployment, shares_of, verdict
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _COLOURS = {"weights": "C0", "largest_step": "C1", "graphs": "C4", "cache": "C2", "unused": "0.9"}
@@ -26,7 +31,9 @@ def check_file(file: Path) -> None:
 def draw(found: Estimate, file: Path) -> None:
     from matplotlib.figure import Figure
 
-    heights = [0.6 + 0.4 * len(found.memory), *[3.5] * found.fits]
+    heights = [0.6 + 0.4 * len(found.memory)]
+    if found.fits:
+        heights.append(3.5)
     figure = Figure(figsize=(9, 2.2 + sum(heights)), layout="constrained")
     lines = [LABEL, *deployment(found).splitlines(), *verdict(found).splitlines()]
     figure.suptitle("\n".join(fill(line, 110) for line in lines), size=10, parse_math=False)
@@ -37,31 +44,42 @@ def draw(found: Estimate, file: Path) -> None:
     figure.savefig(file, dpi=120)
 
 
-def _draw_memory(found: Estimate, axes: Any) -> None:
-    stages, left = range(len(found.memory)), [0.0] * len(found.memory)
+def _draw_memory(found: Estimate, axes: "Axes") -> None:
+    stages = range(len(found.memory))
+    left = np.zeros(len(stages))
     for share, name in shares_of(found).items():
         sizes = [getattr(card, share) / 2**30 for card in found.memory]
         label = f"{name} {sizes[0]:,.1f}" if len(sizes) == 1 else name
         axes.barh(stages, sizes, left=left, color=_COLOURS[share], label=label)
-        left = [a + b for a, b in zip(left, sizes, strict=True)]
+        left = left + sizes
     total = found.memory[0].total / 2**30
     axes.axvline(total, color="black", linestyle="--", label=f"total {total:,.1f}")
     axes.set_yticks(stages, [f"stage {i}" if len(stages) > 1 else "" for i in stages])
-    axes.set(xlabel="Estimated memory of each card, GiB", xlim=(0, 1.02 * max(total, *left)))
+    axes.set(xlabel="Estimated memory of each card, GiB", xlim=(0, 1.02 * max(total, left.max())))
     axes.invert_yaxis()
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=6, frameon=False, fontsize=9)
 
 
-def _draw_ceilings(found: Estimate, axes: Any) -> None:
-    decodes = [step for step in found.steps if step.kind == "decode"]
-    for (context, shared), steps in groupby(decodes, lambda x: (x.context, x.shared_context)):
-        batches, ceilings = zip(
-            *((x.sequences, x.ceiling_tokens_per_second) for x in steps), strict=True
-        )
-        label = f"{context:,} tokens" + f", {shared:,} of them shared" * bool(shared)
+def _draw_ceilings(found: Estimate, axes: "Axes") -> None:
+    decodes = defaultdict(list)
+    for step in found.steps:
+        if step.kind == "decode":
+            decodes[step.context, step.shared_context].append(step)
+    for (context, shared), steps in decodes.items():
+        batches = [step.sequences for step in steps]
+        ceilings = [step.ceiling_tokens_per_second for step in steps]
+        label = f"{context:,} tokens"
+        if shared:
+            label += f", {shared:,} of them shared"
         axes.plot(batches, ceilings, "*" if shared else "o-", label=label)
-        where = {"xytext": (0, 6), "textcoords": "offset points", "ha": "center", "size": 8}
-        axes.annotate(f"{ceilings[-1]:,.0f}", (batches[-1], ceilings[-1]), **where)
+        axes.annotate(
+            f"{ceilings[-1]:,.0f}",
+            (batches[-1], ceilings[-1]),
+            xytext=(0, 6),
+            textcoords="offset points",
+            ha="center",
+            size=8,
+        )
     axes.set_xscale("log", base=2)
     axes.set_yscale("log", subs=(2, 5))
     axes.yaxis.set_minor_formatter("{x:,g}")

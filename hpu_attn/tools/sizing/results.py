@@ -1,7 +1,6 @@
 """What `hpu-attn plan` finds. These fields are also its JSON, so a change needs a new version."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
 FORMAT_VERSION = 1
 MOST_TENSOR_RANKS = 64  # that are tried for a model that does not fit
@@ -99,6 +98,11 @@ class Estimate:
     def fits(self) -> bool:
         return self.shortage is None
 
-    def as_json(self) -> dict[str, Any]:
-        head = {"format_version": FORMAT_VERSION, "estimated": True, "label": LABEL}
-        return head | {"fits": self.fits} | asdict(self)
+    def as_json(self) -> dict[str, object]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "estimated": True,
+            "label": LABEL,
+            "fits": self.fits,
+            **asdict(self),
+        }

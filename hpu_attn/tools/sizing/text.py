@@ -1,7 +1,5 @@
 """An estimate as text."""
 
-from typing import Any
-
 from hpu_attn.tools.bench.table import grid
 from hpu_attn.tools.sizing.results import (
     LABEL,
@@ -12,6 +10,7 @@ from hpu_attn.tools.sizing.results import (
     StepCost,
 )
 
+_Row = dict[str, str | int]
 _CARDS_IN_A_SERVER = 8
 _SHARES = {
     "weights": "weights",
@@ -31,7 +30,7 @@ def as_text(found: Estimate) -> str:
 
 def deployment(found: Estimate) -> str:
     weights = f"{found.dtype}, {found.quantization} weights" if found.quantization else found.dtype
-    stages = f", PP {found.pipeline_parallel_size}" * (found.pipeline_parallel_size > 1)
+    stages = f", PP {found.pipeline_parallel_size}" if found.pipeline_parallel_size > 1 else ""
     return (
         f"{found.model} ({found.architecture}, {weights}) on {found.profile}, "
         f"TP {found.tensor_parallel_size}{stages}\n--max-model-len {found.max_model_len} "
@@ -56,32 +55,36 @@ def verdict(found: Estimate) -> str:
 
 
 def shares_of(found: Estimate) -> dict[str, str]:
-    """The parts of a card's memory, and their names. A start that stops short finds only some."""
+    """Name the parts of a card's memory. A start that stops short finds only some of them."""
+    if found.fits:
+        return _SHARES
+    first_card = found.memory[0]
     return {
         share: name
         for share, name in _SHARES.items()
-        if found.fits or (share != "unused" and getattr(found.memory[0], share))
+        if share != "unused" and getattr(first_card, share)
     }
 
 
 def _memory(found: Estimate) -> str:
-    shares = {"total": "total", **shares_of(found)}
-    rows = [
-        ({"stage": stage} if len(found.memory) > 1 else {})
-        | {name: f"{getattr(card, share) / 2**30:,.2f}" for share, name in shares.items()}
-        for stage, card in enumerate(found.memory)
-    ]
+    rows = []
+    for stage, card in enumerate(found.memory):
+        row: _Row = {"stage": stage} if len(found.memory) > 1 else {}
+        for share, name in {"total": "total", **shares_of(found)}.items():
+            row[name] = f"{getattr(card, share) / 2**30:,.2f}"
+        rows.append(row)
     return _table("Memory of each card, in GiB", rows)
 
 
 def _cache(cache: Cache) -> str:
-    tables = f", in {cache.block_tables} block tables" * (cache.block_tables > 1)
     title = f"KV cache: {cache.blocks:,} blocks of {cache.block_size} tokens in {cache.dtype}"
-    rows = [
-        {"context": x.context, "sequences that fit": x.in_cache, "that may run": x.running}
-        for x in cache.sequences
+    if cache.block_tables > 1:
+        title += f", in {cache.block_tables} block tables"
+    rows: list[_Row] = [
+        {"context": fit.context, "sequences that fit": fit.in_cache, "that may run": fit.running}
+        for fit in cache.sequences
     ]
-    return _table(title + tables, rows)
+    return _table(title, rows)
 
 
 def _graphs(graphs: Graphs) -> str:
@@ -95,46 +98,60 @@ def _graphs(graphs: Graphs) -> str:
 
 
 def _steps(found: Estimate) -> list[str]:
-    decodes = [
-        {
-            "batch": x.sequences,
-            "context": f"{x.context:,}"
-            + f" ({x.shared_context:,} shared)" * bool(x.shared_context),
-            "path": x.path,
-            "padded": x.padded_tokens,
-            "blocks read/used": f"{x.blocks_read / x.blocks_in_use:.2f}",
-            **_work(x),
-            "per sequence": round(x.ceiling_tokens_per_second / x.sequences),
-        }
-        for x in found.steps
-        if x.blocks_read and x.blocks_in_use
-    ]
-    prompts = [
-        {
-            "tokens": x.tokens,
-            "after": x.context - x.tokens,
-            "padded": x.padded_tokens,
-            "TFLOP": f"{2 * x.multiplications / 1e12:,.2f}",
-            **_work(x),
-        }
-        for x in found.steps
-        if x.kind == "prompt"
-    ]
-    ceiling = f"its ceiling in tokens/s at {found.bandwidth_gb_s:,g} GB/s"
-    titles = {
-        f"Decode steps: the GB that a card moves in one, and {ceiling}": decodes,
-        "Prompt steps, which arithmetic will keep below their ceiling": prompts,
+    tables = []
+    if decodes := [_decode_row(step) for step in found.steps if step.kind == "decode"]:
+        title = (
+            "Decode steps: the GB that a card moves in one, and its ceiling in tokens/s at "
+            f"{found.bandwidth_gb_s:,g} GB/s"
+        )
+        tables.append(_table(title, decodes))
+    if prompts := [_prompt_row(step) for step in found.steps if step.kind == "prompt"]:
+        title = "Prompt steps, which arithmetic will keep below their ceiling"
+        tables.append(_table(title, prompts))
+    return tables
+
+
+def _decode_row(step: StepCost) -> _Row:
+    assert step.blocks_read
+    assert step.blocks_in_use
+    context = f"{step.context:,}"
+    if step.shared_context:
+        context += f" ({step.shared_context:,} shared)"
+    return {
+        "batch": step.sequences,
+        "context": context,
+        "path": str(step.path),
+        "padded": step.padded_tokens,
+        "blocks read/used": f"{step.blocks_read / step.blocks_in_use:.2f}",
+        **_work(step),
+        "per sequence": round(step.ceiling_tokens_per_second / step.sequences),
     }
-    return [_table(title, rows) for title, rows in titles.items() if rows]
 
 
-def _work(step: StepCost) -> dict[str, Any]:
-    moved = {"weights": step.weight_bytes, "KV": step.cache_bytes, "all": step.total_bytes}
-    in_gb = {name: f"{size / 1e9:,.2f}" for name, size in moved.items()}
-    ceiling = round(step.ceiling_tokens_per_second)
-    return {"passes": step.forward_passes, **in_gb, "ceiling": ceiling}
+def _prompt_row(step: StepCost) -> _Row:
+    return {
+        "tokens": step.tokens,
+        "after": step.context - step.tokens,
+        "padded": step.padded_tokens,
+        "TFLOP": f"{2 * step.multiplications / 1e12:,.2f}",
+        **_work(step),
+    }
 
 
-def _table(title: str, rows: list[dict[str, Any]]) -> str:
-    cells = [{key: f"{x:,}" if isinstance(x, int) else x for key, x in row.items()} for row in rows]
-    return f"\n{title}\n\n{grid([*rows[0]], cells)}"
+def _work(step: StepCost) -> _Row:
+    return {
+        "passes": step.forward_passes,
+        "weights": f"{step.weight_bytes / 1e9:,.2f}",
+        "KV": f"{step.cache_bytes / 1e9:,.2f}",
+        "all": f"{step.total_bytes / 1e9:,.2f}",
+        "ceiling": round(step.ceiling_tokens_per_second),
+    }
+
+
+def _table(title: str, rows: list[_Row]) -> str:
+    texts = [{column: _text(value) for column, value in row.items()} for row in rows]
+    return f"\n{title}\n\n{grid(list(rows[0]), texts)}"
+
+
+def _text(value: str | int) -> str:
+    return f"{value:,}" if isinstance(value, int) else value
