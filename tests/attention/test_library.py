@@ -202,12 +202,13 @@ def test_a_scale_may_be_a_tensor_of_one_number(half):
     assert (cache.key_scale, cache.value_scale, scoring.scale, scoring.softcap) == (0.5,) * 4
 
 
-def test_the_decode_loop_of_the_manual_gives_dense_attention():
+def test_the_decode_loop_of_the_manual_gives_dense_attention_and_the_output_shown(capsys):
     page = (Path(__file__).parents[2] / "docs/library.md").read_text()
     names = {}
     exec(re.search(r"## A decode loop.*?```python\n(.*?)```", page, re.DOTALL)[1], names)
+    assert f"```text\n{capsys.readouterr().out}```" in page
     for table, length, query, output in zip(
-        *map(names.get, ("tables", "lengths", "query", "output")), strict=True
+        *map(names.get, ("block_tables", "seq_lens", "query", "output")), strict=True
     ):
         key, value = (
             x.unflatten(0, (-1, 16))[table].flatten(0, 1)[:length]
