@@ -155,6 +155,9 @@ ORDINARY = {
     "  environment: [VLLM_X=1]",
     "anchor.yml": "x-a: &a {environment: {VLLM_X: 1}}\nservices:\n a:\n  <<: *a\n  command: >\n"
     '   bash -c "N=4;\n   vllm serve m --cpu-offload-gb $$N"',
+    "web_page.yml": f"services:\n a:\n  command: {SERVE}\n  environment: [VLLM_X=1]".replace(
+        " ", "\xa0"
+    ),
     "list.yaml": f"card:\n  serve_args: [{ARGS}]\n  env: {{VLLM_X: 1}}",
     "text.yaml": "env: {VLLM_X: 1}\nserver:\n  serve_args: m --cpu-offload-gb 4",
     "task.yaml": f"envs: {{VLLM_X: 1}}\nrun: |\n  {SERVE}",
@@ -298,6 +301,7 @@ def test_nothing_is_run(read, tmp_path):
         ("a.yaml", "a: hunter2\nenv: {{ .Values.env }}", "helm template"),
         ("a.yaml", "a: 1\nenv: !vault hunter2", "line 2 has a tag"),
         ("a.yaml", "env: {A: 1}\nenv: {B: hunter2}", "line 2 is given twice"),
+        ("a.sh", "```sh\nA=hunter2\n```", "Markdown"),
         ("a.md", "A=hunter2", "Markdown"),
         ("a.sh", "hunter2", "sets no variable and starts no server"),
         ("a.sh", "A=hunter2\n" + "A=$A$A\n" * 40, "expands to more than"),

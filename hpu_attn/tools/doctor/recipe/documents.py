@@ -41,6 +41,6 @@ def _yaml_fault(message: str, text: str, lines_before: int) -> str:
     if "constructor for the tag" in message:
         return f"line {line} has a tag that is not known. Put a plain value in its place."
     return (
-        f"it is not valid YAML, at or before line {line}. Look for a tab, a no-break space, a "
+        f"it is not valid YAML, at or before line {line}. Look for a tab, a "
         "wrong indent or an open quote."
     )

@@ -42,6 +42,7 @@ def read_recipe(paths: Iterable[str]) -> Recipe:
 
 def _read(path: str, recipe: Recipe) -> None:
     text = re.sub(r"\r\n?", "\n", text_of(read_at_most(path, _MOST_KIB)))
+    text = text.replace("\xa0", " ")  # Recipes are often copied from a web page.
     recipe.budget.allow_for(text)
     num_earlier_servers = len(recipe.servers)
     earlier = dict(recipe.variables)
@@ -67,22 +68,20 @@ def _read_text(path: str, text: str, recipe: Recipe) -> None:
             recipe.variables[variable] = value
     elif "\0" in text:
         raise InputError("its encoding is not UTF-8, or it is not text. Save it as UTF-8.")
-    elif name.endswith((".md", ".py", ".ipynb")):
-        raise InputError("Markdown and Python are not read. Copy the commands into a script.")
+    elif name.endswith((".md", ".py", ".ipynb")) or first_line.startswith("```"):
+        raise InputError("Markdown and Python are not read. Give a file with only the recipe.")
     elif name.endswith(".json") or _JSON_START.match(text.lstrip()):
         read_manifest(path, json_documents(text), recipe)
     elif name.endswith((".yaml", ".yml")) or _YAML_START.match(first_line):
         read_manifest(path, yaml_documents(text), recipe)
+    elif _DOCKERFILE_NAME.search(name) or _DOCKERFILE_START.match(first_line):
+        read_dockerfile(path, text, recipe)
+    elif first_line in ("[Unit]", "[Service]", "[Install]") or name.endswith(".service"):
+        read_unit(path, text, recipe)
+    elif is_env_file(text):
+        read_env_file(text, recipe)
     else:
-        text = text.replace("\xa0", " ")  # Commands are often copied from a web page.
-        if _DOCKERFILE_NAME.search(name) or _DOCKERFILE_START.match(first_line):
-            read_dockerfile(path, text, recipe)
-        elif first_line in ("[Unit]", "[Service]", "[Install]") or name.endswith(".service"):
-            read_unit(path, text, recipe)
-        elif is_env_file(text):
-            read_env_file(text, recipe)
-        else:
-            _read_script(path, text, recipe)
+        _read_script(path, text, recipe)
 
 
 def _read_script(path: str, text: str, recipe: Recipe) -> None:

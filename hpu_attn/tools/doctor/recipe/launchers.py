@@ -22,6 +22,7 @@ _API_SERVER = re.compile(r"entrypoints[\w./]{1,20}api_server(\.py)?$")
 _USUAL_FLAGS = {
     *("--model", "--served-model-name", "--max-model-len", "--max-num-seqs", "--block-size"),
     *("--tensor-parallel-size", "--gpu-memory-utilization", "--enforce-eager"),
+    *("--reasoning-parser", "--enable-auto-tool-choice", "--enable-lora"),
     *RULES.keys() - {"--device"},
 }
 _CONTAINER_PROGRAMS = ("docker", "podman", "nerdctl")

@@ -325,7 +325,9 @@ def _as_flags(config: Fields) -> Iterator[str]:
         name = str(key).lstrip("-")
         if isinstance(value, bool):
             yield f"--{name}" if value else f"--no-{name}"
-        elif value is not None and value != []:
+        elif value is None:
+            yield f"--{name}"
+        elif value != []:
             yield f"--{name}"
             yield from map(_text, value if isinstance(value, list) else [value])
 

@@ -83,6 +83,8 @@ class _Reviewer:
         if server.arguments is None and server.config_arguments is None and self._asked:
             implied = _container_flags(variables, review)
             words = [*_extra_args(variables), *words]
+            if not words and not implied:
+                self._note(f"{server.place} shows no vllm serve, so only its variables are judged.")
         model = words[0] if words and not words[0].startswith("-") else None
         words = self._with_config(server, words)
         flags = parse_flags(words, self._vllm_flags)
