@@ -235,9 +235,7 @@ def test_a_profile_with_a_wider_fp8_range_than_the_cards_fails():
 def collectives():
     found = report.Report()
     report._examine_collectives(found, graphs=True)
-    return {
-        check["name"]: check["detail"] for check in found.checks if not check["ok"]
-    }, found.notes
+    return {check.name: check.detail for check in found.checks if not check.ok}, found.notes
 
 
 LOSES_A_ROW = """

@@ -42,7 +42,7 @@ class Turns:
 
 def possible_arms(branch: Branch, scope: Scope) -> list[Arm]:
     """The arms that may be taken, as far as the script's own values tell."""
-    possible = []
+    possible: list[Arm] = []
     for arm in branch.arms[:-1]:
         holds = _fits(branch, arm, scope) if arm.patterns else _holds(arm, scope)
         if holds:
