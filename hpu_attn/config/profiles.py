@@ -144,8 +144,8 @@ def profile_from(document: object) -> Profile:
         values[key] = figure.value
         provenance[key] = Provenance(basis, figure.source.strip())
     notes = {}
-    for key, note in file.calibration.items():
+    for topic, note in file.calibration.items():
         if isinstance(note, dict | list):
-            raise InputError(f"calibration.{key}={note!r:.60} must be text.")
-        notes[str(key)] = str(note)
+            raise InputError(f"calibration.{topic}={note!r:.60} must be text.")
+        notes[str(topic)] = str(note)
     return Profile(file.name.strip().lower(), provenance, calibration=notes, **values)

@@ -38,6 +38,10 @@ DESCRIBED = "--concurrency 3-4 --prompt-len 20-40 --output-len 9"
         ("--recording r --output b --decode-graphs 1", "the decode paths need 2"),
         ("--recording r --output b --num-blocks 2000000000", "num_blocks=2000000000 is above"),
         (f"{DESCRIBED} --output b --max-num-seqs 1000000", "max_num_seqs=1000000 is above"),
+        (
+            "--max-num-batched-tokens 1000000 --max-model-len 1000000 --num-blocks 8000",
+            "times sequences of 1000000 tokens is above the limit",
+        ),
     ],
 )
 def test_a_mistake_is_one_line_and_writes_nothing(
