@@ -7,6 +7,7 @@ import pytest
 from hpu_attn.cli.main import main
 from hpu_attn.config.errors import InputError
 from hpu_attn.tools.doctor.recipe import review
+from hpu_attn.tools.doctor.recipe.serve_flags import parse_flags
 from hpu_attn.vllm_plugin import vocabulary
 from scripts import check_peer_flags
 
@@ -58,7 +59,7 @@ def verdicts(report):
         ("VLLM_CONTIGOUS_PA=1", "changed", "Did you mean VLLM_CONTIGUOUS_PA?", True),
         ("VLLM_PROMPT_SEQ_BUCKET_MAX=64", "changed", "a grid in place of our buckets", True),
         ("PT_HPUGRAPH_DISABLE_TENSOR_CACHE=true", "drop", "need PT_HPU_LAZY_MODE=1", True),
-        ("vllm serve m --disable-log-requests", "drop", "no requests by default", False),
+        ("vllm serve m --disable-log-requests", "changed", "--no-enable-log-requests?", False),
         ("vllm serve m --disable-lora", "changed", "Did you mean --no-enable-lora?", False),
         ("vllm serve m --disable-log-request", "drop", "no such flag", False),
         ("vllm serve m --max-cudagraph-capture-size 128", "keep", "in lazy mode", True),
@@ -86,6 +87,11 @@ def test_each_flag_gets_a_verdict_and_a_reason(doctor, uncounted, line, verdict,
 def test_no_value_of_the_tensor_caches_switch_is_kept(doctor, uncounted, value, verdict):
     report = doctor(f"PT_HPU_LAZY_MODE=1\nPT_HPUGRAPH_DISABLE_TENSOR_CACHE={value}")
     assert verdicts(report)["PT_HPUGRAPH_DISABLE_TENSOR_CACHE"] == verdict
+
+
+def test_a_negative_flag_has_one_name_where_vllm_takes_two():
+    both = ("--disable-prefix-caching", "--no-enable-prefix-caching")
+    assert parse_flags(["--disable-prefix-caching"], both) == {"--no-enable-prefix-caching": ""}
 
 
 def test_the_first_of_two_servers_fails_the_recipe(doctor, uncounted):

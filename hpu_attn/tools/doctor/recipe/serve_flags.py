@@ -68,9 +68,6 @@ RULES = {
     "--max-cudagraph-capture-size": [
         Rule(".*", "keep", "in lazy mode a longer prompt, with its context, gets no graph", False)
     ],
-    "--disable-log-requests": [
-        Rule(".*", "drop", "vLLM no longer has it, and logs no requests by default")
-    ],
     "--weights-load-device": [Rule(".*", "drop", "FP8 weights are converted layer by layer")],
     "--speculative-model": [Rule(".*", "changed", _NGRAM)],
     "--num-speculative-tokens": [Rule(".*", "changed", _NGRAM)],
@@ -170,6 +167,8 @@ def check_typography(words: list[str]) -> None:
 
 def _full_name(name: str, of_vllm: Collection[str]) -> str:
     """vLLM takes any beginning of a flag that fits no other."""
+    if name in of_vllm and _usual_negative(name) in of_vllm:
+        return _usual_negative(name)
     if name in of_vllm or name in _OF_OUR_SERVE or not name.startswith("--"):
         return _SHORT.get(name, name)
     fitting = [flag for flag in of_vllm if flag.startswith(name)]
@@ -191,13 +190,18 @@ def judge_flag(name: str, text: str, of_vllm: Collection[str] | None) -> Finding
     if name in of_vllm:
         return Finding(name, value, "keep", "it is vLLM's own")
     same_sense = [flag for flag in of_vllm if _turns_off(flag) == _turns_off(name)]
-    spelling = name.replace("--disable-", "--no-enable-")
+    spelling = _usual_negative(name)
     if spelling not in of_vllm:
         spelling = name
     close = get_close_matches(spelling, same_sense, n=1, cutoff=0.85)
     advice = f". Did you mean {close[0]}?" if close else ""
     verdict: Verdict = "changed" if close else "drop"
     return Finding(name, None, verdict, f"the installed vLLM has no such flag{advice}", True)
+
+
+def _usual_negative(flag: str) -> str:
+    """vLLM 0.36 also takes --disable-x for --no-enable-x."""
+    return flag.replace("--disable-", "--no-enable-")
 
 
 def _turns_off(flag: str) -> bool:
