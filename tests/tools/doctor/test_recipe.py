@@ -17,7 +17,7 @@ SOME_OF_VLLMS = frozenset(
     for name in "max-num-seqs max-model-len num-gpu-blocks-override api-key hf-token "  # noqa: SIM905
     "quantization tensor-parallel-size speculative-config config "
     "enable-log-requests no-enable-log-requests enable-lora no-enable-lora model".split()
-)
+) | {"-q", "-tp", "-sc"}
 
 
 @pytest.fixture

@@ -167,7 +167,7 @@ def check_typography(words: list[str]) -> None:
 
 def _full_name(name: str, of_vllm: Collection[str]) -> str:
     """vLLM takes any beginning of a flag that fits no other."""
-    if name in of_vllm and _usual_negative(name) in of_vllm:
+    if name.startswith("--disable-") and name in of_vllm and _usual_negative(name) in of_vllm:
         return _usual_negative(name)
     if name in of_vllm or name in _OF_OUR_SERVE or not name.startswith("--"):
         return _SHORT.get(name, name)
