@@ -10,7 +10,9 @@ import torch
 MAX_RANK = 5
 _WIDE = {torch.float32, torch.bfloat16}
 _FLOAT = _WIDE | {torch.float16}
-_FP8, _INT, _BOOL = {torch.float8_e4m3fn}, {torch.int32, torch.int64}, {torch.bool}
+_FP8 = {torch.float8_e4m3fn}
+_INT = {torch.int32, torch.int64}
+_BOOL = {torch.bool}
 _ALL = _FLOAT | _FP8 | _INT | _BOOL
 
 _GROUPS = [

@@ -8,7 +8,9 @@ from torch import Tensor
 from hpu_attn.device.meta import MetaDevice
 from hpu_attn.device.registry import device_for
 
-_BLOCKWISE, _PAIRWISE = 0, 1  # the runtime's RotaryPosEmbeddingMode
+# The values of the runtime's RotaryPosEmbeddingMode.
+_BLOCKWISE = 0
+_PAIRWISE = 1
 
 
 @torch.compiler.assume_constant_result

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from typing_extensions import NamedTuple
 
+from hpu_attn.attention.planning.batch import Array
 from hpu_attn.device.graphs.graph_set import Graph
 from hpu_attn.device.graphs.static_inputs import StaticInputs
 from hpu_attn.engine.context import ContextEntry
-from hpu_attn.engine.inputs import Array
 from hpu_attn.engine.programs import Graphs
 from hpu_attn.engine.requests import Request
 from hpu_attn.engine.token_table import TokenTable

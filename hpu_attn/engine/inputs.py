@@ -4,15 +4,11 @@ The host plans these records in NumPy arrays. The pass gets the same records wit
 device for each array. Whatever else they hold, such as a shape, is a constant of the pass's graph.
 """
 
-from typing import Generic, TypeVar
+from typing import Generic
 
-import numpy as np
-from torch import Tensor
 from typing_extensions import NamedTuple
 
-from hpu_attn.attention.planning.batch import PaddingIndex
-
-Array = TypeVar("Array", np.ndarray, Tensor)
+from hpu_attn.attention.planning.batch import Array, PaddingIndex
 
 # Each kind of cache group has a named tuple of its own, which only that kind looks into.
 GroupInputs = tuple[object, ...]
@@ -30,4 +26,4 @@ class PassInputs(NamedTuple, Generic[Array]):
     tokens: TokenInputs[Array]
     groups: tuple[GroupInputs, ...]  # one for each cache group
     # Without buckets the model computes only real tokens, though attention may pad ragged rows.
-    padding: PaddingIndex | None = None
+    padding: PaddingIndex[Array] | None = None

@@ -73,7 +73,7 @@ class StepPlanner:
         tokens = self._token_columns(scheduled)
         passes = []
         for plan, group_inputs in zip(plans, zip(*by_group, strict=True), strict=True):
-            token_inputs = TokenInputs._make(tokens.take(plan.step_indices, 1))
+            token_inputs: TokenInputs[Ints] = TokenInputs._make(tokens.take(plan.step_indices, 1))
             shapes = [part.shape for part in plan.parts]
             passes.append(ForwardPass(shapes, PassInputs(token_inputs, group_inputs, padding)))
         num_tokens = int(scheduled.step.num_scheduled_tokens.sum())
@@ -83,7 +83,7 @@ class StepPlanner:
     def idle_inputs(self, shapes: Sequence[Shape]) -> PassInputs[np.ndarray]:
         """Give the inputs of a pass in which every token is padding."""
         num_tokens = sum(shape.tokens for shape in shapes)
-        tokens = TokenInputs._make(self._padding_token.repeat(num_tokens, 1))
+        tokens: TokenInputs[Ints] = TokenInputs._make(self._padding_token.repeat(num_tokens, 1))
         return PassInputs(tokens, tuple(group.idle_inputs(shapes) for group in self._caches.groups))
 
     def batch(self, scheduled: ScheduledStep, layout: GroupLayout) -> Batch:
@@ -109,7 +109,7 @@ class StepPlanner:
 
     def _exact_pass(
         self, parts: Sequence[PartPlan], batch: Batch
-    ) -> tuple[PassPlan, PaddingIndex | None]:
+    ) -> tuple[PassPlan, PaddingIndex[Ints] | None]:
         """One pass holds all parts. Where their rows are ragged, only attention sees padding."""
         step_indices = np.concatenate([part.token_indices for part in parts])
         is_real = step_indices >= 0

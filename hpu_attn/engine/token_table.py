@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 from typing_extensions import NamedTuple
 
-from hpu_attn.attention.planning.batch import Ints, ranges
+from hpu_attn.attention.planning.batch import Array, Ints, ranges
 from hpu_attn.device.graphs.graph_set import Graph
-from hpu_attn.engine.inputs import Array
 from hpu_attn.engine.programs import Graphs, padded, padded_size
 
 _WRITE_SIZES = (256, 8192)

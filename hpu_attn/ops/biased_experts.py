@@ -6,7 +6,9 @@ Habana's operator for them, `mixture_of_experts.bias_fused_weights`, hangs a Gau
 import torch
 from torch import Tensor
 
-ALPHA, LIMIT = 1.702, 7.0  # of gpt-oss's activation
+# The constants of gpt-oss's activation.
+ALPHA = 1.702
+LIMIT = 7.0
 # vllm-gaudi's sizes for such products. It reports that larger ones fail to compile.
 _EXPERTS_AT_ONCE = 32
 _TOKENS_AT_ONCE = 512

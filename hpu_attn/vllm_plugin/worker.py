@@ -212,7 +212,8 @@ class Worker(AnyReleaseWorker):
     def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
         if is_start and not self._profiler:
             name = "_".join(filter(None, [profile_prefix, f"rank{self.rank}"]))
-            config, runtime = self.vllm_config.profiler_config, DEVICE.runtime
+            config = self.vllm_config.profiler_config
+            runtime = DEVICE.runtime
             self._profiler = torch_profiler(config, name, self.rank, runtime.profiler_activities)
             self._profiler.start()
         elif not is_start and self._profiler:

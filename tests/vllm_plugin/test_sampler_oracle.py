@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from hpu_attn.engine.sampling import requested_logprobs
 from tests.engine.sampling.steps import new_sampler, on_host, prepare, random_rows
 from tests.vllm_plugin.vllm_sampler import top_scores, vllm_sample
 
@@ -28,7 +29,7 @@ def test_tokens_and_logprobs_are_vllms(seed, mode):
         assert scores[i, tokens[i]] > -torch.inf
         if row.params.is_greedy:
             assert tokens[i] == theirs[i]
-        token_ids, values = ours.requested(i, row.params)
+        token_ids, values = requested_logprobs(ours, i, row.params)
         if chosen := row.params.logprob_token_ids:
             assert token_ids.tolist() == [tokens[i], *chosen]
         else:

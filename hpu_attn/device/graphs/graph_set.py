@@ -101,7 +101,8 @@ class GraphSet:
         All graphs of this set together keep within `budget` bytes, now and while serving. Under
         torch.compile all are captured, since leaving one out would save nothing.
         """
-        device, skip = self._device, self._settings.skip_warmup
+        device = self._device
+        skip = self._settings.skip_warmup
         started = time.perf_counter()
         if device.graphs.holds_memory:
             self._budget.limit = -self._agree(-budget)  # the least of all ranks'
@@ -170,7 +171,8 @@ class GraphSet:
 
     def _capture_if_it_fits(self, graph: Graph) -> None:
         """Only a capture tells a graph's size, so the first one may have to be given up again."""
-        ready, device = self._ready[graph.key], self._device
+        ready = self._ready[graph.key]
+        device = self._device
         if not self._make_room(graph):
             return
         ready.inputs.load(graph.idle_inputs())
@@ -218,7 +220,8 @@ class GraphSet:
     def _check_for_compilation(self, during: object) -> None:
         """Account for anything that the device has compiled since the last check."""
         now = self._device.graphs.compilations()
-        count, self._compiled_before = now - self._compiled_before, now
+        count = now - self._compiled_before
+        self._compiled_before = now
         if count:
             self._count_late(during, count)
 

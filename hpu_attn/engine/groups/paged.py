@@ -18,7 +18,7 @@ from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.attention.kernels.kernel import Kernel, Part
 from hpu_attn.attention.kernels.scoring import Scoring
 from hpu_attn.attention.planning.advancing import one_token_later
-from hpu_attn.attention.planning.batch import Batch, PaddingIndex
+from hpu_attn.attention.planning.batch import Array, Batch, PaddingIndex
 from hpu_attn.attention.planning.decode import DecodeIndex, DecodeShape
 from hpu_attn.attention.planning.narrowing import shape_for_window
 from hpu_attn.attention.planning.planner import PartPlan
@@ -37,7 +37,7 @@ from hpu_attn.engine.groups.base import (
     PassPlan,
     specs_of,
 )
-from hpu_attn.engine.inputs import Array, PassInputs
+from hpu_attn.engine.inputs import PassInputs
 from hpu_attn.engine.options import Options
 
 _CHECKPOINT_FP8_MAX = 448  # A checkpoint's scales are for this range, which a Gaudi 2 lacks.
@@ -49,7 +49,7 @@ _shape_for_window = lru_cache(maxsize=4096)(shape_for_window)
 class PagedInputs(NamedTuple, Generic[Array]):
     slots: Array  # where each token's K and V are written
     shapes: tuple[Shape, ...]  # one for each part of the pass
-    indices: tuple[DecodeIndex | PrefillIndex, ...]  # likewise
+    indices: tuple[DecodeIndex[Array] | PrefillIndex[Array], ...]  # likewise
 
 
 class AttentionMetadata(NamedTuple):
@@ -57,7 +57,7 @@ class AttentionMetadata(NamedTuple):
 
     slots: Tensor
     parts: tuple[Part, ...]
-    padding: PaddingIndex | None  # Without it the pass's tokens are the parts', end to end.
+    padding: PaddingIndex[Tensor] | None  # Without it the pass's tokens are those of its parts.
 
 
 class PagedGroup(CacheGroup[PagedInputs[np.ndarray], PagedInputs[Tensor]]):
@@ -132,7 +132,7 @@ class PagedGroup(CacheGroup[PagedInputs[np.ndarray], PagedInputs[Tensor]]):
             positions = _positions_by_part(inputs.shapes, whole)
         parts = []
         for i, shape in enumerate(inputs.shapes):
-            part = Part(shape, inputs.indices[i], {}, positions[i])
+            part = Part(shape, inputs.indices[i], masks={}, positions=positions[i])
             for layer in self._layers:  # Built here, the masks are only read by the layers' graphs.
                 layer.kernel.masks(part, self._dtype)
             parts.append(part)

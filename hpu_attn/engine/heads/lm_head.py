@@ -9,11 +9,10 @@ from torch import Tensor
 from typing_extensions import NamedTuple
 
 from hpu_attn.attention.buckets.limits import Limits
-from hpu_attn.attention.planning.batch import Ints
+from hpu_attn.attention.planning.batch import Array, Ints
 from hpu_attn.attention.planning.planner import Buckets
 from hpu_attn.device.base import Device
 from hpu_attn.device.graphs.graph_set import Graph
-from hpu_attn.engine.inputs import Array
 from hpu_attn.engine.model import Model
 from hpu_attn.engine.programs import Graphs, geometric_sizes, padded, padded_size
 from hpu_attn.engine.sampling import (

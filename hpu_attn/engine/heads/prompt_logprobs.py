@@ -7,6 +7,7 @@ import numpy as np
 from hpu_attn.attention.planning.batch import Ints, ranges, starts_of
 from hpu_attn.engine.heads.lm_head import LmHead
 from hpu_attn.engine.requests import Request, ScheduledStep, ScoredPiece
+from hpu_attn.engine.sampling import top_logprobs
 from hpu_attn.engine.step import TokenLogprobs
 
 
@@ -23,7 +24,7 @@ class ScoredPrompt(NamedTuple):
         for piece in self.pieces:
             logprobs = piece.wait()
             for row, position in zip(piece.rows.tolist(), piece.positions.tolist(), strict=True):
-                token_ids, values = logprobs.top(row, count)
+                token_ids, values = top_logprobs(logprobs, row, count)
                 by_position[position] = TokenLogprobs(token_ids, values, logprobs.ranks[row])
         if not by_position:  # Nothing precedes the only token.
             token_ids = np.zeros((0, 1 + max(count, 0)), np.int32)

@@ -11,7 +11,7 @@ from hpu_attn.engine.heads.base import Head
 from hpu_attn.engine.heads.lm_head import LmHead, Sampled
 from hpu_attn.engine.heads.prompt_logprobs import score_prompts
 from hpu_attn.engine.requests import Request, ScheduledStep
-from hpu_attn.engine.sampling import FAILURES, GrammarRows, Logprobs
+from hpu_attn.engine.sampling import FAILURES, GrammarRows, Logprobs, requested_logprobs
 from hpu_attn.engine.step import Grammar, StepOutput, TokenLogprobs, WaitForOutput
 
 
@@ -125,6 +125,6 @@ def _add_logprobs(
             continue
         entries = []
         for row in range(first, first + len(tokens)):
-            token_ids, values = logprobs.requested(row, request.params)
+            token_ids, values = requested_logprobs(logprobs, row, request.params)
             entries.append(TokenLogprobs(token_ids, values, logprobs.ranks[row]))
         output.logprobs[request.id] = entries

@@ -2,7 +2,7 @@
 
 from hpu_attn.engine.sampling.config import SamplerConfig
 from hpu_attn.engine.sampling.inputs import GrammarRows, SamplingInputs
-from hpu_attn.engine.sampling.logprobs import Logprobs
+from hpu_attn.engine.sampling.logprobs import Logprobs, requested_logprobs, top_logprobs
 from hpu_attn.engine.sampling.params import SamplingParams
 from hpu_attn.engine.sampling.sampler import Sampler, SamplerOutput
 from hpu_attn.engine.sampling.selection import FAILURES, LOGITS_NOT_FINITE, NO_TOKEN_LEFT
@@ -20,4 +20,6 @@ __all__ = [
     "SamplingInputs",
     "SamplingParams",
     "Variant",
+    "requested_logprobs",
+    "top_logprobs",
 ]

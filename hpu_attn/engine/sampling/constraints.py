@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from typing_extensions import NamedTuple
 
-from hpu_attn.engine.inputs import Array
+from hpu_attn.attention.planning.batch import Array
 from hpu_attn.engine.sampling.config import MAX_LOGPROB_TOKEN_IDS, SamplerConfig
 from hpu_attn.engine.sampling.params import FLOAT32_MAX, SamplingParams
 

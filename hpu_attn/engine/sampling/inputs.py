@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import NamedTuple
 
-from hpu_attn.engine.inputs import Array
+from hpu_attn.attention.planning.batch import Array
 from hpu_attn.engine.sampling import rng
 from hpu_attn.engine.sampling.config import SamplerConfig
 from hpu_attn.engine.sampling.params import SamplingParams

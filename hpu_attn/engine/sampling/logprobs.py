@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from typing_extensions import NamedTuple
 
-from hpu_attn.engine.inputs import Array
+from hpu_attn.attention.planning.batch import Array
 from hpu_attn.engine.sampling.config import SamplerConfig
 from hpu_attn.engine.sampling.params import SamplingParams
 
 
 class Logprobs(NamedTuple, Generic[Array]):
-    """These are tensors on the device. The methods read a copy on the host, in NumPy arrays.
+    """These are tensors on the device. Their copy on the host is NumPy arrays.
 
     The values are logits if the engine's `logprobs_mode` says so.
     """
@@ -24,27 +24,33 @@ class Logprobs(NamedTuple, Generic[Array]):
     chosen_values: Array | None  # float32 [rows, 128], for `logprob_token_ids`; None for a prompt
     all_values: Array | None = None  # float32 [rows, vocabulary], if `needs_all_logprobs`
 
-    def top(self, row: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Give the ids and values of the row's token and of the `count` likeliest; -1 is all."""
-        token_ids = np.asarray(self.token_ids[row])
-        values = np.asarray(self.values[row])
-        if self.all_values is not None and not 0 <= count < len(values):
-            all_values = np.asarray(self.all_values[row])
-            order = np.argsort(-all_values, kind="stable").astype(np.int32)
-            token_ids = np.concatenate([token_ids[:1], order])
-            values = all_values[token_ids]
-        end = None if count == -1 else 1 + count
-        return token_ids[:end], values[:end]
 
-    def requested(self, row: int, params: SamplingParams) -> tuple[np.ndarray, np.ndarray]:
-        """Give the ids and values of the sampled token and of those that its request asked for."""
-        chosen = params.logprob_token_ids
-        if not chosen:
-            return self.top(row, params.logprobs or 0)
-        assert self.chosen_values is not None
-        token_ids = np.array([self.token_ids[row, 0], *chosen], np.int32)
-        values = np.concatenate([self.values[row, :1], self.chosen_values[row, : len(chosen)]])
-        return token_ids, values
+def top_logprobs(
+    logprobs: Logprobs[np.ndarray], row: int, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give the ids and values of the row's token and of the `count` likeliest; -1 is all."""
+    token_ids = logprobs.token_ids[row]
+    values = logprobs.values[row]
+    if logprobs.all_values is not None and not 0 <= count < len(values):
+        all_values = logprobs.all_values[row]
+        order = np.argsort(-all_values, kind="stable").astype(np.int32)
+        token_ids = np.concatenate([token_ids[:1], order])
+        values = all_values[token_ids]
+    end = None if count == -1 else 1 + count
+    return token_ids[:end], values[:end]
+
+
+def requested_logprobs(
+    logprobs: Logprobs[np.ndarray], row: int, params: SamplingParams
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give the ids and values of the sampled token and of those that its request asked for."""
+    chosen = params.logprob_token_ids
+    if not chosen:
+        return top_logprobs(logprobs, row, params.logprobs or 0)
+    assert logprobs.chosen_values is not None
+    token_ids = np.array([logprobs.token_ids[row, 0], *chosen], np.int32)
+    values = np.concatenate([logprobs.values[row, :1], logprobs.chosen_values[row, : len(chosen)]])
+    return token_ids, values
 
 
 def compute_logprobs(

@@ -67,7 +67,8 @@ def try_unmeasured(harness: Harness, profile: Path, dtypes: list[str]) -> Iterat
         (20, 1536, 1.1, 0.25),
     ]
     for workload in _workloads(harness, dtypes, shapes):
-        ms, (_, plan) = _race(harness, workload), workload.planned("portable", profile=profile)
+        ms = _race(harness, workload)
+        _, plan = workload.planned("portable", profile=profile)
         yield _choice(workload, ms, plan.path)
 
 

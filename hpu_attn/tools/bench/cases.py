@@ -105,7 +105,9 @@ class Case:
 
     def tables(self) -> Ints:
         """Blocks in random order, the last of the span among them."""
-        shared, last, random = self.shared_blocks, self.span - 1, np.random.default_rng(0)
+        shared = self.shared_blocks
+        last = self.span - 1
+        random = np.random.default_rng(0)
         others = random.permutation(last)[: self.distinct_blocks - 1]
         ids = random.permutation(np.append(others, last))
         own = ids[shared:].reshape(self.batch, self.blocks_each - shared)

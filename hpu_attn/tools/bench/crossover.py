@@ -9,7 +9,8 @@ from hpu_attn.tools.bench.results import Row
 
 def span_line(rows: list[Row]) -> list[Row]:
     """Of one model's sweep, the rows that differ from the first in their span alone."""
-    centre, keys = rows[0].case, ("batch", "context", "shared")
+    centre = rows[0].case
+    keys = ("batch", "context", "shared")
     line = [row for row in rows if all(row.case[key] == centre[key] for key in keys)]
     return sorted(line, key=lambda row: row.case["fragmentation"])
 

@@ -41,7 +41,8 @@ def sweep(harness: Harness) -> Iterator[Row]:
     cases = sweep_cases(harness.on_cpu, harness.quick, harness.question)
     for case in tqdm(cases, "sweep", leave=False, disable=None):
         workload = Workload(case, harness.device.torch_device)
-        ms, (_, plan) = _race(harness, workload, tuple(PATH_FLAGS)), workload.planned("portable")
+        ms = _race(harness, workload, tuple(PATH_FLAGS))
+        _, plan = workload.planned("portable")
         yield _labelled(harness, case, sweep_row(case, ms, plan.path))
 
 

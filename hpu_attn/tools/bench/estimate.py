@@ -32,7 +32,9 @@ def estimate(
     if_sliced = typical * (profile.sliced_block_cost / cheapest - 1)
     if_gathered = typical * (profile.gathered_block_cost / cheapest - 1) - _COPY
     for case in sweep_cases(False, False, question):
-        priced, figures, shapes = {"read": float(case.kv_bytes)}, {}, {}
+        priced = {"read": float(case.kv_bytes)}
+        figures = {}
+        shapes = {}
         precision = settings.precision(case.layer.model_type)
         if precision == Precision.FLOAT32:  # In the default mode torch.compile rounds that level.
             precision = Precision.EXACT

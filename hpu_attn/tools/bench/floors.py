@@ -24,7 +24,8 @@ _RATIOS = (
     "sdpa/fused",
     "fused/fp8",
 )
-_LEAST_BYTES, _MOST_BYTES = 2**28, 2**31
+_LEAST_BYTES = 2**28
+_MOST_BYTES = 2**31
 
 
 def floors(harness: Harness) -> Iterator[Row]:
@@ -47,7 +48,8 @@ def kv_over_caches(case: Case) -> dict[str, float]:
 
 
 def _row(harness: Harness, case: Case) -> Row:
-    device, layer = harness.device.torch_device, case.layer
+    device = harness.device.torch_device
+    layer = case.layer
     workload = Workload(case, device)
     checked = {"fused": (workload, workload.paged("fused")), "sdpa": (workload, workload.sdpa)}
     if case.dtype == "bfloat16":

@@ -35,8 +35,10 @@ def installed_flat_pa_mla() -> Callable[..., Tensor] | None:
 
 def host_decode(flat_pa: Callable[..., Tensor], workload: Workload) -> Callable[[], Tensor]:
     """On its contiguous path where the cache is compact and unshared, and else by gather."""
-    case, query = workload.case, workload.query
-    blocks, owners = workload.tables.ravel(), np.arange(case.batch).repeat(workload.tables.shape[1])
+    case = workload.case
+    query = workload.query
+    blocks = workload.tables.ravel()
+    owners = np.arange(case.batch).repeat(workload.tables.shape[1])
     unused = np.zeros_like(workload.tables)
     unused[:, -1] = -case.context % case.block_size
     sliced = case.span == case.distinct_blocks and not case.shared_blocks
@@ -67,7 +69,8 @@ def flat_pa_arguments(
     def fetch(stored: Tensor, blocks: Tensor, **_: object) -> Tensor:
         return stored[: len(blocks)] if sliced else stored.index_select(0, blocks)
 
-    size, unused = cache.layout.block_size, np.zeros(len(blocks)) if unused is None else unused
+    size = cache.layout.block_size
+    unused = np.zeros(len(blocks)) if unused is None else unused
     bias = np.where(np.arange(size) < size - unused[:, None], 0, -np.inf)
     one_hot = torch.from_numpy(owners[:, None] == np.arange(len(query)))
     products = ("matmul_qk_op", "matmul_av_op", "batch2block_matmul_op", "block2batch_matmul_op")

@@ -16,7 +16,8 @@ from hpu_attn.tools.bench.harness import Harness, WrongResultError, flags
 from hpu_attn.tools.bench.results import Row
 from hpu_attn.tools.bench.workload import PATH_FLAGS
 
-SEQUENCES, BLOCKS_EACH = 256, 32
+SEQUENCES = 256
+BLOCKS_EACH = 32
 
 
 def plan(harness: Harness) -> Iterator[Row]:
@@ -45,9 +46,11 @@ def _in_loops(tables: Ints, lengths: Ints, contiguous: bool) -> DecodeIndex:
             if not 0 <= table[column] < tables.size:
                 raise IndexError(table[column])
             entries.append((table[column], row, length - 1 - column * BLOCK_SIZE))
-    span, gathered = [], entries
+    span = []
+    gathered = entries
     if contiguous:
-        span, gathered = [(block, 0, -1) for block in range(max(entries)[0] + 1)], []
+        span = [(block, 0, -1) for block in range(max(entries)[0] + 1)]
+        gathered = []
         for entry in entries:
             if span[entry[0]][2] < 0:
                 span[entry[0]] = entry

@@ -54,7 +54,8 @@ def _check_rows(suite: str, rows: list[Row]) -> None:
 def _draw_prefixes(results: Results, folder: Path) -> list[Path]:
     from matplotlib.figure import Figure
 
-    figure, lines = Figure(figsize=(7, 4), layout="constrained"), defaultdict(list)
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    lines = defaultdict(list)
     for row in results.suites["prefixes"]:
         lines[row.case["dtype"]].append(row)
     axes = figure.subplots()

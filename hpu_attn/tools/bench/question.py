@@ -33,7 +33,8 @@ def sweep_cases(on_cpu: bool, quick: bool = False, question: Question | None = N
     }
     base = Case() if on_cpu else Case(batch=64, context=2048)
     if quick:
-        base, changes = Case(batch=2, context=256), {"batch": (1,)}
+        base = Case(batch=2, context=256)
+        changes = {"batch": (1,)}
     cases = []
     for model, dtype in product(list(MODELS)[: 1 if quick else None], DTYPES):
         centre = replace(base, model=model, dtype=dtype)

@@ -28,11 +28,13 @@ _ENGINES = {
 
 def serving(harness: Harness) -> Iterator[Row]:
     """Greedy requests sent at once: by each path of the portable kernel, and by default."""
-    generator, (count, longest) = random.Random(0), (4, 32) if harness.quick else (32, 256)
+    generator = random.Random(0)
+    count, longest = (4, 32) if harness.quick else (32, 256)
     stream = iter(text_tokens(harness.model, count * longest))
     prompts = [[next(stream) for _ in range(generator.randint(16, longest))] for _ in range(count)]
     lengths = [generator.randint(16, longest // 2) for _ in range(count)]
-    device, baseline = harness.device.torch_device.type, None
+    device = harness.device.torch_device.type
+    baseline = None
     case = {"model": harness.model, "requests": count}
     case |= {"prompt_tokens": sum(map(len, prompts)), "output_tokens": sum(lengths)}
     if harness.on_cpu:
@@ -61,7 +63,8 @@ def perplexity(harness: Harness) -> Iterator[Row]:
     count, length = (2, 64) if harness.quick else (8, 512)
     tokens = text_tokens(harness.model, count * length)
     texts = [tokens[i * length : (i + 1) * length] for i in range(count)]
-    device, values = harness.device.torch_device.type, {}
+    device = harness.device.torch_device.type
+    values = {}
     for dtype in ("bfloat16", "fp8"):
         values[dtype] = _apart(_perplexity, harness.model, device, dtype, texts)
         figures = {

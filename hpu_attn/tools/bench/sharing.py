@@ -49,10 +49,12 @@ def windows(harness: Harness) -> Iterator[Row]:
         (Case(batch=2, context=512), 128) if harness.quick else (Case(context=8192), 1024)
     )
     workload = Workload(case, harness.device.torch_device)
-    cache, lengths = workload.cache, [case.context] * case.batch
+    cache = workload.cache
+    lengths = [case.context] * case.batch
     for kernel in harness.kernels:
         layer = partial(PagedAttention, cache.layout, workload.heads, kernel=kernel)
-        windowed, rivals = layer(sliding_window=window), {}
+        windowed = layer(sliding_window=window)
+        rivals = {}
         for name, planner in (("own plan", windowed), ("full plan", layer())):
             plan = planner.plan(workload.tables, lengths)
             rivals[name] = harness.as_served(partial(windowed.run, workload.query, cache, plan))

@@ -52,7 +52,8 @@ def _verdict(model: str, dtype: str, rows: list[Row]) -> Verdict:
 def _winner(row: Row) -> str | None:
     """The path that is faster, unless their quartiles overlap."""
     better, worse = sorted(_FLAGS, key=lambda path: row.ms[path].median)
-    fast, slow = row.ms[better], row.ms[worse]
+    fast = row.ms[better]
+    slow = row.ms[worse]
     return better if fast.high < slow.low and _LEVEL * fast.median < slow.median else None
 
 

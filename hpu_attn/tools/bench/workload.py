@@ -29,10 +29,13 @@ def stored_dtype(case: Case) -> torch.dtype:
 
 class Workload:
     def __init__(self, case: Case, device: torch.device) -> None:
-        self.case, self.tables = case, case.tables()
+        self.case = case
+        self.tables = case.tables()
         _, self.heads, kv_heads, size, self._rank, *_ = case.layer
-        stored, generator = stored_dtype(case), torch.Generator().manual_seed(0)
-        dtype, block = torch.bfloat16 if stored == FP8 else stored, case.block_size
+        stored = stored_dtype(case)
+        generator = torch.Generator().manual_seed(0)
+        dtype = torch.bfloat16 if stored == FP8 else stored
+        block = case.block_size
         self.cache = KVCache(
             CacheLayout(case.span, block, kv_heads, size, stored, device, self._rank)
         )
@@ -66,7 +69,8 @@ class Workload:
         if sharing is not None:
             costs = KernelCosts(0, 0 if sharing else 1e9, 0)
             attention._planner = Planner(attention._profile, False, None, costs)
-        batch, lengths = self.case.batch, [times * self.case.context] * self.case.batch
+        batch = self.case.batch
+        lengths = [times * self.case.context] * self.case.batch
         tables = np.tile(self.tables, times)
         return attention, attention.plan(tables, lengths, [self.case.queries] * batch)
 
@@ -119,7 +123,8 @@ class Workload:
         for i in {0, self.case.batch - 1}:
             stop = (i + 1) * self.case.queries
             rows = slice(stop - min(self.case.queries, 2), stop)
-            query, kv = self.query[rows].cpu()[:, heads], self._kv(i)[:, :, kv_heads]
+            query = self.query[rows].cpu()[:, heads]
+            kv = self._kv(i)[:, :, kv_heads]
             expected = dense_attention(query, *self._apart(kv), sliding_window=window)
             error = float((output[rows].cpu()[:, heads] - expected).norm() / expected.norm())
             if not error <= slack * max(2 * torch.finfo(self.query.dtype).eps, 1e-4):
@@ -129,7 +134,8 @@ class Workload:
 
     def _kv(self, sequence: int) -> Tensor:
         """[2, context, kv_heads, size], or with 1 for 2 if it is latent."""
-        shared, start = self.case.shared_blocks * self.case.block_size, 16 * sequence
+        shared = self.case.shared_blocks * self.case.block_size
+        start = 16 * sequence
         own = self._stream[:, start + shared : start + self.case.context]
         return torch.cat([self._stream[:, :shared], own], 1)
 

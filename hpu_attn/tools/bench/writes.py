@@ -22,7 +22,8 @@ def writes(harness: Harness) -> Iterator[Row]:
             tokens // BLOCK_SIZE + 1, BLOCK_SIZE, 8, 128, getattr(torch, dtype), device
         )
         key, value = torch.randn(tokens, 16, 128).to(device, layout.dtype).chunk(2, 1)
-        slots, rivals = torch.arange(tokens, device=device) + 3, {}
+        slots = torch.arange(tokens, device=device) + 3
+        rivals = {}
         for name, store in (("plain", KVCache.store_plain), ("grouped", KVCache.store_grouped)):
             cache = KVCache(layout)
             rivals[name] = partial(store, cache, key, value, slots)

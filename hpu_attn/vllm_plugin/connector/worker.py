@@ -32,7 +32,8 @@ class WorkerHalf:
                 f"This stage has {len(caches.by_layer)} caches for {layers} layers, so the KV pool "
                 "cannot name them by layer. Remove layerwise from its URL."
             )
-        self._store, self._caches = connect(address), caches
+        self._store = connect(address)
+        self._caches = caches
         table_of = {name: table for table, layers in enumerate(caches.tables) for name in layers}
         self._tables = [table_of[name] for name in caches.by_layer]
         paged = [cache for cache in caches.by_layer.values() if isinstance(cache, KVCache)]

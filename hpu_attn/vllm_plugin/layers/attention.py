@@ -34,8 +34,11 @@ class LayerAttention(AttentionImpl):
         others["kv_sharing_target_layer_name"] = kv_sharing_target_layer_name
         if unknown := [name for name, value in others.items() if value is not None]:
             raise InputError(f"hpu_attn does not support attention with {', '.join(unknown)}.")
-        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
-        self.scale, self.kv_cache_dtype = scale, kv_cache_dtype
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads
+        self.head_size = head_size
+        self.scale = scale
+        self.kv_cache_dtype = kv_cache_dtype
         self.layer = AttentionLayer(
             num_heads,
             num_kv_heads,

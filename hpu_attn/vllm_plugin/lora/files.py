@@ -18,7 +18,8 @@ from hpu_attn.config.fields import convert
 from hpu_attn.config.files import read_at_most
 from hpu_attn.pool.keys import digest_of
 
-_CONFIG, _WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+_CONFIG = "adapter_config.json"
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _PEFTS_PREFIX = "base_model.model."
 _TENSOR_NAME = re.compile(r"(.+)\.lora_([AB])\.weight")
 # With any of these options an adapter is more than a product BA added to a weight.
@@ -61,7 +62,8 @@ def read_adapter(
     file = next((folder / name for name in _WEIGHTS if (folder / name).is_file()), None)
     if not (file and (folder / _CONFIG).is_file()):
         raise InputError(f"it is not a folder with {_CONFIG} and {' or '.join(_WEIGHTS)}.")
-    config, content = _read_config(folder / _CONFIG), file.read_bytes()
+    config = _read_config(folder / _CONFIG)
+    content = file.read_bytes()
     modules = {
         name: _factors(name, pair, config, max_rank, dtype)
         for name, pair in _pairs(_tensors(file.name, content), is_unused).items()

@@ -62,8 +62,10 @@ class AdaptedModel:
     def __init__(
         self, model: Any, layers: Mapping[str, Any], config: VllmConfig, device: torch.device
     ) -> None:
-        lora, packed = config.lora_config, get_packed_modules_mapping(model)
-        self._rank, self._dtype = lora.max_lora_rank, config.model_config.dtype
+        lora = config.lora_config
+        packed = get_packed_modules_mapping(model)
+        self._rank = lora.max_lora_rank
+        self._dtype = config.model_config.dtype
         self._rename = names_in(model)
         self._is_unused = getattr(model, "is_in_a_tower", None)
         self._text_config = config.model_config.hf_text_config
@@ -86,7 +88,9 @@ class AdaptedModel:
         """It raises nothing: after an error in one rank, the others' answers are out of step."""
         try:
             digest, modules = read_adapter(path, self._rank, self._dtype, self._is_unused)
-            adapter, unplaced, filled = self.adapters.blank(), [], set[tuple[int, int]]()
+            adapter = self.adapters.blank()
+            unplaced = []
+            filled = set[tuple[int, int]]()
             for name, factors in modules.items():
                 if not (shares := self._shares_of(name)):
                     unplaced.append(name)
@@ -129,10 +133,13 @@ class AdaptedModel:
 
     def _add(self, layer: Any, name: str, part_names: list[str], device: torch.device) -> None:
         """A checkpoint may have a fused layer as one module, or as one for each part."""
-        inputs, columns = layer.input_size, slice(0, layer.input_size)
+        inputs = layer.input_size
+        columns = slice(0, layer.input_size)
         if isinstance(layer, linear.RowParallelLinear):
             columns = _piece(layer.tp_rank, layer.input_size_per_partition)
-        parts, index, start = _parts(layer), len(self.adapters.on_device), 0
+        parts = _parts(layer)
+        index = len(self.adapters.on_device)
+        start = 0
         total = sum(size for size, _ in parts)
         for i, (size, rows) in enumerate(parts):
             in_whole = slice(start + rows.start, start + rows.stop)

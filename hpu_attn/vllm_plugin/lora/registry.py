@@ -31,7 +31,9 @@ class Registry:
     def __init__(
         self, rpc: Callable[..., list[Any]], in_use: Callable[[], set[str]], capacity: int
     ) -> None:
-        self._rpc, self._in_use, self._capacity = rpc, in_use, capacity
+        self._rpc = rpc
+        self._in_use = in_use
+        self._capacity = capacity
         self._entries: dict[int, _Entry] = {}  # by id, the least recently used first
         self._pinned: set[int] = set()
 
@@ -65,7 +67,8 @@ class Registry:
         return set(self._entries)
 
     def _drop_the_unneeded(self) -> None:
-        in_use, older = self._in_use(), [*self._entries.items()][:-1]
+        in_use = self._in_use()
+        older = [*self._entries.items()][:-1]
         idle = [id for id, entry in older if entry.digest not in in_use and id not in self._pinned]
         for id in idle[: max(0, len(self._entries) - self._capacity)]:
             del self._entries[id]

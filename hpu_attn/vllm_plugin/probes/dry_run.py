@@ -78,7 +78,8 @@ class DryRun:
     windows: list[int | None]  # for each block table, if it frees the blocks that leave one
 
     def __init__(self, config: VllmConfig, stages: list["Stage"]) -> None:
-        self.config, self.stages = config, stages
+        self.config = config
+        self.stages = stages
         self.shortage: str | None = None  # why the model does not fit
 
     def start(self) -> None:
@@ -120,10 +121,8 @@ class DryRun:
         return specs
 
     def _overflow(self, what: str) -> str | None:
-        needed, total = (
-            max(sum(stage.shares()) for stage in self.stages),
-            self.stages[0].card.memory.total,
-        )
+        needed = max(sum(stage.shares()) for stage in self.stages)
+        total = self.stages[0].card.memory.total
         if needed <= total:
             return None
         return f"{what} take {needed / 2**30:,.2f} GiB on a card that has {total / 2**30:,.2f} GiB."
@@ -134,7 +133,9 @@ class Stage(worker.Worker):
     def __init__(self, config: VllmConfig, number: int, card: Card) -> None:
         # Not rank 0, which would show its progress.
         super().__init__(deepcopy(config), 0, 1 + number, "")
-        self.number, self.card, self._cache_bytes = number, card, 0
+        self.number = number
+        self.card = card
+        self._cache_bytes = 0
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -153,7 +154,8 @@ class Stage(worker.Worker):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         with dry_start.loading_shapes(self.vllm_config):
             super().load_model()
-        module, adapters = self.model.module, self.model.adapters
+        module = self.model.module
+        adapters = self.model.adapters
         slots = tree_leaves(adapters.on_device) if adapters else []
         self.card.load([*module.parameters(), *module.buffers(), *slots])
         _count_like_layers_once(module, self.card.meter)

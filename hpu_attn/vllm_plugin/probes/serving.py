@@ -21,7 +21,8 @@ def timed_run(engine: Engine, prompts: list[list[int]], lengths: list[int]) -> T
     """Submit all requests at once, and step the engine until they have their `lengths`."""
     from vllm import SamplingParams
 
-    core, started = engine.llm.llm_engine, time.perf_counter()
+    core = engine.llm.llm_engine
+    started = time.perf_counter()
     for i, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
         params = SamplingParams(temperature=0, max_tokens=length, ignore_eos=True)
         core.add_request(str(i), {"prompt_token_ids": prompt}, params)
@@ -34,7 +35,8 @@ def timed_run(engine: Engine, prompts: list[list[int]], lengths: list[int]) -> T
             arrivals[int(result.request_id)].append(1000 * (time.perf_counter() - started))
         if decode_start is None and all(arrivals):
             decode_start = time.perf_counter(), engine.reports()[0]["host_seconds"]
-    ended, report = time.perf_counter(), engine.reports()[0]
+    ended = time.perf_counter()
+    report = engine.reports()[0]
     assert decode_start is not None
     return TimedRun(
         outputs,

@@ -11,7 +11,9 @@ import numpy as np
 
 from hpu_attn.attention.planning.batch import Ints
 
-_BLOCK_SIZE, _MOST_RUNNING, _PREFIX_TOKENS = 128, 128, 1024
+_BLOCK_SIZE = 128
+_MOST_RUNNING = 128
+_PREFIX_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,16 @@ class TraceReplay:
         init_none_hash(sha256)
         self._hasher = get_request_block_hasher(_BLOCK_SIZE, sha256)
         self._manager = block_manager(traffic.num_blocks, _BLOCK_SIZE, 8192, prefix_caching)
-        self._traffic, self._random = traffic, random.Random(traffic.seed)
+        self._traffic = traffic
+        self._random = random.Random(traffic.seed)
         self._waiting: deque[Any] = deque()
         self._running: dict[Any, list[int]] = {}  # each request's blocks
         self.preemptions = 0
 
     def steps(self) -> Iterator[tuple[Ints, Ints]]:
         """For each step that has work: the blocks in use, and those just allocated."""
-        traffic, sent = self._traffic, 0
+        traffic = self._traffic
+        sent = 0
         while sent < traffic.requests or self._running or self._waiting:
             if (
                 sent < traffic.requests

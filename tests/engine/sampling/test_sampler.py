@@ -14,6 +14,8 @@ from hpu_attn.engine.sampling import (
     SamplerConfig,
     SamplingParams,
     Variant,
+    requested_logprobs,
+    top_logprobs,
 )
 from tests.engine.sampling.steps import (
     Row,
@@ -32,7 +34,7 @@ HALVING = [log(p) for p in (0.125, 0.5, 0.075, 0.25, 0.05)]
 def processed(logits, prompt=(0,), output=(), grammar=None, **options):
     row = Row(logits, SamplingParams(logprobs=-1, **options), list(prompt), list(output), grammar)
     result = run([row], logprobs_mode="processed_logits", max_logprobs=-1)
-    token_ids, values = on_host(result.logprobs).top(0, -1)
+    token_ids, values = top_logprobs(on_host(result.logprobs), 0, -1)
     return values[1:][token_ids[1:].argsort()].tolist()
 
 
@@ -143,7 +145,10 @@ def test_logprobs_and_ranks_of_sampled_and_of_prompt_tokens_are_right(count):
     assert step[-1].all_logprobs == (count in (129, -1))
     sampled = on_host(sampler.sample(*step).logprobs)
     scored = on_host(sampler.score(step[0], torch.tensor([7], dtype=torch.int32)))
-    for token_ids, values in (sampled.requested(0, params), scored.top(0, count)):
+    for token_ids, values in (
+        requested_logprobs(sampled, 0, params),
+        top_logprobs(scored, 0, count),
+    ):
         assert token_ids.tolist() == [7, *np.argsort(-logits)[: 300 if count == -1 else count]]
         assert values == pytest.approx(expected[token_ids], abs=1e-5)
     assert sampled.ranks == scored.ranks == (logits >= logits[7]).sum()
@@ -152,7 +157,7 @@ def test_logprobs_and_ranks_of_sampled_and_of_prompt_tokens_are_right(count):
 def test_logprobs_of_chosen_tokens_need_no_top_logprobs():
     params = SamplingParams(temperature=0, logprob_token_ids=[4, 0])
     result = run([Row(HALVING, params)], max_logprobs=0)
-    token_ids, values = on_host(result.logprobs).requested(0, params)
+    token_ids, values = requested_logprobs(on_host(result.logprobs), 0, params)
     assert token_ids.tolist() == [1, 4, 0]
     assert np.exp(values) == pytest.approx([0.5, 0.05, 0.125])
 
