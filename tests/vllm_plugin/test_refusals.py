@@ -51,6 +51,24 @@ def test_a_missing_kind_of_model_is_refused(tmp_path, monkeypatch, kind, archite
         configure(save_config(tmp_path, kind, architecture))
 
 
+def test_windowed_layers_need_a_window_unless_windows_are_off(tmp_path):
+    """transformers sets this family's window to 0 unless `use_sliding_window` is true."""
+    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    with pytest.raises(InputError, match="sliding_attention, but a sliding_window of 0"):
+        configure(save_config(tmp_path, "qwen2_moe", "Qwen2MoeForCausalLM", **layers))
+    configure(save_config(tmp_path, "gemma2", "Gemma2ForCausalLM"), disable_sliding_window=True)
+
+
+@pytest.mark.parametrize("layer_type", ["sliding_attention", "full_attention"])
+def test_a_partial_rotation_that_transformers_ignores_in_gemma_4_is_refused(tmp_path, layer_type):
+    rope = {"rope_type": "default", "rope_theta": 1e4}
+    ropes = {"sliding_attention": rope, "full_attention": rope}
+    configure(save_config(tmp_path, "gemma4_text", "Gemma4ForCausalLM", rope_parameters=ropes))
+    ropes[layer_type] = rope | {"partial_rotary_factor": 0.25}
+    with pytest.raises(InputError, match=r"partial_rotary_factor=0\.25"):
+        configure(save_config(tmp_path, "gemma4_text", "Gemma4ForCausalLM", rope_parameters=ropes))
+
+
 def test_a_package_that_a_models_code_lacks_is_named(tmp_path, monkeypatch):
     from vllm import ModelRegistry
 

@@ -45,10 +45,16 @@ def _layers_of_one_type(text: Any) -> list[list[str]]:
 
 
 def _only_by_layer_type(text: Any) -> list[Any]:
-    """vLLM would apply a factor for all layers where transformers does not."""
+    """transformers ignores a factor for all layers, and one in the default type of RoPE."""
     if getattr(text, "partial_rotary_factor", None):
         return []
-    return [rope.get("partial_rotary_factor") for rope in ropes_of(text)]
+    factors = []
+    for rope in ropes_of(text):
+        factor = rope.get("partial_rotary_factor")
+        if rope.get("rope_type", "default") == "default" and factor not in (None, 1):
+            return []
+        factors.append(factor)
+    return factors
 
 
 def _every_other_layer(text: Any) -> list[list[str]]:

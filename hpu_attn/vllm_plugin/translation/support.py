@@ -33,6 +33,17 @@ def check_model(model: "ModelConfig") -> None:
     limit_length(model, allows_unverified)
 
 
+def check_window(model: "ModelConfig", flag_disables_it: bool) -> None:
+    """vLLM takes a window of 0 for none, but transformers lets such a layer see nothing."""
+    was_zero = model.disable_sliding_window and not flag_disables_it
+    layer_types = getattr(model.hf_text_config, "layer_types", None) or ()
+    if was_zero and "sliding_attention" in layer_types:
+        raise InputError(
+            f"{model.architectures[0]} cannot be served: it has layers of sliding_attention, but a "
+            "sliding_window of 0. Correct layer_types or use_sliding_window in config.json."
+        )
+
+
 def _kinds_of_model(model: "ModelConfig") -> Iterator[tuple[str, object]]:
     """Each kind that we cannot serve, and whether the model is of it."""
     text = model.hf_text_config
@@ -41,8 +52,6 @@ def _kinds_of_model(model: "ModelConfig") -> Iterator[tuple[str, object]]:
     yield "encoder-decoder models", model.is_encoder_decoder
     yield f"encoder or {model.runner_type} models", model.runner_type != "generate"
     yield "state-space or hybrid models", model.is_hybrid or model.is_attention_free
-    has_windows = "sliding_attention" in (getattr(text, "layer_types", None) or ())
-    yield "a sliding_window of 0", has_windows and getattr(text, "sliding_window", None) == 0
     is_causal = getattr(text, "is_causal", True)
     # Gemma 4's "vision" concerns only the tokens of an image.
     sees_ahead = getattr(text, "use_bidirectional_attention", None) not in (None, False, "vision")

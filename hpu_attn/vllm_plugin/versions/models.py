@@ -7,7 +7,7 @@ from typing import Any
 
 from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.translation.families import VERIFIED
-from hpu_attn.vllm_plugin.translation.support import check_model
+from hpu_attn.vllm_plugin.translation.support import check_model, check_window
 from hpu_attn.vllm_plugin.versions import multimodal, since
 from hpu_attn.vllm_plugin.versions.mends import note_mends
 from hpu_attn.vllm_plugin.versions.restating import restate_config
@@ -35,6 +35,7 @@ def create_checked_config(create: Callable[[Any], Any], arguments: Any) -> Any:
     multimodal.choose_text_model(model, arguments)
     restate_config(model)
     note_mends(model)
+    check_window(model, arguments.disable_sliding_window)
     check_model(model)
     return model
 
