@@ -40,6 +40,8 @@ def test_a_sample_of_variants_matches_transformers_or_is_refused(model_type):
         ("deepseek_v3", ["rope_interleave=False", "rms_norm_eps=0.3"]),
         ("deepseek_v2", ["topk_method=greedy", "yarn, mscale_all_dim"]),
         ("qwen2", [f"use_sliding_window=True, max_window_layers={n}" for n in (0, 2)]),
+        ("gemma2", ["layer_types=['full_attention', 'full_attention']"]),
+        ("smollm3", []),  # No layer uses its window.
         ("afmoe", ["rope_theta"]),
         ("laguna", []),  # Its router's bias is not zero.
         ("mellum", []),  # It has a window.

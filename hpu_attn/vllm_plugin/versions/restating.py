@@ -43,9 +43,12 @@ def restate_config(model: Any) -> None:
     """Change the ModelConfig in place, and record each change that alters the model's numbers."""
     text = model.hf_text_config
     _check_rotated_share(model)
+    if has_unused_window(text):
+        note_correction(model, "sliding_window")
     if model.model_impl == "transformers":
         return
-    _drop_unused_window(model)
+    if has_unused_window(text) and text.model_type.startswith("qwen"):
+        text.sliding_window = None  # vLLM's code for Qwen would give it to every layer.
     if text.model_type in _IMPLIED and not model.using_transformers_backend():
         for name, value in _IMPLIED[text.model_type](text).items():
             if not hasattr(text, name):
@@ -57,6 +60,12 @@ def restate_config(model: Any) -> None:
             _restate_yarn(model, rope)
         elif rope.get("rope_type") == "longrope":
             _restate_longrope(model, rope)
+
+
+def has_unused_window(text: Any) -> bool:
+    """Whether the configuration has a window, although transformers gives it to no layer."""
+    all_are_full = set(getattr(text, "layer_types", None) or []) == {"full_attention"}
+    return all_are_full and bool(getattr(text, "sliding_window", None))
 
 
 def _check_rotated_share(model: Any) -> None:
@@ -74,15 +83,6 @@ def _check_rotated_share(model: Any) -> None:
                 f"{model.architectures[0]} cannot be served: its partial_rotary_factor is {outer}, "
                 f"but {inner} within rope_parameters. Give both the same value in config.json."
             )
-
-
-def _drop_unused_window(model: Any) -> None:
-    """vLLM's code for Qwen gives every layer the window where transformers gives it to none."""
-    text = model.hf_text_config
-    is_unused = set(getattr(text, "layer_types", None) or []) == {"full_attention"}
-    if text.model_type.startswith("qwen") and is_unused and getattr(text, "sliding_window", None):
-        text.sliding_window = None
-        note_correction(model, "sliding_window")
 
 
 def _restate_yarn(model: Any, rope: _Fields) -> None:
