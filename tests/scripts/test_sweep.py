@@ -6,6 +6,7 @@ import re
 import pytest
 
 from hpu_attn.vllm_plugin.translation.families import VERIFIED
+from hpu_attn.vllm_plugin.versions import since
 from scripts.sweep.family import sweep
 from scripts.sweep.page import PAGE
 from scripts.sweep.tiny import Family
@@ -63,7 +64,6 @@ def test_what_vllm_alone_gets_wrong_matches_transformers(model_type, variants):
         ("qwen3", "attention_bias=True", "attention_bias=True.*--model-impl transformers"),
         ("mixtral", "hidden_act=gelu", "hidden_act=gelu"),
         ("deepseek_v3", "rope_parameters: yarn, attention_factor", "attention_factor=1.5"),
-        ("glm4", "rope_parameters: partial_rotary_factor", "is 0.5, but 0.75"),
         ("llama", "is_causal=False", "not causal"),
     ],
 )
@@ -72,6 +72,16 @@ def test_a_field_that_vllm_would_ignore_is_refused_by_name(model_type, variant, 
     outcome = sweep(Family(model_type), named(variant)).variants[variant]
     assert outcome.verdict == "refused", outcome
     assert re.search(cause, outcome.detail)
+
+
+def test_two_partial_rotary_factors_are_refused_where_the_libraries_pick_different_ones():
+    variant = "rope_parameters: partial_rotary_factor"
+    outcome = sweep(Family("glm4"), named(variant)).variants[variant]
+    if since("0.36"):
+        assert outcome.verdict == "served", outcome
+    else:
+        assert outcome.verdict == "refused", outcome
+        assert "is 0.5, but 0.75" in outcome.detail
 
 
 def test_an_unverified_family_is_refused_unless_the_flag_is_set(monkeypatch):
