@@ -81,6 +81,14 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the kernel and graph tests run")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _no_flag_outlasts_its_file():
+    """An engine in this process leaves its device in the environment, for later tests."""
+    yield
+    for name in (*Settings.flags(), "VLLM_PLUGINS"):
+        os.environ.pop(name, None)
+
+
 @pytest.fixture
 def caplog(caplog, monkeypatch):
     """It has each of our warnings once, whatever earlier tests have done to other loggers.
