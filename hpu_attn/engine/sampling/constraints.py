@@ -8,6 +8,7 @@ from torch import Tensor
 from typing_extensions import NamedTuple
 
 from hpu_attn.attention.planning.batch import Array
+from hpu_attn.engine.programs import padded
 from hpu_attn.engine.sampling.config import MAX_LOGPROB_TOKEN_IDS, SamplerConfig
 from hpu_attn.engine.sampling.params import FLOAT32_MAX, SamplingParams
 
@@ -73,16 +74,12 @@ def _constraints_of(params: SamplingParams, config: SamplerConfig) -> Constraint
         word_tokens += word
         word_offsets += range(1 - len(word), 0)
         word_offsets.append(len(word) - 1)
+    width = config.max_bad_word_tokens
+    chosen_ids = np.array(params.logprob_token_ids, np.int32)
     return Constraints(
         bias=bias,
         min_tokens_bitmask=np.packbits(allowed_early, bitorder="little").view("<i4"),
-        bad_word_tokens=_padded(word_tokens, config.max_bad_word_tokens),
-        bad_word_offsets=_padded(word_offsets, config.max_bad_word_tokens),
-        logprob_token_ids=_padded(list(params.logprob_token_ids), MAX_LOGPROB_TOKEN_IDS),
+        bad_word_tokens=padded(np.array(word_tokens, np.int32), width, 0),
+        bad_word_offsets=padded(np.array(word_offsets, np.int32), width, 0),
+        logprob_token_ids=padded(chosen_ids, MAX_LOGPROB_TOKEN_IDS, 0),
     )
-
-
-def _padded(values: list[int], width: int) -> np.ndarray:
-    array = np.zeros(width, np.int32)
-    array[: len(values)] = values
-    return array

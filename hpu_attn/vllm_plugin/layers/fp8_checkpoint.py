@@ -20,6 +20,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from hpu_attn.attention.cache.fp8 import fp8_max
 from hpu_attn.attention.cache.layout import FP8
+from hpu_attn.attention.planning.batch import ceil_div
 from hpu_attn.config.errors import InputError
 from hpu_attn.device.registry import device_for
 from hpu_attn.ops.fp8 import Fp8Weight, halved, needs_halving
@@ -199,7 +200,7 @@ class _Reader:
         """One matrix's scales as [rows, blocks of columns], and the width of such a block."""
         rows, columns = shape
         for height, width in self._blocks:
-            if scale.shape == (-(-rows // height), -(-columns // width)):
+            if scale.shape == (ceil_div(rows, height), ceil_div(columns, width)):
                 return scale.repeat_interleave(height, 0)[:rows], width
         if scale.numel() == 1:
             return scale.reshape(1, 1).repeat(rows, 1), None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hpu_attn.attention.cache.layout import FP8
+from hpu_attn.attention.planning.batch import ceil_div
 from hpu_attn.config.errors import InputError
 from hpu_attn.device.registry import device_for
 from hpu_attn.ops.fp8 import Fp8Weight, needs_halving, rounded_by_row
@@ -39,7 +40,7 @@ class Scheme:
         return None if self.inputs == "unquantized" or self.block_width else self.maximum
 
     def scales_per_row(self, columns: int) -> int:
-        return -(-columns // (self.stored_block_width or columns))
+        return ceil_div(columns, self.stored_block_width or columns)
 
     def check_share(self, name: str, columns: int, way_out: str) -> None:
         """`columns` is one tensor rank's share of a matrix's inputs."""
