@@ -11,8 +11,7 @@ STARTUP = DOUBLES / "startup"  # On PYTHONPATH, it loads the stand-in as Python 
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # The tensors are tiny.
 # The CPU stands in for the card. On AMX, torch 2.11's bfloat16 product can leak a NaN across rows.
 NO_AMX = {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE_BF16"}
-# An engine in the tests' own process leaves its device in the environment.
-_NOT_INHERITED = ("PT_", "HABANA_", "HLS_", "HPU_ATTN_DEVICE")
+_NOT_INHERITED = ("PT_", "HABANA_", "HLS_")
 
 
 def run_python(*arguments, home, runtime=DOUBLES, **variables):

@@ -9,13 +9,11 @@ from hpu_attn.attention.planning.decode import DecodeIndex, DecodeShape, SharedI
 def one_token_later(
     shape: DecodeShape, index: DecodeIndex[Ints], rows: Ints, blocks: Ints
 ) -> DecodeIndex[Ints] | None:
-    """Return the index for the step in which each row decodes one more token.
+    """Return the index for the step in which each row, of one query, decodes one more token.
 
     With that token, row `rows[i]` begins the new block `blocks[i]`, which no other row reads.
-    The result is None if the shape has no room for those blocks, or has several queries to a row.
+    The result is None if the shape has no room for those blocks.
     """
-    if shape.queries > 1:
-        return None
     shared = index.shared
     if shared:
         shared = SharedIndex(shared.blocks, _incremented(shared.query_offsets))
