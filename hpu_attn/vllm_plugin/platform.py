@@ -88,11 +88,10 @@ class HpuAttnPlatform(Platform):
         if vllm_config.model_config is None:
             return
         from hpu_attn.vllm_plugin.versions import engine_patches
-        from hpu_attn.vllm_plugin.versions.restating import has_unused_window
+        from hpu_attn.vllm_plugin.versions.restating import withhold_unused_window
 
         check_config(vllm_config)
-        if has_unused_window(vllm_config.model_config.hf_text_config):
-            vllm_config.cache_config.sliding_window = None  # 0.26 would give it to every layer.
+        withhold_unused_window(vllm_config)
         if _ON_GAUDI and vllm_config.model_config.dtype == torch.float16:
             raise InputError("hpu_attn does not run float16 models on a Gaudi. Use bfloat16.")
         if transfer := vllm_config.kv_transfer_config:

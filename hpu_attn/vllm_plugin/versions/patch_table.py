@@ -590,6 +590,13 @@ PATCHES: dict[When, list[Patch]] = {
         ),
         Patch(
             Way.REPLACE,
+            "CacheConfig.sliding_window",
+            "versions.restating",
+            "vLLM gives the window to every layer if all have one type, even full attention.",
+            before="0.30",
+        ),
+        Patch(
+            Way.REPLACE,
             "CacheConfig.num_gpu_blocks",
             "worker",
             "A worker's copy of the configuration must learn how many blocks the engine has "

@@ -9,6 +9,7 @@ from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.translation.rope import ropes_of
 from hpu_attn.vllm_plugin.versions import since
 from hpu_attn.vllm_plugin.versions.corrections import note_correction
+from hpu_attn.vllm_plugin.versions.wrapping import replace
 
 _Fields = dict[str, Any]
 
@@ -43,11 +44,11 @@ def restate_config(model: Any) -> None:
     """Change the ModelConfig in place, and record each change that alters the model's numbers."""
     text = model.hf_text_config
     _check_rotated_share(model)
-    if has_unused_window(text):
+    if _has_unused_window(text):
         note_correction(model, "sliding_window")
     if model.model_impl == "transformers":
         return
-    if has_unused_window(text) and text.model_type.startswith("qwen"):
+    if _has_unused_window(text) and text.model_type.startswith("qwen"):
         text.sliding_window = None  # vLLM's code for Qwen would give it to every layer.
     if text.model_type in _IMPLIED and not model.using_transformers_backend():
         for name, value in _IMPLIED[text.model_type](text).items():
@@ -62,7 +63,13 @@ def restate_config(model: Any) -> None:
             _restate_longrope(model, rope)
 
 
-def has_unused_window(text: Any) -> bool:
+def withhold_unused_window(config: Any) -> None:
+    """Take a window that no layer has out of the VllmConfig's cache, where it is every layer's."""
+    if _has_unused_window(config.model_config.hf_text_config):
+        replace(config.cache_config, "sliding_window", None)
+
+
+def _has_unused_window(text: Any) -> bool:
     """Whether the configuration has a window, although transformers gives it to no layer."""
     all_are_full = set(getattr(text, "layer_types", None) or []) == {"full_attention"}
     return all_are_full and bool(getattr(text, "sliding_window", None))
