@@ -89,7 +89,10 @@ class RedisClient:
 
     def attempt(self, commands: Sequence[Command]) -> list[Any]:
         """In one round trip to each server. A refusal stands in the place of its reply."""
-        with self.errors(), self.redis.pipeline(transaction=False) as pipeline:
+        # Another thread may reconnect meanwhile. A client that nothing holds then closes all its
+        # sockets, even the one that its pipeline is reading.
+        client = self.redis
+        with self.errors(), client.pipeline(transaction=False) as pipeline:
             for command in commands:
                 pipeline.execute_command(*command)
             return pipeline.execute(raise_on_error=False)

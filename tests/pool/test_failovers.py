@@ -1,9 +1,11 @@
 """The pool follows its Redis when servers swap roles, die or are replaced."""
 
-from contextlib import suppress
+import gc
+from contextlib import ExitStack, suppress
 from unittest.mock import patch
 
 import pytest
+import redis
 
 from hpu_attn.pool.store import StoreDownError, StoreError
 from tests.pool.pooled import opened, put
@@ -73,3 +75,27 @@ def test_an_outage_lasts_as_long_as_any_node_is_dead(tmp_path):
             holds.assert_not_called()
             server.start()
             eventually(lambda: saves_and_loads(store))
+
+
+@pytest.mark.parametrize("is_cluster", [False, True])
+def test_a_call_outlives_a_reconnection_by_another_thread(tmp_path, is_cluster):
+    read_response = redis.connection.Connection.read_response
+    pending = []
+
+    def reconnect_and_read(*args, **kwargs):
+        while pending:
+            pending.pop().ping()  # as the probe does that follows an outage
+            gc.collect()
+        return read_response(*args, **kwargs)
+
+    with ExitStack() as stack:
+        if is_cluster:
+            server, *_ = stack.enter_context(redis_cluster(tmp_path))
+        else:
+            server = stack.enter_context(RedisServer(tmp_path))
+        store = stack.enter_context(opened(server.url))
+        put(store, ENTRIES)
+        pending.append(store.backend)
+        with patch.object(redis.connection.Connection, "read_response", reconnect_and_read):
+            assert store.get([*ENTRIES]) == [*ENTRIES.values()]
+    assert not pending
