@@ -42,3 +42,23 @@ hysteresis:
   value: 0.03
   basis: estimated
   source: About the noise between runs
+matrix_tflops:
+  value: 0.1
+  basis: estimated
+  source: Not yet fitted
+fp8_tflops:
+  value: null
+  basis: estimated
+  source: Not yet fitted
+attention_tflops:
+  value: 0.1
+  basis: estimated
+  source: Not yet fitted
+tile_tokens:
+  value: 1
+  basis: estimated
+  source: Not yet fitted
+launch_us:
+  value: 5
+  basis: estimated
+  source: Not yet fitted

@@ -41,3 +41,23 @@ hysteresis:
   value: 0.03
   basis: estimated
   source: Below the smallest published gap between the paths
+matrix_tflops:
+  value: 1678
+  basis: estimated
+  source: Not yet fitted
+fp8_tflops:
+  value: 1678
+  basis: estimated
+  source: Not yet fitted
+attention_tflops:
+  value: 1678
+  basis: estimated
+  source: Not yet fitted
+tile_tokens:
+  value: 256
+  basis: estimated
+  source: Not yet fitted
+launch_us:
+  value: 74
+  basis: estimated
+  source: Not yet fitted

@@ -24,11 +24,11 @@ import torch
 from tabulate import tabulate
 
 from hpu_attn.attention.buckets.limits import Limits
-from hpu_attn.attention.buckets.peer import decode_sizes
 from hpu_attn.device.registry import device_for
 from hpu_attn.engine.runner import Runner
 from hpu_attn.engine.sampling import SamplingParams
 from hpu_attn.engine.step import NewRequest, Step
+from hpu_attn.tools.bench.peer_buckets import decode_sizes
 from tests.engine.tiny import FULL_LAYERS, new_runner
 
 SEQUENCES, BLOCK, STEPS, TARGET = 256, 128, 200, 0.2

@@ -26,7 +26,6 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from hpu_attn import KVCache
-from hpu_attn.attention.buckets import peer as peer_buckets
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.kernels.arithmetic import Arithmetic
 from hpu_attn.attention.planning.decode import DecodeShape
@@ -34,6 +33,7 @@ from hpu_attn.cli.main import main as hpu_attn
 from hpu_attn.compat import kernel
 from hpu_attn.config.settings import Precision
 from hpu_attn.device.hpu import HpuDevice
+from hpu_attn.tools.bench import peer_buckets
 from hpu_attn.tools.bench.counts import flat_pa_cost
 from hpu_attn.tools.bench.peer import configured, latent_arguments
 from tests.peers import adapters, model, runtime

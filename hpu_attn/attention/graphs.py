@@ -11,7 +11,7 @@ from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.attention.kernels.kernel import Kernel, Part
 from hpu_attn.attention.kernels.softmax import Attended
 from hpu_attn.attention.planning.prefill import PrefillShape
-from hpu_attn.attention.planning.step_time import Shape
+from hpu_attn.attention.planning.shapes import Shape
 from hpu_attn.device.graphs.graph_set import Graph, GraphSet
 from hpu_attn.device.registry import device_for
 

@@ -24,7 +24,8 @@ from hpu_attn.attention.kernels.softmax import Attended, joined
 from hpu_attn.attention.plan import Plan, upload_plan
 from hpu_attn.attention.planning.batch import Batch
 from hpu_attn.attention.planning.planner import Planner
-from hpu_attn.attention.planning.step_time import Shape
+from hpu_attn.attention.planning.shapes import Shape
+from hpu_attn.attention.planning.step_time import StepTime
 from hpu_attn.attention.planning.tables import read_block_tables, read_csr_tables, visible_batch
 from hpu_attn.config.errors import InputError, positive_int
 from hpu_attn.config.settings import Settings
@@ -88,7 +89,8 @@ class PagedAttention:
         self._kernel = self._new_kernel(graphs=False)
         # Warm-up and masks are prepared for queries of this dtype.
         self._query_dtype = torch.bfloat16 if layout.dtype == FP8 else layout.dtype
-        self._planner = Planner(self._profile, self._settings.contiguous, None, self._kernel.costs)
+        self._time = StepTime.of_attention(self._profile, self._kernel.size, layout.block_size)
+        self._planner = Planner(self._time, self._settings.contiguous)
         self._warmed: AttentionGraphs | None = None
         self._buckets: frozenset[Shape] = frozenset()
 
@@ -204,13 +206,14 @@ class PagedAttention:
             undeclared_drafts=max_query_len is None,
         )
         capture = settings.captures(self._device.graphs.by_default, graphs)
-        buckets = design_buckets(limits, settings, self._profile)
+        buckets = design_buckets(limits, settings, self._time)
         for notice in settings.notices():
             logging.getLogger(__name__).warning(notice)
         if settings.bucketing is False:
             return WarmUpSummary(warmed=0, captured=0, seconds=0.0, graph_bytes=0)
 
-        shapes = [*reversed(buckets.decode), *reversed(buckets.prompt)]  # the largest first
+        # Of each kind, the largest come first.
+        shapes = [*reversed(buckets.decode_parts), *reversed(buckets.prompt_parts)]
         max_tokens = max(shape.tokens for shape in shapes)
         kernel = self._new_kernel(capture)
         graph_set = GraphSet(self._device, settings, capture)
@@ -220,7 +223,7 @@ class PagedAttention:
 
         # Nothing changes before this point, so a failed warm-up leaves the object as it was.
         self._kernel = kernel
-        self._planner = Planner(self._profile, settings.contiguous, buckets, kernel.costs)
+        self._planner = Planner(self._time, settings.contiguous, buckets)
         self._warmed = warmed
         self._buckets = frozenset(shapes)
         return summary

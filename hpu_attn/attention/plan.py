@@ -10,7 +10,7 @@ from hpu_attn.attention.cache.layout import CacheLayout
 from hpu_attn.attention.kernels.kernel import Part
 from hpu_attn.attention.planning.batch import Batch, Ints, PaddingIndex, ranges
 from hpu_attn.attention.planning.planner import StepPlan
-from hpu_attn.attention.planning.step_time import blocks_of
+from hpu_attn.attention.planning.shapes import blocks_of
 from hpu_attn.device.uploads import uploaded
 
 

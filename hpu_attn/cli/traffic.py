@@ -71,13 +71,13 @@ def as_text(costs: Costs) -> str:
                 {
                     "On this traffic": f"{phase}, {name}",
                     "graphs": cost.graphs,
-                    "passes a step": cost.passes / cost.steps,
+                    "cut steps": cost.cut_passes / cost.steps,
                     "padding tokens": cost.padded_tokens / cost.tokens - 1,
                     "blocks read / needed": cost.blocks_read / cost.blocks,
                     "modelled time": cost.time / default.time,
                 }
             )
-    return tabulate(rows, "keys", "plain", floatfmt=("", "", ".2f", ".1%", ".2f", ".2f"))
+    return tabulate(rows, "keys", "plain", floatfmt=("", "", ".0%", ".1%", ".2f", ".2f"))
 
 
 def as_json(costs: Costs) -> dict[str, object]:

@@ -42,6 +42,11 @@ class Profile:
     gathered_block_cost: float
     sliced_block_cost: float
     hysteresis: float
+    matrix_tflops: float = 432
+    fp8_tflops: float | None = None
+    attention_tflops: float = 432
+    tile_tokens: int = 256
+    launch_us: float = 74
     # What the portable kernel pays to read a block once for many readers, and for each query that
     # meets it: by plain operators, and by FusedSDPA. None leaves it to the cost meter's count.
     shared_block_cost: float | None = None
@@ -96,6 +101,11 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
     gathered_block_cost: _Figure[_AboveZero]
     sliced_block_cost: _Figure[_AboveZero]
     hysteresis: _Figure[_Share]
+    matrix_tflops: _Figure[_AboveZero] | None = None
+    fp8_tflops: _Figure[_AboveZero | None] | None = None
+    attention_tflops: _Figure[_AboveZero] | None = None
+    tile_tokens: _Figure[Positive] | None = None
+    launch_us: _Figure[_Cost] | None = None
     shared_block_cost: _Figure[_Cost | None] | None = None
     shared_query_cost: _Figure[_Cost | None] | None = None
     sdpa_shared_block_cost: _Figure[_Cost | None] | None = None

@@ -8,7 +8,7 @@ from torch import Tensor
 from hpu_attn.attention.cache.moves import MOVE_SIZES, in_fixed_sizes
 from hpu_attn.attention.planning.batch import Ints
 from hpu_attn.attention.planning.placement import BlockRemapping, Moves
-from hpu_attn.attention.planning.planner import Buckets
+from hpu_attn.attention.planning.shapes import Buckets
 from hpu_attn.device.graphs.graph_set import Graph
 from hpu_attn.engine.counters import Counters
 from hpu_attn.engine.groups.base import CacheGroup, CacheSetup, GroupLayout

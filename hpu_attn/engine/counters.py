@@ -42,7 +42,6 @@ class StepCounts(NamedTuple):
         num_passes = 1
         num_computed = num_tokens
         if is_bucketed:
-            num_passes = len(plan.parts)
             num_computed = sum(part.shape.tokens for part in plan.parts)
         return cls(
             tokens=num_tokens,

@@ -7,9 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from hpu_attn.attention.buckets.limits import Limits
-from hpu_attn.attention.planning.planner import Buckets
 from hpu_attn.attention.planning.prefill import PrefillShape
-from hpu_attn.attention.planning.step_time import Shape
+from hpu_attn.attention.planning.shapes import Buckets, Shape
 from hpu_attn.device.graphs.graph_set import Graph
 from hpu_attn.engine.adapters import AdapterSlots
 from hpu_attn.engine.context import ForwardContext
@@ -92,7 +91,7 @@ def prompt_captures(
     """Say for each bucket that only prompts use whether it may be captured."""
     if buckets is None:
         return {}
-    shapes = set(buckets.prompt) - set(buckets.decode)
+    shapes = set(buckets.prompt_parts) - set(buckets.decode)
     if not options.device.graphs.keeps_activations:
         return dict.fromkeys(shapes, True)
     most = options.max_capture_size

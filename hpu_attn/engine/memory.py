@@ -7,9 +7,8 @@ from functools import partial
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning.batch import ceil_div
 from hpu_attn.attention.planning.decode import DecodeShape
-from hpu_attn.attention.planning.planner import Buckets
 from hpu_attn.attention.planning.prefill import PrefillShape
-from hpu_attn.attention.planning.step_time import Shape
+from hpu_attn.attention.planning.shapes import Buckets, Shape
 from hpu_attn.device.base import Device
 from hpu_attn.device.graph_backend import Program
 from hpu_attn.device.graphs.static_inputs import StaticInputs
@@ -55,7 +54,7 @@ def largest_shapes(limits: Limits, buckets: Buckets | None) -> list[Shape]:
         return [PrefillShape(rows, chunk, limits.longest_sequence - chunk), decode]
 
     # Among equals the last is taken, which is the dearest.
-    prompt = list(reversed(buckets.prompt))
+    prompt = list(reversed(buckets.prompt_parts))
     prefills = [shape for shape in prompt if isinstance(shape, PrefillShape)]
     as_decodes = [shape for shape in prompt if isinstance(shape, DecodeShape)]
     sharing = [shape for shape in (*reversed(buckets.decode), *as_decodes) if shape.shared]

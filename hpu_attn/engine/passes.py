@@ -15,8 +15,9 @@ from hpu_attn.attention.planning.batch import (
     ranges,
     starts_of,
 )
-from hpu_attn.attention.planning.planner import Buckets, PartPlan, Planner
-from hpu_attn.attention.planning.step_time import Shape
+from hpu_attn.attention.planning.planner import PartPlan, Planner
+from hpu_attn.attention.planning.shapes import Buckets, Shape
+from hpu_attn.attention.planning.step_time import StepTime
 from hpu_attn.engine.caches import Caches
 from hpu_attn.engine.counters import StepCounts
 from hpu_attn.engine.groups.base import GroupLayout, PassPlan
@@ -45,13 +46,13 @@ class StepPlanner:
         options: Options,
         limits: Limits,
         buckets: Buckets | None,
+        time: StepTime,
     ) -> None:
         self._caches = caches
         self._table = table
         self._block_size = limits.block_size
         self._is_bucketed = buckets is not None
-        costs = caches.groups[0].costs
-        self._attention = Planner(options.profile, options.settings.contiguous, buckets, costs)
+        self._attention = Planner(time, options.settings.contiguous, buckets)
         # Padding reads the token table's spare row, and writes the spare row of the step's buffers.
         self._padding_token = np.array(
             [[table.padding_offset], [0], [limits.max_num_batched_tokens]]
@@ -61,9 +62,10 @@ class StepPlanner:
         groups = self._caches.groups
         batches = [self.batch(scheduled, group.layout) for group in groups]
         # The widest group comes first. What it reads decides the passes and their shapes.
-        step_plan = self._attention.plan(batches[0], scheduled.is_decode, batches[1:])
+        step_plan = self._attention.plan(batches[0], scheduled.is_decode)
         if self._is_bucketed:
-            plans = [self._bucketed_pass(part, batches[0]) for part in step_plan.parts]
+            indices = np.concatenate([part.token_indices for part in step_plan.parts])
+            plans = [PassPlan(step_plan.parts, batches[0], indices, is_bucketed=True)]
             padding = None
         else:
             plan, padding = self._exact_pass(step_plan.parts, batches[0])
@@ -103,9 +105,6 @@ class StepPlanner:
             block_size=self._block_size,
             window=layout.window,
         )
-
-    def _bucketed_pass(self, part: PartPlan, batch: Batch) -> PassPlan:
-        return PassPlan([part], batch, part.token_indices, is_bucketed=True)
 
     def _exact_pass(
         self, parts: Sequence[PartPlan], batch: Batch

@@ -8,19 +8,22 @@ from typing import Any
 from hpu_attn.attention.buckets.design import design_buckets
 from hpu_attn.attention.buckets.fitting.recording import Recorder
 from hpu_attn.attention.buckets.limits import Limits
-from hpu_attn.attention.planning.planner import Buckets
+from hpu_attn.attention.planning.shapes import Buckets
+from hpu_attn.attention.planning.step_time import StepTime
+from hpu_attn.cost.card_time import CardTime
 from hpu_attn.device.graphs.eager import Eager
 from hpu_attn.device.graphs.graph_set import GraphSet
 from hpu_attn.engine.caches import Caches
 from hpu_attn.engine.clock import HostClock
 from hpu_attn.engine.counters import Counters
 from hpu_attn.engine.forward import Forward, prompt_captures
-from hpu_attn.engine.groups.base import CacheSetup, GroupLayout, group_layouts
+from hpu_attn.engine.groups.base import CacheSetup, group_layouts
 from hpu_attn.engine.heads.base import Head
 from hpu_attn.engine.heads.lm_head import LmHead
 from hpu_attn.engine.heads.ngram import NgramConfig, NgramDrafts, NgramHead
 from hpu_attn.engine.heads.sampling import SamplingHead
 from hpu_attn.engine.model import Model, Ranks
+from hpu_attn.engine.model_size import size_of
 from hpu_attn.engine.options import Options
 from hpu_attn.engine.passes import StepPlanner
 from hpu_attn.engine.programs import Graphs, geometric_sizes, padded_size
@@ -63,13 +66,14 @@ class Runner:
         self._counters = counters or Counters()
         tables = tables or [list(model.layers)]
         layouts = group_layouts(model.layers, tables, options, limits)
-        limits = _with_narrower_groups(limits, layouts)
+        card = CardTime(options.profile, size_of(model, layouts, options, limits))
+        self.time = StepTime(card, limits.block_size)
 
         self.buckets: Buckets | None = None
         self._graphs: Graphs = Eager(device.torch_device)
         self._transfer_sizes: list[int] = []  # in tokens, between the stages of a pipeline
         if options.bucketing:
-            self.buckets = design_buckets(limits, settings, options.profile)
+            self.buckets = design_buckets(limits, settings, self.time)
             self._graphs = GraphSet(device, settings, options.graphs, self._ranks.agree)
             self._transfer_sizes = geometric_sizes(limits.max_num_batched_tokens, 2)
         self._clock = HostClock(self._graphs)
@@ -82,6 +86,7 @@ class Runner:
             widest=layouts[0],
             options=options,
             limits=replace(limits, num_blocks=allocated_blocks or limits.num_blocks),
+            time=self.time,
             dtype=model.dtype,
             saturated=self._saturation.count,
         )
@@ -91,7 +96,9 @@ class Runner:
         self._requests = Requests(sampling.max_requests, limits.block_size, len(tables))
 
         # What plans a step, and what runs it.
-        self._planner = StepPlanner(self.caches, self.table, options, limits, self.buckets)
+        self._planner = StepPlanner(
+            self.caches, self.table, options, limits, self.buckets, self.time
+        )
         self._steady = SteadyDecode(
             self._requests, self.caches, limits.block_size, options.bucketing
         )
@@ -107,9 +114,7 @@ class Runner:
 
         self._recorder = None
         if settings.record_steps and self._ranks.is_first and not allocated_blocks:
-            self._recorder = Recorder(
-                settings.record_steps, limits, layouts[0].window, options.profile, settings
-            )
+            self._recorder = Recorder(settings.record_steps, limits, card, settings)
         self._scheduled: ScheduledStep | None = None
         self._reason = "No sequence has decoded yet."
 
@@ -168,7 +173,6 @@ class Runner:
         graphs += self.caches.graphs()
         if self.passes.adapter_slots:
             graphs.append(self.passes.adapter_slots.graph())
-        graphs += [self.passes.graph([shape]) for shape in reversed(self.buckets.prompt)]
         self._graphs.warm_up(graphs, graph_bytes, shows_progress)
 
     def report(self) -> dict[str, Any]:
@@ -217,10 +221,3 @@ class Runner:
             return SamplingHead(lm_head)
         drafts = NgramDrafts(ngram, sampling.max_requests, self.table.width, limits.max_model_len)
         return NgramHead(lm_head, drafts, self._clock)
-
-
-def _with_narrower_groups(limits: Limits, layouts: Sequence[GroupLayout]) -> Limits:
-    """Buckets are shapes of the widest group, but their price counts what the others read."""
-    num_layers = sum(len(layout.layers) for layout in layouts)
-    narrower = tuple((layout.window, len(layout.layers) / num_layers) for layout in layouts[1:])
-    return replace(limits, narrower_groups=narrower)

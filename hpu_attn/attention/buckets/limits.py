@@ -4,10 +4,11 @@ from dataclasses import dataclass, fields, replace
 
 from hpu_attn.attention.planning.batch import ceil_div
 from hpu_attn.attention.planning.decode import DecodeShape
-from hpu_attn.attention.planning.narrowing import NarrowerGroups, by_group
 from hpu_attn.attention.planning.prefill import PrefillShape
-from hpu_attn.attention.planning.step_time import Shape, time_of
+from hpu_attn.attention.planning.shapes import PassShape, Shape
 from hpu_attn.config.errors import positive_int
+
+MOST_SHARED_PAIRS = 2**25  # of a query and a shared key in one bucket: their mask is held whole
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,6 @@ class Limits:
     tokens_per_decode: int = 1  # above 1 with speculative decoding
     shared_blocks: bool = True  # whether two sequences of a step can read one block
     undeclared_drafts: bool = False  # whether steps may bring a few more queries all the same
-    narrower_groups: NarrowerGroups = ()
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -59,11 +59,6 @@ class Limits:
     def longest_chunk(self) -> int:
         return min(self.max_num_batched_tokens, self.longest_sequence)
 
-    def time_of(self, shape: Shape) -> float:
-        """The modelled time of a pass, in which each cache group has its own shape."""
-        groups = by_group(shape, self.narrower_groups, self.block_size)
-        return sum(share * time_of(of_group, self.block_size) for of_group, share in groups)
-
     def cut_decode(self, shape: DecodeShape) -> DecodeShape:
         """Cut a decode bucket down to what a step can fill."""
         rows = min(shape.rows, self.in_rows(shape.queries).decode_tokens)
@@ -82,3 +77,12 @@ class Limits:
         gathered = min(shape.gathered, self.num_blocks)
         shared = min(shape.shared, self.num_blocks)
         return DecodeShape(rows, 0, gathered, queries, shared)
+
+    def cut_pass(self, shape: PassShape) -> PassShape:
+        """Cut a pass down to what a step can fill."""
+        parts: list[Shape] = []
+        if shape.decode:
+            parts.append(self.cut_decode(shape.decode))
+        if shape.prompt:
+            parts.append(self.cut_prompt(shape.prompt))
+        return PassShape(min(shape.tokens, self.max_num_batched_tokens), tuple(parts))

@@ -3,6 +3,7 @@
 The record is kept apart from `Limits`, so that a change to that class changes no stored format.
 """
 
+from dataclasses import fields
 from typing import Annotated
 
 import msgspec
@@ -10,6 +11,7 @@ import msgspec
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.config.fields import Positive
 
+_NAMES = [field.name for field in fields(Limits)]
 _Share = Annotated[float, msgspec.Meta(gt=0, lt=1)]
 _Groups = Annotated[tuple[tuple[Positive | None, _Share], ...], msgspec.Meta(max_length=256)]
 
@@ -23,18 +25,20 @@ class StoredLimits(msgspec.Struct, forbid_unknown_fields=True):
     tokens_per_decode: Positive = 1
     shared_blocks: bool = True
     undeclared_drafts: bool = False
-    narrower_groups: _Groups = msgspec.field(default=(), name="further_groups")
+    # For each cache group but the widest, its window and its share of the layers. Recordings of
+    # formats 1 and 2 have this in place of the model's size.
+    further_groups: _Groups = ()
 
     def __post_init__(self) -> None:
-        if sum(share for _, share in self.narrower_groups) >= 1:
+        if sum(share for _, share in self.further_groups) >= 1:
             raise ValueError("The shares of further_groups must add up to less than 1")
 
     @classmethod
     def of(cls, limits: Limits) -> "StoredLimits":
-        return cls(**{name: getattr(limits, name) for name in cls.__struct_fields__})
+        return cls(**{name: getattr(limits, name) for name in _NAMES})
 
     def limits(self) -> Limits:
-        return Limits(**msgspec.structs.asdict(self))
+        return Limits(**{name: getattr(self, name) for name in _NAMES})
 
 
 def limits_as_json(limits: Limits) -> dict[str, object]:

@@ -14,16 +14,7 @@ from hpu_attn.attention.kernels.scoring import Scoring
 from hpu_attn.attention.kernels.softmax import Attended
 from hpu_attn.attention.planning.decode import DecodeIndex, DecodeShape
 from hpu_attn.attention.planning.prefill import PrefillIndex, PrefillShape
-from hpu_attn.attention.planning.step_time import KernelCosts
 from hpu_attn.device.custom_ops import define_operator
-
-_PANEL = 24  # Shared blocks meet so many query heads at once, however few of them are real.
-
-
-def fused_costs(group_size: int) -> KernelCosts:
-    """The kernel skips padding, and the queries that do not read a shared block."""
-    shared_block = max(2.0, _PANEL / group_size / 2)
-    return KernelCosts(query=0.0, shared_block=shared_block, shared_query=0.0)
 
 
 def _empty_results(query: Tensor, key: Tensor, value: Tensor, *_: object) -> tuple[Tensor, Tensor]:

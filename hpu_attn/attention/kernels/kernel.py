@@ -14,7 +14,7 @@ from hpu_attn.attention.cache.layout import CacheLayout
 from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.attention.kernels.arithmetic import Arithmetic
 from hpu_attn.attention.kernels.config import KernelConfig
-from hpu_attn.attention.kernels.fused import fused_attention, fused_costs
+from hpu_attn.attention.kernels.fused import fused_attention
 from hpu_attn.attention.kernels.portable_decode import DecodeMasks, PortableDecode, decode_masks
 from hpu_attn.attention.kernels.portable_prefill import PortablePrefill
 from hpu_attn.attention.kernels.prefill_masks import PrefillMasks, prefill_masks
@@ -23,8 +23,9 @@ from hpu_attn.attention.kernels.softmax import Attended, joined
 from hpu_attn.attention.planning.batch import Ints
 from hpu_attn.attention.planning.decode import DecodeIndex, DecodeShape
 from hpu_attn.attention.planning.prefill import PrefillIndex, PrefillShape
-from hpu_attn.attention.planning.step_time import FUSED_SDPA, PLAIN_OPERATORS, KernelCosts, Shape
+from hpu_attn.attention.planning.shapes import Shape
 from hpu_attn.config.errors import InputError
+from hpu_attn.cost.model_size import AttentionSize, Program
 from hpu_attn.device.base import Device
 from hpu_attn.device.uploads import uploaded
 
@@ -66,11 +67,21 @@ class Kernel:
         object.__setattr__(self, "_config", config)
 
     @property
-    def costs(self) -> KernelCosts:
-        """What the planner must know of this kernel."""
-        if self.name == "fused":
-            return fused_costs(group_size=self.heads // self.layout.num_kv_heads)
-        return FUSED_SDPA if self._config.uses_fused_sdpa else PLAIN_OPERATORS
+    def size(self) -> AttentionSize:
+        """What the model of time must know of this layer."""
+        layout = self.layout
+        program: Program = "fused_sdpa" if self._config.uses_fused_sdpa else "plain"
+        token_elements = layout.num_kv_heads * (layout.head_size + layout.value_size)
+        return AttentionSize(
+            layers=1,
+            heads=self.heads,
+            kv_heads=layout.num_kv_heads,
+            head_size=layout.head_size,
+            value_size=layout.value_size,
+            token_bytes=token_elements * layout.dtype.itemsize,
+            window=self.scoring.window,
+            program="cpu" if self.name == "fused" else program,
+        )
 
     def has_cheap_lse(self, shape: Shape) -> bool:
         """Whether the log-sum-exp comes with the usual program for this shape."""

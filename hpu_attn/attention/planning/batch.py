@@ -42,7 +42,7 @@ def first_visible(positions: Ints, window: int | None) -> Ints:
     return np.maximum(positions - (window - 1), 0)
 
 
-def blocks_in_window(window: int, queries: int, block_size: int) -> int:
+def blocks_in_window(window: int, queries: _Count, block_size: int) -> _Count:
     """Return the most blocks that so many consecutive queries see through a sliding window."""
     return ceil_div(window + queries - 2, block_size) + 1
 
@@ -111,30 +111,6 @@ class Batch:
         indices = np.full((rows, queries), -1)
         indices[: len(first_tokens)] = np.where(is_real, first_tokens[:, None] + columns, -1)
         return indices.ravel()
-
-    def waits_for(self, writers: Mask) -> Mask:
-        """Mark the sequences that read a block which another of `writers` fills in this step.
-
-        That happens when requests that share a prefix are admitted together.
-        """
-        num_seqs = len(self.seq_lens)
-        writing = writers.nonzero()[0]
-        first_columns = self.context_lens[writing] // self.block_size
-        num_written = ceil_div(self.seq_lens[writing], self.block_size) - first_columns
-        written_blocks = self.blocks[
-            ranges(self.table_starts[writing] + first_columns, num_written)
-        ]
-
-        nobody = num_seqs
-        first_writer_by_block = np.full(self.blocks.max() + 1, nobody)
-        np.minimum.at(first_writer_by_block, written_blocks, writing.repeat(num_written))
-
-        # These two have a number for each of `self.blocks`.
-        everyone = np.arange(num_seqs)
-        reader = everyone.repeat(Chunks.of(self, everyone).block_counts(self))
-        writer = first_writer_by_block[self.blocks]
-        waiting = reader[(writer != nobody) & (writer != reader)]
-        return np.bincount(waiting, minlength=num_seqs) > 0
 
 
 class Chunks(NamedTuple):

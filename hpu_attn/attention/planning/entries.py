@@ -29,6 +29,7 @@ class Entries:
         self._shared_numbers: Ints | None = None  # See `with_shared`.
         self._unshared_blocks = self.blocks
         self._known_owners: Ints | None = None
+        self._by_num_shared: dict[int, Entries] = {}
 
     @property
     def num_rows(self) -> int:
@@ -48,10 +49,24 @@ class Entries:
         """For each block id, how many rows could share one read of it."""
         return np.bincount(self.blocks[self._is_shareable], minlength=self.blocks.max() + 1)
 
+    @cached_property
+    def num_distinct(self) -> int:
+        """How many different blocks the rows read."""
+        return int(np.count_nonzero(np.bincount(self.blocks)))
+
     @property
     def repeats_a_block(self) -> bool:
-        """Whether two entries that are not shared read the same block."""
-        return self._num_gathered(sliced=len(self._owners)) > 0
+        """Whether two entries read the same block."""
+        return self.num_distinct < len(self.blocks)
+
+    def sharing(self, max_blocks: int) -> "Entries":
+        """Fill a bucket's shared blocks. It reads them even as padding, so two readers will do."""
+        count = min(max_blocks, self._num_worth_sharing)
+        if count == 0:
+            return self
+        if count not in self._by_num_shared:
+            self._by_num_shared[count] = self.share_most_read(count, min_readers=2)
+        return self._by_num_shared[count]
 
     def share_most_read(self, max_blocks: int, min_readers: float) -> "Entries":
         """Share the blocks that have the most readers, and at least `min_readers`."""
@@ -118,6 +133,10 @@ class Entries:
             rows=self.rows,
             blocks_shared=self.num_shared,
         )
+
+    @cached_property
+    def _num_worth_sharing(self) -> int:
+        return int(np.count_nonzero(self.readers > 1))
 
     @cached_property
     def _is_shareable(self) -> Mask:

@@ -1,49 +1,142 @@
-"""Packs a step's prompts into buckets, each of which is one forward pass.
+"""Packs a step's prompts into buckets, each of which is one call of the attention kernel.
 
 A bucket for prompts is of one of three kinds:
 
 - A prefill has one chunk in each row of a dense batch.
+- A decode whose blocks are all shared has chunks of any lengths end to end, under one mask.
 - A gathering decode has several queries to a row. It suits short chunks after ragged contexts.
-- A sharing decode has only shared blocks. It suits chunks after a common prefix.
 
-A chunk that suits no bucket is cut, and its pieces run in order.
+A chunk that suits no bucket is cut into pieces.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hpu_attn.attention.planning.batch import Batch, Chunks, Ints, Mask, ceil_div
-from hpu_attn.attention.planning.decode import DecodePlan, DecodeShape
+from hpu_attn.attention.planning.decode import DecodePlan
 from hpu_attn.attention.planning.entries import Entries
 from hpu_attn.attention.planning.prefill import PrefillPlan, PrefillShape
-from hpu_attn.attention.planning.step_time import (
-    PAIR,
-    Shape,
-    needed_pairs,
-    pairs_of,
-    prefill_time,
-    time_of,
-)
+from hpu_attn.attention.planning.shapes import Shape
+from hpu_attn.attention.planning.step_time import StepTime
 from hpu_attn.config.errors import InputError
 
-# A step of at least BOUNDED_FROM queries is planned to compute at most MOST_WASTE times the pairs
-# of a query and a key that it needs.
-BOUNDED_FROM = 128
-MOST_WASTE = 4.0
-# What padding the pairs by 100% is taken to cost, as a share of the step's time. The later prices
-# are tried only to keep that bound.
-_PRICES_OF_WASTE = (0.5, 3.0, 100.0)
-_HIGHEST_PRICE = 1e30  # stands for infinity, which marks a bucket that can take nothing
+_LONGEST_TIME = 1e30  # stands for infinity, which marks a bucket that can take nothing
 
 _Floats = NDArray[np.float64]
 
 
-class _Pass(NamedTuple):
-    bucket: int  # an index into `PromptBuckets.shapes`
+class PromptPart(NamedTuple):
+    """Some chunks, and a shape that they fit."""
+
     chunks: Chunks
+    shape: Shape
+
+    def plan(self, batch: Batch) -> PrefillPlan | DecodePlan:
+        shape = self.shape
+        if isinstance(shape, PrefillShape):
+            return PrefillPlan.of(batch, self.chunks, shape)
+        entries = Entries(batch, self.chunks.cut(shape.queries), shape.queries)
+        if shape.shared:
+            _, shared_numbers = np.unique(_sharing_keys(entries), return_inverse=True)
+            entries = entries.with_shared(shared_numbers)
+        return entries.plan(shape)
+
+
+class PromptChunks:
+    """A queue of chunks, with what decides the buckets that hold its head."""
+
+    def __init__(self, batch: Batch, chunks: Chunks) -> None:
+        self.batch = batch
+        self.chunks = chunks
+        self.lengths = chunks.lengths
+        self.contexts = chunks.context_lens(batch)
+
+    @cached_property
+    def tokens_so_far(self) -> Ints:
+        return self.lengths.cumsum()
+
+    @cached_property
+    def distinct_blocks_so_far(self) -> Ints:
+        reads_so_far = self.chunks.block_counts(self.batch).cumsum()
+        keys = _sharing_keys(Entries(self.batch, self.chunks))
+        _, first_reads = np.unique(keys, return_index=True)
+        return np.sort(first_reads).searchsorted(reads_so_far)
+
+    def fit_whole(self, shape: Shape) -> bool:
+        """Whether a prefill, or a shape for chunks end to end, holds them all."""
+        if isinstance(shape, PrefillShape):
+            if len(self.lengths) > shape.rows or self.lengths.max() > shape.queries:
+                return False
+            return bool(self.contexts.max() <= shape.context)
+        if self.tokens_so_far[-1] > shape.rows:
+            return False
+        return bool(self.distinct_blocks_so_far[-1] <= shape.shared)
+
+    def split(self, whole_chunks: int, extra_queries: int) -> tuple[Chunks, "PromptChunks"]:
+        """Return the first chunks with some queries of the next, and then all the rest."""
+        # An array of indices makes a copy, which may be changed below.
+        taken = self.chunks.select(np.arange(whole_chunks + (extra_queries > 0)))
+        rest = self.chunks.select(slice(whole_chunks, None))
+        if extra_queries:
+            cut_position = rest.starts[0] + extra_queries
+            taken.stops[-1] = cut_position
+            rest = rest._replace(starts=rest.starts.copy())
+            rest.starts[0] = cut_position
+        return taken, PromptChunks(self.batch, rest)
+
+
+class PromptSizes(NamedTuple):
+    """The fields of some buckets for prompts, as arrays. A kind that lacks one has 0."""
+
+    rows: Ints
+    queries: Ints
+    context: Ints
+    gathered: Ints
+    shared: Ints
+
+    @classmethod
+    def of(cls, shapes: Sequence[Shape]) -> "PromptSizes":
+        return cls._make(
+            np.array([getattr(shape, name, 0) for shape in shapes]) for name in cls._fields
+        )
+
+    @property
+    def is_prefill(self) -> Mask:
+        return self.gathered + self.shared == 0
+
+    def times(self, time: StepTime) -> _Floats:
+        """The time of each one's attention, without its launch."""
+        as_prefill = time.prefill(self.rows, self.queries, self.context)
+        as_decode = time.decode(self.rows, 0, self.gathered, self.queries, self.shared)
+        return np.where(self.is_prefill, as_prefill, as_decode)
+
+    def calls(self, count: Ints, queries: Ints, context: Ints, block_size: int) -> _Floats:
+        """Count the calls that `count` equal chunks take, if they all go into one bucket.
+
+        Each argument has a number for each case. The result is [cases, buckets], and is infinite
+        where the bucket cannot hold such a chunk. The chunks are taken to share no block.
+        """
+        count = count[:, None]
+        queries = queries[:, None]
+        context = context[:, None]
+        blocks = ceil_div(context + queries, block_size)
+        # A bucket for chunks end to end has one query to a row.
+        longest_piece = np.where(self.shared > 0, self.rows, self.queries)
+        num_pieces = -(-queries // longest_piece)
+
+        # A prefill takes the pieces of a cut chunk one to a call.
+        last_context = context + (num_pieces - 1) * longest_piece
+        in_prefill = np.where(num_pieces > 1, 1, self.rows) * (last_context <= self.context)
+        rows_for_each = np.where(self.shared > 0, np.minimum(queries, self.rows), 1)
+        in_decode = np.minimum(self.rows // rows_for_each, (self.gathered + self.shared) // blocks)
+        pieces_per_call = np.where(self.is_prefill, in_prefill, in_decode)
+
+        num_calls = -(-count * num_pieces // np.maximum(pieces_per_call, 1))
+        return np.where(pieces_per_call > 0, num_calls, np.inf)
 
 
 class _Capacity(NamedTuple):
@@ -56,199 +149,118 @@ class _Capacity(NamedTuple):
 class PromptBuckets:
     """Every array here has a number for each bucket, so that all are weighed at once."""
 
-    def __init__(self, shapes: Sequence[Shape], block_size: int) -> None:
-        self.shapes = list(shapes)
-        self.times = np.array([time_of(shape, block_size) for shape in shapes])
-        self.pairs = np.array([pairs_of(shape, block_size) for shape in shapes])
-        self._block_size = block_size
-        self._rows = np.array([shape.rows for shape in shapes])
-        self._queries = np.array([shape.queries for shape in shapes])
-        self._is_decode = np.array([isinstance(shape, DecodeShape) for shape in shapes])
-        # These are 0 for the kinds of bucket that lack them.
-        self._context = np.array([getattr(shape, "context", 0) for shape in shapes])
-        self._gathered = np.array([getattr(shape, "gathered", 0) for shape in shapes])
-        self._shared = np.array([getattr(shape, "shared", 0) for shape in shapes])
+    def __init__(self, shapes: Sequence[Shape], time: StepTime) -> None:
+        self._shapes = list(shapes)
+        self._time = time
+        self._sizes = PromptSizes.of(shapes)
+        self._times = self._sizes.times(time) + time.part_launch
 
-    def passes(self, count: Ints, queries: Ints, context: Ints) -> _Floats:
-        """Count the passes that `count` equal chunks take, if they all go into one bucket.
+    def pack(self, prompts: PromptChunks) -> list[PromptPart]:
+        """Take the bucket that serves the queue's head at the best price, until none is left.
 
-        Each argument has a number for each case. The result is [cases, buckets], and is infinite
-        where the bucket cannot hold such a chunk.
+        At each turn one bucket might also take all the rest. The quickest of those ends is chosen.
         """
-        count = count[:, None]
-        queries = queries[:, None]
-        context = context[:, None]
-        num_pieces = -(-queries // self._queries)
+        # Put like beside like: fresh prompts first, and then the longest.
+        order = np.lexsort((-prompts.lengths, prompts.contexts > 0))
+        queue = PromptChunks(prompts.batch, prompts.chunks.select(order))
+        parts: list[PromptPart] = []
+        time_so_far = 0.0
+        best_parts: list[PromptPart] = []
+        best_time = np.inf
+        while time_so_far < best_time and len(queue.lengths):
+            capacity = self._capacity(queue)
+            ends = np.where(capacity.whole_chunks == len(queue.lengths), self._times, np.inf)
+            if time_so_far + ends.min() < best_time:
+                best_time = time_so_far + ends.min()
+                best_parts = [*parts, PromptPart(queue.chunks, self._shapes[ends.argmin()])]
+            best = self._best_for_head(queue, capacity)
+            taken, queue = queue.split(capacity.whole_chunks[best], capacity.extra_queries[best])
+            parts.append(PromptPart(taken, self._shapes[best]))
+            time_so_far += self._times[best]
+        return best_parts
 
-        # A prefill takes the pieces of a cut chunk one to a pass, each after those before it.
-        last_context = context + (num_pieces - 1) * self._queries
-        prefill_rows = np.where(num_pieces > 1, 1, self._rows) * (last_context <= self._context)
-        blocks_per_row = ceil_div(context + queries, self._block_size)
-        decode_rows = np.minimum(self._rows, self._gathered // blocks_per_row)
-        rows_per_pass = np.where(self._is_decode, decode_rows, prefill_rows)
+    def _best_for_head(self, queue: PromptChunks, capacity: _Capacity) -> int:
+        """A bucket that cuts a chunk is credited with all of it, and charged for the rest."""
+        chunk_work = self._time.prefill(1, queue.lengths, queue.contexts)
+        cuts_a_chunk = capacity.extra_queries > 0
+        work = np.append(0, chunk_work.cumsum())[capacity.whole_chunks + cuts_a_chunk]
+        if not work.any():
+            chunks = queue.chunks
+            raise InputError(
+                f"Sequence {chunks.sequences[0]} has {chunks.stops[0]} tokens, more than any "
+                "bucket holds. Warm up with a larger max_model_len."
+            )
+        times = self._times + np.where(cuts_a_chunk, self._time_of_rest(queue, capacity), 0)
+        prices = np.divide(times, work, out=np.full_like(times, np.inf), where=work > 0)
+        return int(prices.argmin())
 
-        num_passes = -(-count * num_pieces // np.maximum(rows_per_pass, 1))
-        return np.where(rows_per_pass > 0, num_passes, np.inf)
-
-    def plan(self, batch: Batch, chunks: Chunks, waiting: Mask) -> list[PrefillPlan | DecodePlan]:
-        """Return the passes in order. The `waiting` chunks come last, in the batch's order."""
-        passes = self._pack_within_bound(batch, chunks, waiting)
-        return [_plan_pass(batch, packed.chunks, self.shapes[packed.bucket]) for packed in passes]
-
-    def _pack_within_bound(self, batch: Batch, chunks: Chunks, waiting: Mask) -> list[_Pass]:
-        """Raise the price of padding until the passes keep the bound on wasted pairs."""
-        free_chunks = chunks.select(~waiting)
-        waiting_chunks = chunks.select(waiting)
-
-        def pack(pair_price: float) -> list[_Pass]:
-            first = self._pack(batch, free_chunks, pair_price, may_reorder=True)
-            return first + self._pack(batch, waiting_chunks, pair_price, may_reorder=False)
-
-        num_tokens = chunks.lengths.sum()
-        if num_tokens < BOUNDED_FROM:
-            return pack(pair_price=0)
-
-        needed = needed_pairs(chunks.lengths, chunks.context_lens(batch)).sum()
-        ideal_time = prefill_time(num_tokens, 0, needed)
-        attempts = []
-        scores = []
-        for price in _PRICES_OF_WASTE:
-            passes = pack(pair_price=price * ideal_time / needed)
-            buckets = [packed.bucket for packed in passes]
-            pairs = self.pairs[buckets].sum()
-            if pairs <= MOST_WASTE * needed:
-                return passes
-            attempts.append(passes)
-            scores.append(self.times[buckets].sum() ** 2 * pairs)
-        # The prompts are so short that their attention is a trifle beside one more pass.
-        return attempts[np.argmin(scores)]
-
-    def _pack(
-        self, batch: Batch, queue: Chunks, pair_price: float, may_reorder: bool
-    ) -> list[_Pass]:
-        """Take the bucket that serves the queue's head at the best price, until none is left."""
-        costs = self.times + pair_price * self.pairs
-        passes = []
-        while len(queue.starts):
-            if may_reorder:  # Put like beside like: fresh prompts first, and then the longest.
-                queue = queue.select(np.lexsort((-queue.lengths, queue.starts > 0)))
-            contexts = queue.context_lens(batch)
-            capacity = self._capacity(batch, queue, contexts)
-
-            # A bucket that cuts a chunk is credited with all of it, and charged for the rest.
-            chunk_work = queue.lengths + (PAIR + pair_price) * needed_pairs(queue.lengths, contexts)
-            cuts_a_chunk = capacity.extra_queries > 0
-            work = np.append(0, chunk_work.cumsum())[capacity.whole_chunks + cuts_a_chunk]
-            if not work.any():
-                raise InputError(
-                    f"Sequence {queue.sequences[0]} has {queue.stops[0]} tokens, more than any "
-                    "bucket holds. Warm up with a larger max_model_len."
-                )
-            rest_costs = self._cost_of_rest(batch, queue, contexts, capacity, costs)
-            total_costs = costs + np.where(cuts_a_chunk, rest_costs, 0)
-            best = int(np.where(work > 0, total_costs / np.maximum(work, 1), np.inf).argmin())
-
-            taken, queue = _split(queue, capacity.whole_chunks[best], capacity.extra_queries[best])
-            passes.append(_Pass(best, taken))
-        return passes
-
-    def _cost_of_rest(
-        self, batch: Batch, queue: Chunks, contexts: Ints, capacity: _Capacity, costs: _Floats
-    ) -> _Floats:
-        """For each bucket, return the least cost of what it leaves of the chunk that it cuts."""
+    def _time_of_rest(self, queue: PromptChunks, capacity: _Capacity) -> _Floats:
+        """For each bucket, return the least time of what it leaves of the chunk that it cuts."""
         # Many buckets cut alike, so each cut is encoded as one number and priced once.
-        num_chunks = len(contexts)
+        num_chunks = len(queue.lengths)
         cut_chunks = np.minimum(capacity.whole_chunks, num_chunks - 1)
         codes = capacity.extra_queries * num_chunks + cut_chunks
         distinct_codes, code_by_bucket = np.unique(codes, return_inverse=True)
         queries_done, cut_chunks = np.divmod(distinct_codes, num_chunks)
 
         rest_queries = queue.lengths[cut_chunks] - queries_done
-        rest_context = contexts[cut_chunks] + queries_done
-        if batch.window:
-            rest_context = np.minimum(rest_context, batch.window - 1)
-        num_passes = self.passes(np.ones_like(cut_chunks), rest_queries, rest_context)
-        least_costs = (num_passes * costs).min(axis=1)
-        return least_costs[code_by_bucket].clip(max=_HIGHEST_PRICE)
+        rest_context = queue.contexts[cut_chunks] + queries_done
+        if window := queue.batch.window:
+            rest_context = np.minimum(rest_context, window - 1)
+        ones = np.ones_like(cut_chunks)
+        calls = self._sizes.calls(ones, rest_queries, rest_context, self._time.block_size)
+        least_times = (calls * self._times).min(axis=1)
+        return least_times[code_by_bucket].clip(max=_LONGEST_TIME)
 
-    def _capacity(self, batch: Batch, queue: Chunks, contexts: Ints) -> _Capacity:
-        within_reach = slice(0, self._rows.max())
-        head = queue.select(within_reach)
-        capacity = self._prefill_capacity(head.lengths, contexts[within_reach])
+    def _capacity(self, queue: PromptChunks) -> _Capacity:
+        sizes = self._sizes
+        capacity = self._prefill_capacity(queue)
+        for queries in set(sizes.queries[sizes.gathered > 0].tolist()):
+            buckets = (sizes.gathered > 0) & (sizes.queries == queries)
+            num_tokens = self._gathering_tokens(queue, queries, buckets)
+            _fill(capacity, buckets, queue, num_tokens)
 
-        is_gathering = self._is_decode & (self._shared == 0)
-        for queries in set(self._queries[is_gathering].tolist()):
-            buckets = is_gathering & (self._queries == queries)
-            num_tokens = self._gathering_tokens(batch, head.cut(queries), buckets)
-            chunk_ends = np.append(0, head.lengths.cumsum())
-            whole_chunks = np.searchsorted(chunk_ends, num_tokens, "right") - 1
-            capacity.whole_chunks[buckets] = whole_chunks
-            capacity.extra_queries[buckets] = num_tokens - chunk_ends[whole_chunks]
-
-        is_sharing = self._shared > 0
-        if is_sharing.any() and np.count_nonzero(contexts >= self._block_size) > 1:
-            capacity.whole_chunks[is_sharing] = self._sharing_chunks(batch, head, is_sharing)
+        is_end_to_end = sizes.shared > 0
+        if is_end_to_end.any():
+            within_blocks = queue.distinct_blocks_so_far.searchsorted(
+                sizes.shared[is_end_to_end], "right"
+            )
+            num_tokens = np.append(0, queue.tokens_so_far)[within_blocks]
+            _fill(capacity, is_end_to_end, queue, np.minimum(num_tokens, sizes.rows[is_end_to_end]))
         return capacity
 
-    def _prefill_capacity(self, lengths: Ints, contexts: Ints) -> _Capacity:
+    def _prefill_capacity(self, queue: PromptChunks) -> _Capacity:
         """Return the capacity of the prefill buckets, and zeros for the others."""
+        sizes = self._sizes
+        within_reach = slice(0, sizes.rows[sizes.is_prefill].max(initial=1))
+        lengths = queue.lengths[within_reach]
         # These two are [buckets, chunks].
-        has_row = contexts <= self._context[:, None]
-        has_row &= np.arange(len(contexts)) < self._rows[:, None]
-        fits_whole = has_row & (lengths <= self._queries[:, None])
+        has_row = queue.contexts[within_reach] <= sizes.context[:, None]
+        has_row &= np.arange(len(lengths)) < (sizes.rows * sizes.is_prefill)[:, None]
+        fits_whole = has_row & (lengths <= sizes.queries[:, None])
 
         whole_chunks = fits_whole.cumprod(axis=1).sum(axis=1)
         # A prefill cuts a chunk only if that is the first of the queue.
-        extra_queries = np.where(has_row[:, 0] & (whole_chunks == 0), self._queries, 0)
-        whole_chunks[self._is_decode] = 0
-        extra_queries[self._is_decode] = 0
+        extra_queries = np.where(has_row[:, 0] & (whole_chunks == 0), sizes.queries, 0)
         return _Capacity(whole_chunks, extra_queries)
 
-    def _gathering_tokens(self, batch: Batch, rows: Chunks, buckets: Mask) -> Ints:
-        """Count the tokens of the leading `rows` that each of these gathering decodes holds."""
-        blocks_so_far = rows.block_counts(batch).cumsum()
-        num_rows = np.searchsorted(blocks_so_far, self._gathered[buckets], "right")
-        num_rows = np.minimum(num_rows, self._rows[buckets])
+    def _gathering_tokens(self, queue: PromptChunks, queries: int, buckets: Mask) -> Ints:
+        """Count the leading tokens that each of these gathering decodes holds."""
+        rows = queue.chunks.cut(queries)
+        blocks_so_far = rows.block_counts(queue.batch).cumsum()
+        num_rows = np.searchsorted(blocks_so_far, self._sizes.gathered[buckets], "right")
+        num_rows = np.minimum(num_rows, self._sizes.rows[buckets])
         return np.append(0, rows.lengths.cumsum())[num_rows]
 
-    def _sharing_chunks(self, batch: Batch, queue: Chunks, buckets: Mask) -> Ints:
-        """Count the leading chunks that each of these sharing decodes holds.
 
-        The count is 0 where no two of those chunks have a common block.
-        """
-        reads_so_far = queue.block_counts(batch).cumsum()
-        _, first_reads = np.unique(_sharing_keys(Entries(batch, queue)), return_index=True)
-        distinct_so_far = np.sort(first_reads).searchsorted(reads_so_far)
-        within_blocks = distinct_so_far.searchsorted(self._shared[buckets], "right")
-        within_tokens = queue.lengths.cumsum().searchsorted(self._rows[buckets], "right")
-        num_chunks = np.minimum(within_blocks, within_tokens)
-        saves_a_read = np.append(False, distinct_so_far < reads_so_far)
-        return num_chunks * saves_a_read[num_chunks]
+def _fill(capacity: _Capacity, buckets: Mask, queue: PromptChunks, num_tokens: Ints) -> None:
+    """Note that each of these buckets takes so many of the queue's leading tokens."""
+    chunk_ends = np.append(0, queue.tokens_so_far)
+    whole_chunks = np.searchsorted(chunk_ends, num_tokens, "right") - 1
+    capacity.whole_chunks[buckets] = whole_chunks
+    capacity.extra_queries[buckets] = num_tokens - chunk_ends[whole_chunks]
 
 
 def _sharing_keys(entries: Entries) -> Ints:
     """Return a number for each entry, which is the same for the same block at the same position."""
     return entries.columns * (entries.blocks.max() + 1) + entries.blocks
-
-
-def _split(queue: Chunks, whole_chunks: int, extra_queries: int) -> tuple[Chunks, Chunks]:
-    """Return the first chunks with some queries of the next, and then all the rest."""
-    # An array of indices makes a copy, which may be changed below.
-    taken = queue.select(np.arange(whole_chunks + (extra_queries > 0)))
-    rest = queue.select(slice(whole_chunks, None))
-    if extra_queries:
-        cut_position = rest.starts[0] + extra_queries
-        taken.stops[-1] = cut_position
-        rest = rest._replace(starts=rest.starts.copy())
-        rest.starts[0] = cut_position
-    return taken, rest
-
-
-def _plan_pass(batch: Batch, chunks: Chunks, shape: Shape) -> PrefillPlan | DecodePlan:
-    if isinstance(shape, PrefillShape):
-        return PrefillPlan.of(batch, chunks, shape)
-    entries = Entries(batch, chunks.cut(shape.queries), shape.queries)
-    if shape.shared:
-        _, shared_numbers = np.unique(_sharing_keys(entries), return_inverse=True)
-        entries = entries.with_shared(shared_numbers)
-    return entries.plan(shape)

@@ -1,33 +1,60 @@
 """Chooses how a step's decodes read the cache.
 
 There are three choices: the gather or the contiguous path, how many of a sequence's queries lie in
-one row, and which blocks are shared. Each way is right for every input, so the cheapest is taken.
+one row, and which blocks are shared. Each way is right for every input, so the quickest is taken.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from hpu_attn.attention.planning import padding
 from hpu_attn.attention.planning.batch import Batch, Chunks
 from hpu_attn.attention.planning.decode import CONTIGUOUS, GATHER, DecodePlan, DecodeShape
-from hpu_attn.attention.planning.decode_costs import DecodeCosts
-from hpu_attn.attention.planning.decode_shapes import DecodeBuckets, DecodePass, exact_passes
+from hpu_attn.attention.planning.decode_shapes import DecodeBuckets, DecodePart, exact_parts
 from hpu_attn.attention.planning.entries import Entries
-from hpu_attn.attention.planning.narrowing import NarrowerGroups, by_group
-from hpu_attn.attention.planning.step_time import KEY, WEIGHTS
-from hpu_attn.config.profiles import Profile
-
-# One way to run all of a step's decodes. It is a single pass, unless no bucket is large enough.
-_Passes = list[DecodePass]
+from hpu_attn.attention.planning.shapes import PassShape
+from hpu_attn.attention.planning.step_time import StepTime
 
 
-class _Priced(NamedTuple):
-    passes: _Passes
-    cost: float
+class DecodeChoice(NamedTuple):
+    parts: list[DecodePart]  # There is one, unless no bucket is large enough.
+    reason: str  # what decided the path, as a sentence without its end
+
+    def plans(self) -> list[DecodePlan]:
+        return [part.entries.plan(part.shape) for part in self.parts]
+
+    def sentence(self) -> str:
+        num_shared = sum(part.entries.num_shared for part in self.parts)
+        if num_shared:
+            return f"{self.reason}; {num_shared} shared blocks are read once for all their readers."
+        return f"{self.reason}."
+
+
+class _Way(NamedTuple):
+    """One way to run all of a step's decodes."""
+
+    parts: list[DecodePart]
+    time: float  # of attention, and what the padding adds outside it
+
+
+class DecodeRows:
+    """A step's decodes, in rows of each number of queries that is asked for."""
+
+    def __init__(self, batch: Batch, chunks: Chunks) -> None:
+        self.lengths = chunks.lengths
+        self._batch = batch
+        self._chunks = chunks
+        self._by_width: dict[int, Entries] = {}
+
+    def entries(self, queries: int) -> Entries:
+        if queries not in self._by_width:
+            self._by_width[queries] = Entries(self._batch, self._chunks.cut(queries), queries)
+        return self._by_width[queries]
 
 
 class PathChooser:
-    """Plans the decodes of a step. Its only memory is the last path, which it prefers.
+    """Its only memory is the last path, which it prefers.
 
     Args:
         contiguous: forces the contiguous or the gather path, unless it is None.
@@ -35,18 +62,13 @@ class PathChooser:
     """
 
     def __init__(
-        self,
-        profile: Profile,
-        contiguous: bool | None,
-        costs: DecodeCosts,
-        buckets: Sequence[DecodeShape],
-        narrower_groups: NarrowerGroups,
+        self, time: StepTime, contiguous: bool | None, buckets: Sequence[DecodeShape]
     ) -> None:
-        self._profile = profile
+        self._time = time
+        self._profile = time.card.profile
         self._forced = contiguous
-        self._costs = costs
         self._buckets = DecodeBuckets(buckets) if buckets else None
-        self._narrower_groups = narrower_groups
+        self._bucket_times = {shape: time.of_part(shape) for shape in buckets}
         self._last_path: str | None = None
         if contiguous is None:
             self._paths = [GATHER, CONTIGUOUS]
@@ -59,116 +81,97 @@ class PathChooser:
         assert self._buckets is not None
         return self._buckets.query_widths[-1]
 
-    def single_pass_cost(self, batch: Batch, chunks: Chunks) -> float:
-        """Return the least cost of a bucket with a row for each chunk, or infinity if none fits."""
-        entries = Entries(batch, chunks, self.max_queries)
+    def single_part_time(self, rows: DecodeRows) -> float:
+        """Return the least time of a bucket with a row for each chunk, or infinity if none fits."""
+        entries = rows.entries(self.max_queries)
         least = math.inf
         for path in self._paths:
-            for single in self._single_passes(entries, path):
-                least = min(least, self._costs.cost(single.shape))
+            for part in self._single_parts(entries, path):
+                least = min(least, self._time_of(part.shape))
         return least
 
-    def plan(self, batch: Batch, chunks: Chunks, in_model: bool) -> tuple[list[DecodePlan], str]:
-        """Return the passes that decode `chunks`, and a sentence that says what decided.
-
-        `in_model` says that each pass runs a whole model, which pays for padded tokens too.
-        """
-        candidates = self._candidates(batch, chunks)
-        cheapest = self._cheapest_by_path(candidates, batch.block_size, in_model)
-        path, reason = self._choose_path(cheapest)
-        plans = [chosen.entries.plan(chosen.shape) for chosen in cheapest[path].passes]
-        num_shared = sum(plan.blocks_shared for plan in plans)
-        if num_shared:
-            reason += f"; {num_shared} shared blocks are read once for all their readers"
-        return plans, reason + "."
-
-    def _candidates(self, batch: Batch, chunks: Chunks) -> dict[str, list[_Passes]]:
-        """List the ways to run the step, for each path that has any."""
-        longest = int(chunks.lengths.max())
-        widths = self._buckets.query_widths if self._buckets else sorted({1, longest})
-        if longest == 1:
-            widths = widths[:1]
-        entries_by_width = [Entries(batch, chunks.cut(width), width) for width in widths]
-
-        candidates: dict[str, list[_Passes]] = {}
+    def choose_parts(self, rows: DecodeRows) -> DecodeChoice:
+        """Choose among shapes that are attention's alone."""
+        ways = []
+        widths = self._widths(rows)
         for path in self._paths:
-            for entries in entries_by_width:
-                for single in self._single_passes(entries, path):
-                    candidates.setdefault(path, []).append([single])
-
-        if self._buckets and not candidates:  # The step is too large for one pass.
-            widest = entries_by_width[-1]
+            for width in widths:
+                for part in self._single_parts(rows.entries(width), path):
+                    ways.append(_Way([part], self._time_of(part.shape)))
+        if self._buckets and not ways:  # The step is too large for one part.
             for path in self._paths:
-                if self._buckets.serves(path, widest.queries):
-                    candidates[path] = [self._buckets.split(widest, path)]
-        return candidates
+                serving = [width for width in widths if self._buckets.serves(path, width)]
+                if serving:
+                    parts = self._buckets.split(rows.entries(serving[-1]), path)
+                    time = sum(self._time_of(part.shape) for part in parts)
+                    ways.append(_Way(parts, time + (len(parts) - 1) * self._time.part_launch))
+        return self._choose(ways)
 
-    def _single_passes(self, entries: Entries, path: str) -> Iterator[DecodePass]:
-        if self._buckets:
-            return self._buckets.single_passes(entries, path)
-        return exact_passes(entries, path, self._costs)
+    def choose_whole(self, rows: DecodeRows, most_tokens: float) -> DecodeChoice | None:
+        """Choose among whole graphs, which pay for their padded tokens too. None may hold it."""
+        assert self._buckets is not None
+        unpadded = float(self._time.card.outside_attention(rows.lengths.sum()))
+        most_rows = int(padding.most_rows(len(rows.lengths)))
+        ways = []
+        for width in self._widths(rows):
+            entries = rows.entries(width)
+            snug_tokens = min(most_tokens, max(most_rows, entries.num_rows) * width)
+            for path in self._paths:
+                part = self._buckets.cheapest(entries, path, most_tokens)
+                if part and part.shape.tokens > snug_tokens:
+                    time = self._time.of_bucket(PassShape.of(part.shape))
+                    ways.append(_Way([part], time * (1 + padding.PRICE_OF_EMPTY_ROWS) - unpadded))
+                    part = self._buckets.cheapest(entries, path, snug_tokens)
+                if part:
+                    time = self._time.of_bucket(PassShape.of(part.shape))
+                    ways.append(_Way([part], time - unpadded))
+        return self._choose(ways) if ways else None
 
-    def _cheapest_by_path(
-        self, candidates: dict[str, list[_Passes]], block_size: int, in_model: bool
-    ) -> dict[str, _Priced]:
-        # What one token costs outside attention, in the profile's unit.
-        token_cost = self._profile.sliced_block_cost / (KEY * block_size)
-        # With one way on each path, both pad the tokens alike, and only their blocks are compared.
-        has_choice = any(len(ways) > 1 for ways in candidates.values())
-        pads_tokens = in_model and self._buckets is not None and has_choice
-        padded_token_cost = token_cost if pads_tokens else 0.0
+    def _widths(self, rows: DecodeRows) -> list[int]:
+        longest = int(rows.lengths.max())
+        widths = self._buckets.query_widths if self._buckets else sorted({1, longest})
+        return widths[:1] if longest == 1 else widths
 
-        cheapest: dict[str, _Priced] = {}
-        for path, ways in candidates.items():
-            for passes in ways:
-                cost = self._attention_cost(passes, block_size, padded_token_cost)
-                cost += (len(passes) - 1) * WEIGHTS * token_cost  # Each pass reads the weights.
-                if path not in cheapest or cost < cheapest[path].cost:
-                    cheapest[path] = _Priced(passes, cost)
-        return cheapest
+    def _single_parts(self, entries: Entries, path: str) -> Iterator[DecodePart]:
+        if self._buckets is None:
+            yield from exact_parts(entries, path, self._time)
+        elif part := self._buckets.cheapest(entries, path):
+            yield part
 
-    def _attention_cost(self, passes: _Passes, block_size: int, token_cost: float) -> float:
-        """Average the cost of the passes over all layers, since each cache group has its shape."""
-        total = 0.0
-        for decode_pass in passes:
-            for shape, share in by_group(decode_pass.shape, self._narrower_groups, block_size):
-                assert isinstance(shape, DecodeShape)
-                total += share * (self._costs.cost(shape) + token_cost * shape.tokens)
-        return total
+    def _time_of(self, shape: DecodeShape) -> float:
+        return self._bucket_times.get(shape) or self._time.of_part(shape)
 
-    def _choose_path(self, cheapest: dict[str, _Priced]) -> tuple[str, str]:
-        """Return the path and the reason for it."""
-        path = min(cheapest, key=lambda path: cheapest[path].cost)
+    def _choose(self, ways: list[_Way]) -> DecodeChoice:
+        quickest: dict[str, _Way] = {}
+        for way in sorted(ways, key=lambda way: way.time):
+            quickest.setdefault(way.parts[0].shape.path, way)
+        path, reason = self._choose_path(quickest)
+        return DecodeChoice(quickest[path].parts, reason)
+
+    def _choose_path(self, quickest: dict[str, _Way]) -> tuple[str, str]:
+        """Return the path and the reason for it. The quicker of `quickest` comes first."""
+        path = next(iter(quickest))
         profile = self._profile
         if self._forced is not None:
             return path, f"VLLM_CONTIGUOUS_PA={str(self._forced).lower()} forces the {path} path"
-        if self._buckets and not self._buckets.any_slices:
+        if self._buckets and not profile.prefers_contiguous and not self._buckets.any_slices:
             reason = f"The {profile.name} profile never finds a slice cheaper, so gather is chosen"
             return path, reason
-        if len(cheapest) == 1:
+        if len(quickest) == 1:
             self._last_path = path
             return path, f"Only a bucket of one path holds this step, so {path} is chosen"
 
         verdict = f"{path} is chosen"
         last_path = self._last_path
-        tolerated_cost = cheapest[path].cost * (1 + profile.hysteresis)
-        if last_path and last_path != path and cheapest[last_path].cost <= tolerated_cost:
+        tolerated_time = quickest[path].time * (1 + profile.hysteresis)
+        if last_path and last_path != path and quickest[last_path].time <= tolerated_time:
             path = last_path
             verdict = f"the last step's {last_path} is kept, being within {profile.hysteresis:.0%}"
-        if path == GATHER and self._buckets and self._slice_wins_unpadded(cheapest[CONTIGUOUS]):
-            path = CONTIGUOUS
-            verdict = "only padding favours gather, and contiguous is chosen"
         self._last_path = path
+        # The costs are given in the profile's unit.
+        unit = self._time.widest.sliced_block / profile.sliced_block_cost
         return path, (
-            f"The {profile.name} profile puts the cost of gather at {cheapest[GATHER].cost:.1f} "
-            f"and of contiguous at {cheapest[CONTIGUOUS].cost:.1f}, so {verdict}"
+            f"The {profile.name} profile puts the cost of gather at "
+            f"{quickest[GATHER].time / unit:.1f} and of contiguous at "
+            f"{quickest[CONTIGUOUS].time / unit:.1f}, so {verdict}"
         )
-
-    def _slice_wins_unpadded(self, contiguous: _Priced) -> bool:
-        """Whether this is one pass that reads no block twice, and clearly wins in exact shapes."""
-        entries = contiguous.passes[0].entries
-        if len(contiguous.passes) > 1 or entries.num_shared or entries.repeats_a_block:
-            return False
-        slice_cost = self._costs.cost(entries.exact_shape(contiguous=True))
-        gather_cost = self._costs.cost(entries.exact_shape(contiguous=False))
-        return slice_cost * (1 + self._profile.hysteresis) < gather_cost

@@ -1,21 +1,24 @@
-"""Turns a batch into the plans of a step: first its decodes, and then its prompts."""
+"""Turns a batch into the plan of a step: the parts of attention, and the pass that runs them.
+
+A step is one forward pass, which writes the K and V of all its tokens before any part reads them.
+So the parts may run in any order, even where one request reads what another writes.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
+from hpu_attn.attention.planning import padding
 from hpu_attn.attention.planning.batch import Batch, Chunks, Mask
 from hpu_attn.attention.planning.decode import CONTIGUOUS, GATHER, DecodePlan, DecodeShape
-from hpu_attn.attention.planning.decode_costs import DecodeCosts
+from hpu_attn.attention.planning.decode_shapes import in_bucket, shared_where_cheaper
 from hpu_attn.attention.planning.entries import Entries
-from hpu_attn.attention.planning.narrowing import NarrowerGroups
-from hpu_attn.attention.planning.packing import PromptBuckets
-from hpu_attn.attention.planning.paths import PathChooser
+from hpu_attn.attention.planning.packing import PromptBuckets, PromptChunks, PromptPart
+from hpu_attn.attention.planning.paths import DecodeChoice, DecodeRows, PathChooser
 from hpu_attn.attention.planning.prefill import PrefillPlan, unpadded_plans
-from hpu_attn.attention.planning.step_time import FUSED_SDPA, KernelCosts, Shape
-from hpu_attn.config.profiles import Profile
+from hpu_attn.attention.planning.shapes import Buckets, PassShape, Shape
+from hpu_attn.attention.planning.step_time import StepTime
 
 PartPlan = DecodePlan | PrefillPlan
 
@@ -31,26 +34,34 @@ _MAX_PADDING = 1.5
 _SPARE_BLOCKS = 32
 
 
-class Buckets(NamedTuple):
-    """The shapes that steps are padded to. Each list begins with its cheapest."""
-
-    decode: Sequence[DecodeShape]
-    prompt: Sequence[Shape]
-    block_size: int
-    narrower_groups: NarrowerGroups = ()
-
-
 @dataclass(frozen=True)
 class StepPlan:
     decode: Sequence[DecodePlan]
     prompt: Sequence[PartPlan]  # Some chunks of prompts run best in the form of a decode.
     path: str  # "gather" or "contiguous"
     reason: str  # one sentence that says what decided the path
+    # The bucket of the model's pass, if there is one. A whole graph may have a part that this step
+    # leaves idle.
+    bucket: PassShape | None = None
 
     @property
     def parts(self) -> list[PartPlan]:
-        """Each is one kernel call. In this order, none reads KV that a later one computes."""
+        """Each is one kernel call."""
         return [*self.decode, *self.prompt]
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """The shapes of a step, before its indices are written."""
+
+    decode: DecodeChoice | None
+    prompt: Sequence[PromptPart]
+    bucket: PassShape | None
+
+    @property
+    def shapes(self) -> list[Shape]:
+        decode_parts = self.decode.parts if self.decode else []
+        return [part.shape for part in decode_parts] + [part.shape for part in self.prompt]
 
 
 class Planner:
@@ -60,62 +71,75 @@ class Planner:
     """
 
     def __init__(
-        self,
-        profile: Profile,
-        contiguous: bool | None,
-        buckets: Buckets | None = None,
-        costs: KernelCosts = FUSED_SDPA,
+        self, time: StepTime, contiguous: bool | None, buckets: Buckets | None = None
     ) -> None:
+        buckets = buckets or Buckets()
+        self._time = time
+        self._buckets = buckets
         self._path_without_decodes = CONTIGUOUS if contiguous else GATHER
-        self._costs = DecodeCosts(profile, costs)
-        self._prompt_buckets: PromptBuckets | None = None
-        if buckets is None:
-            self._paths = PathChooser(profile, contiguous, self._costs, (), ())
-        else:
-            self._paths = PathChooser(
-                profile, contiguous, self._costs, buckets.decode, buckets.narrower_groups
-            )
-            self._prompt_buckets = PromptBuckets(buckets.prompt, buckets.block_size)
+        self._whole_decodes = PathChooser(time, contiguous, buckets.decode)
+        self._decode_parts = PathChooser(time, contiguous, buckets.decode_parts)
+        self._prompt_parts = None
+        if buckets.prompt_parts:
+            self._prompt_parts = PromptBuckets(buckets.prompt_parts, time)
 
-    def cost(self, shape: DecodeShape) -> float:
-        """Return the profile's price for the blocks of this shape."""
-        return self._costs.cost(shape)
-
-    def plan(
-        self, batch: Batch, decoding: Mask | None = None, others: Sequence[Batch] = ()
-    ) -> StepPlan:
-        """Plan a step. `decoding` marks the sequences that decode: by default, the short chunks.
-
-        Give it when each part is a forward pass, which writes the KV of only its tokens. A sequence
-        that reads what a prompt of this step writes then runs after that prompt. `others` are the
-        batches of the model's other cache groups, in which that can happen too.
-        """
-        in_model = decoding is not None
-        waiting = np.zeros(len(batch.seq_lens), bool)
+    def plan(self, batch: Batch, decoding: Mask | None = None) -> StepPlan:
+        """`decoding` marks the sequences that decode: by default, the short chunks."""
         if decoding is None:
             decoding = self._have_few_queries(batch)
-        elif self._prompt_buckets and not decoding.all():
-            batches = [batch, *others]
-            # A decode that must wait joins the prompts, and others may then wait for it in turn.
-            decoding = decoding & ~_wait_for(batches, writers=~decoding)
-            waiting = _wait_for(batches, writers=~decoding)
-
-        prompt: Sequence[PartPlan] = ()
-        if not decoding.all():
-            chunks = Chunks.of(batch, (~decoding).nonzero()[0])
-            if self._prompt_buckets:
-                prompt = self._prompt_buckets.plan(batch, chunks, waiting[~decoding])
-            else:
-                prompt = self._unpadded_prompts(batch, chunks)
-
+        decodes = None
         if decoding.any():
-            chunks = Chunks.of(batch, decoding.nonzero()[0])
-            decode, reason = self._paths.plan(batch, chunks, in_model)
-            return StepPlan(decode, prompt, decode[0].shape.path, reason)
+            decodes = DecodeRows(batch, Chunks.of(batch, decoding.nonzero()[0]))
+        prompts = None
+        if not decoding.all():
+            prompts = PromptChunks(batch, Chunks.of(batch, (~decoding).nonzero()[0]))
+
+        if self._buckets.cut:
+            choice = self._choose_pass(int(batch.query_lens.sum()), decodes, prompts)
+        else:
+            choice = self._choose_parts(decodes, prompts, bucket=None)
+        prompt: Sequence[PartPlan] = [part.plan(batch) for part in choice.prompt]
+        if prompts and not self._prompt_parts:
+            prompt = self._unpadded_prompts(batch, prompts.chunks)
+
+        if choice.decode:
+            decode = choice.decode.plans()
+            path = decode[0].shape.path
+            return StepPlan(decode, prompt, path, choice.decode.sentence(), choice.bucket)
         reason = "No sequence decodes in this step, so neither decode path runs"
         if any(isinstance(part, DecodePlan) and part.blocks_shared for part in prompt):
-            reason += "; the prompts' shared blocks are read once for all their readers"
-        return StepPlan([], prompt, self._path_without_decodes, reason + ".")
+            reason += "; each of the prompts' blocks is read once for all its readers"
+        return StepPlan([], prompt, self._path_without_decodes, reason + ".", choice.bucket)
+
+    def _choose_pass(
+        self, tokens: int, decodes: DecodeRows | None, prompts: PromptChunks | None
+    ) -> _Choice:
+        """A plain decode takes a whole graph. Any other step does if that is quicker than a cut."""
+        cut_size = next(shape for shape in self._buckets.cut if shape.tokens >= tokens)
+        most_tokens = float(padding.most_tokens(tokens, cut_size.tokens))
+        if decodes and not prompts:
+            whole = self._whole_decodes.choose_whole(decodes, most_tokens)
+            if whole:
+                return _Choice(whole, (), PassShape.of(whole.parts[0].shape))
+
+        cut = self._choose_parts(decodes, prompts, cut_size)
+        cut_time = self._time.of_pass(cut_size, cut.shapes)
+        for bucket in self._buckets.mixed:
+            if self._time.of_bucket(bucket) >= cut_time:
+                break
+            if tokens <= bucket.tokens <= most_tokens:
+                choice = _in_whole_graph(bucket, decodes, prompts)
+                if choice:
+                    return choice
+        return cut
+
+    def _choose_parts(
+        self, decodes: DecodeRows | None, prompts: PromptChunks | None, bucket: PassShape | None
+    ) -> _Choice:
+        decode = self._decode_parts.choose_parts(decodes) if decodes else None
+        if prompts and self._prompt_parts:
+            return _Choice(decode, self._prompt_parts.pack(prompts), bucket)
+        return _Choice(decode, (), bucket)
 
     def _have_few_queries(self, batch: Batch) -> Mask:
         """Mark the sequences that are better run as a decode than as a prefill."""
@@ -123,8 +147,8 @@ class Planner:
         has_one = query_lens == 1
         if has_one.all():
             return has_one
-        is_padded = self._prompt_buckets is not None
-        max_queries = self._paths.max_queries if is_padded else _MAX_DECODE_QUERIES
+        is_padded = self._prompt_parts is not None
+        max_queries = self._decode_parts.max_queries if is_padded else _MAX_DECODE_QUERIES
         has_few = has_one | ((query_lens <= max_queries) & (query_lens <= batch.context_lens))
         if not is_padded or np.array_equal(has_few, has_one):
             return has_few
@@ -132,7 +156,8 @@ class Planner:
         chunks = Chunks.of(batch, has_few.nonzero()[0])
         num_blocks = int(chunks.block_counts(batch).sum()) + _SPARE_BLOCKS
         gather = DecodeShape(len(chunks.starts), sliced=0, gathered=num_blocks, queries=max_queries)
-        if self._paths.single_pass_cost(batch, chunks) <= _MAX_PADDING * self.cost(gather):
+        least_time = self._decode_parts.single_part_time(DecodeRows(batch, chunks))
+        if least_time <= _MAX_PADDING * self._time.of_part(gather):
             return has_few
         return has_one
 
@@ -142,7 +167,7 @@ class Planner:
         if is_short.sum() > 1:
             rows = chunks.select(is_short)
             entries = Entries(batch, rows, queries=int(rows.lengths.max()))
-            entries = self._costs.share_where_cheaper(entries)
+            entries = shared_where_cheaper(entries, self._time)
             shape = entries.exact_shape(contiguous=False)
             if _MIN_SHARING_GAIN * shape.blocks <= len(entries.blocks):
                 prefills = unpadded_plans(batch, chunks.select(~is_short))
@@ -150,6 +175,21 @@ class Planner:
         return unpadded_plans(batch, chunks)
 
 
-def _wait_for(batches: Sequence[Batch], writers: Mask) -> Mask:
-    """Mark the sequences that, in any cache group, read what another of `writers` writes."""
-    return np.logical_or.reduce([batch.waits_for(writers) for batch in batches])
+def _in_whole_graph(
+    bucket: PassShape, decodes: DecodeRows | None, prompts: PromptChunks | None
+) -> _Choice | None:
+    """Lay the step out for the bucket's parts, if they hold it."""
+    prompt_parts = []
+    if prompts:
+        if bucket.prompt is None or not prompts.fit_whole(bucket.prompt):
+            return None
+        prompt_parts.append(PromptPart(prompts.chunks, bucket.prompt))
+    if decodes is None:
+        return _Choice(None, prompt_parts, bucket)
+    if bucket.decode is None:
+        return None
+    part = in_bucket(decodes.entries(bucket.decode.queries), bucket.decode)
+    if part is None:
+        return None
+    reason = f"The quickest graph that holds all of this step takes the {part.shape.path} path"
+    return _Choice(DecodeChoice([part], reason), prompt_parts, bucket)

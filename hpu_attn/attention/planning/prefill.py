@@ -18,6 +18,18 @@ _SMALLEST_TILE = 256
 _LENGTH_RATIO = 1.25  # Without buckets, rows whose keys differ by less than this may share a plan.
 
 
+def query_tile(queries: int, context: int) -> int:
+    """How many queries are masked together. Smaller tiles skip more keys in more calls."""
+    if context >= 2 * queries:
+        num_tiles = 1
+    elif context:
+        num_tiles = 2
+    else:
+        num_tiles = 4
+    size = max(ceil_div(queries, num_tiles), _SMALLEST_TILE)
+    return min(size, LARGEST_TILE, queries)
+
+
 class PrefillIndex(NamedTuple, Generic[Array]):
     """The integers that steer a prefill, as arrays on the host or as tensors on the device."""
 
@@ -42,15 +54,7 @@ class PrefillShape:
 
     @property
     def query_tile(self) -> int:
-        """How many queries are masked together. Smaller tiles skip more keys in more calls."""
-        if self.context >= 2 * self.queries:
-            num_tiles = 1
-        elif self.context:
-            num_tiles = 2
-        else:
-            num_tiles = 4
-        size = max(ceil_div(self.queries, num_tiles), _SMALLEST_TILE)
-        return min(size, LARGEST_TILE, self.queries)
+        return query_tile(self.queries, self.context)
 
     def idle_index(self) -> PrefillIndex[Ints]:
         """Return an index in which everything is padding."""

@@ -7,7 +7,7 @@ from hpu_attn.attention.planning.decode import DecodePlan
 from hpu_attn.attention.planning.entries import Entries
 from hpu_attn.attention.planning.planner import PartPlan
 from hpu_attn.attention.planning.prefill import PrefillPlan, PrefillShape
-from hpu_attn.attention.planning.step_time import Shape
+from hpu_attn.attention.planning.shapes import Shape
 
 
 def plan_for_window(
@@ -17,7 +17,7 @@ def plan_for_window(
 
     Args:
         first: the batch that `plan` was made for, which has the widest window.
-        shape: what `shape_for_window` makes of the plan's shape.
+        shape: what `GroupTime.narrowed` makes of the plan's shape.
         padded: if it is false, a decode takes its exact shape instead of `shape`.
     """
     if isinstance(shape, PrefillShape):

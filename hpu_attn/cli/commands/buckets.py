@@ -5,12 +5,14 @@ import json
 import sys
 from dataclasses import replace
 
-from hpu_attn.attention.buckets.design import as_listed, design_buckets
+from hpu_attn.attention.buckets.design import as_listed, budgets, design_buckets, target_of
 from hpu_attn.attention.buckets.fitting.bounds import check_bounds
-from hpu_attn.attention.buckets.fitting.fit import fit_buckets
+from hpu_attn.attention.buckets.fitting.fit import fit_to
 from hpu_attn.attention.buckets.fitting.recording import RecordedServer, Recording, read_recording
 from hpu_attn.attention.buckets.fitting.replay import replay
 from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.attention.buckets.listed import Listed
+from hpu_attn.attention.planning.step_time import StepTime
 from hpu_attn.cli import card
 from hpu_attn.cli import limits as limit_arguments
 from hpu_attn.cli import traffic as traffic_arguments
@@ -20,6 +22,8 @@ from hpu_attn.cli.measuring import prepare_output
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.profiles import Profile, load_profile
 from hpu_attn.config.settings import Settings
+from hpu_attn.cost.card_time import CardTime
+from hpu_attn.cost.model_size import LLAMA_3_8B
 
 _DEFAULT_LIMITS = Limits(
     max_num_seqs=128,
@@ -56,26 +60,27 @@ def run(args: argparse.Namespace) -> None:
     traffic = recording.traffic if recording else None
     if description:
         traffic = description.traffic(limits)
-    # What a server warms up if no flag but that of the path is set.
-    default_settings = Settings(contiguous=settings.contiguous)
+    model = server.model if server else LLAMA_3_8B
+    time = StepTime(CardTime(profile, model), limits.block_size)
+    target = target_of(limits, settings, time)
+    # What a server warms up if no flag but those of the path and of block moves is set.
+    default_settings = Settings(contiguous=settings.contiguous, defrag=settings.defrag)
     if traffic and args.output:
         prepare_output(args.output)
-        default = design_buckets(limits, default_settings, profile)
-        decode_graphs = settings.decode_graphs or len(default.decode)
-        prompt_graphs = settings.prompt_graphs or len(default.prompt)
-        listed = fit_buckets(traffic, limits, settings, profile, decode_graphs, prompt_graphs)
-        buckets = as_listed(limits, settings, profile, listed)
+        fitted = fit_to(traffic, target).buckets(*budgets(target, settings))
+        listed = Listed(limits.block_size, fitted)
+        buckets = as_listed(target, settings, listed)
         args.output.write_text(listed.text())
     else:
-        buckets = design_buckets(limits, settings, profile)
-    summary = BucketSummary(buckets, limits, profile)
+        buckets = design_buckets(limits, settings, time)
+    summary = BucketSummary(buckets, target)
     result = summary.as_json()
     texts = [summary.as_text()]
     if traffic:
-        default = design_buckets(limits, default_settings, profile)
-        costs = {"default": replay(traffic, default, limits, settings, profile)}
+        default = design_buckets(limits, default_settings, time)
+        costs = {"default": replay(traffic, default, target)}
         if buckets != default:
-            costs["these"] = replay(traffic, buckets, limits, settings, profile)
+            costs["these"] = replay(traffic, buckets, target)
         result["traffic"] = traffic_arguments.as_json(costs)
         texts.append(traffic_arguments.as_text(costs))
         if args.output:

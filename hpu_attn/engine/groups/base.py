@@ -12,7 +12,8 @@ from torch import Tensor
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning.batch import Batch, Ints
 from hpu_attn.attention.planning.planner import PartPlan
-from hpu_attn.attention.planning.step_time import FUSED_SDPA, KernelCosts, Shape
+from hpu_attn.attention.planning.shapes import Shape
+from hpu_attn.attention.planning.step_time import StepTime
 from hpu_attn.engine.context import ContextEntry
 from hpu_attn.engine.inputs import GroupInputs, PassInputs
 from hpu_attn.engine.options import Options
@@ -74,6 +75,7 @@ class CacheSetup:
     widest: GroupLayout  # Steps are cut into passes by what this group reads.
     options: Options
     limits: Limits
+    time: StepTime
     dtype: torch.dtype  # of the model's activations
     saturated: Tensor  # An FP8 cache adds to this the number of values that it clamps.
 
@@ -97,8 +99,6 @@ class NextTokens(NamedTuple):
 
 class CacheGroup(ABC, Generic[OnHost, OnDevice]):
     """A subclass is a kind of group. It owns its layers' caches and plans what they read."""
-
-    costs: KernelCosts = FUSED_SDPA  # of the widest group, by which passes are priced
 
     def __init__(self, layout: GroupLayout, caches: Mapping[str, LayerCache]) -> None:
         self.layout = layout

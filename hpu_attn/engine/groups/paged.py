@@ -1,7 +1,7 @@
 """Attention over paged keys and values: full, windowed, chunked or latent."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import lru_cache
 from typing import Generic
 
@@ -20,10 +20,10 @@ from hpu_attn.attention.kernels.scoring import Scoring
 from hpu_attn.attention.planning.advancing import one_token_later
 from hpu_attn.attention.planning.batch import Array, Batch, PaddingIndex
 from hpu_attn.attention.planning.decode import DecodeIndex, DecodeShape
-from hpu_attn.attention.planning.narrowing import shape_for_window
 from hpu_attn.attention.planning.planner import PartPlan
 from hpu_attn.attention.planning.prefill import PrefillIndex
-from hpu_attn.attention.planning.step_time import Shape
+from hpu_attn.attention.planning.shapes import Shape
+from hpu_attn.attention.planning.step_time import GroupTime
 from hpu_attn.attention.planning.windows import plan_for_window
 from hpu_attn.config.errors import positive_float
 from hpu_attn.engine.context import ContextEntry
@@ -41,9 +41,6 @@ from hpu_attn.engine.inputs import PassInputs
 from hpu_attn.engine.options import Options
 
 _CHECKPOINT_FP8_MAX = 448  # A checkpoint's scales are for this range, which a Gaudi 2 lacks.
-
-# Every pass asks again, for one of a few buckets. Exact shapes are countless, hence the bound.
-_shape_for_window = lru_cache(maxsize=4096)(shape_for_window)
 
 
 class PagedInputs(NamedTuple, Generic[Array]):
@@ -71,7 +68,10 @@ class PagedGroup(CacheGroup[PagedInputs[np.ndarray], PagedInputs[Tensor]]):
         self._layers = [attentions[name] for name in layout.layers]
         for name in layout.layers:
             attentions[name].attach(caches[name], self.entry, setup.options)
-        self.costs = self._layers[0].kernel.costs
+        size = replace(self._layers[0].kernel.size, window=layout.window)
+        time = GroupTime(setup.time.card, size, setup.limits.block_size)
+        # Every pass asks again, for one of a few buckets. Exact shapes are countless.
+        self._narrowed = lru_cache(maxsize=4096)(time.narrowed)
         self._is_widest = layout == setup.widest
         self._has_widests_table = layout.table == setup.widest.table
         self._is_chunked = any(layer.chunk_size for layer in self._layers)
@@ -141,8 +141,7 @@ class PagedGroup(CacheGroup[PagedInputs[np.ndarray], PagedInputs[Tensor]]):
     def _shape(self, shape: Shape) -> Shape:
         if self._is_widest:
             return shape
-        window = self.layout.window
-        return _shape_for_window(shape, window, self._block_size, self._has_widests_table)
+        return self._narrowed(shape, self._has_widests_table)
 
     def _part(self, part: PartPlan, forward_pass: PassPlan, batch: Batch) -> PartPlan:
         if self._is_widest:

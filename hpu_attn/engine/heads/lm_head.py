@@ -10,7 +10,7 @@ from typing_extensions import NamedTuple
 
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning.batch import Array, Ints
-from hpu_attn.attention.planning.planner import Buckets
+from hpu_attn.attention.planning.shapes import Buckets
 from hpu_attn.device.base import Device
 from hpu_attn.device.graphs.graph_set import Graph
 from hpu_attn.engine.model import Model

@@ -10,8 +10,6 @@ from torch import Tensor
 
 from hpu_attn.attention.buckets.design import design_buckets
 from hpu_attn.attention.buckets.limits import Limits
-from hpu_attn.attention.buckets.peer import decode_sizes
-from hpu_attn.attention.buckets.traffic import decode_steps, prompt_steps
 from hpu_attn.attention.cache.layout import FP8, CacheLayout
 from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.attention.kernels.arithmetic import arithmetic_for
@@ -19,16 +17,18 @@ from hpu_attn.attention.kernels.kernel import Kernel, Part
 from hpu_attn.attention.kernels.scoring import Scoring
 from hpu_attn.attention.planning.batch import Batch
 from hpu_attn.attention.planning.decode import DecodeShape
-from hpu_attn.attention.planning.packing import BOUNDED_FROM
 from hpu_attn.attention.planning.planner import Planner
-from hpu_attn.attention.planning.step_time import Shape, needed_pairs
+from hpu_attn.attention.planning.shapes import Shape
+from hpu_attn.attention.planning.step_time import needed_pairs
 from hpu_attn.compat import flat_pa
 from hpu_attn.config.profiles import Profile
 from hpu_attn.config.settings import Precision, Settings
 from hpu_attn.cost.meter import Cost, measure
 from hpu_attn.tools.bench import peer
 from hpu_attn.tools.bench.cases import BLOCK_SIZE, MODELS, Model, model_of
+from hpu_attn.tools.bench.peer_buckets import decode_sizes
 from hpu_attn.tools.bench.results import Row
+from hpu_attn.tools.bench.seeded_steps import decode_steps, prompt_steps
 
 LABEL = "COUNTS of one layer's attention on a Gaudi, by the cost meter; nothing was timed"
 _MODELS = ("llama3-8b", "llama3-70b-tp8")
@@ -125,7 +125,7 @@ def prefill(limits: Limits, profile: Profile) -> Iterator[Row]:
         ):
             figures = prompt_figures(planner, [queries] * count, [context] * count)
             yield Row({"step": f"{count} x {queries} after {context}"}, figures=figures)
-    steps = [step for step in prompt_steps(limits) if step.queries.sum() >= BOUNDED_FROM]
+    steps = [step for step in prompt_steps(limits) if step.queries.sum() >= 128]
     seeded = [prompt_figures(planner, step.queries, step.contexts) for step in steps]
     for name, summary in (("mean", np.mean), ("worst", np.max)) if seeded else ():
         figures = {key: float(summary([x[key] for x in seeded])) for key in seeded[0]}

@@ -8,7 +8,6 @@ import numpy as np
 from hpu_attn.attention.buckets.design import design_buckets
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.buckets.optimiser import choose
-from hpu_attn.attention.buckets.traffic import decode_steps, prompt_steps
 from hpu_attn.attention.planning.batch import Batch, ceil_div
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.narrowing import shape_for_window
@@ -20,6 +19,7 @@ from hpu_attn.config.settings import Settings
 from hpu_attn.tools.bench import counts, peer
 from hpu_attn.tools.bench.cases import BLOCK_SIZE
 from hpu_attn.tools.bench.results import Row
+from hpu_attn.tools.bench.seeded_steps import decode_steps, prompt_steps
 
 _MODEL = "llama3-8b"
 _WINDOW = 1024

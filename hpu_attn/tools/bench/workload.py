@@ -14,7 +14,6 @@ from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.attention.paged import PagedAttention
 from hpu_attn.attention.plan import Plan
 from hpu_attn.attention.planning.planner import Planner
-from hpu_attn.attention.planning.step_time import KernelCosts
 from hpu_attn.attention.reference import dense_attention
 from hpu_attn.tools.bench.cases import Case
 from hpu_attn.tools.bench.harness import Harness, WrongResultError, flags
@@ -67,8 +66,8 @@ class Workload:
                 self.cache.layout, self.heads, kernel=kernel, profile=profile
             )
         if sharing is not None:
-            costs = KernelCosts(0, 0 if sharing else 1e9, 0)
-            attention._planner = Planner(attention._profile, False, None, costs)
+            attention._planner = Planner(attention._time, contiguous=False)
+            attention._time.widest.__dict__["least_readers"] = lambda *_: 2 if sharing else 1e9
         batch = self.case.batch
         lengths = [times * self.case.context] * self.case.batch
         tables = np.tile(self.tables, times)

@@ -129,8 +129,8 @@ def _cache(run: DryRun, contexts: Sequence[int]) -> Cache:
 def _graphs(run: DryRun, profile: Profile) -> Graphs:
     last_stage = run.stages[-1]  # It has the sampler's graphs too.
     buckets = last_stage.runner.buckets
-    decode = len(buckets.decode) if buckets else 0
-    prompt = len(buckets.prompt) if buckets else 0
+    decode = buckets.decode_graphs if buckets else 0
+    prompt = buckets.prompt_graphs if buckets else 0
     return Graphs(
         decode=decode,
         prompt=prompt,

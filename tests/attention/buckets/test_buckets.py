@@ -3,21 +3,21 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from hpu_attn.attention.buckets.optimiser import choose
+from hpu_attn.attention.buckets.padding import decode_padding
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_map
 
 from hpu_attn.attention.buckets.design import design_buckets
 from hpu_attn.attention.buckets.limits import Limits
-from hpu_attn.attention.buckets.optimiser import choose
-from hpu_attn.attention.buckets.padding import decode_padding
-from hpu_attn.attention.buckets.peer import decode_sizes, prompt_sizes
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.planner import Planner
 from hpu_attn.attention.planning.prefill import PrefillShape
 from hpu_attn.attention.planning.tables import read_batch
 from hpu_attn.config.profiles import load_profile
 from hpu_attn.config.settings import Settings
+from hpu_attn.tools.bench.peer_buckets import decode_sizes, prompt_sizes
 from tests.attention.planning.steps import limits, scheduled_step
 
 GAUDI3 = load_profile("gaudi3")

@@ -1,21 +1,24 @@
-"""What each decode bucket would cost each sample, by the rules of `planning.paths`."""
+"""What each decode bucket would cost each step, by the rules of `planning.paths`."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from itertools import chain
+from collections.abc import Sequence
+from dataclasses import astuple
 from typing import NamedTuple
 
 import numpy as np
 
-from hpu_attn.attention.buckets.for_sharing import MOST_PAIRS
-from hpu_attn.attention.buckets.limits import Limits
-from hpu_attn.attention.planning.batch import Batch, Chunks, Ints
-from hpu_attn.attention.planning.decode import DecodeShape
-from hpu_attn.attention.planning.entries import Entries
+from hpu_attn.attention.buckets.fitting.needs import Needs
+from hpu_attn.attention.buckets.fitting.search import Problem, Sizes
+from hpu_attn.attention.buckets.limits import MOST_SHARED_PAIRS, Limits
+from hpu_attn.attention.planning import padding
+from hpu_attn.attention.planning.batch import Ints, Mask, ceil_div
+from hpu_attn.attention.planning.decode import CONTIGUOUS, GATHER, DecodeShape
+from hpu_attn.attention.planning.step_time import StepTime
+
+_LEAST_ROWS = 4
 
 
-class _Shapes(NamedTuple):
-    """The fields of many decode shapes, as arrays."""
+class DecodeSizes(NamedTuple):
+    """The fields of some `DecodeShape`s, as arrays."""
 
     rows: Ints
     sliced: Ints
@@ -23,103 +26,164 @@ class _Shapes(NamedTuple):
     queries: Ints
     shared: Ints
 
-    @classmethod
-    def of(cls, shapes: Sequence[DecodeShape]) -> "_Shapes":
-        return cls._make(
-            np.array([getattr(shape, name) for shape in shapes]) for name in cls._fields
-        )
+    @property
+    def tokens(self) -> Ints:
+        return self.rows * self.queries
 
-
-class _Need(NamedTuple):
-    """What a sample needs of a bucket, when it is laid out in rows of some number of queries."""
-
-    rows: int
-    queries: int
-    reads: int  # of a block by a row
-    distinct: int  # blocks
-    span: int
-    saved: Ints  # [n]: the reads that are no entries if the n most read blocks are shared
-
-    @classmethod
-    def of(cls, batch: Batch, queries: int) -> "_Need":
-        rows = Chunks.of(batch, np.arange(len(batch.seq_lens))).cut(queries)
-        entries = Entries(batch, rows, queries)
-        readers = entries.readers
-        most_read_first = np.sort(readers[readers > 1])[::-1]
-        return cls(
-            rows=entries.num_rows,
-            queries=queries,
-            reads=len(entries.blocks),
-            distinct=int(np.count_nonzero(readers)),
-            span=len(readers),
-            saved=np.append(0, most_read_first.cumsum()),
-        )
-
-    def exact_shapes(self, paths: set[str]) -> list[DecodeShape]:
-        """For each path: with no block shared, and with all that have several readers."""
-        shapes = []
-        for shared in {0, len(self.saved) - 1}:
-            entries = self.reads - int(self.saved[shared])
-            repeats = entries - (self.distinct - shared)  # A slice serves one reader of a block.
-            shapes.append(DecodeShape(self.rows, 0, max(entries, 1), self.queries, shared))
-            shapes.append(DecodeShape(self.rows, self.span, repeats, self.queries, shared))
-        return [shape for shape in shapes if shape.path in paths]
-
-    def fits(self, shapes: _Shapes) -> np.ndarray:
-        shared = np.minimum(shapes.shared, len(self.saved) - 1)
-        in_slice = (self.distinct - shared) * (shapes.sliced >= self.span)
-        gathered = self.reads - self.saved[shared] - in_slice
-        fits = (shapes.rows >= self.rows) & (shapes.gathered >= gathered)
-        if self.reads == self.distinct:  # Such a step takes no bucket that is meant for sharing.
-            fits &= (shapes.shared == 0) & (shapes.sliced * shapes.gathered == 0)
-        return fits & (shapes.queries == self.queries)
+    def shapes(self) -> list[DecodeShape]:
+        return [DecodeShape(*fields) for fields in np.array(self).T.tolist()]
 
 
 class Decodes:
-    """The decodes of some steps, as a problem for `search`."""
+    """The decodes of some steps.
+
+    Args:
+        holes: for each step, those of its span for each block in use.
+        covering: buckets that hold any step, if it is split. They tell the paths and widths.
+    """
 
     def __init__(
         self,
+        needs: Needs,
+        holes: np.ndarray,
         limits: Limits,
-        batches: Iterable[Batch],
-        weights: np.ndarray,
+        time: StepTime,
         covering: Sequence[DecodeShape],
     ) -> None:
-        """The `covering` buckets hold any step, in several passes if need be."""
+        self.needs = needs
         self._limits = limits
-        self._weights = weights
-        self._widths = sorted({shape.queries for shape in covering})
-        self._needs: list[list[_Need]] = []  # for each step, one for each width that it may take
-        self._exact: list[list[DecodeShape]] = []
-        paths = {shape.path for shape in covering}
-        for batch in batches:
-            has_drafts = batch.query_lens.max() > 1
-            widths = self._widths if has_drafts else self._widths[:1]
-            needs = [_Need.of(batch, queries) for queries in widths]
-            self._needs.append(needs)
-            self._exact.append([shape for need in needs for shape in need.exact_shapes(paths)])
-        self._exact_time = np.array([min(map(limits.time_of, shapes)) for shapes in self._exact])
-        passes = np.array([needs[-1].reads // limits.num_blocks + 1 for needs in self._needs])
-        self._time_when_split = passes * max(map(limits.time_of, covering))
+        self._time = time
+        self._paths = {shape.path for shape in covering}
+        self._widths = np.array(sorted({shape.queries for shape in covering}))
+        self.queries = self._width_for(needs.longest_chunk)
+        in_use = needs.distinct_blocks
+        self._spans = np.minimum(in_use + in_use * holes, limits.num_blocks).astype(np.int64)
 
-    def exact(self) -> Iterator[DecodeShape]:
-        return chain.from_iterable(self._exact)
+    def exact(self) -> list[DecodeSizes]:
+        """Give each step's shape on each path, with and without shared blocks."""
+        needs = self.needs
+        none = np.zeros_like(needs.sequences)
+        repeats = needs.shared_reads - needs.shared_blocks
+        private = np.maximum(needs.private_blocks, needs.sequences)
+        layouts = []
+        if GATHER in self._paths:
+            layouts.append((none, private + needs.shared_reads, none))
+            layouts.append((none, private, needs.shared_blocks))
+        if CONTIGUOUS in self._paths:
+            layouts.append((self._spans, repeats, none))
+            layouts.append((self._spans, none, needs.shared_blocks))
+        return [
+            DecodeSizes(needs.sequences, sliced, gathered, self.queries, shared)
+            for sliced, gathered, shared in layouts
+        ]
 
-    def usable(self, shape: DecodeShape) -> DecodeShape | None:
-        wide_enough = (width for width in self._widths if width >= shape.queries)
-        queries = next(wide_enough, self._widths[-1])
-        shape = self._limits.cut_decode(replace(shape, queries=queries))
-        pairs = shape.tokens * shape.shared * self._limits.block_size
-        return shape if pairs <= MOST_PAIRS else None
+    def least_times(self) -> np.ndarray:
+        return np.min([self._time.decode(*sizes) for sizes in self.exact()], axis=0)
 
-    def losses(self, shapes: Sequence[DecodeShape]) -> np.ndarray:
-        as_arrays = _Shapes.of(shapes)
-        times = np.array([self._limits.time_of(shape) for shape in shapes])
-        fits = [np.any([need.fits(as_arrays) for need in needs], axis=0) for needs in self._needs]
-        taken = np.where(fits, times, self._time_when_split[:, None])
-        slowdown = taken / self._exact_time[:, None]
-        # The square makes a rare step that would be very slow worth a bucket.
-        return (slowdown + (slowdown - 1) ** 2) * (self._weights * self._exact_time)[:, None]
+    def within_limits(self, sizes: DecodeSizes) -> tuple[DecodeSizes, Mask]:
+        """Do as `Limits.cut_decode`, and mark the buckets whose masks are not too large."""
+        limits = self._limits
+        # A search moves each size up and down, so a width goes back to the nearest.
+        nearest = np.abs(np.log(sizes.queries.clip(min=1)[:, None] / self._widths)).argmin(1)
+        queries = self._widths[nearest]
+        most_rows = [limits.in_rows(width).decode_tokens for width in self._widths.tolist()]
+        rows = np.minimum(sizes.rows.clip(min=_LEAST_ROWS), np.array(most_rows)[nearest])
+        sliced = sizes.sliced.clip(max=limits.num_blocks)
+        gathered = np.minimum(sizes.gathered, rows * limits.blocks_per_sequence)
+        gathered = np.minimum(gathered, limits.num_blocks - sliced)
+        shared = sizes.shared.clip(max=limits.num_blocks)
+        is_small = rows * queries * shared * limits.block_size <= MOST_SHARED_PAIRS
+        return DecodeSizes(rows, sliced, gathered, queries, shared), is_small
 
-    def total(self, least: np.ndarray) -> np.ndarray:
-        return np.asarray(least.sum(axis=1))
+    def fit(self, sizes: DecodeSizes) -> Mask:
+        """Mark [steps, buckets]. Each shared block is taken to have the mean number of readers."""
+        needs = self.needs
+        fits = sizes.rows >= needs.sequences[:, None]
+        if len(self._widths) > 1:
+            fits &= sizes.queries >= self.queries[:, None]
+        holds_span = sizes.sliced >= self._spans[:, None]
+        holds_private = holds_span | (sizes.gathered >= needs.private_blocks[:, None])
+        shares = np.flatnonzero(needs.shared_blocks)
+        # A step that shares nothing takes no bucket that both slices and gathers.
+        holds = holds_private & (sizes.sliced * sizes.gathered == 0)
+        shared_blocks = needs.shared_blocks[shares, None].astype(np.float32)
+        readers = needs.shared_reads[shares, None].astype(np.float32) / shared_blocks
+        left_over = np.maximum(shared_blocks - sizes.shared.astype(np.float32), 0)
+        beside_slice = left_over * (readers - 1)
+        without_slice = left_over * readers + needs.private_blocks[shares, None].astype(np.float32)
+        holds[shares] = sizes.gathered >= np.where(holds_span[shares], beside_slice, without_slice)
+        return fits & holds
+
+    def times_when_split(self, covering: Sequence[DecodeShape]) -> np.ndarray:
+        reads = self.needs.private_blocks + self.needs.shared_reads
+        parts = ceil_div(reads.clip(min=1), self._limits.num_blocks)
+        return parts * (max(map(self._time.of_part, covering)) + self._time.part_launch)
+
+    def _width_for(self, longest_chunks: Ints) -> Ints:
+        places = self._widths.searchsorted(longest_chunks)
+        return self._widths[places.clip(max=len(self._widths) - 1)]
+
+
+class DecodeParts(Problem):
+    """The search for attention's own decode graphs, beside the `required` ones."""
+
+    def __init__(
+        self,
+        decodes: Decodes,
+        time: StepTime,
+        weights: np.ndarray,
+        step_times: np.ndarray,
+        required: Sequence[DecodeShape],
+    ) -> None:
+        self._decodes = decodes
+        self._time = time
+        self.weights = weights
+        self.step_times = step_times
+        self.least_times = self._least_times()
+        in_required = self.times(np.array([astuple(shape) for shape in required])).min(axis=1)
+        self.other_times = np.minimum(in_required, self._times_when_split(required))
+
+    def exact(self) -> Sizes:
+        sizes = np.vstack([np.array(sizes).T for sizes in self._decodes.exact()])
+        return sizes[sizes[:, 0] > 0]
+
+    def usable(self, sizes: Sizes) -> Sizes:
+        within_limits, is_small = self._decodes.within_limits(DecodeSizes(*sizes.T))
+        return np.array(within_limits).T[is_small]
+
+    def times(self, sizes: Sizes) -> np.ndarray:
+        buckets = DecodeSizes(*sizes.T)
+        return np.where(self._fit(buckets), self._time.decode(*buckets), np.inf)
+
+    def _fit(self, buckets: DecodeSizes) -> Mask:
+        has_shared = self._decodes.needs.shared_blocks[:, None] > 0
+        return self._decodes.fit(buckets) & (has_shared | (buckets.shared == 0))
+
+    def _least_times(self) -> np.ndarray:
+        return self._decodes.least_times()
+
+    def _times_when_split(self, covering: Sequence[DecodeShape]) -> np.ndarray:
+        return self._decodes.times_when_split(covering)
+
+
+class WholeDecodes(DecodeParts):
+    """The search for whole graphs of plain decodes, which pay for their padded tokens too."""
+
+    def times(self, sizes: Sizes) -> np.ndarray:
+        buckets = DecodeSizes(*sizes.T)
+        needs = self._decodes.needs
+        times = self._time.card.outside_attention(buckets.tokens) + self._time.decode(*buckets)
+        is_snug = buckets.rows <= padding.most_rows(needs.sequences)[:, None]
+        times = np.where(is_snug, times, times * (1 + padding.PRICE_OF_EMPTY_ROWS))
+        fits = self._fit(buckets)
+        fits &= buckets.tokens <= padding.most_tokens(needs.tokens, 0)[:, None]
+        return np.where(fits, times, np.inf)
+
+    def _least_times(self) -> np.ndarray:
+        tokens = self._decodes.needs.tokens
+        return super()._least_times() + self._time.card.outside_attention(tokens)
+
+    def _times_when_split(self, covering: Sequence[DecodeShape]) -> np.ndarray:
+        card = self._time.card
+        outside = card.outside_attention(self._decodes.needs.tokens) + card.cuts(0)
+        return (super()._times_when_split(covering) + outside) * (1 + padding.PRICE_OF_EMPTY_ROWS)

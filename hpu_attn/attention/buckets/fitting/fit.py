@@ -1,159 +1,263 @@
-"""Fits buckets to traffic, and a little to what else the server may meet."""
+"""Fits buckets to traffic: to the user's, and a little to what else the server may meet."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
-from hpu_attn.attention.buckets.design import covering_decodes
-from hpu_attn.attention.buckets.fitting.decode import Decodes
-from hpu_attn.attention.buckets.fitting.prompts import Prompts
+from hpu_attn.attention.buckets import covering
+from hpu_attn.attention.buckets.fitting import prompts
+from hpu_attn.attention.buckets.fitting.decode import (
+    DecodeParts,
+    Decodes,
+    DecodeSizes,
+    WholeDecodes,
+)
+from hpu_attn.attention.buckets.fitting.default_traffic import default_traffic
+from hpu_attn.attention.buckets.fitting.mixed import CutSizes, MixedSizes, WholeSteps
+from hpu_attn.attention.buckets.fitting.needs import Needs
 from hpu_attn.attention.buckets.fitting.samples import Sample, Traffic, holes_in
 from hpu_attn.attention.buckets.fitting.search import search
+from hpu_attn.attention.buckets.fitting.variations import nearby
 from hpu_attn.attention.buckets.limits import Limits
-from hpu_attn.attention.buckets.listed import Listed
-from hpu_attn.attention.buckets.traffic import decode_steps, prompt_steps
-from hpu_attn.attention.planning.batch import Batch, Ints
-from hpu_attn.attention.planning.prefill import PrefillShape
-from hpu_attn.attention.planning.step_time import needed_pairs, prefill_time
+from hpu_attn.attention.planning import padding
+from hpu_attn.attention.planning.decode import DecodeShape
+from hpu_attn.attention.planning.packing import PromptSizes
+from hpu_attn.attention.planning.shapes import Buckets, PassShape, Shape
+from hpu_attn.attention.planning.step_time import StepTime
 from hpu_attn.config.errors import InputError
-from hpu_attn.config.profiles import Profile
-from hpu_attn.config.settings import Settings
 
-# The shares of the time that is minimised.
-_AS_GIVEN = 0.75  # the traffic
+# The shares of the time that is minimised, if the user gives traffic.
+_AS_GIVEN = 0.75
 _NEARBY = 0.2  # variations of it
-_ANY = 0.05  # steps at every scale
-_NEARBY_STEPS = 500
-_ANY_STEPS = 300
+_ANY = 0.05  # default traffic
+_LOADS_BESIDE_GIVEN = 300
+_LOADS_FOR_EACH_GRAPH = 24
+_MOST_LOADS = 2000
+
+# How the graphs beside the plain decodes' and the cut passes are divided. The rest are whole.
+_DECODE_PARTS_SHARE = 0.2
+_PROMPT_PARTS_SHARE = 0.3
+_WEIGHT_IF_WHOLE = 0.2  # A step that a whole graph holds counts little for the parts.
 
 
-def fit_buckets(
-    traffic: Traffic,
-    limits: Limits,
-    settings: Settings,
-    profile: Profile,
-    decode_graphs: int,
-    prompt_graphs: int,
-) -> Listed:
-    """The budgets include the buckets that a server adds so that every step is covered."""
-    covering = covering_decodes(limits, settings, profile, [limits.tokens_per_decode])
-    if decode_graphs < len(covering):
-        raise InputError(
-            f"{decode_graphs} decode graphs are too few: the decode paths need {len(covering)}."
-        )
-    if decode_graphs >= 5 * len(covering):  # Not every step has drafts.
-        covering = covering_decodes(limits, settings, profile, [1, limits.tokens_per_decode])
-    random = np.random.default_rng(0)
+@dataclass(frozen=True)
+class Target:
+    """The server that buckets are made for."""
+
+    limits: Limits
+    time: StepTime
+    contiguous: bool | None = None  # VLLM_CONTIGUOUS_PA
+    defrag: bool | None = None  # VLLM_DEFRAG
+
+    @property
+    def runs_model(self) -> bool:
+        """Whether there are forward passes. The library has only attention."""
+        return self.time.card.model.linears.parameters > 0
+
+    def covering_decodes(self, widths: Sequence[int]) -> list[DecodeShape]:
+        profile = self.time.card.profile
+        return covering.covering_decodes(self.limits, self.contiguous, profile, widths)
+
+    def covering_decode_parts(self) -> list[DecodeShape]:
+        return covering.covering_decode_parts(self.limits, self.contiguous, self.time.card.profile)
+
+    def bounding_sizes(self) -> list[int]:
+        return covering.bounding_sizes(self.limits, self.time.card.profile.tile_tokens)
+
+
+class _Steps(NamedTuple):
+    """Each list has an item for each step."""
+
+    decode: list[Sample]
+    prompt: list[Sample]
+    weights: np.ndarray
+
+
+@lru_cache(maxsize=4)
+def default_fit(target: Target, graphs: int) -> "Fit":
+    """A smaller number of `graphs` needs fewer samples."""
+    count = min(_LOADS_FOR_EACH_GRAPH * (graphs + 5), _MOST_LOADS)
+    return Fit(target, [(1.0, default_traffic(target.limits, count))], by_time=[False])
+
+
+def fit_to(traffic: Traffic, target: Target) -> "Fit":
+    limits = target.limits
     traffic = traffic.within(limits)
+    at_every_scale = default_traffic(limits, _LOADS_BESIDE_GIVEN)._replace(window=traffic.window)
+    shares = [
+        (_AS_GIVEN, traffic),
+        (_NEARBY, nearby(traffic).within(limits)),
+        (_ANY, at_every_scale),
+    ]
+    return Fit(target, shares, by_time=[True, True, False])
 
-    batches, weights = _weighted_steps(traffic, limits, settings, random, decodes=True)
-    decode = search(Decodes(limits, batches, weights, covering), decode_graphs, covering)
 
-    batches, weights = _weighted_steps(traffic, limits, settings, random, decodes=False)
-    longest = PrefillShape(1, min(limits.longest_chunk, 512), limits.longest_sequence - 1)
-    prompt = search(Prompts(limits, batches, weights), prompt_graphs, [longest])
-    return Listed(limits.block_size, decode[len(covering) :], prompt)
+class Fit:
+    """Each method spends a budget of graphs, which includes those that cover every step.
 
-
-def _weighted_steps(
-    traffic: Traffic, limits: Limits, settings: Settings, random: np.random.Generator, decodes: bool
-) -> tuple[Iterator[Batch], np.ndarray]:
-    """The steps of one phase that the fit serves, and their weights.
-
-    A batch is built when it is asked for, since all of them may not fit in memory at once.
+    Args:
+        traffics: each with its share of what is minimised.
+        by_time: for each, whether a step counts by its time. Otherwise its slowdown counts.
     """
-    given = traffic.decode if decodes else traffic.prompt
-    nearby = _nearby(given, random, decodes)
-    at_every_scale = _any_decodes(limits, random) if decodes else _any_prompts(limits)
-    samples: list[Sample] = []
-    weights = []
-    for share, group in ((_AS_GIVEN, given), (_NEARBY, nearby), (_ANY, at_every_scale)):
-        group = [sample.within(limits, traffic.window, decodes) for sample in group]
-        time = sum(sample.weight * _rough_time(sample) for sample in group)
-        weights += [share * sample.weight / time for sample in group]
-        samples += group
-    holes = [holes_in(settings, random.random()) for _ in samples]
-    batches = (sample.batch(limits, traffic.window, holes[i]) for i, sample in enumerate(samples))
-    return batches, np.array(weights)
 
+    def __init__(
+        self, target: Target, traffics: Sequence[tuple[float, Traffic]], by_time: Sequence[bool]
+    ) -> None:
+        self._target = target
+        self._limits = target.limits
+        self._time = target.time
+        self._window = traffics[0][1].window
+        self._traffics = traffics
+        self._by_time = by_time
 
-def _rough_time(sample: Sample) -> float:
-    tokens = sample.queries.sum()
-    pairs = needed_pairs(sample.queries, sample.contexts).sum()
-    return float(prefill_time(tokens, sample.contexts.sum() + tokens, pairs))
+    def buckets(self, decode_graphs: int, prompt_graphs: int) -> Buckets:
+        decode = self.decodes(decode_graphs)
+        return self.beside_decodes(prompt_graphs)._replace(decode=decode)
 
+    def decodes(self, budget: int, only_widest: bool = False) -> list[DecodeShape]:
+        """Find the graphs for steps that only decode."""
+        required = self._target.covering_decodes([self._limits.tokens_per_decode])
+        if budget < len(required):
+            raise InputError(
+                f"{budget} decode graphs are too few: the decode paths need {len(required)}."
+            )
+        if budget >= 5 * len(required) and not only_widest:  # Not every step has drafts.
+            required = self._target.covering_decodes([1, self._limits.tokens_per_decode])
+        steps = self._plain
+        decodes = self._decodes(steps.decode, required)
+        kind = WholeDecodes if self._target.runs_model else DecodeParts
+        problem = kind(decodes, self._time, steps.weights, self._step_times(steps), required)
+        found = DecodeSizes(*search(problem, budget - len(required)).T).shapes()
+        return list(dict.fromkeys(required + found))
 
-def _nearby(samples: Sequence[Sample], random: np.random.Generator, decodes: bool) -> list[Sample]:
-    if not samples:
-        return []
-    weights = np.array([sample.weight for sample in samples])
-    drawn = random.choice(len(samples), _NEARBY_STEPS, p=weights / weights.sum())
-    varied = [_varied(samples[i], random, decodes) for i in drawn]
-    if decodes:
-        return [_with_strays(sample, random) for sample in varied]
-    return varied
+    def beside_decodes(self, budget: int) -> Buckets:
+        """Find the graphs for all other steps. Those that cover every step are always there."""
+        if not self._target.runs_model:
+            return Buckets(prompt_parts=self._prompt_parts(self._mixed.weights, budget))
+        cut_sizes = self.cut_sizes(budget)
+        left = budget - len(cut_sizes)
+        decode_parts = max(int(left * _DECODE_PARTS_SHARE), len(self._covering_parts))
+        prompt_parts = max(int(left * _PROMPT_PARTS_SHARE), 1)
 
+        steps = self._mixed
+        whole = WholeSteps(
+            self._decodes(steps.decode, self._paths),
+            self._needs(steps.prompt),
+            self._limits,
+            self._time,
+            steps.weights,
+            cut_sizes,
+        )
+        sizes = search(whole, left - decode_parts - prompt_parts)
+        is_whole = whole.times(sizes).min(axis=1, initial=np.inf) < whole.other_times
+        weights = np.where(is_whole, _WEIGHT_IF_WHOLE, 1) * steps.weights
+        return Buckets(
+            mixed=MixedSizes.of(sizes).shapes(),
+            cut=[PassShape(tokens) for tokens in cut_sizes],
+            decode_parts=self.decode_parts(decode_parts, weights),
+            prompt_parts=self._prompt_parts(weights, prompt_parts),
+        )
 
-def _varied(sample: Sample, random: np.random.Generator, decodes: bool) -> Sample:
-    """Give a step up to twice or half its sequences and tokens."""
-    count_factor, length_factor, prefix_factor = 2 ** random.triangular(-1, 0, 1, size=3)
-    count = len(sample.queries)
-    is_quiet_hour = random.integers(4) == 0
-    wanted = count ** random.random() if is_quiet_hour else count * count_factor
-    new_count = max(int(wanted + random.random()), 1)
-    sample = sample.select(np.arange(new_count) % count)
-    if random.integers(2) == 0:
-        prefix_factor = 1
-    prefix = sample.common.copy()
-    np.maximum.at(prefix, sample.parents, sample.common)  # A parent has its children's prefix too.
-    prefix = np.minimum(prefix, sample.contexts)
-    suffix = sample.contexts - prefix
-    return Sample(
-        weight=1,
-        contexts=_round_up(prefix * prefix_factor + suffix * length_factor),
-        queries=sample.queries if decodes else _round_up(sample.queries * length_factor),
-        parents=sample.parents,
-        common=_round_up(sample.common * prefix_factor),
-    )
+    def cut_sizes(self, budget: int) -> list[int]:
+        """Keep the bound on padding if that takes at most half of the `budget`."""
+        sizes = self._target.bounding_sizes()
+        if 2 * len(sizes) <= budget:
+            return sizes
+        steps = self._mixed
+        most = self._limits.max_num_batched_tokens
+        tokens = self._needs(steps.decode).tokens + self._needs(steps.prompt).tokens
+        tokens = tokens.clip(max=most)
+        problem = CutSizes(tokens, most, self._time, steps.weights, self._step_times(steps))
+        return sorted({*search(problem, budget // 3 - 1)[:, 0].tolist(), most})
 
+    def decode_parts(self, budget: int, weights: np.ndarray | None = None) -> list[DecodeShape]:
+        """Find attention's graphs for the decodes of steps that are cut."""
+        steps = self._mixed
+        required = self._covering_parts
+        decodes = self._decodes(steps.decode, self._paths)
+        weights = steps.weights if weights is None else weights
+        problem = DecodeParts(decodes, self._time, weights, self._step_times(steps), required)
+        found = DecodeSizes(*search(problem, budget - len(required)).T).shapes()
+        return list(dict.fromkeys(required + found))
 
-def _round_up(numbers: np.ndarray) -> Ints:
-    return np.ceil(numbers).astype(np.int64)
+    def _prompt_parts(self, weights: np.ndarray, budget: int) -> list[Shape]:
+        steps = self._mixed
+        required = covering.covering_prompt(self._limits)
+        has_prompt = np.flatnonzero([len(sample.queries) for sample in steps.prompt])
+        problem = prompts.PromptParts(
+            [steps.prompt[i] for i in has_prompt],
+            self._window,
+            self._limits,
+            self._time,
+            weights[has_prompt],
+            self._step_times(steps)[has_prompt],
+            required,
+        )
+        found = prompts.shapes_of(PromptSizes(*search(problem, budget - 1).T))
+        return list(dict.fromkeys([required, *found]))
 
+    @cached_property
+    def _paths(self) -> list[DecodeShape]:
+        """A bucket of each path that may run, with room for all drafts."""
+        return self._target.covering_decodes([self._limits.tokens_per_decode])
 
-def _with_strays(sample: Sample, random: np.random.Generator) -> Sample:
-    """In one step of three, some sequences share blocks that the traffic did not foretell.
+    @cached_property
+    def _covering_parts(self) -> list[DecodeShape]:
+        return self._target.covering_decode_parts()
 
-    A slice cannot serve those alone. Without such samples they would take the largest gather.
-    """
-    count = len(sample.queries)
-    if count == 1 or random.integers(3):
-        return sample
-    strays = random.integers(1, count, int(count ** random.random()))
-    parents = sample.parents.copy()
-    parents[strays] = random.integers(strays)
-    common = sample.common.copy()
-    common[strays] = sample.contexts[strays]
-    return sample._replace(parents=parents, common=common)
+    @cached_property
+    def _plain(self) -> _Steps:
+        """The steps that only decode."""
+        groups = []
+        for _, traffic in self._traffics:
+            no_prompts = [Sample.empty()] * len(traffic.decode)
+            weights = np.array([sample.weight for sample in traffic.decode], float)
+            groups.append(_Steps(list(traffic.decode), no_prompts, weights))
+        return self._joined(groups)
 
+    @cached_property
+    def _mixed(self) -> _Steps:
+        """The steps with prompts, and those whose drafts are too ragged for a plain decode."""
+        groups = []
+        for _, traffic in self._traffics:
+            decode = traffic.decodes_beside_prompts()
+            prompt = list(traffic.prompt)
+            weights = [sample.weight for sample in prompt]
+            needs = self._needs(traffic.decode)
+            in_rows = needs.sequences * needs.longest_chunk
+            for i in np.flatnonzero(in_rows > padding.most_tokens(needs.tokens, 0)):
+                decode.append(traffic.decode[i])
+                prompt.append(Sample.empty())
+                weights.append(traffic.decode[i].weight)
+            groups.append(_Steps(decode, prompt, np.array(weights, float)))
+        return self._joined(groups)
 
-def _any_decodes(limits: Limits, random: np.random.Generator) -> list[Sample]:
-    queries = limits.tokens_per_decode
-    steps = decode_steps(limits.in_rows(queries), _ANY_STEPS)
-    samples = []
-    for rows, blocks in zip(steps.tokens, steps.blocks, strict=True):
-        context = max(blocks // rows * limits.block_size - queries, 0)
-        sample = _weighted_by_slowdown(np.full(rows, context), np.full(rows, queries))
-        samples.append(_with_strays(sample, random))
-    return samples
+    def _joined(self, groups: Sequence[_Steps]) -> _Steps:
+        """Scale each traffic's weights to its share."""
+        decode = []
+        prompt = []
+        weights = []
+        for steps, (share, _), by_time in zip(groups, self._traffics, self._by_time, strict=True):
+            unscaled = steps.weights * self._step_times(steps) if by_time else steps.weights
+            decode += steps.decode
+            prompt += steps.prompt
+            weights.append(share * unscaled / unscaled.sum())
+        return _Steps(decode, prompt, np.concatenate(weights))
 
+    def _step_times(self, steps: _Steps) -> np.ndarray:
+        """The time of each step in one whole graph without padding."""
+        decodes = self._decodes(steps.decode, self._paths)
+        chunks = self._needs(steps.prompt)
+        outside = self._time.card.outside_attention(decodes.needs.tokens + chunks.tokens)
+        return np.asarray(outside + decodes.least_times() + prompts.least_times(chunks, self._time))
 
-def _any_prompts(limits: Limits) -> list[Sample]:
-    steps = prompt_steps(limits, _ANY_STEPS)
-    return [_weighted_by_slowdown(step.contexts, step.queries) for step in steps]
+    def _decodes(self, samples: Sequence[Sample], covering: Sequence[DecodeShape]) -> Decodes:
+        shares = np.random.default_rng(0).random(len(samples))
+        holes = holes_in(self._target.defrag, shares)
+        return Decodes(self._needs(samples), holes, self._limits, self._time, covering)
 
-
-def _weighted_by_slowdown(contexts: Ints, queries: Ints) -> Sample:
-    """With this weight, a small step counts as much as a large one."""
-    sample = Sample.unshared(1, contexts, queries)
-    return sample._replace(weight=1 / _rough_time(sample))
+    def _needs(self, samples: Sequence[Sample]) -> Needs:
+        return Needs.of(samples, self._limits.block_size, self._window)

@@ -28,14 +28,16 @@ from hpu_attn.config.fields import Count, Positive, check_version, convert
 from hpu_attn.config.files import read_at_most, text_of
 from hpu_attn.config.profiles import Profile, profile_from
 from hpu_attn.config.settings import Settings
+from hpu_attn.cost.card_time import CardTime
+from hpu_attn.cost.model_size import LLAMA_3_8B, ModelSize
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2  # Version 1 lacks the header's profile and flags.
+FORMAT_VERSION = 3  # Version 2 lacks the header's model, and 1 also its profile and flags.
 MOST_BYTES = 64 << 20
 _HALVINGS = 32  # of the share of steps that get a line, on the way to MOST_BYTES
 _PROMPT_FAVOUR = 8  # Steps with prompts are the rarer ones, and their lines are short.
-_FILE_STARTS = [b'{"format_version":%d,"limits":' % version for version in (1, 2)]
+_FILE_STARTS = [b'{"format_version":%d,"limits":' % version for version in (1, 2, 3)]
 # Where a line begins, though the one before it has lost its end.
 _LINE_START = re.compile(r'\ufeff?(?=\{"format_version":\d+,"limits":|\{"phase":)')
 
@@ -50,6 +52,7 @@ class _Header(msgspec.Struct, forbid_unknown_fields=True):
     contiguous: bool | None = None  # VLLM_CONTIGUOUS_PA
     defrag: bool | None = None  # VLLM_DEFRAG
     profile: dict[str, object] | None = None  # what a profile's file would hold
+    model: ModelSize | None = None
 
 
 class _Step(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -100,6 +103,7 @@ class RecordedServer:
     profile: Profile | None  # Version 1 does not tell.
     contiguous: bool | None
     defrag: bool | None
+    model: ModelSize
 
     def settings(self, ours: Settings) -> Settings:
         """Add the server's flags to `ours`. A flag that the environment sets outranks them."""
@@ -118,16 +122,15 @@ class Recording(NamedTuple):
 class Recorder:
     """Appends a random share of the steps to a file. A step that is left out costs two draws."""
 
-    def __init__(
-        self, path: str, limits: Limits, window: int | None, profile: Profile, settings: Settings
-    ) -> None:
+    def __init__(self, path: str, limits: Limits, card: CardTime, settings: Settings) -> None:
         header = _Header(
             FORMAT_VERSION,
             StoredLimits.of(limits),
-            window,
+            card.model.attention[0].window,
             contiguous=settings.contiguous,
             defrag=settings.defrag,
-            profile=profile.to_document(),
+            profile=card.profile.to_document(),
+            model=card.model,
         )
         self._header = msgspec.json.encode(header) + b"\n"
         self._path = os.path.expanduser(path)
@@ -255,7 +258,20 @@ def _read_header(text: str) -> RecordedServer:
         profile = None if header.profile is None else profile_from(header.profile)
     except InputError as error:
         raise InputError(f"its profile cannot be used: {error}") from None
-    return RecordedServer(limits, header.window, profile, header.contiguous, header.defrag)
+    model = header.model or _stand_in(header)
+    return RecordedServer(limits, header.window, profile, header.contiguous, header.defrag, model)
+
+
+def _stand_in(header: _Header) -> ModelSize:
+    """Give Llama 3 8B the windows of a model of which the recording tells no more."""
+    further_groups = header.limits.further_groups
+    widest_share = 1 - sum(share for _, share in further_groups)
+    [full] = LLAMA_3_8B.attention
+    attention = [
+        replace(full, window=window, layers=max(round(share * full.layers), 1))
+        for window, share in [(header.window, widest_share), *further_groups]
+    ]
+    return replace(LLAMA_3_8B, attention=tuple(attention))
 
 
 def _read_step(text: str, block_size: int) -> _Step:

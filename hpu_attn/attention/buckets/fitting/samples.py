@@ -1,6 +1,5 @@
 """Traffic as a sample of steps: their lengths and common prefixes, without tokens or block ids."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -16,15 +15,16 @@ from hpu_attn.attention.planning.batch import (
     ranges,
     starts_of,
 )
-from hpu_attn.config.settings import Settings
+from hpu_attn.cost.card_time import Numbers
 
 MOST_SAMPLES = 1500  # of each phase
 _MOST_HOLES = 0.1  # for each block in use, where blocks are remapped
+_SCATTERED = 2**32  # So many holes make any span reach the end of the cache.
 
 
-def holes_in(settings: Settings, share: float) -> float:
+def holes_in(defrag: bool | None, share: Numbers) -> Numbers:
     """The span's holes for each block in use, if it has `share` of those that remapping allows."""
-    return math.inf if settings.defrag is False else share * _MOST_HOLES
+    return share * _MOST_HOLES + (_SCATTERED if defrag is False else 0)
 
 
 class Sample(NamedTuple):
@@ -40,6 +40,10 @@ class Sample(NamedTuple):
     @classmethod
     def unshared(cls, weight: float, contexts: Ints, queries: Ints) -> "Sample":
         return cls(weight, contexts, queries, np.zeros_like(queries), np.zeros_like(queries))
+
+    @classmethod
+    def empty(cls) -> "Sample":
+        return cls.unshared(0, np.zeros(0, np.int64), np.zeros(0, np.int64))
 
     @classmethod
     def of(cls, weight: float, batch: Batch, sequences: Ints) -> "Sample":
@@ -70,6 +74,25 @@ class Sample(NamedTuple):
             self.queries[sequences],
             self.parents[sequences],
             self.common[sequences],
+        )
+
+    def part(self, sequences: Ints) -> "Sample":
+        """Take these sequences, in rising order. They share blocks only with each other."""
+        places = np.full(len(self.queries), -1)
+        places[sequences] = np.arange(len(sequences))
+        taken = self.select(sequences)
+        parents = places[taken.parents]
+        return taken._replace(parents=parents.clip(min=0), common=taken.common * (parents >= 0))
+
+    def followed_by(self, other: "Sample") -> "Sample":
+        """Join the sequences of two samples, which share no block with each other."""
+        parents = np.where(other.common > 0, other.parents + len(self.queries), 0)
+        return Sample(
+            other.weight,
+            np.append(self.contexts, other.contexts),
+            np.append(self.queries, other.queries),
+            np.append(self.parents, parents),
+            np.append(self.common, other.common),
         )
 
     def within(self, limits: Limits, window: int | None, decodes: bool) -> "Sample":
@@ -117,6 +140,8 @@ class Sample(NamedTuple):
 
 
 class Traffic(NamedTuple):
+    """The decodes of some steps, and the prompts of some. Each list is in the order of time."""
+
     decode: Sequence[Sample]
     prompt: Sequence[Sample]
     window: int | None = None  # if every layer has one, the widest
@@ -126,6 +151,19 @@ class Traffic(NamedTuple):
             decode=[sample.within(limits, self.window, True) for sample in self.decode],
             prompt=[sample.within(limits, self.window, False) for sample in self.prompt],
         )
+
+    def plain_share(self) -> float:
+        """The share of the steps with decodes that have no prompt."""
+        with_decodes = sum(sample.weight for sample in self.decode)
+        with_prompts = sum(sample.weight for sample in self.prompt)
+        return max(1 - with_prompts / with_decodes, 0.0) if with_decodes else 0.0
+
+    def decodes_beside_prompts(self) -> list[Sample]:
+        """For each of `prompt`, give the decodes that ran at about that time."""
+        if not self.decode:
+            return [Sample.empty()] * len(self.prompt)
+        places = np.arange(len(self.prompt)) * len(self.decode) // max(len(self.prompt), 1)
+        return [self.decode[place] for place in places]
 
 
 class _Weighted(Protocol):

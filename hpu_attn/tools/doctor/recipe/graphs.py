@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from hpu_attn.attention.buckets.design import design_buckets
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.buckets.stored_limits import limits_as_json
+from hpu_attn.attention.planning.step_time import StepTime
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.profiles import Profile
 from hpu_attn.config.settings import Settings
+from hpu_attn.cost.card_time import CardTime
+from hpu_attn.cost.model_size import LLAMA_3_8B
 from hpu_attn.tools.doctor.recipe.contents import UNKNOWN
 from hpu_attn.tools.doctor.recipe.variables import BUCKET_FLAGS
 
@@ -64,10 +67,10 @@ def count_graphs(
 
 
 def _count(limits: Limits, variables: Mapping[str, str], profile: Profile) -> GraphCount:
-    buckets = design_buckets(limits, Settings.from_env(variables), profile)
-    total = len(buckets.decode) + len(buckets.prompt)
-    seconds = total * profile.seconds_per_graph
-    return GraphCount(len(buckets.decode), len(buckets.prompt), total, seconds)
+    time = StepTime(CardTime(profile, LLAMA_3_8B), limits.block_size)
+    buckets = design_buckets(limits, Settings.from_env(variables), time)
+    seconds = buckets.num_graphs * profile.seconds_per_graph
+    return GraphCount(buckets.decode_graphs, buckets.prompt_graphs, buckets.num_graphs, seconds)
 
 
 def _size(name: str, text: str) -> int | None:

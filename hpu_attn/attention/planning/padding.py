@@ -1,0 +1,28 @@
+"""How far a pass may be padded, whatever the model of time says that it costs.
+
+The planner keeps these rules, and the fit of buckets counts on them.
+"""
+
+import numpy as np
+
+from hpu_attn.cost.card_time import Numbers
+
+# A step of so many tokens or more is padded by at most this share.
+BOUNDED_FROM = 256
+MOST_PADDING = 0.35
+# A decode whose rows are padded further than `most_rows` is taken to cost this share more.
+PRICE_OF_EMPTY_ROWS = 0.3
+_FEW_ROWS = 8
+
+
+def most_tokens(tokens: Numbers, cut_size: Numbers) -> Numbers:
+    """The largest whole graph for a step, which a pass of `cut_size` could take instead.
+
+    That is larger than the bound only if the budget of graphs is too small to keep it.
+    """
+    bound = np.maximum(tokens * (1 + MOST_PADDING), cut_size)
+    return np.where(tokens >= BOUNDED_FROM, bound, np.inf)
+
+
+def most_rows(rows: Numbers) -> Numbers:
+    return np.maximum(4 * rows, _FEW_ROWS)
