@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     instead.add_argument(
         "--estimate",
         action="store_true",
-        help="measure nothing: predict the sweep from the cost meter and HPU_ATTN_PROFILE, "
+        help="measure nothing: predict the sweep from the model of time and HPU_ATTN_PROFILE, "
         "or else the profile of --generation",
     )
     instead.add_argument(
@@ -139,14 +139,14 @@ def _estimated(args: argparse.Namespace) -> Results:
 
     origin = f"HPU_ATTN_PROFILE={source}" if settings.profile else "its profile"
     results = Results.start(
-        f"ESTIMATE for {profile.name} from the cost meter and {origin}; nothing was measured",
+        f"ESTIMATE for {profile.name} from the model of time and {origin}; nothing was measured",
         estimated=True,
         profile=profile.name,
         bandwidth_gb_s=profile.bandwidth_gb_s,
         gathered_over_sliced=round(profile.gathered_block_cost / profile.sliced_block_cost, 3),
         gathered_basis=profile.provenance["gathered_block_cost"].basis,
     )
-    results.suites["sweep"] = list(estimate(profile, settings, asked))
+    results.suites["sweep"] = list(estimate(profile, asked))
     results.verdicts.extend(verdicts(results.suites["sweep"]))
     return results
 

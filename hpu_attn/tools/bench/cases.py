@@ -94,9 +94,13 @@ class Case:
         return int(self.distinct_blocks * self.fragmentation + 1e-6)
 
     @property
+    def item_size(self) -> int:
+        return _ITEM_SIZES[self.dtype]
+
+    @property
     def token_bytes(self) -> int:
         """Of K and V."""
-        return self.layer.numbers_per_token * _ITEM_SIZES[self.dtype]
+        return self.layer.numbers_per_token * self.item_size
 
     @property
     def kv_bytes(self) -> int:

@@ -32,6 +32,11 @@ class Timing:
     low: float
     high: float
 
+    @classmethod
+    def exactly(cls, ms: float) -> "Timing":
+        """Make an estimate's timing, which has no noise."""
+        return cls(ms, ms, ms)
+
     @property
     def spread(self) -> float:
         """Half the interquartile range, as a share of the median."""

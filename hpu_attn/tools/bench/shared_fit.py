@@ -6,10 +6,9 @@ import numpy as np
 from tqdm import tqdm
 
 from hpu_attn.attention.planning.decode import DecodeShape
-from hpu_attn.attention.planning.planner import Planner
-from hpu_attn.attention.planning.step_time import FUSED_SDPA, PLAIN_OPERATORS
 from hpu_attn.config.profiles import Profile
 from hpu_attn.tools.bench.cases import BLOCK_SIZE, Case
+from hpu_attn.tools.bench.estimate import layer_time
 from hpu_attn.tools.bench.harness import Harness
 from hpu_attn.tools.bench.results import Timing
 from hpu_attn.tools.bench.workload import Workload
@@ -29,8 +28,7 @@ def fit_shared(
     by_sdpa = harness.device.ops.hpu is not None
     keys = [f"{'sdpa_' * by_sdpa}shared_{part}_cost" for part in ("block", "query")]
     free: dict = dict.fromkeys(keys, 0.0)
-    costs = FUSED_SDPA if by_sdpa else PLAIN_OPERATORS
-    price = Planner(replace(profile, **free), None, None, costs).cost
+    with_free_blocks = replace(profile, **free)
 
     def cost_of_a_block(layer: Case, readers: int) -> float:
         context = (prefix + 1) * BLOCK_SIZE
@@ -39,8 +37,9 @@ def fit_shared(
         once, each = (ms[way].median - ms["no prefix"].median for way in ("once", "per reader"))
         if min(once, each) <= 0:
             return np.nan
-        # The planner prices the merge apart.
-        merge = price(DecodeShape(readers, 0, 0, shared=prefix))
+        # The model of time prices the merge apart.
+        time = layer_time(case, with_free_blocks, by_sdpa)
+        merge = time.of_part(DecodeShape(readers, 0, 0, shared=prefix)) / time.widest.sliced_block
         return (once / each * readers * prefix * profile.gathered_block_cost - merge) / prefix
 
     progress = tqdm(layers, "Prefixes", leave=False, disable=None)

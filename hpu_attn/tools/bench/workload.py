@@ -12,8 +12,12 @@ from torch.nn.functional import scaled_dot_product_attention
 from hpu_attn.attention.cache.layout import FP8, CacheLayout
 from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.attention.paged import PagedAttention
-from hpu_attn.attention.plan import Plan
-from hpu_attn.attention.planning.planner import Planner
+from hpu_attn.attention.plan import Plan, upload_plan
+from hpu_attn.attention.planning.batch import Batch, Chunks
+from hpu_attn.attention.planning.decode import GATHER
+from hpu_attn.attention.planning.entries import Entries
+from hpu_attn.attention.planning.planner import StepPlan
+from hpu_attn.attention.planning.tables import read_batch
 from hpu_attn.attention.reference import dense_attention
 from hpu_attn.tools.bench.cases import Case
 from hpu_attn.tools.bench.harness import Harness, WrongResultError, flags
@@ -24,6 +28,15 @@ _HEADS_CHECKED = 8
 
 def stored_dtype(case: Case) -> torch.dtype:
     return FP8 if case.dtype == "fp8" else getattr(torch, case.dtype)
+
+
+def _gathered_decode(batch: Batch, queries: int, sharing: bool) -> StepPlan:
+    """Plan without the planner, which would share only where its profile finds that cheaper."""
+    entries = Entries(batch, Chunks.of(batch, np.arange(len(batch.seq_lens))), queries)
+    if sharing:
+        entries = entries.sharing(max_blocks=len(entries.blocks))
+    part = entries.plan(entries.exact_shape(contiguous=False))
+    return StepPlan([part], [], GATHER, "The benchmark forces this plan.")
 
 
 class Workload:
@@ -65,13 +78,15 @@ class Workload:
             attention = PagedAttention(
                 self.cache.layout, self.heads, kernel=kernel, profile=profile
             )
-        if sharing is not None:
-            attention._planner = Planner(attention._time, contiguous=False)
-            attention._time.widest.__dict__["least_readers"] = lambda *_: 2 if sharing else 1e9
-        batch = self.case.batch
-        lengths = [times * self.case.context] * self.case.batch
+        case = self.case
         tables = np.tile(self.tables, times)
-        return attention, attention.plan(tables, lengths, [self.case.queries] * batch)
+        seq_lens = [times * case.context] * case.batch
+        query_lens = [case.queries] * case.batch
+        if sharing is None:
+            return attention, attention.plan(tables, seq_lens, query_lens)
+        batch = read_batch(tables, seq_lens, query_lens, case.span, case.block_size)
+        step = _gathered_decode(batch, case.queries, sharing)
+        return attention, upload_plan(step, batch, self.cache.layout, window=None)
 
     def paged(
         self, kernel: str, path: str = "auto", sharing: bool | None = None, times: int = 1

@@ -18,6 +18,7 @@ from hpu_attn.attention.planning.batch import Batch, Chunks
 from hpu_attn.attention.planning.entries import Entries
 from hpu_attn.attention.planning.planner import PartPlan, Planner
 from hpu_attn.attention.planning.prefill import PrefillPlan, PrefillShape
+from hpu_attn.attention.planning.step_time import StepTime
 from hpu_attn.attention.planning.tables import read_batch
 from hpu_attn.attention.reference import dense_attention
 from hpu_attn.config.profiles import Profile
@@ -37,21 +38,21 @@ _LENGTHS = [130, 300, 40]
 _LARGE_LOGIT = 512  # There bfloat16 has steps of 4.
 
 
-def _gathered(batch: Batch, profile: Profile) -> list[PartPlan]:
-    return Planner(profile, False, None).plan(batch).parts
+def _gathered(batch: Batch, time: StepTime) -> list[PartPlan]:
+    return Planner(time, contiguous=False).plan(batch).parts
 
 
-def _sliced(batch: Batch, profile: Profile) -> list[PartPlan]:
-    return Planner(profile, True, None).plan(batch).parts
+def _sliced(batch: Batch, time: StepTime) -> list[PartPlan]:
+    return Planner(time, contiguous=True).plan(batch).parts
 
 
-def _sharing(batch: Batch, profile: Profile) -> list[PartPlan]:
+def _sharing(batch: Batch, time: StepTime) -> list[PartPlan]:
     """The planner would not find so small a prefix worth sharing."""
     entries = Entries(batch, _whole(batch)).share_most_read(max_blocks=1, min_readers=2)
     return [entries.plan(entries.exact_shape(contiguous=False))]
 
 
-def _in_one_bucket(batch: Batch, profile: Profile) -> list[PartPlan]:
+def _in_one_bucket(batch: Batch, time: StepTime) -> list[PartPlan]:
     """All the context of the last row is padding."""
     shape = PrefillShape(len(_LENGTHS), int(batch.query_lens.max()), 3 * _BLOCK_SIZE)
     return [PrefillPlan.of(batch, _whole(batch), shape)]
@@ -80,7 +81,7 @@ class Scene:
     """A step of attention over the three sequences."""
 
     query_lens: tuple[int, ...] = (1, 1, 1)
-    plan: Callable[[Batch, Profile], list[PartPlan]] = _gathered
+    plan: Callable[[Batch, StepTime], list[PartPlan]] = _gathered
     has_sinks: bool = False
     edit: Callable[[Tensor, Tensor], None] | None = None  # changes the random queries and keys
 
@@ -157,9 +158,6 @@ class _Trial:
         where = self._device.torch_device
         layout = CacheLayout(_BLOCKS, _BLOCK_SIZE, _KV_HEADS, _HEAD_SIZE, stored, where)
         self._cache = KVCache(layout, profile=checks.profile)
-        batch = read_batch(_TABLES, _LENGTHS, scene.query_lens, _BLOCKS, _BLOCK_SIZE)
-        self._plans = scene.plan(batch, checks.profile)
-        self._indices = StaticInputs([plan.shape.idle_index() for plan in self._plans], where)
         self._slots = torch.arange(layout.num_slots).to(where)
 
         def zeros(tokens: int, heads: int) -> Tensor:
@@ -175,6 +173,10 @@ class _Trial:
         self.level = precision_in_use(self._device, asked, checks.mode.graphs)
         arithmetic = arithmetic_for(self._device, self.level)
         self._kernel = Kernel(checks.kernel, layout, _HEADS, scoring, arithmetic)
+        batch = read_batch(_TABLES, _LENGTHS, scene.query_lens, _BLOCKS, _BLOCK_SIZE)
+        time = StepTime.of_attention(checks.profile, self._kernel.size, _BLOCK_SIZE)
+        self._plans = scene.plan(batch, time)
+        self._indices = StaticInputs([plan.shape.idle_index() for plan in self._plans], where)
         decodes = 1 in scene.query_lens
         in_fp8 = decodes and arithmetic.multiplies_in_fp8(torch.bfloat16, stored)
         self._tolerance = FP8_TOLERANCE if in_fp8 else TOLERANCE

@@ -109,6 +109,14 @@ def test_the_floors_are_of_the_steps_own_work(monkeypatch):
     assert plan.blocks_read * in_l2.layout.block_size == 2 * 256
 
 
+@pytest.mark.parametrize(("sharing", "blocks_read"), [(True, 1 + 2 * 3), (False, 2 * 4)])
+def test_forced_sharing_decides_how_often_a_prefix_is_read(sharing, blocks_read):
+    workload = Workload(Case(batch=2, context=512, shared=0.25), torch.device("cpu"))
+    attention, plan = workload.planned("portable", sharing=sharing)
+    assert plan.blocks_read == plan.blocks_gathered == blocks_read
+    workload.check("forced", attention.run(workload.query, workload.cache, plan))
+
+
 def test_rivals_take_turns():
     calls = []
     Harness(device_for("cpu"), repeats=3).race(

@@ -5,15 +5,25 @@ from dataclasses import replace
 import pytest
 
 from hpu_attn import CacheLayout, PagedAttention
+from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.cli.main import main
 from hpu_attn.config.profiles import Provenance, load_profile
 from hpu_attn.tools.bench import calibration, shared_fit
 from hpu_attn.tools.bench.cases import Case
+from hpu_attn.tools.bench.estimate import layer_time
 from hpu_attn.tools.bench.results import Timing
 
 
 def timings(ms):
     return {name: Timing(time, time, time) for name, time in ms.items()}
+
+
+def merging(case):
+    """In sliced blocks, what the model of time charges for a prefix beside its blocks."""
+    free = {"shared_block_cost": 0, "shared_query_cost": 0}
+    profile = replace(load_profile("cpu"), gathered_block_cost=1.7, **free)
+    time = layer_time(case, profile, has_fused_sdpa=False)
+    return time.of_part(DecodeShape(case.batch, 0, 0, shared=1)) / time.widest.sliced_block
 
 
 @pytest.fixture
@@ -27,7 +37,7 @@ def calibrated(tmp_path, monkeypatch):
         def prefixes(harness, case):
             blocks, readers = case.shared_blocks, case.batch
             more = {"no prefix": 0, "per reader": 1.7 * blocks * readers}
-            more["once"] = reading_once(blocks, readers)
+            more["once"] = reading_once(blocks, readers) + merging(case)
             return timings({name: 50 + time for name, time in more.items()})
 
         monkeypatch.setattr(shared_fit, "_race", prefixes)
@@ -40,8 +50,7 @@ def calibrated(tmp_path, monkeypatch):
 
 
 def test_it_finds_a_simulated_devices_costs_and_says_how_and_where(calibrated, capsys):
-    # The planner prices the merge at 4 blocks, and 0.21 for each query.
-    profile = calibrated(lambda blocks, readers: blocks * (5 + 0.3 * readers) + 4 + 0.21 * readers)
+    profile = calibrated(lambda blocks, readers: blocks * (5 + 0.3 * readers))
     assert (profile.gathered_block_cost, profile.sliced_block_cost) == (1.7, 1)
     assert (profile.shared_block_cost, profile.shared_query_cost) == (5, 0.3)
     assert profile.sdpa_shared_block_cost is None
@@ -56,7 +65,7 @@ def test_it_finds_a_simulated_devices_costs_and_says_how_and_where(calibrated, c
 
 
 def test_prefixes_that_are_too_noisy_are_left_out_and_said_to_be(calibrated, capsys):
-    assert calibrated(lambda *_: -1).shared_block_cost is None
+    assert calibrated(lambda *_: -99).shared_block_cost is None
     assert "Shared prefixes were NOT fitted" in capsys.readouterr().out
 
 

@@ -8,9 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpu_attn.attention.planning.decode import DecodeShape
+from hpu_attn.attention.planning.step_time import StepTime
 from hpu_attn.cli.main import main
+from hpu_attn.config.profiles import load_profile
+from hpu_attn.cost.model_size import AttentionSize
 from hpu_attn.tools.bench.cases import MODELS, Case
-from hpu_attn.tools.bench.counts import layer_cost
 from hpu_attn.tools.bench.decode import sweep_row
 from hpu_attn.tools.bench.model_config import read_model
 from hpu_attn.tools.bench.question import Question, sweep_cases
@@ -96,16 +98,21 @@ def test_a_users_model_is_measured_and_gets_a_verdict(tmp_path, capsys, config, 
     assert printed.splitlines()[-1].startswith("Use VLLM_CONTIGUOUS_PA=")
 
 
-def test_an_estimate_is_the_meters_count_for_each_shape(tmp_path, capsys):
+def test_an_estimate_is_what_the_model_of_time_gives_for_each_shape(tmp_path, capsys):
     flags = [], ["--model=llama3-70b-tp8"], ["--kv-cache-dtype=fp8"]
     plain, narrow, fp8 = (estimated(tmp_path, *x).suites["sweep"][0] for x in flags)
     assert capsys.readouterr().out.startswith("ESTIMATE for gaudi3")
-    moved = layer_cost(DecodeShape(64, 1024, 0))[0].bytes_moved
-    assert plain.ms["contiguous"].median == pytest.approx(moved / 3700e6)
-    assert plain.figures["gather/contiguous"] == pytest.approx(1.3, abs=0.001)
-    for other in (narrow, fp8):  # More of their bytes are the softmax's, which both paths move.
-        assert other.figures["contiguous_bytes"] > plain.figures["contiguous_bytes"]
-        assert 1 < other.figures["gather/contiguous"] < 1.26
+    for row, heads, kv_heads, token_bytes in (
+        (plain, 32, 8, 4096),
+        (narrow, 8, 1, 512),
+        (fp8, 32, 8, 2048),
+    ):
+        size = AttentionSize(1, heads, kv_heads, 128, 128, token_bytes)
+        time = StepTime.of_attention(load_profile("gaudi3"), size, block_size=128)
+        sliced = time.of_part(DecodeShape(64, sliced=1024, gathered=0))
+        gathered = time.of_part(DecodeShape(64, sliced=0, gathered=1024))
+        assert row.ms["contiguous"].median == pytest.approx(1000 * sliced)
+        assert row.ms["gather"].median == pytest.approx(1000 * gathered)
 
 
 @pytest.mark.parametrize(("cost", "faster"), [(1.75, "contiguous"), (0.8, "gather")])
