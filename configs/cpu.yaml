@@ -1,4 +1,4 @@
-format_version: 1
+format_version: 3
 name: cpu
 memory_gb:
   value: null
@@ -45,20 +45,40 @@ hysteresis:
 matrix_tflops:
   value: 0.1
   basis: estimated
-  source: Not yet fitted
+  source: About what two AVX2 cores reach in float32
 fp8_tflops:
   value: null
   basis: estimated
-  source: Not yet fitted
+  source: A CPU widens FP8 before it multiplies
 attention_tflops:
   value: 0.1
   basis: estimated
-  source: Not yet fitted
+  source: The fused kernel is taken to be as fast as a matrix product
 tile_tokens:
   value: 1
   basis: estimated
-  source: Not yet fitted
+  source: A CPU's products take any number of rows
 launch_us:
   value: 5
   basis: estimated
-  source: Not yet fitted
+  source: About one call from Python
+collective_us:
+  value: 200
+  basis: estimated
+  source: Gloo between two processes of one host
+link_gb_s:
+  value: 2
+  basis: estimated
+  source: Gloo between two processes of one host
+experts_us:
+  value: 100
+  basis: estimated
+  source: Sorting the tokens by their experts
+fp8_experts_us:
+  value: 100
+  basis: estimated
+  source: Sorting the tokens by their experts
+expert_passes:
+  value: 0
+  basis: estimated
+  source: On a CPU an expert reads only the tokens that chose it

@@ -1,4 +1,4 @@
-format_version: 1
+format_version: 3
 name: gaudi1
 memory_gb:
   value: 32
@@ -43,20 +43,40 @@ hysteresis:
 matrix_tflops:
   value: 100
   basis: estimated
-  source: Not yet fitted
+  source: About a quarter of Gaudi 2's, since Intel specifies none
 fp8_tflops:
   value: null
-  basis: estimated
-  source: Not yet fitted
+  basis: published
+  source: First-generation Gaudi has no FP8 type
 attention_tflops:
-  value: 100
+  value: 21
   basis: estimated
-  source: Not yet fitted
+  source: Gaudi 2's figure for 8 vector cores in place of 24, since their softmax sets the pace
 tile_tokens:
   value: 256
   basis: estimated
-  source: Not yet fitted
+  source: Gaudi 2's figure, since none is published for this generation
 launch_us:
   value: 74
   basis: estimated
-  source: Not yet fitted
+  source: Gaudi 2's figure, since most of it is the host's time
+collective_us:
+  value: 41
+  basis: estimated
+  source: Gaudi 2's figure, since most of it is the host's time
+link_gb_s:
+  value: 12.5
+  basis: estimated
+  source: One port of 100 Gb/s between every two cards
+experts_us:
+  value: 115
+  basis: estimated
+  source: Gaudi 2's figure, since none is published for this generation
+fp8_experts_us:
+  value: 279
+  basis: estimated
+  source: Gaudi 2's figure, since none is published for this generation
+expert_passes:
+  value: 4.4
+  basis: estimated
+  source: Gaudi 2's figure, since none is published for this generation

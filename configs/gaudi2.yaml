@@ -1,4 +1,4 @@
-format_version: 1
+format_version: 3
 name: gaudi2
 memory_gb:
   value: 96
@@ -45,21 +45,45 @@ hysteresis:
   source: Below the smallest published gap between the paths
 matrix_tflops:
   value: 432
-  basis: estimated
-  source: Not yet fitted
+  basis: published
+  source: Intel's specification for bfloat16
 fp8_tflops:
   value: 865
-  basis: estimated
-  source: Not yet fitted
+  basis: published
+  source: Intel's specification for FP8
 attention_tflops:
-  value: 432
+  value: 64
   basis: estimated
-  source: Not yet fitted
+  source: Fitted to vllm-gaudi's times to the first token in thediymaker/gaudi-cookbook; see
+    docs/sizing.md
 tile_tokens:
   value: 256
-  basis: estimated
-  source: Not yet fitted
+  basis: published
+  source: The matrix engine's geometry in Habana's graph compiler
 launch_us:
   value: 74
+  basis: published
+  source: A trace in thediymaker/gaudi-cookbook, docs/results/moe-decode-step.md, in lazy mode
+collective_us:
+  value: 41
+  basis: published
+  source: An all-reduce alone on two cards in thediymaker/gaudi-cookbook,
+    docs/kernels/what-did-not-work.md
+link_gb_s:
+  value: 37.5
+  basis: published
+  source: In Intel's server of eight cards, every two are joined by three ports of 100 Gb/s
+experts_us:
+  value: 115
   basis: estimated
-  source: Not yet fitted
+  source: Fitted to vllm-gaudi's decode steps in thediymaker/gaudi-cookbook; see docs/sizing.md
+fp8_experts_us:
+  value: 279
+  basis: published
+  source: Habana's operator with no expert chosen, in thediymaker/gaudi-cookbook,
+    docs/kernels/what-did-not-work.md
+expert_passes:
+  value: 4.4
+  basis: estimated
+  source: Fitted to vllm-gaudi's times to the first token in thediymaker/gaudi-cookbook; see
+    docs/sizing.md

@@ -1,4 +1,4 @@
-format_version: 1
+format_version: 3
 name: gaudi3
 memory_gb:
   value: 128
@@ -43,21 +43,41 @@ hysteresis:
   source: Below the smallest published gap between the paths
 matrix_tflops:
   value: 1678
-  basis: estimated
-  source: Not yet fitted
+  basis: published
+  source: Intel's specification for bfloat16
 fp8_tflops:
   value: 1678
-  basis: estimated
-  source: Not yet fitted
+  basis: published
+  source: Intel's specification for FP8
 attention_tflops:
-  value: 1678
+  value: 171
   basis: estimated
-  source: Not yet fitted
+  source: Gaudi 2's figure for 64 vector cores in place of 24, since their softmax sets the pace
 tile_tokens:
   value: 256
-  basis: estimated
-  source: Not yet fitted
+  basis: published
+  source: The matrix engine's geometry in Habana's graph compiler
 launch_us:
   value: 74
   basis: estimated
-  source: Not yet fitted
+  source: Gaudi 2's figure, since most of it is the host's time
+collective_us:
+  value: 41
+  basis: estimated
+  source: Gaudi 2's figure, since most of it is the host's time
+link_gb_s:
+  value: 75
+  basis: published
+  source: In Intel's server of eight cards, every two are joined by three ports of 200 Gb/s
+experts_us:
+  value: 115
+  basis: estimated
+  source: Gaudi 2's figure, since none is published for this generation
+fp8_experts_us:
+  value: 279
+  basis: estimated
+  source: Gaudi 2's figure, since none is published for this generation
+expert_passes:
+  value: 4.4
+  basis: estimated
+  source: Gaudi 2's figure, since none is published for this generation

@@ -16,10 +16,22 @@ from hpu_attn.config.errors import InputError
 from hpu_attn.config.fields import Positive, check_version, convert
 from hpu_attn.config.files import read_at_most
 
-FORMAT_VERSION = 2  # Version 1 lacks the keys that are optional.
+FORMAT_VERSION = 3  # Version 2 lacks the `_TIME_FIGURES`, and 1 also the keys that are optional.
 SHIPPED = ("cpu", "gaudi1", "gaudi2", "gaudi3")
 _BASES = ("published", "measured", "estimated")
 _MOST_KIB = 64
+_TIME_FIGURES = (
+    "matrix_tflops",
+    "fp8_tflops",
+    "attention_tflops",
+    "tile_tokens",
+    "launch_us",
+    "collective_us",
+    "link_gb_s",
+    "experts_us",
+    "fp8_experts_us",
+    "expert_passes",
+)
 
 
 @dataclass(frozen=True)
@@ -42,11 +54,17 @@ class Profile:
     gathered_block_cost: float
     sliced_block_cost: float
     hysteresis: float
-    matrix_tflops: float = 432
-    fp8_tflops: float | None = None
-    attention_tflops: float = 432
-    tile_tokens: int = 256
-    launch_us: float = 74
+    # With the bandwidth, these are the constants of `cost/card_time.py`.
+    matrix_tflops: float  # of a large product in bfloat16
+    fp8_tflops: float | None  # None: FP8 is multiplied no faster
+    attention_tflops: float  # of dense attention after a context, with its softmax
+    tile_tokens: int  # The matrix engine rounds a product's rows up to a multiple of this.
+    launch_us: float  # of one graph
+    collective_us: float  # of a small all-reduce, without the launch of the graph that it ends
+    link_gb_s: float  # from one card to one other, in one direction
+    experts_us: float  # of one call of the experts' operator, beside its products
+    fp8_experts_us: float  # likewise, for FP8 experts
+    expert_passes: float  # that this operator makes over all hidden states, for each chosen expert
     # What the portable kernel pays to read a block once for many readers, and for each query that
     # meets it: by plain operators, and by FusedSDPA. None leaves it to the cost meter's count.
     shared_block_cost: float | None = None
@@ -106,6 +124,11 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
     attention_tflops: _Figure[_AboveZero] | None = None
     tile_tokens: _Figure[Positive] | None = None
     launch_us: _Figure[_Cost] | None = None
+    collective_us: _Figure[_Cost] | None = None
+    link_gb_s: _Figure[_AboveZero] | None = None
+    experts_us: _Figure[_Cost] | None = None
+    fp8_experts_us: _Figure[_Cost] | None = None
+    expert_passes: _Figure[_Cost] | None = None
     shared_block_cost: _Figure[_Cost | None] | None = None
     shared_query_cost: _Figure[_Cost | None] | None = None
     sdpa_shared_block_cost: _Figure[_Cost | None] | None = None
@@ -153,9 +176,30 @@ def profile_from(document: object) -> Profile:
             raise InputError(f"{key}.basis={figure.basis!r} must be one of {', '.join(_BASES)}.")
         values[key] = figure.value
         provenance[key] = Provenance(basis, figure.source.strip())
+    for key in _TIME_FIGURES:
+        if key in values:
+            continue
+        if file.format_version >= 3:
+            raise InputError(f"the file lacks the key {key!r}.")
+        nearest = _nearest_shipped(file)
+        values[key] = getattr(nearest, key)
+        source = f"Format {file.format_version} lacks it, so it is the {nearest.name} profile's"
+        provenance[key] = Provenance("estimated", source)
     notes = {}
     for topic, note in file.calibration.items():
         if isinstance(note, dict | list):
             raise InputError(f"calibration.{topic}={note!r:.60} must be text.")
         notes[str(topic)] = str(note)
     return Profile(file.name.strip().lower(), provenance, calibration=notes, **values)
+
+
+def _nearest_shipped(file: _File) -> Profile:
+    """That of the file's name, or else of a device of its kind with the nearest bandwidth."""
+    name = file.name.strip().lower()
+    if name in SHIPPED:
+        return _shipped(name)
+    if file.memory_gb.value is None:
+        return _shipped("cpu")
+    cards = [_shipped(name) for name in SHIPPED if name != "cpu"]
+    bandwidth = math.log(file.bandwidth_gb_s.value)
+    return min(cards, key=lambda card: abs(math.log(card.bandwidth_gb_s) - bandwidth))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hpu_attn.config.profiles import Profile
-from hpu_attn.cost.model_size import ModelSize, Weights
+from hpu_attn.cost.model_size import LLAMA_3_8B, ExpertsSize, ModelSize, Weights
 
 # A number, or a NumPy array of them. Those of one call broadcast, and so does its result.
 Numbers = Any
@@ -41,25 +41,91 @@ class CardTime:
 
     def outside_attention(self, tokens: Numbers) -> Numbers:
         """One pass of so many tokens through all layers, with the launches of a whole graph."""
-        return self._product(self.model.linears, tokens) + self.model.layers * self.launch
+        time = self.product(self.model.linears, tokens) + self.launches * self.launch
+        if self.model.experts:
+            time = time + self.model.experts.layers * self._experts(self.model.experts, tokens)
+        if self.model.all_reduces:
+            time = time + self.model.all_reduces * self._all_reduce(tokens)
+        if self.model.sent_bytes:
+            time = time + self._transfer(tokens * self.model.sent_bytes)
+        return time
 
     def lm_head(self, rows: Numbers) -> Numbers:
-        return self._product(self.model.lm_head, rows)
+        """The logits of so many tokens. It is 0 on a stage that does not hold the head."""
+        head = self.model.lm_head
+        time = self.product(head, rows)
+        if head.parameters:
+            time = time + self.launch
+        if head.parameters and self.model.tensor_ranks > 1:  # Each rank sends its logits to all.
+            time = time + self._transfer(rows * head.activation_bytes) + self.launch
+        return time
+
+    def product(self, weights: Weights, rows: Numbers) -> Numbers:
+        """Multiply so many rows by the weights.
+
+        Norms and activations then pass over the inputs and results once more. They run on the
+        vector cores, while the matrix engine waits.
+        """
+        activations = self.moving(rows * float(weights.activation_bytes))
+        multiplying = self.multiplying(self.in_tiles(rows) * weights.parameters, weights.in_fp8)
+        moving = self.moving(weights.stored_bytes) + activations
+        return np.maximum(moving, multiplying) + activations
 
     def cuts(self, parts: Numbers) -> Numbers:
         """What a pass adds if it is cut at each attention layer, where it runs so many graphs.
 
         Under torch.compile a graph is a layer, so the cut also leaves two halves to launch. In lazy
-        mode one layer's second half and the next one's first are launched together.
+        mode one layer's second half and the next one's first are launched together, unless an
+        all-reduce lies between them.
         """
         layers = sum(group.layers for group in self.model.attention)
-        halves = 0 if self.is_lazy else 1
+        halves = 0 if self.is_lazy and not self.model.all_reduces else 1
         return layers * (parts + halves) * self.launch
 
     @property
     def launch(self) -> float:
         return self.profile.launch_us * 1e-6
 
-    def _product(self, weights: Weights, rows: Numbers) -> Numbers:
-        multiplying = self.multiplying(self.in_tiles(rows) * weights.parameters, weights.in_fp8)
-        return np.maximum(self.moving(weights.stored_bytes), multiplying)
+    @property
+    def launches(self) -> int:
+        """Those of a whole graph. A layer's end is one, and so is each all-reduce.
+
+        Measured deployments with FP8 weights take as long as if each all-reduce had two.
+        """
+        for_each_all_reduce = 2 if self.model.linears.in_fp8 else 1
+        return max(self.model.layers, self.model.all_reduces * for_each_all_reduce)
+
+    def warm_up(self, graphs: int) -> float:
+        """The first warm-up of so many graphs, when none is in a cache."""
+        return graphs * self.profile.seconds_per_graph * self.model.layers / LLAMA_3_8B.layers
+
+    def _experts(self, experts: ExpertsSize, tokens: Numbers) -> Numbers:
+        """The routed experts of one layer."""
+        if experts.runs_every_expert:
+            time = experts.held * self.product(experts.expert, tokens)
+        else:
+            time = self._experts_operator(experts, tokens)
+        if not experts.most_gathered_tokens:
+            return time
+        # A copy reads and writes the weights, before the product reads them.
+        one_choice = self.product(experts.expert, 1) + self.moving(2 * experts.expert.stored_bytes)
+        gathering = tokens * experts.top_k * one_choice
+        return np.where(tokens <= experts.most_gathered_tokens, gathering, time)
+
+    def _experts_operator(self, experts: ExpertsSize, tokens: Numbers) -> Numbers:
+        """It runs each expert that a token chose. Tokens choose independently and evenly."""
+        chance = experts.top_k / experts.total  # that one token chooses a given expert
+        chosen_share = 1 - (1 - min(chance, 1)) ** np.maximum(tokens, 1)
+        rows = tokens * chance / chosen_share
+        # Shapes are static, so an expert's rows are picked from, and added into, all the tokens.
+        picking = self.moving(tokens * self.profile.expert_passes * self.model.hidden_bytes)
+        fixed_us = self.profile.fp8_experts_us if experts.expert.in_fp8 else self.profile.experts_us
+        one_expert = self.product(experts.expert, rows) + picking
+        return fixed_us * 1e-6 + experts.held * chosen_share * one_expert
+
+    def _all_reduce(self, tokens: Numbers) -> Numbers:
+        """Every two cards have their own link, which carries one rank's share there and back."""
+        return self._transfer(tokens * (2 * self.model.hidden_bytes / self.model.tensor_ranks))
+
+    def _transfer(self, num_bytes: Numbers) -> Numbers:
+        return self.profile.collective_us * 1e-6 + num_bytes / (self.profile.link_gb_s * 1e9)

@@ -5,11 +5,16 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpu_attn.attention.buckets.fitting.recording import read_recording
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.profiles import SHIPPED, load_profile
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/profile_format_1.yaml"
 TEXT = FORMAT_1.read_text()
+TIME_FIGURES = {
+    *("matrix_tflops", "fp8_tflops", "attention_tflops", "tile_tokens", "launch_us"),
+    *("collective_us", "link_gb_s", "experts_us", "fp8_experts_us", "expert_passes"),
+}
 
 
 def load_text(folder, text, encoding="utf-8"):
@@ -26,9 +31,52 @@ def test_a_profile_of_format_1_opens_whole():
     assert profile.provenance["memory_gb"].basis == "published"
 
 
-def test_a_profile_of_format_2_opens_whole():
-    file = FORMAT_1.with_name("profile_format_2.yaml")
-    assert yaml.safe_load(load_profile(file).to_yaml()) == yaml.safe_load(file.read_text())
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_profile_of_any_format_keeps_every_key_when_it_is_saved(version):
+    file = FORMAT_1.with_name(f"profile_format_{version}.yaml")
+    stored = yaml.safe_load(file.read_text())
+    saved = yaml.safe_load(load_profile(file).to_yaml())
+    assert {key: saved[key] for key in stored} == stored | {"format_version": 3}
+    assert saved.keys() - stored.keys() == (set() if version == 3 else TIME_FIGURES)
+
+
+@pytest.mark.parametrize(
+    ("changes", "nearest"),
+    [
+        ({}, "gaudi3"),
+        ({"name: gaudi3": "name: Gaudi2"}, "gaudi2"),
+        ({"name: gaudi3": "name: mine"}, "gaudi3"),
+        ({"name: gaudi3": "name: mine", "3700": "2450"}, "gaudi2"),
+        ({"name: gaudi3": "name: mine", "3700": "800"}, "gaudi1"),
+        ({"name: gaudi3": "name: mine", "gb:\n  value: 128": "gb:\n  value: null"}, "cpu"),
+    ],
+)
+def test_an_older_profile_takes_the_nearest_shipped_ones_times_as_estimates(
+    tmp_path, changes, nearest
+):
+    text = TEXT
+    for old, new in changes.items():
+        text = text.replace(old, new)
+    profile = load_text(tmp_path, text)
+    for key in TIME_FIGURES:
+        assert getattr(profile, key) == getattr(load_profile(nearest), key)
+        assert profile.provenance[key].basis == "estimated"
+        assert f"the {nearest} profile's" in profile.provenance[key].source
+
+
+def test_a_figure_that_was_added_to_an_older_profile_is_kept(tmp_path):
+    text = TEXT + "launch_us: {value: 20, basis: measured, source: mine}\n"
+    assert load_text(tmp_path, text).launch_us == 20
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_profile_in_an_older_recording_is_migrated_too(tmp_path, version):
+    recording = FORMAT_1.with_name("recording_format_2.jsonl").read_text()
+    inner = '"profile":{"format_version":'
+    (tmp_path / "steps").write_text(recording.replace(f"{inner}2", f"{inner}{version}"))
+    profile = read_recording(str(tmp_path / "steps")).server.profile
+    assert (profile.gathered_block_cost, profile.matrix_tflops) == (0.94, 432)
+    assert profile.provenance["matrix_tflops"].basis == "estimated"
 
 
 @pytest.mark.parametrize("name", SHIPPED)
@@ -83,7 +131,8 @@ def test_other_editors_habits_change_nothing(tmp_path, text, encoding):
         ("name: gaudi3", "name: &self [*self]", "nests more than 16 levels"),
         ("name: gaudi3\n", "", "lacks the key 'name'"),
         ("name: gaudi3\n", "name: a\nname: b\n", "'name' is given again on line 3"),
-        ("format_version: 1", "format_version: 3\nnew: 1", "format_version=3 is newer"),
+        ("format_version: 1", "format_version: 4\nnew: 1", "format_version=4 is newer"),
+        ("format_version: 1", "format_version: 3", "the file lacks the key 'matrix_tflops'"),
         ("name: gaudi3", "name:", "name is empty"),
         ("name: gaudi3", "name: ' '", "name is empty"),
         ("name: gaudi3", "name: 2024", "name=2024: expected str, got int. Put it in quotes"),

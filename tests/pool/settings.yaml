@@ -35,6 +35,8 @@ Profile:
     bandwidth_gb_s calibration decode_graphs gathered_block_cost hysteresis memory_gb name
     prompt_graphs provenance sdpa_shared_block_cost sdpa_shared_query_cost seconds_per_graph
     shared_block_cost shared_query_cost sliced_block_cost
+    attention_tflops collective_us expert_passes experts_us fp8_experts_us fp8_tflops launch_us
+    link_gb_s matrix_tflops tile_tokens
 
 VllmConfig:
   by_field:

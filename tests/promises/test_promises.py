@@ -15,6 +15,7 @@ DIGESTS = {
     "fixtures/pool_in_redis_format_1.json": "d4dcaae4e6aaf921eda779ee21e5511c",
     "fixtures/profile_format_1.yaml": "5115bfec2e02be1ee463b05d612e9969",
     "fixtures/profile_format_2.yaml": "04aa3313f6844a22859eaa6a29376983",
+    "fixtures/profile_format_3.yaml": "aaf97ca94182b315ff18c73df82da4e2",
     "fixtures/recording_format_1.jsonl": "cdd87188d19a3efcad1a73ea82151586",
     "fixtures/recording_format_2.jsonl": "9ebc100ad135448402b75465e8c7ac20",
     "fixtures/results_format_1.json": "a500a30586268de807a41236e1c28231",
