@@ -41,7 +41,7 @@ class Caches:
             setup.limits.num_blocks,
             keep_freed=setup.options.prefix_caching or len(self.tables) > 1,
             threshold=setup.options.settings.defrag_threshold,
-            spans=_sliced_spans(buckets),
+            spans=sliced_spans(buckets),
         )
 
     @property
@@ -113,7 +113,7 @@ def _create_groups(layouts: Sequence[GroupLayout], setup: CacheSetup) -> list[Ca
     return [by_layout[layout] for layout in layouts]
 
 
-def _sliced_spans(buckets: Buckets | None) -> list[int]:
+def sliced_spans(buckets: Buckets | None) -> list[int]:
     """The numbers of blocks that the buckets of the contiguous path read, in order."""
     if buckets is None:
         return []

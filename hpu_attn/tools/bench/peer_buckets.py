@@ -46,13 +46,21 @@ def prompt_sizes(limits: Limits) -> list[tuple[int, int]]:
     return sorted(sizes)
 
 
-def _geometric(step: int, top: int, count: int | None = None) -> list[int]:
-    """List `count` sizes from `step` to `top`, each rounded up to a multiple of `step`."""
+def merged_sizes(limits: Limits) -> list[int]:
+    """List the tokens to which it pads a pass of prompts under VLLM_MERGED_PREFILL."""
+    most_tokens = limits.max_num_batched_tokens
+    count = math.ceil(math.log2(most_tokens))
+    return _geometric(4 * limits.block_size, most_tokens, count, least=limits.block_size)
+
+
+def _geometric(step: int, top: int, count: int | None = None, least: int = 0) -> list[int]:
+    """List `count` sizes from `least`, or else `step`, to `top`, in multiples of `step`."""
+    least = least or step
     if count is None:
         count = math.ceil(math.log2(top)) + 1
     if count <= 1:
         return [top]
-    sizes = step * np.float_power(top / step, np.arange(count) * (1 / (count - 1)))
+    sizes = least * np.float_power(top / least, np.arange(count) * (1 / (count - 1)))
     rounded = sorted({math.ceil(size / step) * step for size in sizes})
     rounded[-1] = min(rounded[-1], top)
     return rounded

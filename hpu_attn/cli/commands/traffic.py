@@ -1,0 +1,54 @@
+"""Estimate the throughput of five kinds of traffic on a Gaudi, ours beside vllm-gaudi's."""
+
+import argparse
+import json
+import sys
+
+from hpu_attn.attention.buckets.stored_limits import limits_as_json
+from hpu_attn.config.profiles import load_profile
+from hpu_attn.tools.bench.results import Results
+from hpu_attn.tools.bench.table import table
+
+_CARDS = ("gaudi2", "gaudi3")
+_LABEL = (
+    "ESTIMATES of Llama 3 8B's output tokens a second, by the model of a card's time; "
+    "nothing was measured"
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--profile",
+        action="append",
+        help=f"a card's name or a profile's file; may be repeated. Default: {' and '.join(_CARDS)}",
+    )
+    parser.add_argument(
+        "--fit", action="store_true", help="also fit buckets to each traffic, which takes longer"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace) -> None:
+    from hpu_attn.vllm_plugin.launch import opt_in_quietly
+
+    profiles = [load_profile(source) for source in args.profile or _CARDS]
+    opt_in_quietly("cpu")
+
+    from hpu_attn.tools.bench.traffic.comparison import compared, fitted_buckets, step_time
+    from hpu_attn.tools.bench.traffic.loops import LIMITS, LOOPS, recorded
+
+    times = [step_time(profile) for profile in profiles]
+    rows = []
+    for number, (name, loop) in enumerate(LOOPS.items(), 1):
+        print(f"[{number}/{len(LOOPS)}] {name}", file=sys.stderr)
+        steps = recorded(loop)
+        # The fit sees other requests than those that it is judged by.
+        to_fit = recorded(loop, seed=1).with_prefix_caching if args.fit else None
+        for time in times:
+            fitted = fitted_buckets(to_fit, time) if to_fit else None
+            rows.append(compared(name, steps, time, fitted))
+    rows.sort(key=lambda row: row.case["card"])
+
+    results = Results.start(_LABEL, estimated=True, **limits_as_json(LIMITS))
+    results.suites["traffic"] = rows
+    print(json.dumps(results.as_json(), indent=2) if args.json else table(_LABEL, rows))

@@ -1,0 +1,1 @@
+"""Estimates the throughput of served traffic on a Gaudi, by the model of a card's time."""
