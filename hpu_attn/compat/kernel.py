@@ -14,6 +14,7 @@ from torch import Tensor
 from hpu_attn.attention.kernels.arithmetic import Arithmetic, CpuArithmetic
 from hpu_attn.attention.kernels.softmax import HIDDEN, TINY, joined, max_by_row, sum_by_row
 from hpu_attn.compat import arguments
+from hpu_attn.compat.fused_softmax import fused_shares, uses_fused_softmax
 from hpu_attn.compat.level import level_on
 from hpu_attn.config.settings import Precision
 
@@ -138,7 +139,11 @@ def flat_pa(
         blocks = _Blocks(*map(joined, zip(*tiles, strict=True)))
     else:
         blocks = read_in_place()
-    output, row_sum = _merge(blocks, block_groups, mapping, sinks, block2batch_matmul_op)
+    in_bfloat16 = blocks.block_max.dtype == torch.bfloat16
+    if uses_fused_softmax(level, in_bfloat16, sinks is not None):
+        output, row_sum = _merge_fused(blocks, block_groups, mapping, block2batch_matmul_op)
+    else:
+        output, row_sum = _merge(blocks, block_groups, mapping, sinks, block2batch_matmul_op)
     if exact:  # A row of padding is zero, whatever its query holds.
         query_sums.masked_fill_(row_sum <= TINY, 0)
     _spoil_(output, query_sums + row_sum)
@@ -160,6 +165,17 @@ def _merge(
         whole = row_sum + (sinks.float().view(row_sum.shape[1:]) - row_max).exp()
     # The host's module expects values that are already divided by their row's sum.
     values = blocks.values.mul_(share.div_(whole.index_select(0, rows)).to(dtype))
+    return _route(matmul, mapping.T, values), row_sum[:batch]
+
+
+def _merge_fused(
+    blocks: _Blocks, groups: Tensor, mapping: Tensor, matmul: Matmul
+) -> tuple[Tensor, Tensor]:
+    """Do the same by the host's fused softmax. Here a sequence's sum only tells of a NaN."""
+    batch = mapping.shape[1]
+    rows = groups.remainder(batch + 1).long()
+    row_sum = sum_by_row(blocks.block_sum, rows, batch + 1)
+    values = blocks.values.mul_(fused_shares(blocks.block_max, blocks.block_sum, groups, batch))
     return _route(matmul, mapping.T, values), row_sum[:batch]
 
 

@@ -25,6 +25,7 @@ _BACKENDS = {
     "vllm_gaudi.extension": "vllm_gaudi.attention.backends.hpu_attn",
     "vllm_hpu_extension": "vllm.attention.backends.hpu_attn",
 }
+HOMES_OF_HOSTS = tuple(_BACKENDS)
 # The home of each host that has our `flat_pa`, and whether the V in its cache is kept finite.
 _HOSTS: dict[str, bool] = {}
 # The level that gives float32 logits on the card, by whether torch.compile traces the call.
@@ -74,7 +75,7 @@ def _wrap_attention(home: str) -> bool:
     attention = getattr(sys.modules.get(_BACKENDS[home]), "HPUAttentionImpl", None)
     if attention is not None and clean_values(attention):
         return True
-    _warn_once(
+    warn_once(
         f"hpu_attn does not know {_BACKENDS[home]}.HPUAttentionImpl, so decode runs at the "
         "costlier exact level."
     )
@@ -82,7 +83,7 @@ def _wrap_attention(home: str) -> bool:
 
 
 @lru_cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     logger.warning(message)
 
 

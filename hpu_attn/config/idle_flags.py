@@ -93,8 +93,8 @@ IDLE_FLAGS = IDLE_SWITCHES | {
     name: reason for reason, names in (_REPLACED | _DROPPED).items() for name in names.split()
 }
 REPLACED_FLAGS = " ".join(_REPLACED.values()).split()
-# What the hosts' own `flat_pa` reads, and so all that the drop-in makes idle.
-OF_FLAT_PA = _DROPPED["the softmax is our own"].split()
+# What the hosts' own `flat_pa` reads, and ours does not: all that the drop-in makes idle.
+OF_FLAT_PA = [x for x in _DROPPED["the softmax is our own"].split() if "ADJUSTMENT" not in x]
 
 _PREFIX = re.compile(r"^(VLLM_?|HPU_?AT+N_?|HPU_)+")
 

@@ -28,7 +28,7 @@ _GROUPS = [
     (_WIDE | _INT, "floor_divide remainder new_full nan_to_num"),
     (_WIDE, "exp2 linear matmul sigmoid silu sdpa_recomp_fwd"),
     (_WIDE | _FP8, "cast_to_fp8_v2 fp8_gemm_v2"),
-    (_WIDE | _INT, "argmax gather sort topk"),
+    (_WIDE | _INT, "block_softmax_adjustment argmax gather sort topk"),
     (_WIDE | _FP8 | _INT, "mixture_of_experts"),
     (_WIDE, "_softmax _log_softmax log"),
     (_BOOL | _INT, "bitwise_and bitwise_not bitwise_or bitwise_xor bitwise_right_shift"),

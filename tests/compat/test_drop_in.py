@@ -58,7 +58,7 @@ def environment():
     yield
     level._HOSTS.clear()
     level._FOR_FLOAT32.clear()
-    level._warn_once.cache_clear()
+    level.warn_once.cache_clear()
     os.environ.clear()
     os.environ.update(before)
     for module in [name for name in sys.modules if name.partition(".")[0] in HOMES]:
@@ -419,7 +419,7 @@ def test_our_default_gives_way_to_the_hosts_flags(gaudi3_host, variables, expect
 def test_only_the_flags_that_our_kernel_makes_idle_get_a_notice(add_host, log):
     add_host()
     names = ("VLLM_FUSED_BLOCK_SOFTMAX", "VLLM_CONTIGOUS_PA", "VLLM_MERGED_PREFILL", "QUANT_CONFIG")
-    os.environ.update(dict.fromkeys(names, "1"))
+    os.environ.update(dict.fromkeys([*names, "VLLM_FUSED_BLOCK_SOFTMAX_ADJUSTMENT"], "1"))
     install()
     assert [warning.split()[0] for warning in warnings_in(log)] == list(names[:2])
 

@@ -11,6 +11,7 @@ IN_BOTH_MODES = [
     "doctor",
     "engine",
     "precision",
+    "fused_softmax",
     "bench",
     "layer",
     "rotary",

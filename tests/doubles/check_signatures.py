@@ -28,7 +28,7 @@ HOMES = {
 AFTER_1_19 = [
     f"hpu::mixture_of_experts.{overload}"
     for overload in ("bias_fused_weights", "fp8_fused_weights", "fp8_fused_weights_dynamic")
-]
+] + ["hpu::block_softmax_adjustment"]
 
 
 def signatures(body, prefix=""):

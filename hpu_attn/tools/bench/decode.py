@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterator
 from torch import Tensor
 from tqdm import tqdm
 
-from hpu_attn.compat import flat_pa
 from hpu_attn.tools.bench.cases import DTYPES, Case
 from hpu_attn.tools.bench.floors import kv_over_caches
 from hpu_attn.tools.bench.harness import Harness, threads
-from hpu_attn.tools.bench.peer import host_decode, installed_flat_pa
+from hpu_attn.tools.bench.peer import has_fused_softmax, peer_rivals
 from hpu_attn.tools.bench.question import sweep_cases
 from hpu_attn.tools.bench.results import Row, Timing
 from hpu_attn.tools.bench.workload import PATH_FLAGS, Workload
@@ -33,7 +32,7 @@ def reference(harness: Harness) -> Iterator[Row]:
             with threads(count):
                 ms = _race(harness, workload, ("gather", "contiguous"))
             row = Row.with_ratios(case.sizes() | {"threads": count}, ms, *RATIOS)
-            yield _labelled(harness, case, row)
+            yield _labelled(harness, workload, row)
 
 
 def sweep(harness: Harness) -> Iterator[Row]:
@@ -43,7 +42,7 @@ def sweep(harness: Harness) -> Iterator[Row]:
         workload = Workload(case, harness.device.torch_device)
         ms = _race(harness, workload, tuple(PATH_FLAGS))
         _, plan = workload.planned("portable")
-        yield _labelled(harness, case, sweep_row(case, ms, plan.path))
+        yield _labelled(harness, workload, sweep_row(case, ms, plan.path))
 
 
 def sweep_row(case: Case, ms: dict[str, Timing], chosen: str) -> Row:
@@ -54,22 +53,21 @@ def sweep_row(case: Case, ms: dict[str, Timing], chosen: str) -> Row:
     return row
 
 
-def _labelled(harness: Harness, case: Case, row: Row) -> Row:
+def _labelled(harness: Harness, workload: Workload, row: Row) -> Row:
     if harness.on_cpu:
-        row.figures.update(kv_over_caches(case))
+        row.figures.update(kv_over_caches(workload.case))
+    if "peer" in row.ms:
+        row.figures["peer_fused_softmax"] = float(has_fused_softmax(workload))
     return row
 
 
 def _race(harness: Harness, workload: Workload, paths: tuple[str, ...]) -> dict[str, Timing]:
     """The paths are the portable kernel's. The fused kernel reads blocks in place on either."""
-    case = workload.case
     rivals: dict[str, Callable[[], Tensor]] = {}
     if "fused" in harness.kernels:
         rivals["fused"] = workload.paged("fused")
     rivals |= {path: workload.paged("portable", path) for path in paths}
     rivals["sdpa"] = workload.sdpa
-    # A peer's FP8 needs its calibration tool, and its MLA is another function.
-    if case.dtype != "fp8" and not case.layer.kv_lora_rank and (theirs := installed_flat_pa()):
-        rivals |= {"peer": host_decode(theirs, workload), "drop-in": host_decode(flat_pa, workload)}
-    rivals = workload.verified(harness, rivals)
-    return harness.race(rivals | {"read": harness.as_served(workload.read)})
+    with peer_rivals(workload) as peers:
+        rivals = workload.verified(harness, rivals | peers)
+        return harness.race(rivals | {"read": harness.as_served(workload.read)})

@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hpu_attn import compat
 from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.attention.planning.batch import Ints
 from hpu_attn.compat import default_path, hosts
 from hpu_attn.config.settings import Settings
+from hpu_attn.tools.bench.cases import Case
 from hpu_attn.tools.bench.harness import flags
 from hpu_attn.tools.bench.workload import Workload
 
@@ -33,6 +35,38 @@ def installed_flat_pa_mla() -> Callable[..., Tensor] | None:
     return getattr(sys.modules[theirs.__module__], "flat_pa_mla", None) if theirs else None
 
 
+def has_fused_softmax(workload: Workload) -> bool:
+    """Whether the peers use `block_softmax_adjustment` here: on a Gaudi 3, from release 1.22."""
+    device = workload.cache.device
+    has_operator = hasattr(device.ops.hpu, "block_softmax_adjustment")
+    is_gaudi3 = has_operator and device.runtime.profile_name() == "gaudi3"
+    return is_gaudi3 and workload.query.dtype == torch.bfloat16
+
+
+@contextmanager
+def peer_rivals(workload: Workload) -> Iterator[dict[str, Callable[[], Tensor]]]:
+    """Give the peer's decode and the drop-in's, to be run within this context. There may be none.
+
+    The fused softmax is on wherever the card has it, whatever this shell's variables say.
+    """
+    case = workload.case
+    theirs = installed_flat_pa()
+    # A peer's FP8 needs its calibration tool, and its MLA is another function.
+    if theirs is None or case.dtype == "fp8" or case.layer.kv_lora_rank:
+        yield {}
+        return
+    fp32_softmax = Settings.from_env().fp32_softmax or False
+    with configured(_is_sliced(case), fp32_softmax, has_fused_softmax(workload)):
+        yield {
+            "peer": host_decode(theirs, workload),
+            "drop-in": host_decode(compat.flat_pa, workload),
+        }
+
+
+def _is_sliced(case: Case) -> bool:
+    return case.span == case.distinct_blocks and not case.shared_blocks
+
+
 def host_decode(flat_pa: Callable[..., Tensor], workload: Workload) -> Callable[[], Tensor]:
     """On its contiguous path where the cache is compact and unshared, and else by gather."""
     case = workload.case
@@ -41,20 +75,24 @@ def host_decode(flat_pa: Callable[..., Tensor], workload: Workload) -> Callable[
     owners = np.arange(case.batch).repeat(workload.tables.shape[1])
     unused = np.zeros_like(workload.tables)
     unused[:, -1] = -case.context % case.block_size
-    sliced = case.span == case.distinct_blocks and not case.shared_blocks
+    sliced = _is_sliced(case)
     order = blocks.argsort() if sliced else np.arange(len(blocks))
     arguments = flat_pa_arguments(
         query, workload.cache, blocks[order], owners[order], sliced, unused.ravel()[order]
     )
-    with configured(sliced, Settings.from_env().fp32_softmax or False):
-        flat_pa(**arguments)  # It settles its options on the first call.
     return lambda: flat_pa(**arguments)
 
 
 @contextmanager
-def configured(contiguous: bool, fp32_softmax: bool = False) -> Iterator[None]:
+def configured(
+    contiguous: bool, fp32_softmax: bool = False, fused_softmax: bool = False
+) -> Iterator[None]:
     """Sets the options that an engine would tell a peer."""
-    words = {"VLLM_CONTIGUOUS_PA": str(contiguous), "VLLM_FP32_SOFTMAX": str(fp32_softmax)}
+    words = {
+        "VLLM_CONTIGUOUS_PA": str(contiguous),
+        "VLLM_FP32_SOFTMAX": str(fp32_softmax),
+        "VLLM_FUSED_BLOCK_SOFTMAX_ADJUSTMENT": str(fused_softmax),
+    }
     with flags(VLLM_MODEL_TYPE="llama", **words):
         for home in hosts.HOMES.values():
             default_path.forget_reading(home)

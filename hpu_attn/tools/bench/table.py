@@ -13,6 +13,8 @@ _LEGENDS = {
     f"Below {BEYOND_CACHES}, the read is partly of those caches, and so is not memory's limit.",
     "block_size_in_l2": "in L2 is the fused kernel on the same step, but with every table naming "
     "the same few blocks, which fill half of an L2 cache at most.",
+    "peer_fused_softmax": "peer_fused_softmax is 1 where the peer ran with its fused softmax on, "
+    "which takes a Gaudi 3, release 1.22 and bfloat16.",
     "gather_bytes": "gather_bytes and contiguous_bytes are the cost meter's count, "
     "for each byte of K and V that the requests read.",
 }
