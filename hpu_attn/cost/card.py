@@ -3,6 +3,7 @@
 An engine starts and steps on it as on the card, but its tensors have no numbers.
 """
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -46,7 +47,7 @@ class Card(MetaDevice):
     def __init__(self, profile: Profile, memory: int, experts: int) -> None:
         super().__init__(torch.device("meta"))
         self.meter = Meter(experts, strict=False)
-        self.runtime = _Runtime(profile.name)
+        self.runtime = _Runtime(profile)
         memory_class = _HostMemory if is_host(profile) else _Memory
         self.memory = memory_class(memory, self.meter)
         self.graphs = _Graphs(by_default=not is_host(profile))
@@ -57,8 +58,9 @@ class Card(MetaDevice):
 
 
 class _Runtime(Runtime):
-    def __init__(self, profile_name: str) -> None:
-        self._profile_name = profile_name
+    def __init__(self, profile: Profile) -> None:
+        self._profile_name = profile.name
+        self.lazy = not is_host(profile) and os.environ.get("PT_HPU_LAZY_MODE") == "1"
 
     def profile_name(self) -> str:
         return self._profile_name

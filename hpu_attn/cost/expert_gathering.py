@@ -14,3 +14,11 @@ def most_gathered_tokens(top_k: int, held_experts: int) -> int:
     choice that repeats another, or that names another rank's expert, is gathered too.
     """
     return int(held_experts * _LARGEST_SHARE) // top_k
+
+
+def most_gathered_biased_tokens(top_k: int, held_experts: int) -> int:
+    """The same for gpt-oss's experts, all of which a larger pass runs.
+
+    A gathered expert's weights are read, written and read again, so under a third are worth it.
+    """
+    return (held_experts - 1) // (3 * top_k)

@@ -10,6 +10,7 @@ class Runtime:
     """That of a device whose operators have finished when they return."""
 
     dist_backend = "gloo"
+    lazy = False  # whether operators queue up until a launch
     profiler_activities: tuple[str, ...] = ("CPU",)  # members of torch.profiler.ProfilerActivity
 
     def profile_name(self) -> str:

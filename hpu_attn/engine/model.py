@@ -5,6 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from hpu_attn.cost.model_size import ModelSize
 from hpu_attn.engine.adapters import Adapters
 from hpu_attn.engine.groups.base import Layers
 
@@ -16,6 +17,7 @@ class Model(Protocol):
 
     dtype: torch.dtype
     adapters: Adapters | None  # with LoRA
+    size: ModelSize  # without attention, which the engine adds for each cache group
 
     @property
     def layers(self) -> Layers:

@@ -66,7 +66,8 @@ class Runner:
         self._counters = counters or Counters()
         tables = tables or [list(model.layers)]
         layouts = group_layouts(model.layers, tables, options, limits)
-        card = CardTime(options.profile, size_of(model, layouts, options, limits))
+        size = size_of(model, layouts, options, limits)
+        card = CardTime(options.profile, size, is_lazy=device.runtime.lazy)
         self.time = StepTime(card, limits.block_size)
 
         self.buckets: Buckets | None = None

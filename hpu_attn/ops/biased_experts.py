@@ -6,13 +6,14 @@ Habana's operator for them, `mixture_of_experts.bias_fused_weights`, hangs a Gau
 import torch
 from torch import Tensor
 
+from hpu_attn.cost.expert_gathering import most_gathered_biased_tokens
+
 # The constants of gpt-oss's activation.
 ALPHA = 1.702
 LIMIT = 7.0
 # vllm-gaudi's sizes for such products. It reports that larger ones fail to compile.
 _EXPERTS_AT_ONCE = 32
 _TOKENS_AT_ONCE = 512
-_GATHER_COST = 3  # A gathered expert's weights are read, written and read again.
 
 
 def clamped_swiglu(gate_up: Tensor) -> Tensor:
@@ -41,7 +42,7 @@ class BiasedExperts:
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         ids = ids - self._first
-        if _GATHER_COST * ids.numel() < self._count:
+        if len(ids) <= most_gathered_biased_tokens(ids.shape[1], self._count):
             return self._by_chosen_experts(x, ids, weights)
         numbers = torch.arange(self._count, device=x.device).view(-1, 1, 1)
         shares = (weights.float() * (ids == numbers).float()).sum(-1, keepdim=True)

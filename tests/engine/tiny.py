@@ -10,6 +10,7 @@ import torch
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.reference import dense_attention
 from hpu_attn.config.settings import Settings
+from hpu_attn.cost.model_size import ModelSize, Weights
 from hpu_attn.device.registry import device_for
 from hpu_attn.engine.groups.paged import AttentionLayer
 from hpu_attn.engine.options import Options
@@ -28,6 +29,10 @@ CHUNKED = {"chunked"}  # The window of a layer of this name is the size of its c
 FULL_LAYERS = {"wide": (4, 2, None), "narrow": (2, 1, None)}
 
 
+def weights_of(tensors):
+    return Weights(sum(x.numel() for x in tensors), sum(x.nbytes for x in tensors))
+
+
 class TinyModel:
     dtype, adapters = torch.float32, None
 
@@ -41,6 +46,12 @@ class TinyModel:
         self._tokens, self._positions = weight(VOCABULARY, WIDTH), weight(64, WIDTH)
         self._weights = {name: weight(3, WIDTH, WIDTH) / 3 for name in layers}
         self._head = weight(WIDTH, VOCABULARY)
+        self.size = ModelSize(
+            attention=(),
+            layers=len(layers),
+            linears=weights_of(list(self._weights.values())),
+            lm_head=weights_of([self._head]),
+        )
         self.layers = {
             name: AttentionLayer(heads, kv, WIDTH // heads, scale=0.5, sliding_window=window)
             for name, (heads, kv, window) in layers.items()

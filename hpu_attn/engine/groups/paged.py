@@ -12,7 +12,7 @@ from typing_extensions import NamedTuple
 
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.cache.fp8 import fp8_max
-from hpu_attn.attention.cache.layout import FP8
+from hpu_attn.attention.cache.layout import FP8, CacheLayout
 from hpu_attn.attention.cache.specs import CacheSpec, allocate_caches
 from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.attention.kernels.kernel import Kernel, Part
@@ -201,9 +201,14 @@ class AttentionLayer(CachedLayer[CacheSpec]):
         self, cache: KVCache, entry: ContextEntry[AttentionMetadata], options: Options
     ) -> None:
         """Call it once the weights are loaded, since the sinks are among them."""
+        self.kernel = self.kernel_for(cache.layout, options)
+        self.cache = self._scaled(cache, options)
+        self.entry = entry
+
+    def kernel_for(self, layout: CacheLayout, options: Options) -> Kernel:
         scoring = Scoring.checked(
             self.num_heads,
-            cache.key.device,
+            layout.device,
             scale=self.scale,
             sliding_window=self.chunk_size or self.sliding_window,
             alibi_slopes=self.alibi_slopes,
@@ -211,11 +216,7 @@ class AttentionLayer(CachedLayer[CacheSpec]):
             sinks=self.sinks,
             chunked=self.chunk_size is not None,
         )
-        self.kernel = Kernel(
-            options.kernel, cache.layout, self.num_heads, scoring, options.arithmetic
-        )
-        self.cache = self._scaled(cache, options)
-        self.entry = entry
+        return Kernel(options.kernel, layout, self.num_heads, scoring, options.arithmetic)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """All are [tokens, heads or kv_heads, size]. A latent cache does not read `value`."""

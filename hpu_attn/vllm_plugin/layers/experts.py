@@ -44,7 +44,7 @@ class Mixture(MoERunner):
             raise InputError(f"hpu_attn does not support experts with {'; '.join(missing)}.")
         self._routing = _routing_of(self.router)
         config = self.moe_config
-        self._sums_ranks = config.tp_size * config.ep_size > 1 and not config.skip_final_all_reduce
+        self.sums_ranks = config.tp_size * config.ep_size > 1 and not config.skip_final_all_reduce
 
     def forward(
         self,
@@ -64,7 +64,7 @@ class Mixture(MoERunner):
         result = result * self.routed_scaling_factor
         if self.shared_experts is not None:
             result = result + self.shared_experts._layer(x)
-        return tensor_model_parallel_all_reduce(result) if self._sums_ranks else result
+        return tensor_model_parallel_all_reduce(result) if self.sums_ranks else result
 
 
 @overrides()

@@ -34,7 +34,7 @@ class Fp8ExpertsMethod(UnquantizedExperts):
                 "checkpoint, without --quantization."
             )
         super().__init__(layer.moe_config)
-        self._scheme = scheme
+        self.scheme = scheme
         self.uses_meta_device = scheme.converts
 
     def create_weights(
@@ -46,7 +46,7 @@ class Fp8ExpertsMethod(UnquantizedExperts):
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        scheme = self._scheme
+        scheme = self.scheme
         inner = intermediate_size_per_partition
         if self.moe.tp_size > 1:
             way_out = "--enable-expert-parallel, or a smaller --tensor-parallel-size"
@@ -80,7 +80,7 @@ class Fp8ExpertsMethod(UnquantizedExperts):
             drop_scales(layer)
             super().process_weights_after_loading(layer)
             return
-        scheme = self._scheme
+        scheme = self.scheme
         input_scale = None
         inner_scales = None
         if scheme.inputs == "static":
@@ -97,7 +97,7 @@ class Fp8ExpertsMethod(UnquantizedExperts):
 
     def _served(self, layer: Any, name: str) -> Fp8Weight:
         scales = take_scales(layer, f"{name}_weight_scale", layer.layer_name)
-        weight = self._scheme.served(getattr(layer, f"{name}_weight").data, scales)
+        weight = self.scheme.served(getattr(layer, f"{name}_weight").data, scales)
         served = {f"{name}_weight": weight.values, f"{name}_weight_scale": weight.scale}
         set_parameters(layer, **served)
         # Other ranks' experts may still follow in the checkpoint. The loader passes over them.

@@ -30,6 +30,7 @@ from hpu_attn.vllm_plugin.layers.kv_scales import calibrate_kv_scales, use_kv_sc
 from hpu_attn.vllm_plugin.layers.latent import absorb_latents
 from hpu_attn.vllm_plugin.layers.linears import pack_linears
 from hpu_attn.vllm_plugin.layers.loading import load_whole_model
+from hpu_attn.vllm_plugin.layers.model_size import measure
 from hpu_attn.vllm_plugin.layers.rotary_tables import building_tables_on_host, tabulate_rotations
 from hpu_attn.vllm_plugin.layers.trial import (
     TRIAL_TOKENS,
@@ -65,6 +66,7 @@ class VllmModel:
             patches.make_parameters_plain(self.module)
             absorb_latents(self.module)
             use_kv_scales(attentions.values())
+            self.size = measure(self.module, config)
             self.fused_all_reduces = fuse_all_reduces(self.module, not compiles)
             self.fp8_all_reduces = 0 if config.lora_config else round_in_all_reduces(self.module)
             if not options.graphs:  # A packed weight cannot be traced.

@@ -34,7 +34,7 @@ test_isolation = on_cpu.test_a_token_that_is_not_finite_gets_nan_and_changes_no_
 def form(request, monkeypatch):
     """Each form of the experts with biases, whatever the number of tokens."""
     if request.param == "gathered":
-        monkeypatch.setattr(biased_experts, "_GATHER_COST", 0)
+        monkeypatch.setattr(biased_experts, "most_gathered_biased_tokens", lambda *_: 2**31)
     else:
         monkeypatch.setattr(biased_experts, "_EXPERTS_AT_ONCE", 5)
         monkeypatch.setattr(biased_experts, "_TOKENS_AT_ONCE", 4)
