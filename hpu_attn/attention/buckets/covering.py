@@ -14,9 +14,13 @@ from hpu_attn.attention.planning.padding import BOUNDED_FROM, MOST_PADDING
 from hpu_attn.attention.planning.prefill import PrefillShape
 from hpu_attn.attention.planning.shapes import Shape
 from hpu_attn.config.profiles import Profile
+from hpu_attn.cost.card_time import Numbers
 
 Size = tuple[int, int]  # (rows, blocks)
 _LONG_CONTEXTS_QUERIES = 512
+_MOST_SHARED_PAIRS = 2**27  # of a query and a shared key in a decode: their mask is held whole
+_LONE_ROWS = 4
+_LONE_BLOCKS = 16
 _SMALL_CUT_SIZES = (32, 128)  # Below a tile, more tokens cost little.
 
 
@@ -88,6 +92,26 @@ def covering_decode_parts(
 ) -> list[DecodeShape]:
     """A gather holds any decode, so a slice is needed only where that path is forced."""
     return covering_decodes(limits, bool(contiguous), profile, [limits.tokens_per_decode])
+
+
+def most_shared_blocks(tokens: Numbers, limits: Limits) -> Numbers:
+    return _MOST_SHARED_PAIRS // (tokens * limits.block_size)
+
+
+def for_longest_prefix(largest: DecodeShape, limits: Limits) -> DecodeShape:
+    """Let the largest bucket of a path read a prefix of any length once."""
+    shared = min(limits.blocks_per_sequence, most_shared_blocks(largest.tokens, limits))
+    return replace(largest, shared=shared)
+
+
+def for_lone_request(largest: DecodeShape) -> DecodeShape:
+    """Give the smallest bucket of a path."""
+    return replace(
+        largest,
+        rows=min(largest.rows, _LONE_ROWS),
+        sliced=min(largest.sliced, _LONE_BLOCKS),
+        gathered=min(largest.gathered, _LONE_BLOCKS),
+    )
 
 
 def covering_prompt(limits: Limits) -> PrefillShape:

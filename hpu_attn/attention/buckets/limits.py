@@ -8,8 +8,6 @@ from hpu_attn.attention.planning.prefill import PrefillShape
 from hpu_attn.attention.planning.shapes import PassShape, Shape
 from hpu_attn.config.errors import positive_int
 
-MOST_SHARED_PAIRS = 2**25  # of a query and a shared key in one bucket: their mask is held whole
-
 
 @dataclass(frozen=True)
 class Limits:

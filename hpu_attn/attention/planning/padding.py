@@ -12,7 +12,7 @@ BOUNDED_FROM = 256
 MOST_PADDING = 0.35
 # A decode whose rows are padded further than `most_rows` is taken to cost this share more.
 PRICE_OF_EMPTY_ROWS = 0.3
-_FEW_ROWS = 8
+_MOST_ROWS_FOR_EACH = 4
 
 
 def most_tokens(tokens: Numbers, cut_size: Numbers) -> Numbers:
@@ -25,4 +25,4 @@ def most_tokens(tokens: Numbers, cut_size: Numbers) -> Numbers:
 
 
 def most_rows(rows: Numbers) -> Numbers:
-    return np.maximum(4 * rows, _FEW_ROWS)
+    return _MOST_ROWS_FOR_EACH * rows

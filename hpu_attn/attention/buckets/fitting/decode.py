@@ -2,19 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import astuple
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from hpu_attn.attention.buckets.covering import most_shared_blocks
 from hpu_attn.attention.buckets.fitting.needs import Needs
 from hpu_attn.attention.buckets.fitting.search import Problem, Sizes
-from hpu_attn.attention.buckets.limits import MOST_SHARED_PAIRS, Limits
+from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning import padding
 from hpu_attn.attention.planning.batch import Ints, Mask, ceil_div
 from hpu_attn.attention.planning.decode import CONTIGUOUS, GATHER, DecodeShape
 from hpu_attn.attention.planning.step_time import StepTime
 
-_LEAST_ROWS = 4
+# Rows cost little, and round numbers of them fill tiles and serve more steps than were sampled.
+_ROWS = np.append(1 << np.arange(8), np.unique(np.outer(1 << np.arange(6, 24), [4, 5, 6, 7])))
 
 
 class DecodeSizes(NamedTuple):
@@ -80,20 +83,27 @@ class Decodes:
     def least_times(self) -> np.ndarray:
         return np.min([self._time.decode(*sizes) for sizes in self.exact()], axis=0)
 
-    def within_limits(self, sizes: DecodeSizes) -> tuple[DecodeSizes, Mask]:
-        """Do as `Limits.cut_decode`, and mark the buckets whose masks are not too large."""
+    @cached_property
+    def better_slices(self) -> Mask:
+        """Marks the steps whose quickest exact shape is a slice."""
+        exact = self.exact()
+        quickest = np.argmin([self._time.decode(*sizes) for sizes in exact], axis=0)
+        return np.choose(quickest, [sizes.sliced > 0 for sizes in exact])
+
+    def within_limits(self, sizes: DecodeSizes) -> DecodeSizes:
+        """Do as `Limits.cut_decode`, and leave no mask too large."""
         limits = self._limits
         # A search moves each size up and down, so a width goes back to the nearest.
         nearest = np.abs(np.log(sizes.queries.clip(min=1)[:, None] / self._widths)).argmin(1)
         queries = self._widths[nearest]
         most_rows = [limits.in_rows(width).decode_tokens for width in self._widths.tolist()]
-        rows = np.minimum(sizes.rows.clip(min=_LEAST_ROWS), np.array(most_rows)[nearest])
+        rows = np.minimum(_ROWS[_ROWS.searchsorted(sizes.rows)], np.array(most_rows)[nearest])
         sliced = sizes.sliced.clip(max=limits.num_blocks)
         gathered = np.minimum(sizes.gathered, rows * limits.blocks_per_sequence)
         gathered = np.minimum(gathered, limits.num_blocks - sliced)
         shared = sizes.shared.clip(max=limits.num_blocks)
-        is_small = rows * queries * shared * limits.block_size <= MOST_SHARED_PAIRS
-        return DecodeSizes(rows, sliced, gathered, queries, shared), is_small
+        shared = np.minimum(shared, most_shared_blocks(rows * queries, limits))
+        return DecodeSizes(rows, sliced, gathered, queries, shared)
 
     def fit(self, sizes: DecodeSizes) -> Mask:
         """Mark [steps, buckets]. Each shared block is taken to have the mean number of readers."""
@@ -148,16 +158,18 @@ class DecodeParts(Problem):
         return sizes[sizes[:, 0] > 0]
 
     def usable(self, sizes: Sizes) -> Sizes:
-        within_limits, is_small = self._decodes.within_limits(DecodeSizes(*sizes.T))
-        return np.array(within_limits).T[is_small]
+        return np.array(self._decodes.within_limits(DecodeSizes(*sizes.T))).T
 
     def times(self, sizes: Sizes) -> np.ndarray:
         buckets = DecodeSizes(*sizes.T)
         return np.where(self._fit(buckets), self._time.decode(*buckets), np.inf)
 
     def _fit(self, buckets: DecodeSizes) -> Mask:
+        """A step that shares nothing is given a bucket of its better path, without shared blocks."""
         has_shared = self._decodes.needs.shared_blocks[:, None] > 0
-        return self._decodes.fit(buckets) & (has_shared | (buckets.shared == 0))
+        is_on_better_path = (buckets.sliced > 0) == self._decodes.better_slices[:, None]
+        suits = has_shared | (is_on_better_path & (buckets.shared == 0))
+        return self._decodes.fit(buckets) & suits
 
     def _least_times(self) -> np.ndarray:
         return self._decodes.least_times()

@@ -34,12 +34,13 @@ _AS_GIVEN = 0.75
 _NEARBY = 0.2  # variations of it
 _ANY = 0.05  # default traffic
 _LOADS_BESIDE_GIVEN = 300
-_LOADS_FOR_EACH_GRAPH = 24
-_MOST_LOADS = 2000
+_LOADS_FOR_EACH_GRAPH = 36
+_MOST_LOADS = 3000
 
 # How the graphs beside the plain decodes' and the cut passes are divided. The rest are whole.
 _DECODE_PARTS_SHARE = 0.2
 _PROMPT_PARTS_SHARE = 0.3
+_LEAST_FOR_EXTREMES = 8  # graphs, from which some go to steps that may not have been sampled
 _WEIGHT_IF_WHOLE = 0.2  # A step that a whole graph holds counts little for the parts.
 
 
@@ -128,6 +129,9 @@ class Fit:
             required = self._target.covering_decodes([1, self._limits.tokens_per_decode])
         steps = self._plain
         decodes = self._decodes(steps.decode, required)
+        if budget >= _LEAST_FOR_EXTREMES:
+            required = [*required, covering.for_lone_request(required[0])]
+        required = self._with_longest_prefix(required, budget)
         kind = WholeDecodes if self._target.runs_model else DecodeParts
         problem = kind(decodes, self._time, steps.weights, self._step_times(steps), required)
         found = DecodeSizes(*search(problem, budget - len(required)).T).shapes()
@@ -176,7 +180,7 @@ class Fit:
     def decode_parts(self, budget: int, weights: np.ndarray | None = None) -> list[DecodeShape]:
         """Find attention's graphs for the decodes of steps that are cut."""
         steps = self._mixed
-        required = self._covering_parts
+        required = self._with_longest_prefix(self._covering_parts, budget)
         decodes = self._decodes(steps.decode, self._paths)
         weights = steps.weights if weights is None else weights
         problem = DecodeParts(decodes, self._time, weights, self._step_times(steps), required)
@@ -198,6 +202,11 @@ class Fit:
         )
         found = prompts.shapes_of(PromptSizes(*search(problem, budget - 1).T))
         return list(dict.fromkeys([required, *found]))
+
+    def _with_longest_prefix(self, shapes: list[DecodeShape], budget: int) -> list[DecodeShape]:
+        if self._limits.shared_blocks and budget >= _LEAST_FOR_EXTREMES:
+            shapes = [*shapes, covering.for_longest_prefix(self._paths[0], self._limits)]
+        return list(dict.fromkeys(shapes))
 
     @cached_property
     def _paths(self) -> list[DecodeShape]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hpu_attn.attention.buckets.covering import bounding_sizes
 from hpu_attn.attention.buckets.fitting import prompts
 from hpu_attn.attention.buckets.fitting.decode import Decodes, DecodeSizes
 from hpu_attn.attention.buckets.fitting.needs import Needs
@@ -90,6 +91,7 @@ class WholeSteps(Problem):
         self._chunks = chunks
         self._limits = limits
         self._time = time
+        self._token_sizes = np.array(bounding_sizes(limits, time.card.profile.tile_tokens))
         self._tokens = (decodes.needs.tokens + chunks.tokens).clip(max=cut_sizes[-1])
         cut_size = np.array(cut_sizes)[np.searchsorted(cut_sizes, self._tokens)]
         self._most_tokens = padding.most_tokens(self._tokens, cut_size)
@@ -112,8 +114,9 @@ class WholeSteps(Problem):
 
     def usable(self, sizes: Sizes) -> Sizes:
         buckets = MixedSizes.of(sizes)
-        tokens = buckets.tokens.clip(max=self._limits.max_num_batched_tokens)
-        decode, decode_is_small = self._decodes.within_limits(buckets.decode)
+        places = self._token_sizes.searchsorted(buckets.tokens)
+        tokens = self._token_sizes[places.clip(max=len(self._token_sizes) - 1)]
+        decode = self._decodes.within_limits(buckets.decode)
         # No part needs room for more tokens than the pass has.
         prompt = buckets.prompt._replace(
             rows=np.minimum(buckets.prompt.rows, tokens),
@@ -122,7 +125,7 @@ class WholeSteps(Problem):
         prompt, prompt_is_small = prompts.within_limits(prompt, self._limits)
         decode = DecodeSizes(*np.array(decode) * (buckets.decode.rows > 0))
         usable = MixedSizes(tokens, decode, prompt).as_sizes()
-        return usable[decode_is_small & prompt_is_small]
+        return usable[prompt_is_small]
 
     def times(self, sizes: Sizes) -> np.ndarray:
         buckets = MixedSizes.of(sizes)

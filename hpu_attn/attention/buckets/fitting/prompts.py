@@ -11,7 +11,7 @@ import numpy as np
 from hpu_attn.attention.buckets.fitting.needs import Needs, selected
 from hpu_attn.attention.buckets.fitting.samples import Sample
 from hpu_attn.attention.buckets.fitting.search import Problem, Sizes
-from hpu_attn.attention.buckets.limits import MOST_SHARED_PAIRS, Limits
+from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning.batch import Ints, Mask, ceil_div
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.packing import PromptSizes
@@ -19,6 +19,7 @@ from hpu_attn.attention.planning.prefill import LARGEST_TILE, PrefillShape
 from hpu_attn.attention.planning.shapes import Shape
 from hpu_attn.attention.planning.step_time import StepTime
 
+_MOST_SHARED_PAIRS = 2**25  # The mask of chunks that lie end to end is held whole.
 _MOST_GATHERING_PAIRS = 2**21  # The logits of such a decode are held whole.
 _MOST_GATHERING_QUERIES = 32
 _QUERY_STEP = 16
@@ -64,7 +65,7 @@ def within_limits(sizes: PromptSizes, limits: Limits) -> tuple[PromptSizes, Mask
 
     is_small = rows * context <= limits.longest_sequence
     is_small &= (context == 0) | (rows == 1) | (rows * queries <= LARGEST_TILE)
-    is_small &= rows * shared * limits.block_size <= MOST_SHARED_PAIRS
+    is_small &= rows * shared * limits.block_size <= _MOST_SHARED_PAIRS
     is_small &= gathered * queries * limits.block_size <= _MOST_GATHERING_PAIRS
     return PromptSizes(rows, queries, context, gathered, shared), is_small
 

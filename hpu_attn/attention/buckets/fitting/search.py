@@ -12,14 +12,14 @@ from hpu_attn.attention.planning.batch import Ints
 
 Sizes = Ints  # [buckets, fields]
 
-_ROUNDS = 6
+_ROUNDS = 8
 _NEW_FOR_EACH_BUCKET = 6  # candidates that a round draws from the cases
 _NEIGHBOURS = 12  # that a round tries of each bucket
 _PER_DOUBLING = 16
 _ROUND_SIZES = np.unique(
     np.outer(1 << np.arange(32), np.arange(_PER_DOUBLING, 2 * _PER_DOUBLING)) // _PER_DOUBLING
 )
-_STRIDES = np.array([-8, -4, -2, -1, 1, 2, 4, 8])  # from a bucket to a neighbour, in round sizes
+_STRIDES = np.array([-16, -8, -4, -2, -1, 1, 2, 4, 8, 16])  # from a bucket to a neighbour, in round sizes
 
 
 class Problem(ABC):
