@@ -8,7 +8,6 @@ import torch
 from hypothesis import given, settings
 
 from hpu_attn import KVCache, PagedAttention
-from hpu_attn.attention.planning.step_time import time_of
 from hpu_attn.config.errors import CompilationError
 from hpu_attn.device.memory import MemoryState
 from tests.scenes import Scene, scenes
@@ -108,9 +107,10 @@ def test_warm_up_leaves_the_cache_as_it_was_and_reports(device, caplog, capsys):
 
 
 def test_decodes_are_warmed_before_prompts_and_the_largest_of_each_first():
-    shapes = [key.shape for key in warmed()[0]._warmed.graphs._ready]
-    assert [shape.queries == 1 for shape in shapes] == [True] * 4 + [False] * 2
-    times = [time_of(shape, 4) for shape in shapes]
+    attention = warmed()[0]
+    shapes = [key.shape for key in attention._warmed.graphs._ready]
+    assert [getattr(shape, "entries", 0) > 0 for shape in shapes] == [True] * 4 + [False] * 2
+    times = [attention._time.of_part(shape) for shape in shapes]
     for phase in (times[:4], times[4:]):
         assert phase[0] == max(phase) != phase[-1]
 

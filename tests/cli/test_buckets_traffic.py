@@ -9,10 +9,11 @@ from unittest.mock import patch
 import pytest
 
 from hpu_attn.attention.buckets.design import design_buckets
-from hpu_attn.attention.buckets.fitting import description, fit
+from hpu_attn.attention.buckets.fitting import description
 from hpu_attn.attention.buckets.fitting.recording import read_recording
 from hpu_attn.cli.main import main
 from hpu_attn.config.settings import Settings
+from tests.attention.planning.steps import few_samples, llama_time
 
 RECORDING = Path(__file__).parents[1] / "fixtures/recording_format_1.jsonl"
 SECOND_RECORDING = RECORDING.with_name("recording_format_2.jsonl")
@@ -61,7 +62,7 @@ def test_a_described_fit_is_judged_alike_from_its_file(tmp_path, monkeypatch, ca
     arguments = ["buckets", *f"{DESCRIBED} --prefix-len 64 {limits}".split()]
     with (
         patch.object(description, "_REQUESTS", 16),
-        patch.multiple(fit, _NEARBY_STEPS=20, _ANY_STEPS=20),
+        few_samples(),
     ):
         assert main([*arguments, "--json", "--output", str(tmp_path / "b")]) == 0
         fitted = json.loads(capsys.readouterr().out)
@@ -79,7 +80,7 @@ def test_a_described_fit_is_judged_alike_from_its_file(tmp_path, monkeypatch, ca
 
 
 def fit_to(recording, output, *arguments):
-    with patch.multiple(fit, _NEARBY_STEPS=20, _ANY_STEPS=20):
+    with few_samples():
         files = ["--recording", str(recording), "--output", str(output)]
         assert main(["buckets", *files, *arguments]) == 0
 
@@ -98,7 +99,9 @@ def test_fitted_buckets_suit_the_server_that_was_recorded(tmp_path, capsys, old,
     assert "assumes a Gaudi 3" not in output.err
     server = read_recording(str(tmp_path / "r")).server
     settings = Settings(bucket_file=str(tmp_path / "b"), contiguous=server.contiguous)
-    buckets = design_buckets(server.limits, settings, server.profile)
+    buckets = design_buckets(
+        server.limits, settings, llama_time(server.limits.block_size, server.profile)
+    )
     assert len(buckets.decode) == result["decode_graphs"]
 
 

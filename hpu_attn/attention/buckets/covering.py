@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning.batch import ceil_div
 from hpu_attn.attention.planning.decode import DecodeShape
-from hpu_attn.attention.planning.padding import BOUNDED_FROM, MOST_PADDING
+from hpu_attn.attention.planning.padding import BOUNDED_FROM, MOST_PADDING, most_rows
 from hpu_attn.attention.planning.prefill import PrefillShape
 from hpu_attn.attention.planning.shapes import Shape
 from hpu_attn.config.profiles import Profile
@@ -41,8 +41,8 @@ class Family:
             kept.append((rows, blocks))
         needed = self._most_blocks(limits, 1)
         if all(blocks < needed for _, blocks in kept):
-            most_rows = max(rows for rows, _ in kept)
-            kept.append((most_rows, needed))
+            largest_batch = max(rows for rows, _ in kept)
+            kept.append((largest_batch, needed))
         return [self._shape(rows, blocks) for rows, blocks in kept]
 
     def largest(self, limits: Limits) -> DecodeShape:
@@ -102,6 +102,21 @@ def for_longest_prefix(largest: DecodeShape, limits: Limits) -> DecodeShape:
     """Let the largest bucket of a path read a prefix of any length once."""
     shared = min(limits.blocks_per_sequence, most_shared_blocks(largest.tokens, limits))
     return replace(largest, shared=shared)
+
+
+def for_each_batch_size(largest: DecodeShape, limits: Limits, tile: int) -> list[DecodeShape]:
+    """Give fewer rows to the largest bucket of a path, so that none need be padded too far."""
+    rows = [size for size in bounding_sizes(limits, tile) if size >= BOUNDED_FROM]
+    fewer = 1
+    while (fewer := most_rows(fewer)) < BOUNDED_FROM:
+        rows.append(fewer)
+    shapes = []
+    for count in rows:
+        most_blocks = limits.decode_blocks(count)
+        sliced = min(largest.sliced, most_blocks)
+        gathered = min(largest.gathered, most_blocks)
+        shapes.append(replace(largest, rows=count, sliced=sliced, gathered=gathered))
+    return [shape for shape in shapes if shape.rows < largest.rows]
 
 
 def for_lone_request(largest: DecodeShape) -> DecodeShape:

@@ -91,7 +91,9 @@ def as_listed(target: Target, settings: Settings, listed: Listed) -> Buckets:
         prompt_parts=list(set(covering.completed_prompts(limits, given.prompt_parts))),
     )
     _check_budget("DECODE", settings.decode_graphs, buckets.decode_graphs, by_hand=True)
-    _check_budget("PROMPT", settings.prompt_graphs, buckets.prompt_graphs, by_hand=True)
+    always_there = len(target.covering_decode_parts()) + 2  # with one pass and one prefill
+    if buckets.prompt_graphs > always_there:
+        _check_budget("PROMPT", settings.prompt_graphs, buckets.prompt_graphs, by_hand=True)
     return _completed(target, settings, buckets)
 
 

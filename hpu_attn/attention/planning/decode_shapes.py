@@ -7,7 +7,6 @@ from typing import NamedTuple
 from hpu_attn.attention.planning.decode import CONTIGUOUS, DecodeShape
 from hpu_attn.attention.planning.entries import Entries
 from hpu_attn.attention.planning.step_time import StepTime
-from hpu_attn.config.errors import InputError
 
 
 class DecodePart(NamedTuple):
@@ -55,10 +54,6 @@ class DecodeBuckets:
         for shape in shapes:
             self._shapes.setdefault((shape.path, shape.queries), []).append(shape)
 
-    def serves(self, path: str, queries: int) -> bool:
-        """Whether this path has a bucket without shared blocks for rows of so many queries."""
-        return any(not shape.shared for shape in self._shapes.get((path, queries), []))
-
     def cheapest(
         self, entries: Entries, path: str, most_tokens: float = float("inf")
     ) -> DecodePart | None:
@@ -71,26 +66,23 @@ class DecodeBuckets:
                 return part
         return None
 
-    def split(self, entries: Entries, path: str) -> list[DecodePart]:
-        """Cut off the longest run of rows that has a bucket, until the rest has one."""
+    def split(self, entries: Entries, path: str) -> list[DecodePart] | None:
+        """Cut off the longest run of rows that has a bucket, until the rest has one.
+
+        The result is None if some row has none even by itself.
+        """
         parts = []
-        last = self.cheapest(entries, path)
-        while last is None:
+        while (last := self.cheapest(entries, path)) is None:
             num_rows = self._most_rows_in_a_bucket(entries, path)
-            parts += self.split(entries.take(0, num_rows), path)
+            first = self.split(entries.take(0, num_rows), path) if num_rows else None
+            if first is None:
+                return None
+            parts += first
             entries = entries.take(num_rows, entries.num_rows)
-            last = self.cheapest(entries, path)
-        parts.append(last)
-        return parts
+        return [*parts, last]
 
     def _most_rows_in_a_bucket(self, entries: Entries, path: str) -> int:
         def is_too_many(num_rows: int) -> bool:
             return self.cheapest(entries.take(0, num_rows), path) is None
 
-        num_rows = bisect_left(range(1, entries.num_rows), True, key=is_too_many)
-        if num_rows == 0:
-            raise InputError(
-                f"Sequence {entries.rows.sequences[0]} reads more blocks than any bucket "
-                "holds. Warm up with a larger max_model_len."
-            )
-        return num_rows
+        return bisect_left(range(1, entries.num_rows), True, key=is_too_many)

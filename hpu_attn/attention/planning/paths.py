@@ -15,6 +15,7 @@ from hpu_attn.attention.planning.decode_shapes import DecodeBuckets, DecodePart,
 from hpu_attn.attention.planning.entries import Entries
 from hpu_attn.attention.planning.shapes import PassShape
 from hpu_attn.attention.planning.step_time import StepTime
+from hpu_attn.config.errors import InputError
 
 
 class DecodeChoice(NamedTuple):
@@ -93,19 +94,11 @@ class PathChooser:
     def choose_parts(self, rows: DecodeRows) -> DecodeChoice:
         """Choose among shapes that are attention's alone."""
         ways = []
-        widths = self._widths(rows)
         for path in self._paths:
-            for width in widths:
+            for width in self._widths(rows):
                 for part in self._single_parts(rows.entries(width), path):
                     ways.append(_Way([part], self._time_of(part.shape)))
-        if self._buckets and not ways:  # The step is too large for one part.
-            for path in self._paths:
-                serving = [width for width in widths if self._buckets.serves(path, width)]
-                if serving:
-                    parts = self._buckets.split(rows.entries(serving[-1]), path)
-                    time = sum(self._time_of(part.shape) for part in parts)
-                    ways.append(_Way(parts, time + (len(parts) - 1) * self._time.part_launch))
-        return self._choose(ways)
+        return self._choose(ways or self._in_several_parts(rows))
 
     def choose_whole(self, rows: DecodeRows, most_tokens: float) -> DecodeChoice | None:
         """Choose among whole graphs, which pay for their padded tokens too. None may hold it."""
@@ -126,6 +119,22 @@ class PathChooser:
                     time = self._time.of_bucket(PassShape.of(part.shape))
                     ways.append(_Way([part], time - unpadded))
         return self._choose(ways) if ways else None
+
+    def _in_several_parts(self, rows: DecodeRows) -> list[_Way]:
+        assert self._buckets is not None
+        ways = []
+        for path in self._paths:
+            for width in self._buckets.query_widths:
+                if parts := self._buckets.split(rows.entries(width), path):
+                    time = sum(self._time_of(part.shape) for part in parts)
+                    ways.append(_Way(parts, time + (len(parts) - 1) * self._time.part_launch))
+        if not ways:
+            chunks = rows.entries(1).rows
+            raise InputError(
+                f"Sequence {chunks.sequences[chunks.stops.argmax()]} reads more blocks than any "
+                "bucket holds. Warm up with a larger max_model_len."
+            )
+        return ways
 
     def _widths(self, rows: DecodeRows) -> list[int]:
         longest = int(rows.lengths.max())

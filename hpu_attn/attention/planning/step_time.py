@@ -100,8 +100,13 @@ class GroupTime:
         if not np.any(shared):
             return time
         tokens = rows * queries
-        merging = _MERGE_ENTRIES * self.sliced_block + self._queries(tokens)
-        return time + shared * self.shared_block(tokens) + (shared > 0) * merging
+        return time + shared * self.shared_block(tokens) + (shared > 0) * self.merging(tokens)
+
+    def merging(self, tokens: Numbers) -> Numbers:
+        """What a part pays for having shared blocks at all."""
+        if self.size.program == "cpu":
+            return _MERGE_ENTRIES * self.sliced_block
+        return _MERGE_ENTRIES * self.sliced_block + self._queries(tokens)
 
     def prefill(self, rows: Numbers, queries: Numbers, context: Numbers) -> Numbers:
         """The arguments are the fields of a `PrefillShape`."""

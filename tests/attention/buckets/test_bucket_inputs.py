@@ -11,8 +11,8 @@ from hpu_attn.attention.buckets.file import read_bucket_file
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.buckets.ranges import ladder
 from hpu_attn.config.errors import InputError
-from hpu_attn.config.profiles import load_profile
 from hpu_attn.config.settings import Settings
+from tests.attention.planning.steps import llama_time
 
 LINEAR = {"VLLM_EXPONENTIAL_BUCKETING": "false"}
 
@@ -81,8 +81,8 @@ def test_a_mangled_line_is_refused_or_read_as_python_reads_it(tmp_path, a, b, c)
 @pytest.mark.parametrize(("length", "blocks"), [(32768, 4096), (131072, 8192), (2**20, 10**5)])
 def test_linear_buckets_reach_a_long_context(length, blocks):
     limits = Limits(256, length, 8192, blocks, 128)
-    buckets = design_buckets(limits, Settings.from_env(LINEAR), load_profile("gaudi3"))
-    assert max(shape.context for shape in buckets.prompt) >= length - 128
+    buckets = design_buckets(limits, Settings.from_env(LINEAR), llama_time())
+    assert max(shape.context for shape in buckets.prompt_parts) >= length - 128
     assert max(shape.blocks for shape in buckets.decode) == blocks
 
 

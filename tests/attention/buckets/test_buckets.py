@@ -3,36 +3,44 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hpu_attn.attention.buckets.optimiser import choose
-from hpu_attn.attention.buckets.padding import decode_padding
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils._pytree import tree_map
 
+from hpu_attn.attention.buckets.covering import bounding_sizes
 from hpu_attn.attention.buckets.design import design_buckets
+from hpu_attn.attention.buckets.fitting.default_traffic import default_traffic
+from hpu_attn.attention.buckets.fitting.optimiser import choose
+from hpu_attn.attention.buckets.fitting.samples import Sample
 from hpu_attn.attention.buckets.limits import Limits
-from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.planner import Planner
 from hpu_attn.attention.planning.prefill import PrefillShape
+from hpu_attn.attention.planning.shapes import PassShape
+from hpu_attn.attention.planning.step_time import StepTime
 from hpu_attn.attention.planning.tables import read_batch
 from hpu_attn.config.profiles import load_profile
 from hpu_attn.config.settings import Settings
-from hpu_attn.tools.bench.peer_buckets import decode_sizes, prompt_sizes
-from tests.attention.planning.steps import limits, scheduled_step
+from hpu_attn.cost.card_time import CardTime
+from hpu_attn.cost.model_size import LLAMA_3_8B
+from tests.attention.planning.steps import (
+    GAUDI3,
+    assert_every_step_is_one_warmed_pass,
+    limits,
+    llama_time,
+)
 
-GAUDI3 = load_profile("gaudi3")
 REFERENCE = Limits(128, 8192, 8192, 4096, 128)
 PRODUCTION = Limits(256, 131072, 8192, 5600, 128)
-# vllm-gaudi's default decode buckets for those limits.
-PEER_TOKENS = [1, 2, 4, 8, 12, 22, 40, 72, 128]
-PEER_BLOCKS = {
-    "contiguous": [1, 128, 256, 384, 512, 640, 768, 1024, 1408, 1792, 2304, 3072, 4096],
-    "gather": [1, 128, 256, 384, 512, 640, 896, 1280, 1664, 2304, 3200, 4352, 6016, 8192],
-}
+FORCED = {"true": True, "false": False, "auto": None}
 
 
 def buckets_for(limits=REFERENCE, profile=GAUDI3, **flags):
-    return design_buckets(limits, Settings.from_env({k: str(v) for k, v in flags.items()}), profile)
+    settings = Settings.from_env({name: str(value) for name, value in flags.items()})
+    return design_buckets(limits, settings, llama_time(limits.block_size, profile))
+
+
+def planner_for(limits=REFERENCE, profile=GAUDI3, path="auto"):
+    buckets = buckets_for(limits, profile, VLLM_CONTIGUOUS_PA=path)
+    return Planner(llama_time(limits.block_size, profile), FORCED[path], buckets)
 
 
 def sizes(shapes):
@@ -60,127 +68,157 @@ FLAGS = st.sampled_from(
 )
 
 
-@given(limits(), st.sampled_from(["true", "false", "auto"]), FLAGS, st.none() | st.integers(1, 99))
-def test_every_step_of_the_scheduler_has_warmed_shapes(limits, path, flags, window):
+@settings(max_examples=40)
+@given(limits(), st.sampled_from(list(FORCED)), FLAGS, st.none() | st.integers(1, 99))
+def test_every_step_of_the_scheduler_is_one_warmed_pass(limits, path, flags, window):
     buckets = buckets_for(limits, VLLM_CONTIGUOUS_PA=path, **flags)
-    for shape in (*buckets.decode, *buckets.prompt):
-        if isinstance(shape, DecodeShape):
-            assert max(shape.entries, shape.shared) <= limits.num_blocks
-        else:
-            assert shape.context <= limits.num_blocks * limits.block_size
-    forced = {"true": True, "false": False}.get(path)
-    planner, other_rank = (Planner(GAUDI3, forced, buckets) for _ in range(2))
-    random = np.random.default_rng(0)
-    for _ in range(12):
-        batch, decoding = scheduled_step(limits, random, window)
-        step = planner.plan(batch, decoding)
-        assert {part.shape for part in step.parts} <= {*buckets.decode, *buckets.prompt}
-        tokens = np.concatenate([part.token_indices for part in step.parts])
-        assert sorted(tokens[tokens >= 0]) == list(range(batch.query_lens.sum()))
-        for part in step.parts:
-            assert tree_map(np.shape, part.index) == tree_map(np.shape, part.shape.idle_index())
-        assert forced is None or {bool(part.shape.sliced) for part in step.decode} <= {forced}
-        assert [p.shape for p in other_rank.plan(batch, decoding).parts] == [
-            p.shape for p in step.parts
-        ]
+    assert_every_step_is_one_warmed_pass(buckets, limits, FORCED[path], window)
 
 
-@given(st.integers(0, 999))
-def test_no_forward_pass_reads_kv_that_a_later_one_computes(seed):
-    limits, random = Limits(16, 700, 600, 300, 16), np.random.default_rng(seed)
-    # The first request computes a prefix, parts of which the others find in the cache.
-    prefix, free = list(range(20)), iter(range(20, 300))
-    tables, lengths, queries = [prefix], [320], [int(random.integers(100, 321))]
-    for _ in range(6):
-        shared, own = random.integers(0, 21), int(random.choice([1, 2, 40]))
-        tables.append(prefix[:shared] + [next(free) for _ in range(3)])
-        lengths.append(16 * shared + own)
-        queries.append(own)
-    batch = read_batch(tables, lengths, queries, 300, 16)
-    step = Planner(GAUDI3, None, buckets_for(limits)).plan(batch, batch.query_lens == 1)
-    positions, slots = batch.positions_and_slots()
-    owners, unwritten = np.arange(7).repeat(queries), set(slots)
-    for part in step.parts:
-        tokens = part.token_indices[part.token_indices >= 0]
-        unwritten -= set(slots[tokens])
-        for token in tokens:
-            assert unwritten.isdisjoint(batch.slots(owners[token], np.arange(positions[token])))
-
-
-@pytest.mark.parametrize("contiguous", [True, False])
-def test_a_full_cache_takes_one_pass(contiguous):
-    planner = Planner(GAUDI3, contiguous, buckets_for())
+@pytest.mark.parametrize("path", ["true", "false"])
+def test_a_full_cache_takes_one_whole_graph(path):
     tables = np.random.default_rng(0).permutation(4096).reshape(128, 32)
-    assert len(planner.plan(read_batch(tables, [4096] * 128, None, 4096, 128)).parts) == 1
+    step = planner_for(path=path).plan(read_batch(tables, [4096] * 128, None, 4096, 128))
+    assert step.bucket == PassShape.of(step.parts[0].shape)
 
 
 @pytest.mark.parametrize("limits", [REFERENCE, PRODUCTION])
-def test_the_default_budgets_are_met_and_shared_blocks_add_at_most_a_quarter(limits):
-    buckets = buckets_for(limits)
-    for shapes, budget in ((buckets.decode, 80), (buckets.prompt, 50)):
-        assert sum(not getattr(shape, "shared", 0) for shape in shapes) == budget
-        assert budget < len(shapes) <= 1.25 * budget
+def test_there_are_at_most_162_graphs(limits):
+    assert 150 <= buckets_for(limits).num_graphs <= 162
+
+
+def test_without_prefix_caching_there_are_at_most_130_graphs_and_no_decode_shares():
+    buckets = buckets_for(replace(REFERENCE, shared_blocks=False))
+    assert buckets.num_graphs <= 130
+    assert not any(shape.shared for shape in (*buckets.decode, *buckets.decode_parts))
+
+
+@given(st.integers(1, 2**15), st.sampled_from([1, 64, 128, 256, 512]))
+def test_the_sizes_of_passes_pad_by_at_most_35_percent(most, tile):
+    ladder = np.array(bounding_sizes(replace(REFERENCE, max_num_batched_tokens=most), tile))
+    assert ladder[-1] == most
+    tokens = np.arange(256, most + 1)
+    assert (ladder[ladder.searchsorted(tokens)] <= 1.35 * tokens).all()
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [
+        PRODUCTION,
+        replace(PRODUCTION, max_num_batched_tokens=2048, tokens_per_decode=4),
+        replace(PRODUCTION, max_num_batched_tokens=2048, max_num_seqs=1024),
+    ],
+    ids=["long steps", "drafts", "many sequences"],
+)
+def test_steps_of_256_tokens_or_more_are_padded_by_15_percent_and_at_most_35(limits):
+    planner = planner_for(limits)
+    traffic = default_traffic(limits, 300, seed=7)  # not the steps that the buckets were fitted to
+    paddings = []
+    for decode, prompt in zip(traffic.decode, traffic.prompt, strict=True):
+        for chunks in (Sample.empty(), prompt):
+            sample = decode.followed_by(chunks).within(limits, None, decodes=False)
+            tokens = sample.queries.sum()
+            if tokens >= 256:
+                is_decode = np.arange(len(sample.queries)) < len(decode.queries)
+                step = planner.plan(sample.batch(limits, None, holes=0.05), is_decode)
+                paddings.append(step.bucket.tokens / tokens - 1)
+    assert len(paddings) > 150
+    assert np.mean(paddings) <= 0.15
+    assert max(paddings) <= 0.35
+
+
+@pytest.mark.parametrize("sequences", [1, 3, 16, 17, 100, 129, 256, 257, 300, 700, 1024])
+@pytest.mark.parametrize("context", [100, 600])
+def test_a_plain_decode_has_a_whole_graph(sequences, context):
+    limits = replace(PRODUCTION, max_num_batched_tokens=2048, max_num_seqs=1024)
+    step = planner_for(limits).plan(compact([context] * sequences))
+    assert step.bucket == PassShape.of(step.parts[0].shape)
+
+
+@pytest.mark.parametrize("sequences", [1, 2, 5, 16, 33, 63])
+def test_a_batch_is_not_padded_to_many_times_its_rows(sequences):
+    planner = planner_for(PRODUCTION)
+    for context in (100, 1000, 8192, 32768, 131072):
+        if sequences * context <= 5600 * 128:
+            assert planner.plan(compact([context] * sequences)).bucket.tokens <= 4 * sequences
+
+
+def on_one_prefix(sequences, prefix_blocks, suffix_blocks):
+    suffixes = prefix_blocks + np.arange(sequences * suffix_blocks).reshape(sequences, -1)
+    tables = [[*range(prefix_blocks), *suffix] for suffix in suffixes.tolist()]
+    lengths = [(prefix_blocks + suffix_blocks) * 128 - 5] * sequences
+    return read_batch(tables, lengths, None, 5600, 128)
+
+
+@pytest.mark.parametrize("path", ["true", "auto"])
+@pytest.mark.parametrize(
+    ("sequences", "prefix", "suffix"),
+    [
+        (8, 129, 20),  # eight requests of 19,000 tokens, which share 16,512
+        (8, 1000, 24),
+        (16, 256, 256),
+        (32, 512, 1),
+        (64, 64, 64),
+        (64, 900, 40),
+        (256, 1020, 4),
+    ],
+)
+def test_a_prefix_of_any_length_is_read_once_whatever_follows_it(path, sequences, prefix, suffix):
+    step = planner_for(PRODUCTION, path=path).plan(on_one_prefix(sequences, prefix, suffix))
+    [part] = step.parts
+    assert part.blocks_shared == prefix
+    assert step.bucket == PassShape.of(part.shape)
+    assert part.shape.rows <= 4 * sequences
+    assert part.shape.blocks < part.blocks_in_use
+
+
+def test_the_buckets_follow_the_model_and_the_card():
+    small = replace(LLAMA_3_8B, linears=replace(LLAMA_3_8B.linears, parameters=10**9))
+    of_small = design_buckets(REFERENCE, Settings(), StepTime(CardTime(GAUDI3, small), 128))
+    assert of_small.mixed != buckets_for().mixed
+    assert buckets_for(profile=load_profile("gaudi2")).mixed != buckets_for().mixed
 
 
 def test_no_graph_goes_to_a_path_that_the_profile_never_picks():
     profile = replace(load_profile("gaudi2"), gathered_block_cost=0.94)
     buckets = buckets_for(profile=profile)
-    assert {shape.path for shape in buckets.decode} == {"gather"}
-    assert len(buckets.decode) == 100
-    assert Planner(profile, None, buckets).plan(compact([4096] * 8)).path == "gather"
+    in_mixed = [shape.decode for shape in buckets.mixed if shape.decode]
+    shapes = (*buckets.decode, *buckets.decode_parts, *in_mixed)
+    assert {shape.path for shape in shapes} == {"gather"}
+    assert planner_for(profile=profile).plan(compact([4096] * 8)).path == "gather"
 
 
 @pytest.mark.parametrize("context", [1000, 8400, 19000, 120000])
 def test_a_gaudi_2_slices_for_one_stream_as_its_owners_measured(context):
-    gaudi2 = load_profile("gaudi2")
-    planner = Planner(gaudi2, None, buckets_for(profile=gaudi2))
+    planner = planner_for(PRODUCTION, load_profile("gaudi2"))
     assert planner.plan(compact([context])).path == "contiguous"
 
 
-@pytest.mark.parametrize("flag", ["true", "false", "auto"])
-def test_a_lone_request_is_padded_little(flag):
-    forced = {"true": True, "false": False}.get(flag)
-    planner = Planner(GAUDI3, forced, buckets_for(PRODUCTION, VLLM_CONTIGUOUS_PA=flag))
-    [part] = planner.plan(compact([200], first_block=1)).parts
+@pytest.mark.parametrize("path", list(FORCED))
+def test_a_lone_request_is_padded_little(path):
+    [part] = planner_for(PRODUCTION, path=path).plan(compact([200], first_block=1)).parts
     assert part.shape.tokens <= 4
     assert part.shape.blocks <= 32
 
 
-@pytest.mark.parametrize("flag", ["true", "auto"])
 @given(lengths=st.lists(st.integers(1, 4096), min_size=1, max_size=128))
-def test_a_compact_step_without_sharing_gathers_nothing(flag, lengths):
-    buckets = buckets_for(VLLM_CONTIGUOUS_PA=flag)
-    [part] = Planner(GAUDI3, flag == "true" or None, buckets).plan(compact(lengths)).parts
-    assert part.shape.gathered == 0
+def test_a_step_without_sharing_neither_gathers_nor_shares_on_the_contiguous_path(lengths):
+    [part] = planner_for(path="true").plan(compact(lengths)).parts
+    assert part.shape.gathered == part.shape.shared == 0
 
 
-def test_the_peers_buckets_are_those_of_its_source():
-    assert sorted({tokens for tokens, _ in decode_sizes(REFERENCE, True)}) == PEER_TOKENS
-    for path, blocks in PEER_BLOCKS.items():
-        assert [b for t, b in decode_sizes(REFERENCE, path != "gather") if t == 128][
-            -12:
-        ] == blocks[-12:]
-    limits = Limits(256, 32768, 2048, 8192, 128)
-    counts = decode_sizes(limits, True), decode_sizes(limits, False), prompt_sizes(limits)
-    assert list(map(len, counts)) == [130, 93, 90]
-
-
-@pytest.mark.parametrize("limits", [Limits(32, 4096, 2048, 1024, 128), REFERENCE, PRODUCTION])
-@pytest.mark.parametrize("contiguous", [True, False])
-def test_padding_slows_modelled_decodes_less_than_the_peers_does(limits, contiguous):
-    unshared = [shape for shape in buckets_for(limits).decode if not shape.shared]
-    shapes = [shape for shape in unshared if not (shape.gathered if contiguous else shape.sliced)]
-    padding = decode_padding(limits, shapes, contiguous)
-    assert 1 < padding.mean_slowdown < padding.peer_mean_slowdown
-    assert padding.worst_slowdown < padding.peer_worst_slowdown
-
-
-@settings(max_examples=25)
-@given(limits(), st.integers(2, 50), st.integers(1, 50))
+@settings(max_examples=15)
+@given(limits(), st.integers(2, 50), st.integers(3, 50))
 def test_a_budget_is_kept(limits, decode, prompt):
     buckets = buckets_for(limits, HPU_ATTN_DECODE_GRAPHS=decode, HPU_ATTN_PROMPT_GRAPHS=prompt)
-    assert 0 < len(buckets.decode) <= decode
-    assert 0 < len(buckets.prompt) <= prompt
+    assert 0 < buckets.decode_graphs <= decode
+    assert 0 < buckets.prompt_graphs <= prompt
+
+
+def test_the_least_budget_gives_the_three_graphs_that_cover_all_other_steps():
+    buckets = buckets_for(HPU_ATTN_PROMPT_GRAPHS=1)
+    assert [len(buckets.cut), len(buckets.decode_parts), len(buckets.prompt_parts)] == [1, 1, 1]
+    assert not buckets.mixed
 
 
 @given(st.integers(0, 999), st.integers(1, 4))
@@ -190,7 +228,7 @@ def test_no_single_exchange_improves_the_optimisers_choice(seed, budget):
     def total(columns):
         return losses[:, list(columns)].min(1).sum()
 
-    chosen = choose(losses, budget)
+    chosen = choose(losses, np.ones(30), budget)
     assert len(set(chosen)) == budget
     for others in itertools.combinations(range(9), budget):
         assert len(set(others) - set(chosen)) > 1 or total(chosen) <= total(others) + 1e-4
@@ -261,7 +299,7 @@ def test_a_bucket_file_is_expanded_and_completed(tmp_path, encoding, newline):
     assert sizes(buckets.decode) == [(4, 64), (4, 128), (8, 256), (16, 256)]
     # The last is added, for the longest sequence.
     prompts = [(1, 256, 0), (1, 256, 384), (2, 256, 0), (2, 256, 384), (1, 256, 8191)]
-    assert set(buckets.prompt) == {PrefillShape(*size) for size in prompts}
+    assert set(buckets.prompt_parts) == {PrefillShape(*size) for size in prompts}
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,7 @@ from hypothesis import strategies as st
 from hpu_attn import KVCache, PagedAttention
 from hpu_attn.attention.cache.layout import FP8
 from hpu_attn.attention.kernels.arithmetic import CpuArithmetic
-from hpu_attn.attention.kernels.kernel import Kernel
-from hpu_attn.attention.planning import decode_costs
-from hpu_attn.attention.planning.step_time import KernelCosts
+from hpu_attn.attention.planning.step_time import GroupTime
 from tests.scenes import Scene, forking_scenes
 
 SHARED = "shared blocks are read once"
@@ -22,8 +20,8 @@ SHARED = "shared blocks are read once"
 @pytest.fixture
 def _sharing_is_free(monkeypatch):
     """So that small scenes take it wherever two rows have a common block."""
-    monkeypatch.setattr(Kernel, "costs", KernelCosts(0, 0, 0))
-    monkeypatch.setattr(decode_costs, "_MERGE_COST", 0)
+    monkeypatch.setattr(GroupTime, "shared_block", lambda self, tokens: 0 * tokens)
+    monkeypatch.setattr(GroupTime, "merging", lambda self, tokens: 0 * tokens)
 
 
 always_shared = pytest.mark.usefixtures("_sharing_is_free")

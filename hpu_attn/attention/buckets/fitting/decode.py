@@ -165,10 +165,11 @@ class DecodeParts(Problem):
         return np.where(self._fit(buckets), self._time.decode(*buckets), np.inf)
 
     def _fit(self, buckets: DecodeSizes) -> Mask:
-        """A step that shares nothing is given a bucket of its better path, without shared blocks."""
+        """A step that shares nothing gets a bucket of its better path, without shared blocks."""
         has_shared = self._decodes.needs.shared_blocks[:, None] > 0
         is_on_better_path = (buckets.sliced > 0) == self._decodes.better_slices[:, None]
         suits = has_shared | (is_on_better_path & (buckets.shared == 0))
+        suits &= buckets.queries == self._decodes.queries[:, None]
         return self._decodes.fit(buckets) & suits
 
     def _least_times(self) -> np.ndarray:

@@ -35,6 +35,7 @@ _NEARBY = 0.2  # variations of it
 _ANY = 0.05  # default traffic
 _LOADS_BESIDE_GIVEN = 300
 _LOADS_FOR_EACH_GRAPH = 36
+_LEAST_LOADS = 200
 _MOST_LOADS = 3000
 
 # How the graphs beside the plain decodes' and the cut passes are divided. The rest are whole.
@@ -79,8 +80,9 @@ class _Steps(NamedTuple):
 
 @lru_cache(maxsize=4)
 def default_fit(target: Target, graphs: int) -> "Fit":
-    """A smaller number of `graphs` needs fewer samples."""
-    count = min(_LOADS_FOR_EACH_GRAPH * (graphs + 5), _MOST_LOADS)
+    """Few `graphs`, or a small cache, need fewer samples."""
+    count = _LOADS_FOR_EACH_GRAPH * min(graphs, target.limits.num_blocks // 16)
+    count = min(max(count, _LEAST_LOADS), _MOST_LOADS)
     return Fit(target, [(1.0, default_traffic(target.limits, count))], by_time=[False])
 
 
@@ -131,6 +133,10 @@ class Fit:
         decodes = self._decodes(steps.decode, required)
         if budget >= _LEAST_FOR_EXTREMES:
             required = [*required, covering.for_lone_request(required[0])]
+        tile = self._time.card.profile.tile_tokens
+        by_rows = covering.for_each_batch_size(required[0], self._limits, tile)
+        if self._target.runs_model and budget >= 2 * (len(required) + len(by_rows)):
+            required += by_rows
         required = self._with_longest_prefix(required, budget)
         kind = WholeDecodes if self._target.runs_model else DecodeParts
         problem = kind(decodes, self._time, steps.weights, self._step_times(steps), required)

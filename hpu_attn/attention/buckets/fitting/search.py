@@ -19,7 +19,8 @@ _PER_DOUBLING = 16
 _ROUND_SIZES = np.unique(
     np.outer(1 << np.arange(32), np.arange(_PER_DOUBLING, 2 * _PER_DOUBLING)) // _PER_DOUBLING
 )
-_STRIDES = np.array([-16, -8, -4, -2, -1, 1, 2, 4, 8, 16])  # from a bucket to a neighbour, in round sizes
+# From a bucket to a neighbour, in round sizes.
+_STRIDES = np.array([-16, -8, -4, -2, -1, 1, 2, 4, 8, 16])
 
 
 class Problem(ABC):

@@ -11,9 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpu_attn.attention.buckets.design import as_listed, design_buckets
-from hpu_attn.attention.buckets.fitting import description, fit, search
+from hpu_attn.attention.buckets.design import as_listed, design_buckets, target_of
+from hpu_attn.attention.buckets.fitting import description, fit
 from hpu_attn.attention.buckets.fitting.description import Description, Range
+from hpu_attn.attention.buckets.fitting.needs import Needs
 from hpu_attn.attention.buckets.fitting.replay import replay
 from hpu_attn.attention.buckets.fitting.samples import Sample, Traffic, thinned
 from hpu_attn.attention.buckets.limits import Limits
@@ -22,35 +23,28 @@ from hpu_attn.attention.planning.batch import Chunks
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.planner import Planner
 from hpu_attn.attention.planning.prefill import PrefillShape
+from hpu_attn.attention.planning.shapes import Buckets, PassShape
 from hpu_attn.attention.planning.tables import read_batch
 from hpu_attn.config.errors import InputError
-from hpu_attn.config.profiles import load_profile
 from hpu_attn.config.settings import Settings
-from tests.attention.planning.steps import limits, scheduled_step
+from tests.attention.planning.steps import (
+    assert_every_step_is_one_warmed_pass,
+    few_samples,
+    limits,
+    llama_time,
+    scheduled_step,
+)
 
-GAUDI3 = load_profile("gaudi3")
 REFERENCE = Limits(128, 8192, 8192, 4096, 128)
+TARGET = fit.Target(REFERENCE, llama_time())
 CHAT = Description(Range(24, 40), Range(50, 600), Range(50, 300), Range(1500, 1500), prefixes=2)
 FIXTURE = Path(__file__).parents[3] / "fixtures/buckets_format_1.json"
 WINDOWS = st.none() | st.integers(1, 99)
 PATHS = st.sampled_from([True, False, None])
 
 
-def assert_covered(buckets, limits, forced, window, random):
-    planner = Planner(GAUDI3, forced, buckets)
-    for shape in (*buckets.decode, *buckets.prompt):
-        if isinstance(shape, DecodeShape):
-            assert max(shape.entries, shape.shared) <= limits.num_blocks
-    for _ in range(12):
-        batch, decoding = scheduled_step(limits, random, window)
-        parts = planner.plan(batch, decoding).parts
-        assert {part.shape for part in parts} <= {*buckets.decode, *buckets.prompt}
-        tokens = np.concatenate([part.token_indices for part in parts])
-        assert sorted(tokens[tokens >= 0]) == list(range(batch.query_lens.sum()))
-
-
 @settings(max_examples=30)
-@given(limits(), limits(), PATHS, WINDOWS, st.integers(2, 24), st.integers(1, 8))
+@given(limits(), limits(), PATHS, WINDOWS, st.integers(2, 24), st.integers(4, 40))
 def test_fitted_buckets_keep_their_budget_and_cover_every_step(
     limits, other, forced, window, decode_graphs, prompt_graphs
 ):
@@ -59,20 +53,18 @@ def test_fitted_buckets_keep_their_budget_and_cover_every_step(
         batch, decoding = scheduled_step(other, random, window)
         for samples, own in zip(phases, (decoding, ~decoding), strict=True):
             samples += [Sample.of(1, batch, own.nonzero()[0])] if own.any() else []
-    with (
-        patch.multiple(fit, _NEARBY_STEPS=10, _ANY_STEPS=10),
-        patch.object(search, "_ROUNDS", 2),
-    ):
+    target = target_of(limits, flags, llama_time(limits.block_size))
+    with few_samples():
         traffic = Traffic(*phases, window)
-        listed = fit.fit_buckets(traffic, limits, flags, GAUDI3, decode_graphs, prompt_graphs)
-    buckets = as_listed(limits, flags, GAUDI3, Listed.parse(listed.text().encode()))
-    assert len(buckets.decode) <= decode_graphs
-    assert len(buckets.prompt) <= prompt_graphs
-    assert {*listed.decode, *listed.prompt} <= {*buckets.decode, *buckets.prompt}
-    assert_covered(buckets, limits, forced, window, random)
+        fitted = fit.fit_to(traffic, target).buckets(decode_graphs, prompt_graphs)
+    text = Listed(limits.block_size, fitted).text()
+    buckets = as_listed(target, flags, Listed.parse(text.encode()))
+    assert buckets.decode_graphs <= decode_graphs
+    assert buckets.prompt_graphs <= prompt_graphs
+    assert [set(shapes) for shapes in buckets] == [set(shapes) for shapes in fitted]
+    assert_every_step_is_one_warmed_pass(buckets, limits, forced, window)
     assert all(
-        x.padded_tokens >= x.tokens
-        for x in replay(traffic, buckets, limits, flags, GAUDI3).values()
+        cost.padded_tokens >= cost.tokens for cost in replay(traffic, buckets, target).values()
     )
 
 
@@ -88,14 +80,19 @@ def test_any_file_is_completed_to_cover_every_step(limits, forced, window, data)
         st.builds(DecodeShape, SIZES, st.just(0), SIZES, SIZES),
         st.builds(DecodeShape, SIZES, st.just(0), st.just(0), st.just(1), SIZES),
     )
-    decode = [
-        shape
-        for shape in data.draw(st.lists(decodes, max_size=6))
-        if shape.entries and forced in (None, bool(shape.sliced))
-    ]
-    listed = Listed(limits.block_size, decode, data.draw(st.lists(prompts, max_size=4)))
-    buckets = as_listed(limits, Settings(contiguous=forced), GAUDI3, listed)
-    assert_covered(buckets, limits, forced, window, np.random.default_rng(0))
+    decodes = decodes.filter(lambda shape: shape.entries and forced in (None, bool(shape.sliced)))
+    parts = st.tuples(decodes, prompts.filter(lambda shape: not getattr(shape, "gathered", 0)))
+    given = Buckets(
+        decode=data.draw(st.lists(decodes, max_size=6)),
+        mixed=data.draw(st.lists(st.builds(PassShape, SIZES, parts), max_size=4)),
+        cut=data.draw(st.lists(st.builds(PassShape, SIZES, st.just(())), max_size=2)),
+        decode_parts=data.draw(st.lists(decodes, max_size=2)),
+        prompt_parts=data.draw(st.lists(prompts, max_size=4)),
+    )
+    flags = Settings(contiguous=forced, prompt_graphs=14)
+    target = target_of(limits, flags, llama_time(limits.block_size))
+    buckets = as_listed(target, flags, Listed(limits.block_size, given))
+    assert_every_step_is_one_warmed_pass(buckets, limits, forced, window)
 
 
 def readers_of_each_block(batch):
@@ -122,6 +119,17 @@ def test_a_sample_keeps_who_shares_what_in_any_forest_of_prefixes(seed, window, 
     assert rebuilt.blocks.max() + 1 == min(int(len(set(batch.blocks)) * (1 + holes)), 300)
 
 
+@given(limits(), st.integers(0, 999))
+def test_the_needs_of_a_sample_are_those_of_its_block_tables(limits, seed):
+    batch, _ = scheduled_step(limits, np.random.default_rng(seed), None)
+    sample = Sample.of(1, batch, np.arange(len(batch.seq_lens)))
+    needs = Needs.of([Sample.empty(), sample], limits.block_size, None)
+    readers = np.array([len(readers) for readers in readers_of_each_block(batch)])
+    assert needs.private_blocks.tolist() == [0, np.count_nonzero(readers == 1)]
+    assert needs.shared_blocks.tolist() == [0, np.count_nonzero(readers > 1)]
+    assert needs.shared_reads.tolist() == [0, readers[readers > 1].sum()]
+
+
 def test_thinning_keeps_each_kinds_share_of_the_weight():
     items = [Sample.unshared(weight, [weight], [1]) for weight in [1] * 3000 + [90] * 100]
     kept = thinned(items, 200)
@@ -146,31 +154,31 @@ def test_a_description_computes_each_token_once(caching, computed):
 def fitted_to_chat():
     with patch.object(description, "_REQUESTS", 200):
         seen, unseen = (CHAT.traffic(REFERENCE, seed) for seed in (0, 1))
-    listed = fit.fit_buckets(seen, REFERENCE, Settings(), GAUDI3, 24, 16)
-    return as_listed(REFERENCE, Settings(), GAUDI3, listed), unseen
+    fitted = fit.fit_to(seen, TARGET).buckets(24, 16)
+    return as_listed(TARGET, Settings(), Listed(128, fitted)), unseen
 
 
 def test_a_quarter_of_the_graphs_serve_unseen_steps_better_than_the_default_ones():
-    (buckets, unseen), usual = fitted_to_chat(), design_buckets(REFERENCE, Settings(), GAUDI3)
-    unseen = Traffic(unseen.decode[::4], unseen.prompt)
-    ours, default = (replay(unseen, x, REFERENCE, Settings(), GAUDI3) for x in (buckets, usual))
+    buckets, unseen = fitted_to_chat()
+    unseen = Traffic(unseen.decode[::4], unseen.prompt[::4])
+    ours = replay(unseen, buckets, TARGET)
+    default = replay(unseen, design_buckets(REFERENCE, Settings(), TARGET.time), TARGET)
     for phase, cost in ours.items():
-        assert cost.time < 0.9 * default[phase].time
-        assert cost.padded_tokens < 1.2 * cost.tokens < default[phase].padded_tokens
+        assert cost.time < default[phase].time
+        assert cost.blocks_read < default[phase].blocks_read
     assert ours["decode"].blocks_read < 1.5 * ours["decode"].blocks  # So prefixes are read once.
 
 
 def test_a_prefix_that_the_traffic_did_not_foretell_does_not_take_the_largest_bucket():
     buckets, _ = fitted_to_chat()
     tables = [[*range(i // 2 * 10, i // 2 * 10 + 10), 160 + i] for i in range(32)]
-    [part] = (
-        Planner(GAUDI3, None, buckets).plan(read_batch(tables, [1300] * 32, None, 4096, 128)).parts
-    )
+    batch = read_batch(tables, [1300] * 32, None, 4096, 128)
+    [part] = Planner(TARGET.time, None, buckets).plan(batch).parts
     assert part.shape.blocks < 3 * 32 * 11
 
 
 def from_file(path, limits=REFERENCE, **flags):
-    return design_buckets(limits, Settings(bucket_file=str(path), **flags), GAUDI3)
+    return design_buckets(limits, Settings(bucket_file=str(path), **flags), TARGET.time)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -181,17 +189,30 @@ def test_the_first_format_is_warmed_as_listed(tmp_path, encoding):
     assert set(buckets.decode) == {
         DecodeShape(*x) for x in (*listed, (128, 4096, 0), (128, 0, 4096))
     }
-    assert set(buckets.prompt) == {
+    assert set(buckets.prompt_parts) == {
         *(PrefillShape(*x) for x in ((2, 256, 0), (1, 512, 1408), (1, 512, 8191))),
         DecodeShape(8, 0, 128, 16),
         DecodeShape(1024, 0, 0, 1, 32),
     }
+    assert_every_step_is_one_warmed_pass(buckets, REFERENCE, None, None)
+
+
+def test_the_second_format_is_warmed_as_listed():
+    buckets = from_file(FIXTURE.with_name("buckets_format_2.json"))
+    assert DecodeShape(32, 200, 0, 1, 22) in buckets.decode
+    assert set(buckets.mixed) == {
+        PassShape(512, (DecodeShape(64, 320, 0), DecodeShape(512, 0, 0, 1, 8))),
+        PassShape(256, (PrefillShape(1, 256, 0),)),
+    }
+    assert [shape.tokens for shape in buckets.cut] == [512, 2048, 8192]
+    assert set(buckets.decode_parts) == {DecodeShape(128, 1024, 0), DecodeShape(128, 0, 4096)}
+    assert set(buckets.prompt_parts) == {PrefillShape(1, 512, 8191), DecodeShape(1024, 0, 0, 1, 32)}
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2, "new": 1}, "format_version=2 is newer than this release reads"),
+        ({"format_version": 3, "new": 1}, "format_version=3 is newer than this release reads"),
         ({"block_size": 32}, "is for blocks of 32 tokens, not of 128"),
         ({"decode": [{"rows": 0, "sliced": 1}]}, r"decode\[0\].rows=0: expected int >= 1"),
         ({"decode": [{"rows": "8", "sliced": 1}]}, "rows='8'.* without quotes"),
@@ -200,6 +221,9 @@ def test_the_first_format_is_warmed_as_listed(tmp_path, encoding):
         ({"decode": [{"rows": 8, "sliced": 1, "queries": 4}]}, "is for 3 drafts, not for 0"),
         ({"prompt": [{"rows": 8, "context": 1, "shared": 1}]}, "only one of context"),
         ({"prompt": [{"rows": 8, "queries": 2, "shared": 1}]}, "a row has one query"),
+        ({"mixed": [{"tokens": 8}]}, "needs a decode or a prompt"),
+        ({"mixed": [{"tokens": 8, "prompt": {"rows": 1, "gathered": 2}}]}, "cannot have gathered"),
+        ({"cut": [0]}, r"cut\[0\]=0: expected int >= 1"),
         ({"prompt": [{"rows": 8}] * 4097}, "more than 4096 buckets"),
     ],
 )

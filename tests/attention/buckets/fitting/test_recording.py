@@ -13,17 +13,20 @@ from hpu_attn.attention.planning.batch import Batch
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.profiles import load_profile
 from hpu_attn.config.settings import Settings
+from hpu_attn.cost.card_time import CardTime
+from hpu_attn.cost.model_size import LLAMA_3_8B
 
-LIMITS = Limits(4, 48, 12, 20, 4, narrower_groups=((5, 0.5),))
+LIMITS = Limits(4, 48, 12, 20, 4)
 FIXTURES = Path(__file__).parents[3] / "fixtures"
 TEXT = (FIXTURES / "recording_format_1.jsonl").read_text()
 SECOND = (FIXTURES / "recording_format_2.jsonl").read_text()
 RUN, STEP = TEXT.splitlines()[:2]
+MODEL = replace(LLAMA_3_8B, layers=7)
 GAUDI2 = load_profile("gaudi2")
 
 
 def recorder_of(path, profile=GAUDI2, **flags):
-    return Recorder(str(path), LIMITS, None, profile, Settings(**flags))
+    return Recorder(str(path), LIMITS, CardTime(profile, MODEL), Settings(**flags))
 
 
 def count_steps(recording):
@@ -46,6 +49,7 @@ def read(folder, text, encoding="utf-8", newline="\n"):
 def test_the_first_format_opens(tmp_path, encoding, newline):
     server, traffic = read(tmp_path, TEXT, encoding, newline)
     assert (server.limits, server.profile) == (LIMITS, None)
+    assert [(size.window, size.layers) for size in server.model.attention] == [(None, 16), (5, 16)]
     assert [x.queries.tolist() for x in traffic.prompt] == [[11], [3, 5]]
     assert [x.weight for x in traffic.decode] == [1, 4]
     blocks = traffic.decode[1].batch(LIMITS, None, 0).blocks
@@ -65,7 +69,7 @@ def test_a_recording_holds_the_profile_and_the_flags_of_its_last_run(tmp_path):
     profile = replace(GAUDI2, name="mine", sliced_block_cost=2.5)
     record(recorder_of(tmp_path / "r", profile, contiguous=True, defrag=False))
     server, _ = read_recording(str(tmp_path / "r"))
-    assert server.profile == profile
+    assert (server.profile, server.model) == (profile, MODEL)
     assert server.settings(Settings()) == Settings(contiguous=True, defrag=False)
     assert server.settings(Settings.from_env({"VLLM_CONTIGUOUS_PA": "auto"})).contiguous is None
 
