@@ -28,15 +28,20 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from hpu_attn import KVCache
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.kernels.arithmetic import Arithmetic
+from hpu_attn.attention.planning.batch import Batch
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.cli.main import main as hpu_attn
 from hpu_attn.compat import kernel
 from hpu_attn.config.settings import Precision
 from hpu_attn.device.hpu import HpuDevice
 from hpu_attn.tools.bench import peer_buckets
-from hpu_attn.tools.bench.counts import flat_pa_cost
+from hpu_attn.tools.bench.counts import flat_pa_cost, kv_bytes
 from hpu_attn.tools.bench.peer import configured, latent_arguments
-from tests.peers import adapters, model, runtime
+from hpu_attn.tools.bench.traffic.comparison import PEER_FLAGS
+from hpu_attn.tools.bench.traffic.loops import LIMITS
+from hpu_attn.tools.bench.traffic.peer_steps import Defragmenter, PeerBuckets
+from hpu_attn.tools.bench.traffic.peer_time import DECODE_BYTES, FUSED_DECODE_BYTES
+from tests.peers import adapters, model, runtime, steps
 from tests.scenes import Scene
 
 PATHS = ("gather", "contiguous")
@@ -45,6 +50,7 @@ DTYPES = (torch.bfloat16, torch.float32)
 LOGITS = {"ordinary": (1, 0.5), "large": (150, 0.1)}
 # Batch, heads, KV heads, head size, context, block size.
 SHAPES = ((16, 32, 8, 128, 1024, 128), (8, 16, 16, 64, 512, 128), (1, 32, 8, 128, 256, 128))
+SEEDED_STEPS = 300
 
 Row = tuple[list[str], bool]  # the cells, and whether they meet the target
 Run = Callable[[Callable[..., Tensor]], Tensor]  # runs a step with the given flat_pa
@@ -162,6 +168,57 @@ def restatements(peer: Any) -> Iterator[Row]:
         yield [f"default buckets for {sizes}"], same
 
 
+def restated_steps(peer: Any) -> Iterator[Row]:
+    """What `hpu-attn traffic` assumes of vllm-gaudi, against the real one."""
+    batches = [seeded_batch(seed) for seed in range(SEEDED_STEPS)]
+    for name, flags in PEER_FLAGS.items():
+        ours = PeerBuckets(LIMITS, flags)
+        same = True
+        with steps.runner_with(LIMITS, flags) as runner:
+            for batch in batches:
+                same &= ours.decode_pass(batch) == steps.decode_pass(runner, batch)
+                same &= ours.prompt_passes(batch) == steps.prompt_passes(runner, batch)
+        yield [f"the passes of {len(batches)} seeded steps, with the flags: {name}"], same
+    yield [f"the block moves of {SEEDED_STEPS} seeded steps"], moves_agree()
+
+    shape = DecodeShape(64, 1024, 0)
+    in_use = kv_bytes("llama3-8b", shape.blocks)
+    plain = flat_pa_cost(peer.theirs, shape, "llama3-8b").bytes_moved / in_use
+    yield [f"a decode moves {plain:.3f} bytes"], round(plain, 2) == DECODE_BYTES
+    with steps.fused_softmax():
+        fused = flat_pa_cost(peer.theirs, shape, "llama3-8b").bytes_moved / in_use
+    yield [f"with the fused softmax it moves {fused:.3f}"], round(fused, 2) == FUSED_DECODE_BYTES
+
+
+def seeded_batch(seed: int) -> Batch:
+    """Make a step of decodes, then prompts with cached context, and then prompts without."""
+    random = np.random.default_rng(seed)
+    decodes = int(2 ** random.uniform(0, 7.5)) - 1
+    prompts = int(2 ** random.uniform(0, 4.5))
+    room = LIMITS.max_num_batched_tokens - decodes
+    queries = np.append(np.ones(decodes, int), random.integers(2, room // prompts, prompts))
+    contexts = random.integers(1, int(2 ** random.uniform(2, 11.5)), decodes + prompts)
+    contexts[decodes + random.integers(0, 3) :] = 0
+    return Batch.compact(contexts + queries, queries, LIMITS.block_size)
+
+
+def moves_agree() -> bool:
+    """In each step some blocks are freed, and some are taken from anywhere in the cache."""
+    random = np.random.default_rng(0)
+    ours = Defragmenter(LIMITS.num_blocks)
+    theirs = steps.Defragmenter()
+    in_use = np.zeros(0, np.int64)
+    for _ in range(SEEDED_STEPS):
+        kept = in_use[random.random(len(in_use)) > 10 ** random.uniform(-3, 0)]
+        taken = random.integers(1, random.choice([50, LIMITS.num_blocks]), random.choice([1, 700]))
+        in_use = np.union1d(kept, taken)
+        if ours.arrange(in_use) != theirs.arrange(in_use):
+            return False
+        if ours.physical[in_use].tolist() != theirs.physical(in_use):
+            return False
+    return True
+
+
 def features(peer: Any) -> Iterator[Row]:
     """In float32, where an error is a difference in meaning and not in rounding."""
     cases: dict[str, dict[str, Tensor]] = {"plain": {}}
@@ -274,6 +331,7 @@ def main() -> int:
         columns = [f"{way}, {logits}" for way in ("Worker", "Drop-in") for logits in LOGITS]
         met = [print_table(["Level", *columns], card_errors(peer))]
         met.append(print_table(["Restated as it is"], restatements(peer)))
+        met.append(print_table(["Priced as it runs"], restated_steps(peer)))
         peer.ops.flat_pa, peer.ops.flat_pa_mla = peer.theirs, peer.their_mla
         return hpu_attn(["cost"]) or int(not all(met))
     if options.portable:
