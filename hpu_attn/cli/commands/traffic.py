@@ -6,6 +6,7 @@ import sys
 
 from hpu_attn.attention.buckets.stored_limits import limits_as_json
 from hpu_attn.config.profiles import load_profile
+from hpu_attn.config.settings import Settings
 from hpu_attn.tools.bench.results import Results
 from hpu_attn.tools.bench.table import table
 
@@ -18,9 +19,7 @@ _LABEL = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--profile",
-        action="append",
-        help=f"a card's name or a profile's file; may be repeated. Default: {' and '.join(_CARDS)}",
+        "--profile", help=f"default: HPU_ATTN_PROFILE, or else both {' and '.join(_CARDS)}"
     )
     parser.add_argument(
         "--fit", action="store_true", help="also fit buckets to each traffic, which takes longer"
@@ -31,7 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from hpu_attn.vllm_plugin.launch import opt_in_quietly
 
-    profiles = [load_profile(source) for source in args.profile or _CARDS]
+    chosen = args.profile or Settings.from_env().profile
+    sources = [chosen] if chosen else _CARDS
+    profiles = [load_profile(source) for source in sources]
     opt_in_quietly("cpu")
 
     from hpu_attn.tools.bench.traffic.comparison import compared, fitted_buckets, step_time

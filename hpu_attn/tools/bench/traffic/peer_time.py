@@ -15,6 +15,7 @@ DECODE_BYTES = 1.26
 # A Gaudi 3 has two fused operators for its softmax. One is on by default, and the other with
 # VLLM_FUSED_BLOCK_SOFTMAX. We count both as on.
 FUSED_DECODE_BYTES = 1.16
+_CARDS_WITHOUT_FUSION = ("gaudi1", "gaudi2")
 _MOVE_LAUNCHES = 2  # one for K and one for V
 
 
@@ -33,7 +34,7 @@ class _Server:
         self._dense_time = without_copies(time)  # It has none of our guards against NaN.
         self._buckets = PeerBuckets(limits, flags)
         self._defragmenter = Defragmenter(limits.num_blocks)
-        is_fused = time.card.profile.name == "gaudi3"
+        is_fused = time.card.profile.name not in _CARDS_WITHOUT_FUSION
         self._entry = block_read(time) * (FUSED_DECODE_BYTES if is_fused else DECODE_BYTES)
 
     def place(self, step: LoopStep) -> float:
