@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
 
     from hpu_attn.tools.bench import counts
     from hpu_attn.tools.bench.latent_counts import latent_decode
-    from hpu_attn.tools.bench.sharing_counts import drafts, mixed_steps, sharing, windows
+    from hpu_attn.tools.bench.sharing_counts import drafts, sharing, windows
 
     engine = replace(limits.with_arguments(_DEFAULT_LIMITS, args), block_size=counts.BLOCK_SIZE)
     for notice in (*card.notices(args, settings), *limits.notices(engine)):
@@ -45,11 +45,9 @@ def run(args: argparse.Namespace) -> None:
     tables = [
         ("decode", counts.decode.__doc__, counts.decode()),
         ("latent decode", latent_decode.__doc__, latent_decode()),
-        ("warmed decode", counts.warmed_decode.__doc__, counts.warmed_decode(engine, profile)),
-        ("prefill", counts.prefill.__doc__, counts.prefill(engine, profile)),
     ]
-    for count in (sharing, drafts, windows, mixed_steps):
-        tables.append((count.__name__.replace("_", " "), count.__doc__, count(engine, profile)))
+    for count in (counts.prefill, sharing, drafts, windows):
+        tables.append((count.__name__, count.__doc__, count(engine, profile)))
     text = [results.label]
     for name, meaning, rows in tables:
         results.suites[name] = list(rows)

@@ -1,11 +1,10 @@
 """What the program that a Gaudi runs costs, by the cost meter. Nothing here is timed."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from hpu_attn.attention.buckets.design import design_buckets
@@ -19,16 +18,16 @@ from hpu_attn.attention.planning.batch import Batch
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.planner import Planner
 from hpu_attn.attention.planning.shapes import Shape
-from hpu_attn.attention.planning.step_time import needed_pairs
+from hpu_attn.attention.planning.step_time import StepTime, needed_pairs
 from hpu_attn.compat import flat_pa
 from hpu_attn.config.profiles import Profile
 from hpu_attn.config.settings import Precision, Settings
+from hpu_attn.cost.card_time import CardTime
 from hpu_attn.cost.meter import Cost, measure
+from hpu_attn.cost.model_size import LLAMA_3_8B
 from hpu_attn.tools.bench import peer
 from hpu_attn.tools.bench.cases import BLOCK_SIZE, MODELS, Model, model_of
-from hpu_attn.tools.bench.peer_buckets import decode_sizes
 from hpu_attn.tools.bench.results import Row
-from hpu_attn.tools.bench.seeded_steps import decode_steps, prompt_steps
 
 LABEL = "COUNTS of one layer's attention on a Gaudi, by the cost meter; nothing was timed"
 _MODELS = ("llama3-8b", "llama3-70b-tp8")
@@ -97,54 +96,49 @@ def decode() -> Iterator[Row]:
         yield Row({"program": name}, figures=figures)
 
 
-def warmed_decode(limits: Limits, profile: Profile) -> Iterator[Row]:
-    """The same over seeded compact steps, with the padding of each side's default buckets."""
-    steps = np.stack(decode_steps(limits), 1)
-    theirs = peer.installed_flat_pa()
-    buckets = [x for x in design_buckets(limits, Settings(), profile).decode if not x.shared]
-    for path in ("contiguous", "gather"):
-        sliced = path == "contiguous"
-        ours = [shape for shape in buckets if not (shape.gathered if sliced else shape.sliced)]
-        peers = [
-            DecodeShape(t, b * sliced, b * (not sliced)) for t, b in decode_sizes(limits, sliced)
-        ]
-        for model in _MODELS if ours else ():
-            figures = {"ours": _mean_bytes(steps, ours, model, _ours)}
-            if theirs:
-                figures["peer"] = _mean_bytes(steps, peers, model, partial(flat_pa_cost, theirs))
-            yield Row({"path": path, "heads": MODELS[model].head_counts}, figures=figures)
+def default_planner(limits: Limits, profile: Profile) -> Planner:
+    """Make the planner of a server of Llama 3 8B, with its default buckets."""
+    time = StepTime(CardTime(profile, LLAMA_3_8B), BLOCK_SIZE)
+    return Planner(time, None, design_buckets(limits, Settings(), time))
+
+
+def shapes_that_run(planner: Planner, batch: Batch, decoding: bool) -> list[Shape]:
+    """List the parts of a step's attention. A whole graph also runs those that the step lacks."""
+    plan = planner.plan(batch, np.full(len(batch.seq_lens), decoding))
+    if plan.bucket and not plan.bucket.is_cut:
+        return list(plan.bucket.parts)
+    return [part.shape for part in plan.parts]
+
+
+def is_within(batch: Batch, limits: Limits) -> bool:
+    return bool(
+        len(batch.seq_lens) <= limits.max_num_seqs
+        and batch.seq_lens.max() <= limits.max_model_len
+        and batch.query_lens.sum() <= limits.max_num_batched_tokens
+        and batch.blocks.max() < limits.num_blocks
+    )
 
 
 def prefill(limits: Limits, profile: Profile) -> Iterator[Row]:
     """Multiplications over the needed ones, in the default buckets, at 32/8 heads."""
-    planner = Planner(profile, None, design_buckets(limits, Settings(), profile))
-    for count, queries, context in _PROMPTS:
-        if (
-            count * queries <= limits.max_num_batched_tokens
-            and queries + context <= limits.longest_sequence
-        ):
-            figures = prompt_figures(planner, [queries] * count, [context] * count)
-            yield Row({"step": f"{count} x {queries} after {context}"}, figures=figures)
-    steps = [step for step in prompt_steps(limits) if step.queries.sum() >= 128]
-    seeded = [prompt_figures(planner, step.queries, step.contexts) for step in steps]
-    for name, summary in (("mean", np.mean), ("worst", np.max)) if seeded else ():
-        figures = {key: float(summary([x[key] for x in seeded])) for key in seeded[0]}
-        yield Row({"step": f"{name} of {len(seeded)} seeded steps"}, figures=figures)
-
-
-def prompt_figures(planner: Planner, queries: ArrayLike, contexts: ArrayLike) -> dict[str, float]:
-    batch = Batch.compact(np.add(queries, contexts), np.array(queries), BLOCK_SIZE)
-    plans = planner.plan(batch, np.zeros_like(batch.seq_lens, bool)).parts
-    costs, masks = zip(*(layer_cost(plan.shape) for plan in plans), strict=True)
+    planner = default_planner(limits, profile)
     _, heads, _, size, *_ = MODELS[_MODELS[0]]
-    needed = 2 * heads * size * needed_pairs(batch.query_lens, batch.context_lens).sum()
-    return {
-        "multiplications": sum(cost.multiplications for cost in costs) / needed,
-        "forward passes": len(plans),
-        "operators a pass": max(cost.operators for cost in costs),
-        "largest tensor, MiB": max(cost.largest_tensor for cost in costs + masks) / 2**20,
-        "peak, MiB": max(cost.peak_bytes for cost in costs) / 2**20,
-    }
+    for count, queries, context in _PROMPTS:
+        query_lens = np.full(count, queries)
+        batch = Batch.compact(query_lens + context, query_lens, BLOCK_SIZE)
+        if not is_within(batch, limits):
+            continue
+        shapes = shapes_that_run(planner, batch, decoding=False)
+        costs = [layer_cost(shape)[0] for shape in shapes]
+        masks = [layer_cost(shape)[1] for shape in shapes]
+        needed = 2 * heads * size * count * needed_pairs(queries, context)
+        figures = {
+            "multiplications": sum(cost.multiplications for cost in costs) / needed,
+            "parts": len(shapes),
+            "largest tensor, MiB": max(cost.largest_tensor for cost in costs + masks) / 2**20,
+            "peak, MiB": max(cost.peak_bytes for cost in costs) / 2**20,
+        }
+        yield Row({"step": f"{count} x {queries} after {context}"}, figures=figures)
 
 
 def _ours(shape: DecodeShape, model: str, **options: object) -> Cost:
@@ -153,18 +147,3 @@ def _ours(shape: DecodeShape, model: str, **options: object) -> Cost:
 
 def kv_bytes(model: str, blocks: int) -> int:
     return blocks * BLOCK_SIZE * MODELS[model].numbers_per_token * 2
-
-
-def _mean_bytes(
-    steps: np.ndarray,
-    buckets: Sequence[DecodeShape],
-    model: str,
-    cost_of: Callable[[DecodeShape, str], Cost],
-) -> float:
-    """All the bytes that the steps move, over all that they use. Each takes its first fit."""
-    holds = np.all(np.array([(x.tokens, x.blocks) for x in buckets]) >= steps[:, None], axis=2)
-    taken, counts = np.unique(holds.argmax(1)[holds.any(1)], return_counts=True)
-    moved = sum(
-        n * cost_of(buckets[i], model).bytes_moved for i, n in zip(taken, counts, strict=True)
-    )
-    return moved / kv_bytes(model, steps[holds.any(1), 1].sum())
