@@ -3,7 +3,7 @@
 import argparse
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
@@ -43,16 +43,18 @@ def run(args: argparse.Namespace) -> int:
         files = [f"--output={folder / 'bench.json'}", *plots]
         return ["sweep", "prefill", "--generation", generation, *timing, *files]
 
-    steps: list[tuple[str, ModuleType, Callable[[], list[str]]]] = [
-        ("doctor.json", doctor, lambda: ["--json", *device]),
-        ("calibrate.txt", calibrate, lambda: [*timing, f"--output={folder / 'profile.yaml'}"]),
-        ("bench.txt", bench, benchmark),
-    ]
+    all_reduces = _time_ranks(args)
+    calibration = _parsed(calibrate, [*timing, f"--output={folder / 'profile.yaml'}"])
+    steps: dict[str, Callable[[], int | None]] = {
+        "doctor.json": lambda: doctor.run(_parsed(doctor, ["--json", *device])),
+        "calibrate.txt": lambda: calibrate.run_after(all_reduces, calibration),
+        "bench.txt": lambda: bench.run(_parsed(bench, benchmark())),
+    }
     lines = []
     failed = False
-    for file, command, flags in steps:
+    for file, step in steps.items():
         print(f"Writing {folder / file}", file=sys.stderr)
-        ok = _run(command, flags, folder / file)
+        ok = _run(step, folder / file)
         lines.append(f"{Path(file).stem}: {'done' if ok else 'FAILED'}, see {file}")
         failed |= not ok
         (folder / "summary.txt").write_text("\n".join(lines) + "\n")  # It survives a crash.
@@ -60,13 +62,25 @@ def run(args: argparse.Namespace) -> int:
     return int(failed)
 
 
-def _run(command: ModuleType, flags: Callable[[], list[str]], file: Path) -> bool:
-    """In this process, which holds the card. A failure is a finding, and stops nothing."""
+def _time_ranks(args: argparse.Namespace) -> Mapping[int, float] | Exception:
+    """It comes first, since this process keeps its card from `doctor` on."""
+    try:
+        return calibrate.time_ranks(args)
+    except Exception as error:  # A broken installation is for `doctor` to describe.
+        return error
+
+
+def _parsed(command: ModuleType, flags: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser()
     command.add_arguments(parser)
+    return parser.parse_args(flags)
+
+
+def _run(step: Callable[[], int | None], file: Path) -> bool:
+    """In this process, which holds the card. A failure is a finding, and stops nothing."""
     with file.open("w", encoding="utf-8", buffering=1) as output, redirect_stdout(output):
         try:
-            return not command.run(parser.parse_args(flags()))
+            return not step()
         except Exception:
             traceback.print_exc(file=output)
             return False

@@ -1,7 +1,7 @@
 """Measures a device's costs, and tries them on shapes that were not measured."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from tqdm import tqdm
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.profiles import Profile, Provenance
 from hpu_attn.tools.bench.cases import BLOCK_SIZE, MODELS, Case, model_of
+from hpu_attn.tools.bench.constants import Constants, Figures, Measured, NotMeasured
 from hpu_attn.tools.bench.crossover import crossover
 from hpu_attn.tools.bench.harness import Harness
 from hpu_attn.tools.bench.processor import processor_name
@@ -22,8 +23,41 @@ from hpu_attn.tools.bench.workload import Workload
 _FRAGMENTATIONS = (1.0, 1.25, 2.0)
 
 
-def calibrate(harness: Harness, base: Profile, dtypes: list[str]) -> Profile:
-    """`base`, with its costs and bandwidth measured on the portable kernel.
+@dataclass
+class Calibration:
+    profile: Profile
+    measured: list[str] = field(default_factory=list)  # keys of the model's constants
+    kept: dict[str, str] = field(default_factory=dict)  # why each of the others was not measured
+    has_fault: bool = False  # whether a probe raised or gave a wrong result
+
+
+def calibrate(
+    harness: Harness, base: Profile, dtypes: list[str], all_reduces: Mapping[int, float] | Exception
+) -> Calibration:
+    """Measure what can be measured of `base`. The other figures keep their values and sources.
+
+    The rates are those of the last of `dtypes`. For `all_reduces`, see `Constants`.
+    """
+    result = Calibration(_with_block_costs(harness, base, dtypes), measured=["bandwidth_gb_s"])
+    measurements = Constants(harness, dtypes[-1], all_reduces).in_order()
+    for keys, measure in tqdm(measurements.items(), "Rates", leave=False, disable=None):
+        try:
+            result.profile = _with_figures(result.profile, measure(result.profile))
+            result.measured += keys
+        except NotMeasured as reason:
+            result.kept |= dict.fromkeys(keys, str(reason))
+        except Exception as error:  # Whatever a runtime raises must not cost the other figures.
+            cause = " ".join(f"FAILED with {type(error).__name__}: {error}".split())
+            result.kept |= dict.fromkeys(keys, cause.removesuffix("."))
+            result.has_fault = True
+    # It comes last, since the model prices a part of it by the constants above.
+    layers = [Case(model, dtype) for model, dtype in product(MODELS, dtypes)]
+    result.profile = _with_figures(result.profile, fit_shared(harness, result.profile, layers))
+    return result
+
+
+def _with_block_costs(harness: Harness, base: Profile, dtypes: list[str]) -> Profile:
+    """`base`, with its costs of blocks and its bandwidth measured on the portable kernel.
 
     A gathered block costs as many sliced ones as the fragmentation at which the paths tie.
     Measuring that tie, not each path's time per block, leaves out what both paths pay alike.
@@ -40,21 +74,19 @@ def calibrate(harness: Harness, base: Profile, dtypes: list[str]) -> Profile:
     largest = max(cases, key=lambda case: case.kv_bytes)
     read = harness.race({"read": harness.as_served(_workload(harness, largest).read)})["read"]
     measured = {
-        "gathered_block_cost": (
+        "gathered_block_cost": Measured(
             round(float(np.median(usable)), 3),
             f"the span at which the paths tie, as the median of {len(usable)} shapes, "
             f"from {min(usable):.2f} to {max(usable):.2f}",
         ),
-        "sliced_block_cost": (1.0, "the unit of the other costs"),
-        "bandwidth_gb_s": (
+        "sliced_block_cost": Measured(1.0, "the unit of the other costs"),
+        "bandwidth_gb_s": Measured(
             float(f"{largest.kv_bytes / read.median / 1e6:.3g}"),
             f"one pass over {largest.kv_bytes >> 20} MiB",
         ),
     }
     record = _record(harness, dtypes, sizes)
-    profile = _with_figures(replace(base, calibration=record), measured)
-    layers = [Case(model, dtype) for model, dtype in product(MODELS, dtypes)]
-    return _with_figures(profile, fit_shared(harness, profile, layers))
+    return _with_figures(replace(base, calibration=record), measured)
 
 
 def try_unmeasured(harness: Harness, profile: Path, dtypes: list[str]) -> Iterator[Row]:
@@ -110,7 +142,7 @@ def _record(harness: Harness, dtypes: list[str], sizes: list[tuple[int, int]]) -
     }
 
 
-def _with_figures(profile: Profile, measured: dict[str, tuple[float, str]]) -> Profile:
+def _with_figures(profile: Profile, measured: Figures) -> Profile:
     record = profile.calibration
     where = record["processor" if record["device"] == "cpu" else "device"]
     how = f"hpu-attn calibrate{' --quick' * (QUICK_MARK in record['method'])} on {where}"

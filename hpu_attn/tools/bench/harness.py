@@ -39,6 +39,11 @@ class Harness:
     def kernels(self) -> list[str]:
         return ["fused", "portable"] if self.on_cpu and native.library() else ["portable"]
 
+    @property
+    def queue_length(self) -> int:
+        """How many calls to queue so that a card is never left waiting for the host."""
+        return 1 if self.on_cpu else 8
+
     def hardware(self) -> dict[str, Any]:
         """What a time depends on, beside the processor and the packages."""
         facts = {"device": self.device.runtime.profile_name(), "threads": torch.get_num_threads()}
@@ -67,19 +72,30 @@ class Harness:
 
         return run
 
-    def race(self, rivals: Mapping[str, Callable[[], Any]]) -> dict[str, Timing]:
-        """Time the rivals in turns, in shuffled order, so that drift and caches favour none."""
+    def race(self, rivals: Mapping[str, Callable[[], Any]], queued: int = 1) -> dict[str, Timing]:
+        """Time the rivals in turns, in shuffled order, so that drift and caches favour none.
+
+        A turn queues so many calls before it waits for the device, and a time is that of one.
+        """
         times: dict[str, list[float]] = {name: [] for name in rivals}
         order = random.Random(0)
         for _ in range(1 + self.repeats):
             for name in order.sample(list(rivals), len(rivals)):
                 started = time.perf_counter()
-                kept = rivals[name]()  # A lazy device computes only what is still referred to.
-                self.device.runtime.launch()
+                for _ in range(queued):
+                    kept = rivals[name]()  # A lazy device computes only what is still referred to.
+                    self.device.runtime.launch()
                 self.device.runtime.synchronize()
-                times[name].append((time.perf_counter() - started) * 1000)
+                times[name].append((time.perf_counter() - started) * 1000 / queued)
                 del kept
         return {name: summarise(own[1:]) for name, own in times.items()}
+
+
+def check_result(name: str, result: Tensor, expected: Tensor, tolerance: float) -> None:
+    """Raise unless the relative error is within the tolerance, which that of a NaN never is."""
+    error = float((result.cpu() - expected).norm() / expected.norm())
+    if not error <= tolerance:
+        raise WrongResultError(f"{name} has a relative error of {error:.2g}.")
 
 
 def summarise(milliseconds: list[float]) -> Timing:

@@ -8,15 +8,14 @@ from tqdm import tqdm
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.config.profiles import Profile
 from hpu_attn.tools.bench.cases import BLOCK_SIZE, Case
+from hpu_attn.tools.bench.constants import Figures, Measured
 from hpu_attn.tools.bench.estimate import layer_time
 from hpu_attn.tools.bench.harness import Harness
 from hpu_attn.tools.bench.results import Timing
 from hpu_attn.tools.bench.workload import Workload
 
 
-def fit_shared(
-    harness: Harness, profile: Profile, layers: list[Case]
-) -> dict[str, tuple[float, str]]:
+def fit_shared(harness: Harness, profile: Profile, layers: list[Case]) -> Figures:
     """The profile's figures for a shared block and for each query that meets it, with sources.
 
     Reading a prefix for each reader adds a known number of gathered blocks to a step without one.
@@ -52,7 +51,8 @@ def fit_shared(
         f"a line through the cost of a block in a prefix of {prefix}, by its readers: {points}. "
         f"Each is the median of {len(layers)} shapes"
     )
-    return {key: (round(x, 4), source) for key, x in zip(keys, _line(counts, medians), strict=True)}
+    costs = [Measured(round(cost, 4), source) for cost in _line(counts, medians)]
+    return dict(zip(keys, costs, strict=True))
 
 
 def _line(readers: tuple[int, ...], costs: np.ndarray) -> tuple[float, float]:

@@ -20,7 +20,7 @@ from hpu_attn.attention.planning.planner import StepPlan
 from hpu_attn.attention.planning.tables import read_batch
 from hpu_attn.attention.reference import dense_attention
 from hpu_attn.tools.bench.cases import Case
-from hpu_attn.tools.bench.harness import Harness, WrongResultError, flags
+from hpu_attn.tools.bench.harness import Harness, check_result, flags
 
 PATH_FLAGS = {"gather": "false", "contiguous": "true", "auto": "auto"}
 _HEADS_CHECKED = 8
@@ -140,11 +140,9 @@ class Workload:
             query = self.query[rows].cpu()[:, heads]
             kv = self._kv(i)[:, :, kv_heads]
             expected = dense_attention(query, *self._apart(kv), sliding_window=window)
-            error = float((output[rows].cpu()[:, heads] - expected).norm() / expected.norm())
-            if not error <= slack * max(2 * torch.finfo(self.query.dtype).eps, 1e-4):
-                raise WrongResultError(
-                    f"{rival} has a relative error of {error:.2g} on {self.case}."
-                )
+            tolerance = slack * max(2 * torch.finfo(self.query.dtype).eps, 1e-4)
+            result = output[rows].cpu()[:, heads]
+            check_result(f"On {self.case}, {rival}", result, expected, tolerance)
 
     def _kv(self, sequence: int) -> Tensor:
         """[2, context, kv_heads, size], or with 1 for 2 if it is latent."""

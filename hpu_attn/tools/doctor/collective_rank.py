@@ -1,8 +1,12 @@
-"""One rank of doctor's check of collectives. It leaves the cause of a failure in a file."""
+"""One rank that checks and times collectives. It leaves the cause of a failure in a file."""
 
+import os
 import sys
+import time
 from pathlib import Path
+from statistics import median
 
+import msgspec
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -11,8 +15,12 @@ from hpu_attn.comm.all_reduce import gathered, summed
 from hpu_attn.config.errors import InputError
 from hpu_attn.device import recipe_cache
 from hpu_attn.device.registry import device_for
-from hpu_attn.tools.doctor.collective import NO_CARD
+from hpu_attn.tools.doctor.collective import NO_CARD, TIMES, Job, take_card
 from hpu_attn.tools.doctor.trials import CheckFailure, Mode
+
+_HIDDEN = 4096
+_TIMED_TOKENS = (1, 1024)
+_QUEUED = 8  # all-reduces in one timing
 
 
 def _check(mode: Mode, rank: int, ranks: int) -> None:
@@ -35,12 +43,37 @@ def _check(mode: Mode, rank: int, ranks: int) -> None:
             raise CheckFailure(f"{wrong:,} of the {name}'s {wanted.numel():,} numbers are wrong")
 
 
-def main(folder: Path, rank: int, ranks: int, graphs: bool) -> int:
+def _time_all_reduces(mode: Mode, job: Job) -> dict[int, float]:
+    """Return the median seconds of an all-reduce outside any graph, by its bytes."""
+    group = dist.group.WORLD
+    assert group is not None
+    runtime = mode.device.runtime
+    medians = {}
+    for tokens in _TIMED_TOKENS:
+        ones = torch.ones(tokens, _HIDDEN, dtype=torch.bfloat16)
+        seconds = []
+        for _ in range(1 + job.repeats):
+            states = summed(mode.upload(ones), group)  # The ranks leave it together.
+            runtime.synchronize()
+            started = time.perf_counter()
+            for _ in range(_QUEUED):
+                states = summed(states, group)
+            runtime.synchronize()
+            seconds.append((time.perf_counter() - started) / _QUEUED)
+            if not torch.equal(states.cpu(), ones * job.ranks ** (1 + _QUEUED)):
+                raise CheckFailure(f"all-reduces of {ones.nbytes:,} bytes gave a wrong sum")
+        medians[ones.nbytes] = median(seconds[1:])
+    return medians
+
+
+def main(rank: int, job: Job) -> int:
+    folder = Path(job.folder)
+    ranks = job.ranks
     failure = folder / f"{rank}.failure"
     recipe_cache.use_folder(rank=rank)
-    device = device_for("hpu")
+    device = device_for(job.device)
     try:
-        device.runtime.select(rank)
+        take_card(device, rank, is_patient="HABANA_VISIBLE_MODULES" in os.environ)
     except InputError as error:
         failure.write_text(str(error))
         return NO_CARD
@@ -49,7 +82,12 @@ def main(folder: Path, rank: int, ranks: int, graphs: bool) -> int:
         dist.init_process_group(
             device.runtime.dist_backend, store=store, rank=rank, world_size=ranks
         )
-        _check(Mode(device, graphs), rank, ranks)
+        mode = Mode(device, job.graphs)
+        _check(mode, rank, ranks)
+        if job.repeats:
+            times = _time_all_reduces(mode, job)
+            if rank == 0:
+                (folder / TIMES).write_bytes(msgspec.json.encode(times))
     except Exception as error:  # Whatever a runtime raises is a finding.
         kind = "" if isinstance(error, CheckFailure) else f"{type(error).__name__}: "
         failure.write_text(f"{kind}{error}")
@@ -59,4 +97,4 @@ def main(folder: Path, rank: int, ranks: int, graphs: bool) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4] == "1"))
+    sys.exit(main(int(sys.argv[1]), msgspec.json.decode(sys.argv[2], type=Job)))

@@ -1,11 +1,10 @@
 """Puts the report together. A step that fails is recorded, and what can still run does."""
 
 import os
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.settings import Settings, drop_in_notices
@@ -15,11 +14,6 @@ from hpu_attn.tools.doctor.facts import Setting
 from hpu_attn.tools.doctor.recipe.contents import Recipe, Server
 from hpu_attn.tools.doctor.recipe.review import Review, review_recipe
 from hpu_attn.tools.doctor.shared_memory import check_shared_memory
-
-if TYPE_CHECKING:
-    from hpu_attn.device.base import Device
-
-_RELEASE_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -98,6 +92,7 @@ def _examine_device(report: Report, settings: Settings, name: str, by_argument: 
     from hpu_attn.attention import native
     from hpu_attn.attention.kernels.kernel import choose_kernel
     from hpu_attn.device.registry import device_for, profile_for
+    from hpu_attn.tools.doctor.collective import take_card
     from hpu_attn.tools.doctor.self_check import self_checks
 
     device = device_for(name)
@@ -129,7 +124,7 @@ def _examine_device(report: Report, settings: Settings, name: str, by_argument: 
         report.notes.append(detail)
     # The ranks of this check need the cards, so it runs before this process takes one.
     were_in_use = device.ops.hpu is not None and _examine_collectives(report, graphs)
-    _take_card(device, _RELEASE_SECONDS if were_in_use else 0)
+    take_card(device, 0, is_patient=were_in_use)
     report.device = {
         "type": name,
         "graph_backend": device.graphs.name,
@@ -153,18 +148,6 @@ def _examine_collectives(report: Report, graphs: bool) -> bool:
         except NotTried as reason:
             report.notes.append(f"Collectives were not checked: {reason}.")
     return False
-
-
-def _take_card(device: "Device", patience: float) -> None:
-    """A card that another process has just left may not be free at once."""
-    deadline = time.monotonic() + patience
-    while True:
-        try:
-            return device.runtime.select(0)
-        except InputError:
-            if time.monotonic() >= deadline:
-                raise
-            time.sleep(1)
 
 
 def _drop_in_status() -> dict[str, Any]:

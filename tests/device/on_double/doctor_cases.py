@@ -295,8 +295,8 @@ def test_ranks_that_give_no_result_are_ended_and_named(
 def test_doctor_waits_for_a_card_that_its_ranks_have_just_left(monkeypatch):
     monkeypatch.setattr(machine, "module_id", None)
     monkeypatch.setattr(machine, "busy", set(range(machine.cards)))
-    monkeypatch.setattr(report.time, "sleep", lambda _: machine.busy.clear())
+    monkeypatch.setattr(collective.time, "sleep", lambda _: machine.busy.clear())
     with pytest.raises(ValueError, match="cannot take a Gaudi"):
-        report._take_card(DEVICE, patience=0)
-    report._take_card(DEVICE, patience=30)
+        collective.take_card(DEVICE, 0, is_patient=False)
+    collective.take_card(DEVICE, 0, is_patient=True)
     assert hpu.is_initialized()

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from hpu_attn.attention import native
+from hpu_attn.cli.commands import calibrate
 from hpu_attn.cli.main import main
 from hpu_attn.compat import flat_pa
 from hpu_attn.device.registry import device_for
@@ -138,6 +139,7 @@ def test_the_peer_is_given_metadata_that_describes_the_case(changes):
 @pytest.mark.filterwarnings("ignore:index_reduce")
 def test_a_report_holds_every_step_and_goes_on_after_a_failure(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(peer, "installed_flat_pa", lambda: model.flat_pa)
+    monkeypatch.setattr(calibrate, "time_ranks", lambda _: {1: 1e-5, 1000: 2e-5})
     monkeypatch.setattr(calibration, "crossover", lambda *_: 0)
     command = ["report", "--quick", "--repeats", "1", "--output", str(tmp_path / "new")]
     assert main(command) == 1
