@@ -15,8 +15,8 @@ from hpu_attn.engine.sampling.params import SamplingParams
 from hpu_attn.engine.sampling.variants import Variant
 
 # The columns of `SamplingInputs.ints` and `.floats`. Packed, they take two copies to the device.
-TABLE_ROW, CONSTRAINT_ROW, PROMPT_LEN, MIN_TOKENS, TOP_K_DROPS, HAS_GRAMMAR, FIRST_KEY = range(7)
-TEMPERATURE, TOP_P_DROPS, LOG_MIN_P, REPETITION, FREQUENCY, PRESENCE = range(6)
+TABLE_ROW, CONSTRAINT_ROW, PROMPT_LEN, MIN_TOKENS, NARROW_TOP_K, HAS_GRAMMAR, FIRST_KEY = range(7)
+TEMPERATURE, WIDE_TOP_K_DROPS, TOP_P_DROPS, LOG_MIN_P, REPETITION, FREQUENCY, PRESENCE = range(7)
 
 _variant_of = cache(Variant.from_bits)
 _GRAMMAR = Variant(grammar=True).to_bits()
@@ -36,7 +36,7 @@ class SamplingInputs(NamedTuple, Generic[Array]):
 
     lengths: Array  # int32 [rows]: the tokens before the one to be sampled, prompt and drafts too
     ints: Array  # int32 [rows, 16]
-    floats: Array  # float32 [rows, 6]
+    floats: Array  # float32 [rows, 7]
     grammar_bitmask: Array | None  # int32 [rows, bitmask words]; read only if `variant.grammar`
 
 
@@ -63,11 +63,11 @@ class RequestArrays:
         ints[CONSTRAINT_ROW] = constraint_row
         ints[PROMPT_LEN] = prompt_len
         ints[MIN_TOKENS] = params.min_tokens
-        has_top_k = variant.top_k_top_p and 0 < params.top_k < vocab_size
-        ints[TOP_K_DROPS] = vocab_size - params.top_k if has_top_k else 0
+        ints[NARROW_TOP_K] = params.top_k if variant.narrow_top_k else 0
         ints[FIRST_KEY:] = rng.round_keys(int(params.seed))
         floats = self._floats[row]
         floats[TEMPERATURE] = params.temperature if variant.random else 0
+        floats[WIDE_TOP_K_DROPS] = vocab_size - params.top_k if variant.wide_top_k else -1
         # With a top_p of 1 nothing goes, not even a token whose probability rounds to 0.
         floats[TOP_P_DROPS] = 1 - params.top_p if variant.random and params.top_p < 1 else -1
         floats[LOG_MIN_P] = math.log(params.min_p) if variant.min_p else -math.inf

@@ -9,6 +9,7 @@ from typing_extensions import NamedTuple
 
 from hpu_attn.attention.planning.batch import Array
 from hpu_attn.engine.sampling.config import SamplerConfig
+from hpu_attn.engine.sampling.largest import largest
 from hpu_attn.engine.sampling.params import SamplingParams
 
 
@@ -63,8 +64,8 @@ def compute_logprobs(
     values = scores.gather(1, token_ids.long())
     ranks = (scores >= values).int().sum(1, dtype=torch.int32)
     if config.top_logprobs:
-        top = scores.topk(config.top_logprobs, 1)
-        token_ids = torch.cat([token_ids, top.indices.int()], 1)
+        top = largest(scores, config.top_logprobs)
+        token_ids = torch.cat([token_ids, top.indices], 1)
         values = torch.cat([values, top.values], 1)
     chosen_values = None if chosen is None else scores.gather(1, chosen.long())
     return Logprobs(token_ids, values, ranks, chosen_values, scores if keep_all else None)

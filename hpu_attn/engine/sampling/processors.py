@@ -53,29 +53,6 @@ def apply_penalties(
     return logits - frequency * counts - presence * counts.clamp(max=1)
 
 
-def apply_min_p(logits: Tensor, log_min_p: Tensor) -> Tensor:
-    return _ban_below(logits, logits.amax(1, keepdim=True) + log_min_p)
-
-
-def apply_top_k_top_p(logits: Tensor, count: Tensor, mass: Tensor) -> Tensor:
-    """Ban the `count` least likely tokens, then the least likely up to `mass` of what is left.
-
-    A token that ties with the last one kept is kept too, so the sort need not be stable.
-    """
-    vocab_size = logits.shape[1]
-    ascending = logits.sort(1).values
-    kth_largest = ascending.gather(1, count.long())
-    # Summing from the smallest keeps the tail's mass accurate.
-    tail_mass = _ban_below(ascending, kth_largest).softmax(1).cumsum(1)
-    dropped = (mass >= tail_mass).int().sum(1, keepdim=True, dtype=torch.int32)
-    least_kept = ascending.gather(1, dropped.clamp(max=vocab_size - 1).long())
-    return _ban_below(logits, torch.maximum(kth_largest, least_kept))
-
-
-def _ban_below(logits: Tensor, cutoff: Tensor) -> Tensor:
-    return torch.where(logits < cutoff, -torch.inf, logits)
-
-
 def _count(logits: Tensor, tokens: Tensor, counted: Tensor) -> Tensor:
     """Count each row's tokens by id, in float32, since a Gaudi scatters no integers."""
     return torch.zeros_like(logits).scatter_add(1, tokens, counted.float())

@@ -13,9 +13,11 @@ from hpu_attn.engine.sampling import inputs as columns
 from hpu_attn.engine.sampling import processors, rng, selection
 from hpu_attn.engine.sampling.config import SamplerConfig
 from hpu_attn.engine.sampling.constraints import ConstraintRows
+from hpu_attn.engine.sampling.filters import Filters, apply_filters
 from hpu_attn.engine.sampling.inputs import GrammarRows, Indices, RequestArrays, SamplingInputs
 from hpu_attn.engine.sampling.logprobs import Logprobs, compute_logprobs
 from hpu_attn.engine.sampling.params import SamplingParams
+from hpu_attn.engine.sampling.thresholds import ThresholdSearch
 from hpu_attn.engine.sampling.variants import Variant, graph_variants
 
 
@@ -37,6 +39,7 @@ class Sampler:
         self.graph_variants = graph_variants(config)
         self._requests = RequestArrays(config)
         self._constraints = ConstraintRows(config, device)
+        self._search = ThresholdSearch(device)
         self._unseeded_admissions = 0
 
     def admit(self, row: int, params: SamplingParams, prompt_len: int) -> SamplingParams:
@@ -86,6 +89,7 @@ class Sampler:
             return SamplerOutput(selection.greedy_tokens(logits).squeeze(1), None)
         ints = inputs.ints.split(1, dim=1)
         floats = inputs.floats.split(1, dim=1)
+        stays_bfloat16 = logits.dtype == torch.bfloat16 and not variant.shifts_logits
         raw = logits.float()
         if variant.grammar:
             assert inputs.grammar_bitmask is not None
@@ -96,13 +100,17 @@ class Sampler:
         tokens = selection.greedy_tokens(logits)
         if variant.random:
             temperature = floats[columns.TEMPERATURE]
-            logits = logits / torch.where(temperature > 0, temperature, 1.0)
-            if variant.min_p:
-                logits = processors.apply_min_p(logits, floats[columns.LOG_MIN_P])
-            if variant.top_k_top_p:
-                logits = processors.apply_top_k_top_p(
-                    logits, count=ints[columns.TOP_K_DROPS], mass=floats[columns.TOP_P_DROPS]
+            divisor = torch.where(temperature > 0, temperature, 1.0)
+            logits = logits / divisor
+            if variant.has_filters:
+                filters = Filters(
+                    log_min_p=floats[columns.LOG_MIN_P],
+                    narrow_top_k=ints[columns.NARROW_TOP_K],
+                    wide_top_k_drops=floats[columns.WIDE_TOP_K_DROPS],
+                    top_p_drops=floats[columns.TOP_P_DROPS],
                 )
+                bfloat16_divisor = divisor if stays_bfloat16 else None
+                logits = apply_filters(logits, filters, variant, self._search, bfloat16_divisor)
             keys = inputs.ints[:, columns.FIRST_KEY :]
             sampled = selection.random_tokens(logits, keys, positions=inputs.lengths.unsqueeze(1))
             # Logits that overflow at their temperature have no softmax. Its limit is the argmax.
@@ -125,7 +133,7 @@ class Sampler:
         self, logits: Tensor, inputs: SamplingInputs[Tensor], token_table: Tensor, variant: Variant
     ) -> Tensor:
         """Apply the constraints and the penalties, which read the token table."""
-        if not (variant.constraints or variant.penalties):
+        if not variant.shifts_logits:
             return logits
         ints = inputs.ints.split(1, dim=1)
         floats = inputs.floats.split(1, dim=1)

@@ -1,4 +1,4 @@
-"""Runs the greedy sampler and the one with every stage on the device, against the host.
+"""Runs the greedy sampler, the one for top_p and the one with every stage, against the host.
 
 The oracle applies each request's parameters one by one, in float64. The random numbers depend only
 on the seed and the position, so the device must draw the very token that the host draws.
@@ -31,6 +31,7 @@ _TOP_LOGPROBS = 5
 _LOGPROB_TOLERANCE = 0.01
 _LOGPROBS = "logprobs"
 _GRAMMAR = "a grammar"
+_TOP_P = "top_p"
 _NOT_FINITE = "logits that are not finite"
 _BANNED_BY_GRAMMAR = _FAVOURITES[:2]
 # Each stage of the sampler changes its request's token. The first request has constraints, since
@@ -45,7 +46,9 @@ _REQUESTS = {
     "frequency_penalty": SamplingParams(temperature=0, frequency_penalty=-0.2),
     "temperature": SamplingParams(temperature=2.0, seed=1),
     "top_k": SamplingParams(temperature=3.0, top_k=6, seed=2),
-    "top_p": SamplingParams(temperature=1.5, top_p=0.2, seed=3),
+    "a wide top_k": SamplingParams(temperature=3.0, top_k=300, seed=5),
+    "top_k and top_p": SamplingParams(temperature=3.0, top_k=50, top_p=0.4, seed=6),
+    _TOP_P: SamplingParams(temperature=1.5, top_p=0.2, seed=3),
     "min_p": SamplingParams(temperature=3.0, min_p=0.5, seed=4),
 }
 
@@ -69,20 +72,25 @@ def check_sampler(mode: Mode) -> str:
     def sample(logits: Tensor, table: Tensor, *tensors: Tensor) -> list[Tensor]:
         inputs = SamplingInputs(*tensors)
         greedy = sampler.sample(logits, inputs, table, Variant())
+        # With no stage that shifts them, bfloat16 logits take a shorter search for the cutoff.
+        by_top_p = sampler.sample(logits, inputs, table, Variant(random=True, wide_top_p=True))
         full = sampler.sample(logits, inputs, table, sampler.graph_variants[-1])
         assert full.logprobs is not None
-        return [greedy.tokens, full.tokens, full.logprobs.token_ids, full.logprobs.values]
+        logprobs = full.logprobs
+        return [greedy.tokens, by_top_p.tokens, full.tokens, logprobs.token_ids, logprobs.values]
 
     tokens = torch.empty(len(rows))
     listed = torch.empty(len(rows), 1 + _TOP_LOGPROBS)
     inputs = [logits, table, *map(torch.from_numpy, step)]
-    greedy, sampled, top_ids, top_values = mode.run(
-        sample, inputs, like=[tokens, tokens, listed, listed]
+    greedy, by_top_p, sampled, top_ids, top_values = mode.run(
+        sample, inputs, like=[tokens, tokens, tokens, listed, listed]
     )
     for row, name in enumerate(names):
         likeliest = LOGITS_NOT_FINITE if name == _NOT_FINITE else _FAVOURITES[0]
         _check_token("the greedy sampler", int(greedy[row]), likeliest)
         _check_token(f"a request with {name}", int(sampled[row]), _token_on_host(name, logits[row]))
+    row = names.index(_TOP_P)
+    _check_token("the sampler for top_p", int(by_top_p[row]), _token_on_host(_TOP_P, logits[row]))
     row = names.index(_LOGPROBS)
     error = _check_logprobs(logits[row], top_ids[row], top_values[row])
     return f"the host's tokens for {len(rows)} requests; error {error:.1e} in logprobs"
@@ -116,12 +124,14 @@ def _token_on_host(name: str, logits: Tensor) -> int:
 
 def _drawn(scores: np.ndarray, params: SamplingParams) -> int:
     scores = scores / params.temperature
-    order = np.argsort(-scores)
-    weights = np.exp(scores[order] - scores.max())
-    mass_before = (weights.cumsum() - weights) / weights.sum()
-    scores[order[(weights < params.min_p) | (mass_before >= params.top_p)]] = -np.inf
+    descending = np.sort(scores)[::-1]
+    weights = np.exp(descending - descending[0])
+    weights[weights < params.min_p] = 0
     if params.top_k > 0:
-        scores[order[params.top_k :]] = -np.inf
+        weights[descending < descending[params.top_k - 1]] = 0
+    mass_before = (weights.cumsum() - weights) / weights.sum()
+    kept = descending[(weights > 0) & (mass_before < params.top_p)]
+    scores[scores < kept[-1]] = -np.inf
     assert params.seed is not None
     keys = torch.from_numpy(rng.round_keys(params.seed))[None]
     position = torch.tensor([[len(_HISTORY)]], dtype=torch.int32)

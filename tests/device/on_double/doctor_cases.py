@@ -149,8 +149,9 @@ def one_inner_scale_too_small(experts, *args):
     return experts(*args[:6], [scale / 64 for scale in args[6]], *args[7:])
 
 
-def unsorted(sort, values, *others):
-    return values.clone(), sort(values, *others)[1]
+def unsorted(topk, *args):
+    values, indices = topk(*args)
+    return values.flip(-1), indices
 
 
 def unsupported(operator, *args, **kwargs):
@@ -160,12 +161,12 @@ def unsupported(operator, *args, **kwargs):
 # The faults of one machine, and the checks that must name them. Each run of doctor takes a second,
 # so faults in unrelated operators share a machine. Every check also passes on some machine.
 MACHINES = {
-    "sums, epsilon, ids and sort": (
+    "sums, epsilon, ids and topk": (
         {
             "sdpa_recomp_fwd": sums_on_another_scale,
             "rms_norm": without_epsilon,
             "mixture_of_experts.fused_weights": ids_from_zero,
-            "sort": unsorted,
+            "topk": unsorted,
         },
         {"shared blocks", "sinks", "norms", "experts", "sampler"},
     ),

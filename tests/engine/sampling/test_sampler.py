@@ -203,12 +203,17 @@ def test_a_row_without_a_token_is_flagged_and_changes_no_other(logits, grammar, 
         ([{"temperature": 0}, {"seed": 1, "stop_token_ids": [1], "prompt_logprobs": 1}], 1),
         ([{"top_k": 2}, {}], 2),
         ([{"min_p": 0.1}], 2),
-        ([{"temperature": 0, "logprobs": 0}, {"temperature": 0, "presence_penalty": 1}], 3),
-        ([{"temperature": 0, "logit_bias": {1: 1}}, {}], 4),
+        ([{"top_k": 128, "top_p": 0.5}], 2),
+        ([{"top_k": 2}, {"top_p": 0.5}], 3),
+        ([{"top_k": 200, "top_p": 0.5}], 3),  # No token is past the 200th.
+        ([{"temperature": 0, "logprobs": 0}, {"temperature": 0, "presence_penalty": 1}], 4),
+        ([{"temperature": 0, "logit_bias": {1: 1}}, {"top_k": 2, "top_p": 0.5}], 5),
+        ([{"top_k": 129}], 6),
+        ([{"top_p": 0.5, "logprobs": 1}], 6),
     ],
 )
 def test_a_step_takes_the_cheapest_graph(options, index):
-    rows = [Row(LOGITS, SamplingParams(**own)) for own in options]
+    rows = [Row([0.0] * 200, SamplingParams(**of_row)) for of_row in options]
     sampler = new_sampler(rows)
     variant = prepare(sampler, rows, padding=2)[-1]
     assert sampler.graph_variant(variant) == sampler.graph_variants[index]

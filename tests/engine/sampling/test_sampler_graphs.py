@@ -1,15 +1,18 @@
 """The sampler's device side is one static program for each variant."""
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from hpu_attn.cost.meter import measure
 from hpu_attn.device.graph_backend import capture_on_cpu
-from hpu_attn.engine.sampling import SamplingParams
+from hpu_attn.engine.sampling import SamplingParams, Variant
 from tests.engine.sampling.steps import Row, new_sampler, prepare, random_rows
 
-EVERYTHING = 4
+EVERYTHING = -1
+NUM_VARIANTS = 7
 
 
 class Calls(TorchDispatchMode):
@@ -34,7 +37,7 @@ def assert_same(ours, expected):
         assert torch.equal(one, other)
 
 
-@pytest.mark.parametrize("index", range(5))
+@pytest.mark.parametrize("index", range(NUM_VARIANTS))
 def test_it_reads_nothing_on_the_host_and_computes_in_32_bits(index):
     rows = random_rows(0, 4)
     sampler = new_sampler(rows, "meta")
@@ -44,13 +47,47 @@ def test_it_reads_nothing_on_the_host_and_computes_in_32_bits(index):
         sampler.sample(logits.bfloat16(), inputs, table, variant)
         sampler.score(logits.bfloat16(), inputs.lengths)
     names = {name for name, _ in seen.calls}
-    assert ("sort" in names) == (index in (2, EVERYTHING))
     assert not names & {"index", "index_put", "index_put_"}
     for name, tensors in seen.calls:
         assert all(x.is_meta and x.dim() <= 5 for x in tensors), name
         # Torch makes indices int64, but nothing may be computed with them.
         if any(x.element_size() == 8 for x in tensors):
-            assert name in {"_to_copy", "argmax", "gather", "scatter_add", "sort", "topk"}
+            assert name in {"_to_copy", "argmax", "gather", "scatter_add", "topk"}
+
+
+def sampler_on_meta(vocab_size, dtype, **config):
+    rows = [Row(np.zeros(vocab_size), SamplingParams())] * 4
+    sampler = new_sampler(rows, "meta", **config)
+    logits, inputs, table, _ = prepare(sampler, rows, device="meta")
+    return sampler, logits.to(dtype), inputs, table
+
+
+@pytest.mark.parametrize("vocab_size", [32_000, 50_257, 128_256, 262_144])
+def test_no_variant_sorts_and_no_topk_sees_more_than_2200_values(vocab_size):
+    sampler, logits, inputs, table = sampler_on_meta(vocab_size, torch.float32, max_logprobs=-1)
+    assert len(sampler.graph_variants) == NUM_VARIANTS
+    with Calls() as seen:
+        for variant in sampler.graph_variants:
+            sampler.sample(logits, inputs, table, variant)
+        sampler.score(logits, inputs.lengths)
+    assert not {name for name, _ in seen.calls} & {"sort", "argsort", "kthvalue", "median"}
+    widths = [tensors[0].shape[-1] for name, tensors in seen.calls if name == "topk"]
+    assert 0 < max(widths) <= 2200
+
+
+@pytest.mark.parametrize(
+    ("stages", "dtype", "most_bytes"),
+    [
+        ({"narrow_top_k": True}, torch.bfloat16, 45),
+        ({"wide_top_p": True}, torch.bfloat16, 350),
+        ({"wide_top_p": True}, torch.float32, 660),
+    ],
+)
+def test_the_bytes_that_a_filter_moves_for_each_logit_are_bounded(stages, dtype, most_bytes):
+    sampler, logits, inputs, table = sampler_on_meta(128_256, dtype)
+    plain = measure(lambda: sampler.sample(logits, inputs, table, Variant(random=True)))
+    cost = measure(lambda: sampler.sample(logits, inputs, table, Variant(random=True, **stages)))
+    assert 0 < cost.bytes_moved - plain.bytes_moved <= most_bytes * logits.numel()
 
 
 def test_no_request_changes_a_shape():
