@@ -13,8 +13,9 @@ from hpu_attn.attention.planning.batch import Array, Ints
 from hpu_attn.attention.planning.shapes import Buckets
 from hpu_attn.device.base import Device
 from hpu_attn.device.graphs.graph_set import Graph
+from hpu_attn.engine.heads.row_sizes import row_sizes
 from hpu_attn.engine.model import Model
-from hpu_attn.engine.programs import Graphs, geometric_sizes, padded, padded_size
+from hpu_attn.engine.programs import Graphs, padded, padded_size
 from hpu_attn.engine.sampling import (
     GrammarRows,
     Logprobs,
@@ -27,7 +28,6 @@ from hpu_attn.engine.sampling.config import MAX_LOGPROB_TOKEN_IDS
 from hpu_attn.engine.token_table import TokenTable
 
 PROMPT_ROWS = 128  # Prompts are scored so many positions at a time, to bound the logits.
-_DECODE_GRAPHS_PER_SIZE = 20  # The sampler gets one more size for so many decode buckets.
 _NO_ROWS = np.zeros(0, np.int64)
 
 
@@ -77,7 +77,12 @@ class LmHead:
         self._hidden_states = hidden_states
         self._graphs = graphs
         self._most_rows = limits.decode_tokens
-        self._sizes = _sampler_sizes(buckets, limits) if buckets else []
+        self._sizes: list[int] = []
+        self._scoring_sizes: list[int] = []
+        if buckets:
+            self._sizes = row_sizes(buckets, limits)
+            smaller = [size for size in self._sizes if size < self.prompt_rows]
+            self._scoring_sizes = [*smaller, self.prompt_rows]
         self._download = device.runtime.download
         self._write_rows = device.graphs.write_rows
 
@@ -107,13 +112,15 @@ class LmHead:
         if self._sizes:
             variant = self.sampler.graph_variant(needed)
             width = self.table.width
+            stored = self._most_rows  # So little is written that one graph serves every size.
         else:
             variant = needed
             width = int(lengths.max())
+            stored = size
         graph = self._sampling_graph(size, variant, width)
         self._graphs.run(graph, _sample_inputs(step_indices, inputs, variant))
-        offsets = padded(self.table.offsets(rows, lengths), size, self.table.padding_offset)
-        self._graphs.run(self._storing_graph(size), offsets)
+        offsets = padded(self.table.offsets(rows, lengths), stored, self.table.padding_offset)
+        self._graphs.run(self._storing_graph(stored), offsets)
 
         results = [self._tokens[:size]]
         if needed.logprobs:
@@ -130,7 +137,7 @@ class LmHead:
         self, step_indices: Ints, target_offsets: Ints, count: int
     ) -> Callable[[], Logprobs[np.ndarray]]:
         """Find the logprobs of up to `prompt_rows` prompt tokens, and of the `count` likeliest."""
-        size = self.prompt_rows if self._sizes else len(step_indices)
+        size = padded_size(len(step_indices), self._scoring_sizes)
         inputs = _ScoreInputs(padded(step_indices, size, 0), padded(target_offsets, size, 0))
         self._graphs.run(self._scoring_graph(size), inputs)
         with_all = self.sampler.config.needs_all_logprobs(count)
@@ -142,8 +149,8 @@ class LmHead:
         for size in reversed(self._sizes):
             for variant in reversed(self.sampler.graph_variants):
                 graphs.append(self._sampling_graph(size, variant, self.table.width))
-        graphs += [self._storing_graph(size) for size in reversed(self._sizes)]
-        graphs.append(self._scoring_graph(self.prompt_rows))
+        graphs.append(self._storing_graph(self._most_rows))
+        graphs += [self._scoring_graph(size) for size in reversed(self._scoring_sizes)]
         return graphs
 
     def largest_graphs(self) -> list[Graph]:
@@ -160,8 +167,9 @@ class LmHead:
             self._download([tokens])()
             for with_all in (False, True):
                 self._download([tokens, *self._logprob_rows(size, with_all)])()
-        for with_all in (False, True):
-            self._download(self._logprob_rows(self.prompt_rows, with_all))()
+        for size in self._scoring_sizes:
+            for with_all in (False, True):
+                self._download(self._logprob_rows(size, with_all))()
 
     def _sampling_graph(self, size: int, variant: Variant, width: int) -> Graph:
         def program(inputs: _SampleInputs[Tensor]) -> None:
@@ -187,7 +195,7 @@ class LmHead:
         def idle_inputs() -> _ScoreInputs[np.ndarray]:
             return _ScoreInputs(np.zeros(size, np.int64), np.zeros(size, np.int64))
 
-        return Graph("prompt logprobs", program, idle_inputs)
+        return Graph(f"logprobs of {size} prompt tokens", program, idle_inputs)
 
     def _storing_graph(self, size: int) -> Graph:
         """It is a graph apart, since hpu_backend would copy a table that a graph also reads."""
@@ -212,12 +220,6 @@ class LmHead:
         """The first rows of the buffers, in the order of the fields of `Logprobs`."""
         buffers = self._logprobs if with_all else self._logprobs._replace(all_values=None)
         return [buffer[:size] for buffer in buffers if buffer is not None]
-
-
-def _sampler_sizes(buckets: Buckets, limits: Limits) -> list[int]:
-    num_decode_graphs = sum(not shape.shared for shape in buckets.decode)
-    count = max(num_decode_graphs // _DECODE_GRAPHS_PER_SIZE, 1)
-    return geometric_sizes(limits.decode_tokens, 4)[-count:]
 
 
 def _sample_inputs(

@@ -11,6 +11,7 @@ from hpu_attn.attention.planning.shapes import Buckets, PassShape, Shape
 from hpu_attn.attention.planning.step_time import StepTime
 from hpu_attn.config.settings import Settings
 from hpu_attn.engine.caches import sliced_spans
+from hpu_attn.engine.heads.row_sizes import row_sizes
 from hpu_attn.tools.bench.traffic.prices import block_copy
 from hpu_attn.vllm_plugin.probes.closed_loop import LoopStep, LoopSteps
 
@@ -43,7 +44,7 @@ class _Server:
         self._time = time
         self._planner = Planner(time, contiguous=None, buckets=buckets)
         self._scratch_block = limits.num_blocks
-        self._head_sizes = sorted({shape.rows for shape in buckets.decode})
+        self._head_sizes = row_sizes(buckets, limits)
         self._remapping = BlockRemapping(
             limits.num_blocks,
             keep_freed=True,
