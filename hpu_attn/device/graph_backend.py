@@ -1,6 +1,6 @@
 """Graphs: a program's device work, recorded once and replayed."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from unittest.mock import patch
 
@@ -8,19 +8,21 @@ import torch
 from torch import nn
 from torch.fx.experimental import proxy_tensor
 
-# A program reads and writes tensors that keep their addresses, so it has no arguments or result.
-Program = Callable[[], None]
+from hpu_attn.device.cuts import Arguments, CutLayer, PartReplay, Program
 
 
-def capture_on_cpu(program: Program) -> Program:
-    """Trace to ATen calls. Like a device's graph, it freezes scalars, branches and addresses."""
+def capture_on_cpu(program: Program, inputs: Sequence[torch.Tensor] = ()) -> Callable[..., None]:
+    """Trace to ATen calls. Like a device's graph, it freezes scalars, branches and addresses.
+
+    The result takes an argument in the place of each of `inputs`, which the program reads.
+    """
     with (
         # A function under torch.compile, as a few of vLLM's are, runs as it is written.
         torch._dynamo.config.patch(error_on_nested_fx_trace=False),
         # Nothing reads the fake tensor that each node would get, in most of the trace's time.
         patch.object(proxy_tensor, "set_meta", lambda proxy, value: proxy),
     ):
-        return proxy_tensor.make_fx(lambda: program())().forward
+        return proxy_tensor.make_fx(lambda *_: program())(*inputs).forward
 
 
 class GraphBackend:
@@ -39,6 +41,27 @@ class GraphBackend:
     def capture(self, program: Program) -> Program:
         """Record `program`, which may run in the process, and return what replays it."""
         return capture_on_cpu(program)
+
+    def capture_with_cuts(self, program: Program) -> Program:
+        """Do what `capture` does for a program that reaches cuts, where the host takes over."""
+        return self.capture(program)
+
+    def capture_part(self, layer: CutLayer, example: Arguments) -> PartReplay:
+        """Record what a layer does for a part, which may run in the process."""
+        replay = capture_on_cpu(lambda: layer.run_part(example.record), example.tensors)
+        return lambda arguments: replay(*arguments.tensors)
+
+    def at_cut(self, programs: Sequence[Program]) -> None:
+        """Run a cut's programs. A capture records that it runs whichever the list holds by then."""
+
+        def run_programs() -> None:
+            for program in programs:
+                program()
+
+        if tracing := proxy_tensor.get_proxy_mode():
+            tracing.tracer.create_node("call_function", run_programs, (), {})
+        else:
+            run_programs()
 
     def write_rows(self, buffer: torch.Tensor, rows: torch.Tensor) -> None:
         """Do `buffer[: len(rows)] = rows`, for a buffer that a graph reads or writes."""

@@ -1,7 +1,7 @@
 """A Gaudi's graphs: by torch.compile, its default, or by HPUGraph in lazy mode."""
 
 import gc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
@@ -13,7 +13,14 @@ from torch import Tensor, nn
 from torch._dynamo import lookup_backend
 
 from hpu_attn.config.errors import InputError
-from hpu_attn.device.graph_backend import GraphBackend, Program
+from hpu_attn.device.cuts import Arguments, CutLayer, PartReplay, Program
+from hpu_attn.device.graph_backend import GraphBackend
+from hpu_attn.device.hpu_lazy_pieces import (
+    PiecewiseCapture,
+    ResultWatch,
+    begin_capture,
+    finish_capture,
+)
 from hpu_attn.device.hpu_pieces import compile_in_pieces
 from hpu_attn.device.hpu_runtime import HpuRuntime
 
@@ -65,16 +72,46 @@ class LazyGraphs(_HpuGraphs):
     name = "HPUGraph"
     keeps_activations = True
 
+    def __init__(self, runtime: HpuRuntime) -> None:
+        super().__init__(runtime)
+        self._watch: ResultWatch | None = None  # while a program with cuts is being captured
+        self._layer_was_cut = False
+
     def capture(self, program: Program) -> Program:
         replay = self._runtime.hpu.wrap_in_hpu_graph_func(program, disable_tensor_cache=True)
-        collects = gc.isenabled()
-        gc.disable()  # The end of any other graph would end this capture too.
-        try:
+        with _no_garbage_collection():
             replay()  # The first call captures.
-        finally:
-            if collects:
-                gc.enable()
         return replay
+
+    def capture_with_cuts(self, program: Program) -> Program:
+        try:
+            self._watch = ResultWatch()
+            with self._watch:
+                program()
+            self._watch = PiecewiseCapture(self._watch, self._runtime.hpu.HPUGraph)
+            with _no_garbage_collection():
+                return self._watch.capture(program)
+        finally:
+            self._watch = None
+
+    def capture_part(self, layer: CutLayer, example: Arguments) -> PartReplay:
+        # The runtime's wrapper would copy, at every call, each argument that the graph ignores.
+        with _no_garbage_collection():
+            graph = begin_capture(self._runtime.hpu.HPUGraph(), example.tensors)
+            try:
+                layer.run_part(example.record)
+            finally:
+                graph.capture_end()
+        finish_capture(graph, example.tensors)
+        return lambda arguments: graph.replayV3(arguments.tensors)
+
+    def at_cut(self, programs: Sequence[Program]) -> None:
+        self._layer_was_cut = True
+        if self._watch:
+            self._watch.at_cut(programs)
+        if not isinstance(self._watch, PiecewiseCapture):
+            self._runtime.launch()
+            super().at_cut(programs)
 
     def write_rows(self, buffer: Tensor, rows: Tensor) -> None:
         # A write through a view makes a new version of the buffer, which the graph would free.
@@ -83,7 +120,15 @@ class LazyGraphs(_HpuGraphs):
     def launch_after(self, modules: Iterable[nn.Module]) -> None:
         # Like layers then share one recipe, and the card starts while the host queues the rest.
         for module in modules:
-            module.register_forward_hook(lambda *_: self._runtime.launch())
+            module.register_forward_pre_hook(self._before_layer)
+            module.register_forward_hook(self._after_layer)
+
+    def _before_layer(self, *_: object) -> None:
+        self._layer_was_cut = False
+
+    def _after_layer(self, *_: object) -> None:
+        if not self._layer_was_cut:  # Its second half is then launched at the next layer's cut.
+            self._runtime.launch()
 
 
 class CompiledGraphs(_HpuGraphs):
@@ -95,6 +140,7 @@ class CompiledGraphs(_HpuGraphs):
         self.compile_regions = self._compile_regions
         self._traces = 0  # They count as compilations: a recipe from the disk does not save one.
         self._has_regions = self._entered_region = False
+        self._part_functions: dict[type, Callable[..., None]] = {}  # by the class of the layer
 
     def compilations(self) -> int:
         return self._traces + super().compilations()
@@ -118,6 +164,14 @@ class CompiledGraphs(_HpuGraphs):
         replay = torch.inference_mode()(self._compile(program))
         replay()
         return replay
+
+    def capture_part(self, layer: CutLayer, example: Arguments) -> PartReplay:
+        """The layer is an argument, and so is its cache. So like layers share one graph."""
+        kind = type(layer)
+        if kind not in self._part_functions:
+            self._part_functions[kind] = torch.inference_mode()(self._compile(kind.run_part))
+        compiled = self._part_functions[kind]
+        return lambda arguments: compiled(layer, arguments.record)
 
     def _run_region(self, compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._entered_region = True
@@ -143,6 +197,18 @@ class CompiledGraphs(_HpuGraphs):
         if any(node.target is move_rows for node in module.graph.nodes):
             return module.forward
         return compile_in_pieces(module, inputs, lookup_backend("hpu_backend"))
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """The end of any other graph would end a capture too."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
 
 
 def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,8 +1,9 @@
-"""Cuts a traced graph into pieces in which hpu_backend writes rows in place.
+"""Splits a traced graph into the pieces that hpu_backend compiles.
 
-It does so only for a tensor that the graph has not touched before. Any other write copies the
-whole tensor, and release 1.19 then loses a second write. Layers of different windows share a
-cache, so a graph that holds several of them writes it several times.
+A piece ends at each cut, which the host runs. It also ends where the back end would not write rows
+in place, which it does only for a tensor that the graph has not touched before. Any other write
+copies the whole tensor, and release 1.19 then loses a second write. Layers of different windows
+share a cache, so a graph that holds several of them writes it several times.
 """
 
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.passes.split_module import split_module
+
+from hpu_attn.device.cuts import reach_cut
 
 Compiler = Callable[[GraphModule, list[Tensor]], Callable[..., Any]]
 
@@ -33,17 +36,23 @@ def compile_in_pieces(
         recorder.run(*fakes)
     for name, piece_inputs in recorder.by_piece.items():
         piece = getattr(whole, name)
-        piece.forward = _compile_piece(piece, piece_inputs, compiler)
+        if not any(node.target is reach_cut for node in piece.graph.nodes):
+            piece.forward = _compile_piece(piece, piece_inputs, compiler)
     return whole.forward
 
 
 def _piece_numbers(module: GraphModule) -> dict[Node, int]:
-    """A new piece begins at each write into an input that the current piece has touched."""
+    """A cut is a piece of its own, and a write into an input that was touched begins one."""
     numbers = {}
     number = 0
     touched: set[Node] = set()
     for node in module.graph.nodes:
         if node.op == "output":
+            continue
+        if node.target is reach_cut:
+            numbers[node] = number + 1
+            number += 2
+            touched.clear()
             continue
         if node.target == "index_copy_" and node.args[0] in touched:
             number += 1

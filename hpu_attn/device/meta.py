@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hpu_attn.device.base import Device
+from hpu_attn.device.cuts import Arguments, CutLayer, PartReplay
 from hpu_attn.device.graph_backend import GraphBackend, Program
 from hpu_attn.device.memory import Memory
 from hpu_attn.device.operators import Operators
@@ -82,6 +83,9 @@ class MetaDevice(Device):
 class _NoGraphs(GraphBackend):
     def capture(self, program: Program) -> Program:
         return program
+
+    def capture_part(self, layer: CutLayer, example: Arguments) -> PartReplay:
+        return lambda arguments: layer.run_part(arguments.record)
 
 
 class _Operators(Operators):

@@ -117,4 +117,6 @@ def sliced_spans(buckets: Buckets | None) -> list[int]:
     """The numbers of blocks that the buckets of the contiguous path read, in order."""
     if buckets is None:
         return []
-    return sorted({shape.sliced for shape in buckets.decode if not shape.gathered})
+    in_mixed = [shape.decode for shape in buckets.mixed if shape.decode]
+    decodes = [*buckets.decode, *buckets.decode_parts, *in_mixed]
+    return sorted({shape.sliced for shape in decodes if not shape.gathered})

@@ -30,7 +30,6 @@ class StepCounts(NamedTuple):
 
     tokens: int
     padding_tokens: int
-    forward_passes: int
     path: str | None  # of its decodes, if it has any
     blocks_sliced: int
     blocks_gathered: int
@@ -38,15 +37,11 @@ class StepCounts(NamedTuple):
     blocks_in_use: int
 
     @classmethod
-    def of(cls, plan: StepPlan, num_tokens: int, is_bucketed: bool) -> "StepCounts":
-        num_passes = 1
-        num_computed = num_tokens
-        if is_bucketed:
-            num_computed = sum(part.shape.tokens for part in plan.parts)
+    def of(cls, plan: StepPlan, num_tokens: int) -> "StepCounts":
+        num_computed = plan.bucket.tokens if plan.bucket else num_tokens
         return cls(
             tokens=num_tokens,
             padding_tokens=num_computed - num_tokens,
-            forward_passes=num_passes,
             path=plan.path if plan.decode else None,
             blocks_sliced=sum(part.shape.sliced for part in plan.decode),
             blocks_gathered=sum(part.shape.gathered + part.shape.shared for part in plan.decode),
@@ -69,7 +64,7 @@ class Counters:
     def count_step(self, step: StepCounts) -> None:
         self.add("tokens", step.tokens)
         self.add("padding_tokens", step.padding_tokens)
-        self.add("forward_passes", step.forward_passes)
+        self.add("forward_passes", 1)
         if step.path is None:
             return
         self.add(step.path, 1)

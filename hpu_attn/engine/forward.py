@@ -1,30 +1,43 @@
 """The model's forward pass as a program over static buffers, which is what a graph holds."""
 
-from collections.abc import Callable, Hashable, Sequence
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 
 import numpy as np
 from torch import Tensor
 
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning.prefill import PrefillShape
-from hpu_attn.attention.planning.shapes import Buckets, Shape
+from hpu_attn.attention.planning.shapes import Buckets, PassShape, Shape
 from hpu_attn.device.graphs.graph_set import Graph
+from hpu_attn.device.graphs.parts import PartWork
 from hpu_attn.engine.adapters import AdapterSlots
 from hpu_attn.engine.context import ForwardContext
 from hpu_attn.engine.groups.base import CacheGroup
-from hpu_attn.engine.inputs import PassInputs
+from hpu_attn.engine.inputs import GroupInputs, PassInputs
 from hpu_attn.engine.model import Model
 from hpu_attn.engine.options import Options
 from hpu_attn.engine.token_table import TokenTable
 
 
+@dataclass(frozen=True)
+class PartKey:
+    """Names the graphs that run one shape of a part at the cuts of any pass."""
+
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"attention for a {self.shape}"
+
+
 class Forward:
-    """A step may take several passes, and each reads and writes its rows of the step's buffers.
+    """The step's buffers hold its tokens in their order, however a pass lays them out.
 
     Args:
-        idle_inputs: gives the inputs of a pass of given shapes in which all tokens are padding.
-        prompt_captures: for each bucket that only prompts use, whether it may be captured.
+        idle_inputs: gives the inputs of a pass of a given shape in which all tokens are padding.
     """
 
     def __init__(
@@ -32,16 +45,22 @@ class Forward:
         model: Model,
         groups: Sequence[CacheGroup],
         table: TokenTable,
-        max_tokens: int,
-        idle_inputs: Callable[[Sequence[Shape]], PassInputs[np.ndarray]],
-        prompt_captures: dict[Hashable, bool],
+        options: Options,
+        limits: Limits,
+        buckets: Buckets,
+        idle_inputs: Callable[[PassShape], PassInputs[np.ndarray]],
     ) -> None:
         self._model = model
         self._groups = groups
         self._table = table
+        self._buckets = buckets
         self._idle_inputs = idle_inputs
-        self._prompt_captures = prompt_captures
-        self.received, self.results = model.buffers(max_tokens + 1)  # The last row takes padding.
+        self._block_size = limits.block_size
+        self._most_captured = _most_captured_tokens(options, limits)
+        self._plain_decodes = {PassShape.of(shape) for shape in buckets.decode}
+        self._part_work = PartWork([group.cut_layers for group in groups], self._part_for_layers)
+        rows = limits.max_num_batched_tokens + 1  # The last row takes padding.
+        self.received, self.results = model.buffers(rows)
         entries = [group.entry for group in groups]
         self.adapter_slots = None
         if model.adapters:
@@ -49,18 +68,54 @@ class Forward:
             entries.append(model.adapters.entry)
         self._context = ForwardContext(entries)
 
-    def graph(self, shapes: Sequence[Shape]) -> Graph:
-        """Give one forward pass over parts of these shapes."""
-        key = shapes[0] if len(shapes) == 1 else tuple(shapes)
-        may_capture = self._prompt_captures.get(key)
+    def graph(self, shape: PassShape) -> Graph:
+        """Give the forward pass of this shape."""
+        is_prompt = shape not in self._plain_decodes
         return Graph(
-            key,
+            shape,
             self._run,
-            partial(self._idle_inputs, shapes),
-            is_prompt=may_capture is not None,
-            may_capture=may_capture is not False,
-            tokens=sum(shape.tokens for shape in shapes),
+            partial(self._idle_inputs, shape),
+            is_prompt=is_prompt,
+            may_capture=not is_prompt or self._may_capture(shape.tokens, shape.prompt),
+            tokens=shape.tokens,
+            has_cuts=shape.is_cut,
         )
+
+    def part_graph(self, shape: Shape) -> Graph:
+        """Give what the layers run at their cuts for a part of this shape."""
+
+        def idle_inputs() -> tuple[GroupInputs, ...]:
+            return tuple(group.idle_part(shape) for group in self._groups)
+
+        may_capture = shape in self._buckets.decode_parts or self._may_capture(shape.tokens, shape)
+        return Graph(
+            PartKey(shape), self._part_work, idle_inputs, is_prompt=True, may_capture=may_capture
+        )
+
+    def decode_graphs(self) -> list[Graph]:
+        """Give the passes of plain decodes, with the dearest first."""
+        return [self.graph(PassShape.of(shape)) for shape in reversed(self._buckets.decode)]
+
+    def mixed_graphs(self) -> list[Graph]:
+        """Give the graphs of all other steps, in the order in which they should get memory.
+
+        Nearly every cut pass has a decode part. Among the rest the smallest come first: they take
+        the least memory, and without a graph they lose the largest share of their time.
+        """
+        buckets = self._buckets
+        prompts = [shape for shape in buckets.prompt_parts if shape not in buckets.decode_parts]
+        graphs = []
+        for shape in sorted([*buckets.cut, *buckets.mixed, *prompts], key=attrgetter("tokens")):
+            if not isinstance(shape, PassShape):
+                graphs.append(self.part_graph(shape))
+            elif shape not in self._plain_decodes:
+                graphs.append(self.graph(shape))
+        return [*map(self.part_graph, buckets.decode_parts), *graphs]
+
+    def _may_capture(self, tokens: int, prompt: Shape | None) -> bool:
+        if prompt is not None:
+            tokens = max(tokens, _tokens_with_context(prompt, self._block_size))
+        return tokens <= self._most_captured
 
     def _run(self, inputs: PassInputs[Tensor]) -> None:
         tokens = inputs.tokens
@@ -84,20 +139,18 @@ class Forward:
             values.append(self.adapter_slots.mask(inputs.tokens.table_offsets))
         return values
 
+    def _part_for_layers(self, inputs: Sequence[GroupInputs]) -> list[object]:
+        by_group = zip(self._groups, inputs, strict=True)
+        return [group.part_for_layers(group_inputs) for group, group_inputs in by_group]
 
-def prompt_captures(
-    buckets: Buckets | None, options: Options, limits: Limits
-) -> dict[Hashable, bool]:
-    """Say for each bucket that only prompts use whether it may be captured."""
-    if buckets is None:
-        return {}
-    shapes = set(buckets.prompt_parts) - set(buckets.decode)
+
+def _most_captured_tokens(options: Options, limits: Limits) -> float:
+    """Beyond so many tokens, with the prompts' context, only a decode gets a graph."""
     if not options.device.graphs.keeps_activations:
-        return dict.fromkeys(shapes, True)
-    most = options.max_capture_size
-    if most is None:
-        most = limits.max_num_batched_tokens
-    return {shape: _tokens_with_context(shape, limits.block_size) <= most for shape in shapes}
+        return math.inf
+    if options.max_capture_size is None:
+        return limits.max_num_batched_tokens
+    return options.max_capture_size
 
 
 def _tokens_with_context(shape: Shape, block_size: int) -> int:

@@ -25,5 +25,6 @@ class TokenInputs(NamedTuple, Generic[Array]):
 class PassInputs(NamedTuple, Generic[Array]):
     tokens: TokenInputs[Array]
     groups: tuple[GroupInputs, ...]  # one for each cache group
-    # Without buckets the model computes only real tokens, though attention may pad ragged rows.
+    # It is None if the pass is cut, or if its tokens are those of its parts, end to end. A token of
+    # the pass that is padding takes one more result, after those of the parts.
     padding: PaddingIndex[Array] | None = None

@@ -1,16 +1,20 @@
 """Divides a rank's memory between its largest step, its graphs and its cache."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple, cast
 
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning.batch import ceil_div
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.prefill import PrefillShape
-from hpu_attn.attention.planning.shapes import Buckets, Shape
+from hpu_attn.attention.planning.shapes import Buckets, PassShape, Shape
 from hpu_attn.device.base import Device
 from hpu_attn.device.graph_backend import Program
+from hpu_attn.device.graphs.graph_set import Graph
+from hpu_attn.device.graphs.parts import PartProgram, at_cuts
 from hpu_attn.device.graphs.static_inputs import StaticInputs
 from hpu_attn.engine.groups.base import specs_of
 from hpu_attn.engine.model import Model, Ranks
@@ -43,52 +47,88 @@ def divide_memory(
     return usable - graph_bytes - block_bytes, graph_bytes  # One block is the caches' scratch.
 
 
-def largest_shapes(limits: Limits, buckets: Buckets | None) -> list[Shape]:
-    """The forward passes that take the most memory, of each kind that will be served."""
-    # A gather needs no more than one real block, and takes more memory than a slice.
+class LargeStep(NamedTuple):
+    shape: PassShape
+    cut_parts: Sequence[Shape] = ()
+
+
+def largest_steps(limits: Limits, buckets: Buckets | None) -> list[LargeStep]:
+    """The steps that take the most memory, of each kind that will be served."""
     sequences = limits.in_rows(limits.tokens_per_decode).decode_tokens
     decode = DecodeShape(sequences, 0, limits.decode_blocks(sequences), limits.tokens_per_decode)
     if not buckets:
         chunk = limits.longest_chunk
         rows = min(limits.max_num_batched_tokens // chunk, limits.max_num_seqs)
-        return [PrefillShape(rows, chunk, limits.longest_sequence - chunk), decode]
+        prefill = PrefillShape(rows, chunk, limits.longest_sequence - chunk)
+        return [LargeStep(PassShape.of(prefill)), LargeStep(PassShape.of(decode))]
 
-    # Among equals the last is taken, which is the dearest.
-    prompt = list(reversed(buckets.prompt_parts))
-    prefills = [shape for shape in prompt if isinstance(shape, PrefillShape)]
-    as_decodes = [shape for shape in prompt if isinstance(shape, DecodeShape)]
-    sharing = [shape for shape in (*reversed(buckets.decode), *as_decodes) if shape.shared]
-    largest: list[Shape] = []
+    # The masks of all parts last through a pass, so one step with all the largest bounds any other.
+    parts = [_all_gathered(shape) for shape in _largest_parts(buckets.parts)]
+    steps = [LargeStep(buckets.cut[-1], parts)]
+    whole = [PassShape.of(decode)]
+    if sharing := [shape for shape in buckets.decode if shape.shared]:
+        whole.append(PassShape.of(_all_gathered(max(reversed(sharing), key=_shared_pairs))))
+    if buckets.mixed:
+        dearest = buckets.mixed[-1]
+        whole.append(replace(dearest, parts=tuple(map(_all_gathered, dearest.parts))))
+    return steps + [LargeStep(shape) for shape in dict.fromkeys(whole)]
+
+
+def _largest_parts(shapes: Sequence[Shape]) -> list[Shape]:
+    """Among equals the last is taken, which is the dearest."""
+    prefills = [shape for shape in reversed(shapes) if isinstance(shape, PrefillShape)]
+    decodes = [shape for shape in reversed(shapes) if isinstance(shape, DecodeShape)]
+    largest: list[Shape] = [max(decodes, key=lambda shape: shape.entries * shape.queries)]
+    if sharing := [shape for shape in decodes if shape.shared]:
+        largest.append(max(sharing, key=_shared_pairs))
     if prefills:
         largest.append(max(prefills, key=lambda shape: shape.tokens))
         largest.append(max(prefills, key=lambda shape: (shape.context, shape.tokens)))
-    if as_decodes:
-        largest.append(max(as_decodes, key=lambda shape: shape.gathered * shape.queries))
-    if sharing:
-        largest.append(max(sharing, key=lambda shape: shape.shared * shape.tokens))
-    return [*dict.fromkeys(largest), decode]
+    return list(dict.fromkeys(largest))
+
+
+def _shared_pairs(shape: DecodeShape) -> int:
+    return shape.shared * shape.tokens
+
+
+def _all_gathered(shape: Shape) -> Shape:
+    """A gather needs no more than one real block, and takes more memory than a slice."""
+    if isinstance(shape, PrefillShape):
+        return shape
+    return replace(shape, sliced=0, gathered=shape.entries)
 
 
 def _run_largest_steps(
     model: Model, options: Options, limits: Limits, sampling: SamplerConfig, ranks: Ranks
 ) -> None:
-    device = options.device
     runner = Runner(model, options, limits, sampling, ranks=ranks, allocated_blocks=1)
-    graphs = [runner.passes.graph([shape]) for shape in largest_shapes(limits, runner.buckets)]
-    for graph in graphs + runner.head.largest_graphs():
+    for step in largest_steps(limits, runner.buckets):
+        parts = [runner.passes.part_graph(shape) for shape in step.cut_parts]
+        _run_as_in_serving(runner.passes.graph(step.shape), parts, options)
+    for graph in runner.head.largest_graphs():
+        _run_as_in_serving(graph, [], options)
+
+
+def _run_as_in_serving(graph: Graph, parts: Sequence[Graph], options: Options) -> None:
+    backend = options.device.graphs
+    # What a prompt's graph keeps comes out of the graphs' budget, and not out of this peak.
+    captures = options.graphs and not (graph.is_prompt and backend.keeps_activations)
+    if backend.holds_memory or not captures:
+        _run_once(graph, parts, options.device, captures=False)
+    if captures:
+        _run_once(graph, parts, options.device, captures=True)
+
+
+def _run_once(graph: Graph, parts: Sequence[Graph], device: Device, captures: bool) -> None:
+    """Any graphs end with this call, once they have run."""
+
+    def program_of(graph: Graph) -> Program:
         inputs = StaticInputs(graph.idle_inputs(), device.torch_device)
-        program = partial(graph.program, inputs.tensors)
-        # What a prompt's graph keeps comes out of the graphs' budget, and not out of this peak.
-        captures = options.graphs and not (graph.is_prompt and device.graphs.keeps_activations)
-        if device.graphs.holds_memory or not captures:  # as in serving
-            program()
-            device.runtime.synchronize()
-        if captures:
-            _run_captured(device, program)
+        program = graph.program_on(inputs.tensors, device)
+        return graph.capture(program, device) if captures else program
 
-
-def _run_captured(device: Device, program: Program) -> None:
-    """The graph ends with this call, once it has run."""
-    replay = device.graphs.capture(program)
-    replay()
-    device.runtime.synchronize()
+    program = program_of(graph)
+    part_programs = [cast(PartProgram, program_of(part)) for part in parts]
+    with at_cuts(part.by_cut() for part in part_programs):
+        program()
+        device.runtime.synchronize()

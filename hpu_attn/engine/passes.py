@@ -1,4 +1,4 @@
-"""Cuts a step into forward passes, and plans the inputs of each. This is all work of the host."""
+"""Plans the inputs of a step's one forward pass. This is all work of the host."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,6 +8,7 @@ import numpy as np
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning.batch import (
     Batch,
+    Chunks,
     Ints,
     PaddingIndex,
     ceil_div,
@@ -15,25 +16,31 @@ from hpu_attn.attention.planning.batch import (
     ranges,
     starts_of,
 )
-from hpu_attn.attention.planning.planner import PartPlan, Planner
-from hpu_attn.attention.planning.shapes import Buckets, Shape
+from hpu_attn.attention.planning.decode import DecodePlan, DecodeShape
+from hpu_attn.attention.planning.planner import PartPlan, Planner, StepPlan
+from hpu_attn.attention.planning.prefill import PrefillPlan
+from hpu_attn.attention.planning.shapes import Buckets, PassShape, Shape
 from hpu_attn.attention.planning.step_time import StepTime
 from hpu_attn.engine.caches import Caches
 from hpu_attn.engine.counters import StepCounts
 from hpu_attn.engine.groups.base import GroupLayout, PassPlan
-from hpu_attn.engine.inputs import PassInputs, TokenInputs
+from hpu_attn.engine.inputs import GroupInputs, PassInputs, TokenInputs
 from hpu_attn.engine.options import Options
 from hpu_attn.engine.requests import ScheduledStep
 from hpu_attn.engine.token_table import TokenTable
 
 
-class ForwardPass(NamedTuple):
-    shapes: Sequence[Shape]  # of its parts. With buckets it has one part, whose shape is a bucket.
-    inputs: PassInputs[np.ndarray]
+class PlannedPart(NamedTuple):
+    """A part that runs at the cuts of a pass."""
+
+    shape: Shape
+    inputs: tuple[GroupInputs, ...]  # one for each cache group
 
 
 class PlannedStep(NamedTuple):
-    passes: Sequence[ForwardPass]
+    shape: PassShape
+    inputs: PassInputs[np.ndarray]
+    cut_parts: Sequence[PlannedPart]  # none unless the pass is cut
     counts: StepCounts
     reason: str  # why its decodes take their path
 
@@ -51,7 +58,6 @@ class StepPlanner:
         self._caches = caches
         self._table = table
         self._block_size = limits.block_size
-        self._is_bucketed = buckets is not None
         self._attention = Planner(time, options.settings.contiguous, buckets)
         # Padding reads the token table's spare row, and writes the spare row of the step's buffers.
         self._padding_token = np.array(
@@ -61,32 +67,31 @@ class StepPlanner:
     def plan(self, scheduled: ScheduledStep) -> PlannedStep:
         groups = self._caches.groups
         batches = [self.batch(scheduled, group.layout) for group in groups]
-        # The widest group comes first. What it reads decides the passes and their shapes.
+        # The widest group comes first. What it reads decides the shapes.
         step_plan = self._attention.plan(batches[0], scheduled.is_decode)
-        if self._is_bucketed:
-            indices = np.concatenate([part.token_indices for part in step_plan.parts])
-            plans = [PassPlan(step_plan.parts, batches[0], indices, is_bucketed=True)]
-            padding = None
-        else:
-            plan, padding = self._exact_pass(step_plan.parts, batches[0])
-            plans = [plan]
-
-        by_group = [group.plan(batch, plans) for group, batch in zip(groups, batches, strict=True)]
-        tokens = self._token_columns(scheduled)
-        passes = []
-        for plan, group_inputs in zip(plans, zip(*by_group, strict=True), strict=True):
-            token_inputs: TokenInputs[Ints] = TokenInputs._make(tokens.take(plan.step_indices, 1))
-            shapes = [part.shape for part in plan.parts]
-            passes.append(ForwardPass(shapes, PassInputs(token_inputs, group_inputs, padding)))
         num_tokens = int(scheduled.step.num_scheduled_tokens.sum())
-        counts = StepCounts.of(step_plan, num_tokens, self._is_bucketed)
-        return PlannedStep(passes, counts, step_plan.reason)
+        plan, padding = _lay_out(step_plan, batches[0], num_tokens)
+        by_group = list(zip(groups, batches, strict=True))
 
-    def idle_inputs(self, shapes: Sequence[Shape]) -> PassInputs[np.ndarray]:
+        columns = self._token_columns(scheduled).take(plan.step_indices, 1)
+        group_inputs = tuple([group.plan(batch, plan) for group, batch in by_group])
+        inputs = PassInputs(TokenInputs._make(columns), group_inputs, padding)
+        cut_parts = []
+        if plan.shape.is_cut:
+            for part in plan.parts:
+                part_inputs = [group.plan_part(batch, plan, part) for group, batch in by_group]
+                cut_parts.append(PlannedPart(part.shape, tuple(part_inputs)))
+        counts = StepCounts.of(step_plan, num_tokens)
+        return PlannedStep(plan.shape, inputs, cut_parts, counts, step_plan.reason)
+
+    def idle_inputs(self, shape: PassShape) -> PassInputs[np.ndarray]:
         """Give the inputs of a pass in which every token is padding."""
-        num_tokens = sum(shape.tokens for shape in shapes)
-        tokens: TokenInputs[Ints] = TokenInputs._make(self._padding_token.repeat(num_tokens, 1))
-        return PassInputs(tokens, tuple(group.idle_inputs(shapes) for group in self._caches.groups))
+        tokens: TokenInputs[Ints] = TokenInputs._make(self._padding_token.repeat(shape.tokens, 1))
+        group_inputs = tuple(group.idle_inputs(shape) for group in self._caches.groups)
+        padding = None
+        if not (shape.is_cut or shape.is_one_part):
+            padding = _padding_index([_idle_plan(part) for part in shape.parts], shape.tokens)
+        return PassInputs(tokens, group_inputs, padding)
 
     def batch(self, scheduled: ScheduledStep, layout: GroupLayout) -> Batch:
         """Give the step's sequences with the physical blocks that one group reads for them."""
@@ -106,18 +111,6 @@ class StepPlanner:
             window=layout.window,
         )
 
-    def _exact_pass(
-        self, parts: Sequence[PartPlan], batch: Batch
-    ) -> tuple[PassPlan, PaddingIndex[Ints] | None]:
-        """One pass holds all parts. Where their rows are ragged, only attention sees padding."""
-        step_indices = np.concatenate([part.token_indices for part in parts])
-        is_real = step_indices >= 0
-        padding = None
-        if not is_real.all():
-            step_indices = step_indices[is_real]
-            padding = PaddingIndex(pad=is_real.cumsum() - 1, unpad=is_real.nonzero()[0])
-        return PassPlan(parts, batch, step_indices, is_bucketed=False), padding
-
     def _token_columns(self, scheduled: ScheduledStep) -> Ints:
         """A column of `TokenInputs` for each token of the step, and a last one for padding."""
         step = scheduled.step
@@ -129,3 +122,58 @@ class StepPlanner:
             step_indices=np.arange(len(positions)),
         )
         return np.concatenate([np.array(tokens), self._padding_token], 1)
+
+
+def _lay_out(
+    step_plan: StepPlan, batch: Batch, num_tokens: int
+) -> tuple[PassPlan, PaddingIndex[Ints] | None]:
+    """Decide where the step's tokens lie in its pass, and how attention's parts find theirs."""
+    bucket = step_plan.bucket
+    parts = step_plan.parts
+    if bucket is None:
+        return _lay_out_exactly(parts, batch)
+    if bucket.is_one_part:
+        return PassPlan(bucket, parts, batch, parts[0].token_indices, is_bucketed=True), None
+
+    step_indices = np.arange(bucket.tokens)
+    step_indices[num_tokens:] = -1
+    if bucket.is_cut:
+        return PassPlan(bucket, parts, batch, step_indices, is_bucketed=True), None
+    by_shape = {part.shape: part for part in parts}
+    parts = [by_shape.get(shape) or _idle_plan(shape) for shape in bucket.parts]
+    plan = PassPlan(bucket, parts, batch, step_indices, is_bucketed=True)
+    return plan, _padding_index(parts, bucket.tokens)
+
+
+def _lay_out_exactly(
+    parts: Sequence[PartPlan], batch: Batch
+) -> tuple[PassPlan, PaddingIndex[Ints] | None]:
+    """The parts' tokens lie end to end. Where rows are ragged, only attention sees padding."""
+    step_indices = np.concatenate([part.token_indices for part in parts])
+    is_real = step_indices >= 0
+    padding = None
+    if not is_real.all():
+        step_indices = step_indices[is_real]
+        padding = PaddingIndex(pad=is_real.cumsum() - 1, unpad=is_real.nonzero()[0])
+    shape = PassShape(len(step_indices), tuple([part.shape for part in parts]))
+    return PassPlan(shape, parts, batch, step_indices, is_bucketed=False), padding
+
+
+def _padding_index(parts: Sequence[PartPlan], num_tokens: int) -> PaddingIndex[Ints]:
+    """Map a pass of `num_tokens`, which begins with the step's in their order, to its parts."""
+    step_indices = np.concatenate([part.token_indices for part in parts])
+    is_real = step_indices >= 0
+    unpad = np.full(num_tokens, len(step_indices))
+    unpad[step_indices[is_real]] = is_real.nonzero()[0]
+    # A part's padding may take any query, since its result is dropped and reaches no other.
+    return PaddingIndex(pad=step_indices.clip(min=0), unpad=unpad)
+
+
+def _idle_plan(shape: Shape) -> PartPlan:
+    """Plan a part of a whole graph for a step that has no use for it."""
+    nothing = np.zeros(0, np.int64)
+    rows = Chunks(sequences=nothing, starts=nothing, stops=nothing)
+    token_indices = np.full(shape.tokens, -1)
+    if isinstance(shape, DecodeShape):
+        return DecodePlan(shape, shape.idle_index(), token_indices, blocks_in_use=0, rows=rows)
+    return PrefillPlan(shape, shape.idle_index(), token_indices, rows)

@@ -12,11 +12,11 @@ from hpu_attn.attention.planning.shapes import Buckets
 from hpu_attn.attention.planning.step_time import StepTime
 from hpu_attn.cost.card_time import CardTime
 from hpu_attn.device.graphs.eager import Eager
-from hpu_attn.device.graphs.graph_set import GraphSet
+from hpu_attn.device.graphs.graph_set import GraphSet, PartRun
 from hpu_attn.engine.caches import Caches
 from hpu_attn.engine.clock import HostClock
 from hpu_attn.engine.counters import Counters
-from hpu_attn.engine.forward import Forward, prompt_captures
+from hpu_attn.engine.forward import Forward
 from hpu_attn.engine.groups.base import CacheSetup, group_layouts
 from hpu_attn.engine.heads.base import Head
 from hpu_attn.engine.heads.lm_head import LmHead
@@ -107,9 +107,10 @@ class Runner:
             model,
             self.caches.groups,
             self.table,
-            limits.max_num_batched_tokens,
+            options,
+            limits,
+            self.buckets or Buckets(),
             self._planner.idle_inputs,
-            prompt_captures(self.buckets, options, limits),
         )
         self.head = self._create_head(model, limits, sampling, ngram)
 
@@ -135,8 +136,10 @@ class Runner:
             self._steady.remember(scheduled, planned)
             transfer_size = padded_size(planned.counts.tokens, self._transfer_sizes)
             self._ranks.receive(self.passes.received, transfer_size)
-            for forward_pass in planned.passes:
-                self._graphs.run(self.passes.graph(forward_pass.shapes), forward_pass.inputs)
+            parts = []
+            for part in planned.cut_parts:
+                parts.append(PartRun(self.passes.part_graph(part.shape), part.inputs))
+            self._graphs.run(self.passes.graph(planned.shape), planned.inputs, parts)
             self._ranks.send(self.passes.results, transfer_size)
 
             # The accounts come last, while the device is busy.
@@ -166,14 +169,14 @@ class Runner:
                 self._ranks.send(self.passes.results, size)
             self.head.warm_up_downloads()
             self._saturation.catch_up()
-        # What every step runs gets its graph first, and the prompts get the memory that is left.
+        # What every step runs gets its graph first, and mixed steps get the memory that is left.
         shows_progress = self._ranks.is_first
         graphs = self.head.graphs() + self.table.graphs()
         self._graphs.warm_up(graphs, graph_bytes, shows_progress, "sampler shapes")
-        graphs = [self.passes.graph([shape]) for shape in reversed(self.buckets.decode)]
-        graphs += self.caches.graphs()
+        graphs = self.passes.decode_graphs() + self.caches.graphs()
         if self.passes.adapter_slots:
             graphs.append(self.passes.adapter_slots.graph())
+        graphs += self.passes.mixed_graphs()
         self._graphs.warm_up(graphs, graph_bytes, shows_progress)
 
     def report(self) -> dict[str, Any]:

@@ -7,10 +7,11 @@ so the host looks at no block table and searches no bucket.
 import numpy as np
 
 from hpu_attn.attention.planning.batch import Ints
+from hpu_attn.attention.planning.shapes import PassShape
 from hpu_attn.engine.caches import Caches
 from hpu_attn.engine.groups.base import NextTokens
 from hpu_attn.engine.inputs import PassInputs, TokenInputs
-from hpu_attn.engine.passes import ForwardPass, PlannedStep
+from hpu_attn.engine.passes import PlannedStep
 from hpu_attn.engine.requests import Requests, ScheduledStep
 from hpu_attn.engine.step import BlockIds, Step
 
@@ -32,8 +33,8 @@ class SteadyDecode:
         """Take note of a step that has run, from which the next may follow."""
         self._scheduled = scheduled if scheduled.only_decodes else None
         # An exact shape changes with every new block, whereas a bucket has room.
-        has_room = self._is_bucketed and len(planned.passes) == 1
-        self.planned = planned if scheduled.only_decodes and has_room else None
+        may_follow = scheduled.only_decodes and self._is_bucketed and _is_plain(planned.shape)
+        self.planned = planned if may_follow else None
 
     def advance(self, step: Step) -> ScheduledStep | None:
         """Update the requests and place the blocks for a steady step. Any other step gives None."""
@@ -59,15 +60,12 @@ class SteadyDecode:
     def _next_plan(
         self, last: PlannedStep, growing: Ints, fresh_blocks: Ints
     ) -> PlannedStep | None:
-        [last_pass] = last.passes
-        if last_pass.shapes[0].queries > 1:  # A bucket for drafts has padding within its rows.
-            return None
-        tokens = last_pass.inputs.tokens
+        tokens = last.inputs.tokens
         increments = np.zeros(len(tokens.positions), np.int64)
         increments[: last.counts.tokens] = 1
         next_tokens = NextTokens(increments, growing, self._caches.to_physical(fresh_blocks))
         group_inputs = []
-        for group, last_inputs in zip(self._caches.groups, last_pass.inputs.groups, strict=True):
+        for group, last_inputs in zip(self._caches.groups, last.inputs.groups, strict=True):
             advanced = group.advance(last_inputs, next_tokens)
             if advanced is None:
                 return None
@@ -77,9 +75,14 @@ class SteadyDecode:
             positions=tokens.positions + increments,
             step_indices=tokens.step_indices,
         )
-        next_pass = ForwardPass(last_pass.shapes, PassInputs(token_inputs, tuple(group_inputs)))
+        inputs = PassInputs(token_inputs, tuple(group_inputs))
         counts = last.counts._replace(blocks_in_use=last.counts.blocks_in_use + len(growing))
-        return PlannedStep([next_pass], counts, last.reason)
+        return PlannedStep(last.shape, inputs, (), counts, last.reason)
+
+
+def _is_plain(shape: PassShape) -> bool:
+    """Whether request i has token i and row i. A bucket for drafts has padding within its rows."""
+    return shape.is_one_part and shape.parts[0].queries == 1
 
 
 def _follows(step: Step, last: Step) -> bool:

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from hpu_attn.attention.buckets.limits import Limits
-from hpu_attn.attention.planning.decode import DecodeShape
+from hpu_attn.attention.planning.shapes import PassShape
+from hpu_attn.engine.forward import PartKey
 from hpu_attn.engine.step import NewRequest, Step
 from tests.engine.tiny import BLOCK, FULL_LAYERS, GREEDY, MIXED_LAYERS, VOCABULARY, new_runner
 
@@ -34,13 +35,18 @@ MODELS = {
 SEQUENCES, BLOCKS = 16, 480
 
 
+def windows_of(layers, tables):
+    """A table has a window if all its layers have the same."""
+    by_table = [{layers[name][2] for name in table} for table in tables]
+    return [windows.pop() if len(windows) == 1 else None for windows in by_table]
+
+
 class Session:
     """Schedules by hand. Like vLLM, it frees the blocks that leave a table's window, in silence."""
 
     def __init__(self, runner, model, layers, tables, seed=0):
         self.runner, self._model, self._random = runner, model, random.Random(seed)
-        windows = [{layers[name][2] for name in table} for table in tables]
-        self._windows = [own.pop() if len(own) == 1 else None for own in windows]
+        self._windows = windows_of(layers, tables)
         self.tokens, self.tables, self.computed = {}, {}, {}
         self._new = []
 
@@ -140,17 +146,20 @@ def test_tokens_are_right(way, model, drafts):
     for count in (0, drafts, 0, drafts, 0):
         session.step(ids, count)
     session.finish()
-    if buckets := session.runner.buckets:
-        shapes = {x for x in session.runner._graphs._ready if isinstance(x, DecodeShape)}
-        assert shapes <= {*buckets.decode, *buckets.prompt}
+    if session.runner.buckets:
+        passes = session.runner.passes
+        warmed = {graph.key for graph in passes.decode_graphs() + passes.mixed_graphs()}
+        served = {x for x in session.runner._graphs._ready if isinstance(x, PassShape | PartKey)}
+        assert served
+        assert served <= warmed
 
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("model", ["full", "a table each"])
-def test_prompts_share_passes_and_then_their_decodes_read_the_prefix_once(way, model):
+def test_prompts_share_a_pass_and_then_their_decodes_read_the_prefix_once(way, model):
     session = Session(*runner_for(way, model))
     ids = forked(session, random.Random(0))
-    assert counted(session.runner, lambda: session.step(ids))["forward_passes"] <= 2
+    assert counted(session.runner, lambda: session.step(ids))["forward_passes"] == 1
     for _ in range(3):
         counts = counted(session.runner, lambda: session.step(ids))
         assert (counts["forward_passes"], counts["blocks_shared"]) == (1, 8)

@@ -14,11 +14,15 @@ from hypothesis import strategies as st
 from hpu_attn.attention.buckets.design import design_buckets
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning.prefill import PrefillShape
+from hpu_attn.attention.planning.shapes import PassShape
+from hpu_attn.attention.planning.step_time import StepTime
 from hpu_attn.config.profiles import load_profile
 from hpu_attn.config.settings import Settings
+from hpu_attn.cost.card_time import CardTime
 from hpu_attn.cost.meter import measure
+from hpu_attn.cost.model_size import LLAMA_3_8B
 from hpu_attn.engine.heads.ngram import NgramConfig, NgramDrafts
-from hpu_attn.engine.memory import largest_shapes
+from hpu_attn.engine.memory import largest_steps
 from hpu_attn.engine.sampling import SamplingParams
 from hpu_attn.engine.step import Grammar, NewRequest, Step
 from hpu_attn.engine.token_table import TokenRun
@@ -66,9 +70,9 @@ def test_tokens_are_right_under_chunking_preemption_and_aborts(way, seed, lag):
 
 @pytest.mark.parametrize("contiguous", ["true", "false"])
 def test_steady_steps_are_not_planned_anew_and_stay_right(contiguous):
-    runner, model = new_runner(
-        WAYS["padded"] | {"VLLM_CONTIGUOUS_PA": contiguous}, layers=FULL_LAYERS
-    )
+    # With a bucket for each number of blocks, none would have room for a new block.
+    flags = {"VLLM_CONTIGUOUS_PA": contiguous, "HPU_ATTN_DECODE_GRAPHS": "3"}
+    runner, model = new_runner(WAYS["padded"] | flags, layers=FULL_LAYERS)
     with patch.object(runner._planner, "plan", wraps=runner._planner.plan) as plan:
         for seed in range(3):
             requests = [Request(f"{seed}-{i}", [seed] * (i + 1), 20) for i in range(3)]
@@ -178,11 +182,13 @@ def test_drafts_follow_the_earliest_of_the_longest_matches(tokens, shortest, mor
 
 def test_profiling_runs_served_shapes_whose_tensors_stay_small():
     limits = Limits(256, 131072, 8192, 5600, 128)
-    buckets = design_buckets(limits, Settings(), load_profile("gaudi3"))
-    *prompts, decode = largest_shapes(limits, buckets)
-    assert set(prompts) <= set(buckets.prompt)
-    assert {8192, 131071} <= {
-        n for x in prompts if isinstance(x, PrefillShape) for n in (x.tokens, x.context)
-    }
-    for shape in (*prompts, decode):
+    time = StepTime(CardTime(load_profile("gaudi3"), LLAMA_3_8B), limits.block_size)
+    buckets = design_buckets(limits, Settings(), time)
+    cut, *whole = largest_steps(limits, buckets)
+    assert cut.shape == PassShape(8192)
+    prefills = [shape for shape in cut.cut_parts if isinstance(shape, PrefillShape)]
+    assert set(prefills) <= set(buckets.prompt_parts)
+    assert max(shape.context for shape in prefills) == 131071
+    assert any(step.shape.decode and step.shape.prompt for step in whole)
+    for shape in [*cut.cut_parts, *(part for step in whole for part in step.shape.parts)]:
         assert layer_cost(shape)[0].largest_tensor < 2**30

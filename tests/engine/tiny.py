@@ -44,6 +44,9 @@ class TinyModel:
             return torch.randn(shape, generator=generator).to(device)
 
         self._tokens, self._positions = weight(VOCABULARY, WIDTH), weight(64, WIDTH)
+        # A prompt may hold this token, which the model never gives. Its embedding is NaN.
+        self.poison = VOCABULARY
+        self._tokens = torch.cat([self._tokens, torch.full((1, WIDTH), torch.nan).to(device)])
         self._weights = {name: weight(3, WIDTH, WIDTH) / 3 for name in layers}
         self._head = weight(WIDTH, VOCABULARY)
         self.size = ModelSize(

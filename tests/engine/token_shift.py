@@ -48,33 +48,27 @@ class ShiftGroup(CacheGroup):
     def create(cls, layouts, setup):
         return [cls(layout, setup) for layout in layouts]
 
-    def plan(self, batch, passes):
+    def plan(self, batch, forward_pass):
         positions, _ = batch.positions_and_slots()
         sequences = np.arange(len(batch.seq_lens)).repeat(batch.query_lens)
-        planned = []
-        for forward_pass in passes:
-            inputs = self._idle(len(forward_pass.step_indices))
-            rows = {
-                (sequences[index], positions[index]): row
-                for row, index in enumerate(forward_pass.step_indices)
-                if index >= 0
-            }
-            for (sequence, position), row in rows.items():
-                inputs.before[row] = rows.get((sequence, position - 1), -1)
-                if position:
-                    inputs.read_blocks[row] = self._block(batch, sequence, position - 1)
-                ends_block = (position + 1) % self._block_size == 0
-                if ends_block or (sequence, position + 1) not in rows:
-                    inputs.write_blocks[row] = self._block(batch, sequence, position)
-            planned.append(inputs)
-        return planned
+        inputs = self.idle_inputs(forward_pass.shape)
+        rows = {
+            (sequences[index], positions[index]): row
+            for row, index in enumerate(forward_pass.step_indices)
+            if index >= 0
+        }
+        for (sequence, position), row in rows.items():
+            inputs.before[row] = rows.get((sequence, position - 1), -1)
+            if position:
+                inputs.read_blocks[row] = self._block(batch, sequence, position - 1)
+            ends_block = (position + 1) % self._block_size == 0
+            if ends_block or (sequence, position + 1) not in rows:
+                inputs.write_blocks[row] = self._block(batch, sequence, position)
+        return inputs
 
-    def idle_inputs(self, shapes):
-        return self._idle(sum(shape.tokens for shape in shapes))
-
-    def _idle(self, tokens):
-        scratch = np.full(tokens, self._scratch)
-        return ShiftInputs(np.full(tokens, -1), scratch, scratch.copy())
+    def idle_inputs(self, shape):
+        scratch = np.full(shape.tokens, self._scratch)
+        return ShiftInputs(np.full(shape.tokens, -1), scratch, scratch.copy())
 
     def _block(self, batch, sequence, position):
         return batch.slots(sequence, position) // self._block_size

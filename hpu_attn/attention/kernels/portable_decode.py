@@ -21,6 +21,7 @@ from hpu_attn.attention.kernels.softmax import (
     HIDDEN,
     TINY,
     Attended,
+    Partial,
     Sums,
     add_piece,
     joined,
@@ -93,26 +94,36 @@ class PortableDecode:
 
     def run(self, query: Tensor, with_lse: bool) -> Attended:
         """The query is [shape.tokens, heads, head_size]."""
+        if self.shape.entries == 0:
+            return self._run_all_shared(query, with_lse)
         scoring = self.config.scoring
-        row_max, row_sum, values = self._attend(query)
+        sums = self._attend_entries(query)
+        if self.index.shared is not None:
+            sums = add_piece(sums, self._attend_shared(query))
+        row_max, row_sum, values = sums
         lse = scoring.log_sum_exp(row_max, row_sum) if with_lse else None
         if scoring.sinks is not None:
             row_sum = row_sum + scoring.sink_weights(row_max)
         if not is_one(self.cache.value_scale):
             row_sum = row_sum / self.cache.value_scale
-        output = (values / row_sum).to(query.dtype).transpose(1, 2)
-        return Attended(output.reshape(self.shape.tokens, -1, self.cache.layout.value_size), lse)
+        return Attended(self._by_token(values / row_sum, query.dtype), lse)
 
-    def _attend(self, query: Tensor) -> Sums:
-        """Attend to the entries and to the shared blocks, whichever the shape has."""
-        if self.index.shared is None:
-            return self._attend_entries(query)
-        shared = attend_shared(
-            self.config, self.cache, query, self.shape, self.index.shared.blocks, self.masks.shared
-        )
-        if self.shape.entries == 0:
-            return Sums(shared.row_max, shared.row_sum, shared.output * shared.row_sum)
-        return add_piece(self._attend_entries(query), shared)
+    def _run_all_shared(self, query: Tensor, with_lse: bool) -> Attended:
+        """Prompts that lie end to end run so. Their output is already divided by its row's sum."""
+        scoring = self.config.scoring
+        row_max, row_sum, output = self._attend_shared(query)
+        lse = scoring.log_sum_exp(row_max, row_sum) if with_lse else None
+        factor = self.cache.value_scale
+        if scoring.sinks is not None:
+            factor = factor * row_sum / (row_sum + scoring.sink_weights(row_max))
+        if not is_one(factor):
+            output = output * factor
+        return Attended(self._by_token(output, query.dtype), lse)
+
+    def _attend_shared(self, query: Tensor) -> Partial:
+        assert self.index.shared is not None
+        blocks = self.index.shared.blocks
+        return attend_shared(self.config, self.cache, query, self.shape, blocks, self.masks.shared)
 
     def _attend_entries(self, query: Tensor) -> Sums:
         """Attend within each entry's block, and then add up the entries of each row."""
@@ -191,6 +202,11 @@ class PortableDecode:
         size = by_token.shape[-1]
         by_row = by_token.reshape(self.shape.rows, self.shape.queries, kv_heads, -1, size)
         return by_row.transpose(1, 2)
+
+    def _by_token(self, by_row: Tensor, dtype: torch.dtype) -> Tensor:
+        """Turn the rows' results into [tokens, heads, value_size]."""
+        by_query = by_row.to(dtype).transpose(1, 2)
+        return by_query.reshape(self.shape.tokens, -1, self.cache.layout.value_size)
 
     def _fetch(self, stored: Tensor) -> Iterator[_Fetched]:
         """Yield the entries' blocks of K or V in tiles: first the sliced, and then the gathered."""

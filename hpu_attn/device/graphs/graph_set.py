@@ -15,6 +15,7 @@ from hpu_attn.config.settings import Settings
 from hpu_attn.device.base import Device
 from hpu_attn.device.graph_backend import Program
 from hpu_attn.device.graphs.budget import GraphBudget
+from hpu_attn.device.graphs.parts import PartProgram, PartWork, ProgramsByCut, at_cuts
 from hpu_attn.device.graphs.static_inputs import StaticInputs
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ class Graph(NamedTuple):
     """Device work of one fixed shape, steered by named tensors."""
 
     key: Hashable  # its str() names the shape in logs
-    program: Callable[[Any], None]
+    program: Callable[[Any], None] | PartWork  # The second runs at the cuts of another graph.
     # Inputs on which the program may run any number of times, as it does for a capture. That can
     # happen at any step, so it must change nothing that the next run does not set right.
     idle_inputs: Callable[[], Any]
@@ -35,6 +36,28 @@ class Graph(NamedTuple):
     is_prompt: bool = False  # Then it gets only the memory that the other graphs leave.
     may_capture: bool = True
     tokens: int = 0  # of a forward pass
+    has_cuts: bool = False
+
+    def program_on(self, inputs: Any, device: Device) -> Program:
+        """Give the program that reads these tensors."""
+        if isinstance(self.program, PartWork):
+            return PartProgram(self.program, inputs, device)
+        return partial(self.program, inputs)
+
+    def capture(self, program: Program, device: Device) -> Program:
+        """Record what `program_on` has given, and return what replays it."""
+        if isinstance(program, PartProgram):
+            return program.captured()
+        if self.has_cuts:
+            return device.graphs.capture_with_cuts(program)
+        return device.graphs.capture(program)
+
+
+class PartRun(NamedTuple):
+    """One part of a step, which runs at the cuts of its forward pass."""
+
+    graph: Graph
+    inputs: Any
 
 
 @dataclass(frozen=True)
@@ -133,7 +156,26 @@ class GraphSet:
             )
         return summary
 
-    def run(self, graph: Graph, inputs: Any) -> None:
+    def run(self, graph: Graph, inputs: Any, parts: Sequence[PartRun] = ()) -> None:
+        """Run the graph, and `parts` at each of its cuts."""
+        # All captures come first, since they run on idle inputs and may displace a graph.
+        self._make_ready(graph)
+        for part_graph in {part.graph.key: part.graph for part in parts}.values():
+            self._make_ready(part_graph)
+        ready = self._ready[graph.key]
+        ready.inputs.load(inputs)
+        program = ready.replay or ready.program
+        started = time.perf_counter()
+        if parts:
+            with at_cuts(map(self._load_part, parts)):
+                program()
+        else:
+            program()
+        self.program_seconds += time.perf_counter() - started
+        self._device.runtime.launch()
+        self._check_for_compilation(graph.key)
+
+    def _make_ready(self, graph: Graph) -> None:
         self._budget.note_run(graph.key)
         if graph.key not in self._ready:
             self._count_late(graph.key, 1)
@@ -142,13 +184,13 @@ class GraphSet:
         elif self._wants_graph(graph):
             self._report_shortage(graph)
             self._capture_if_it_fits(graph)
-        ready = self._ready[graph.key]
-        ready.inputs.load(inputs)
-        started = time.perf_counter()
-        (ready.replay or ready.program)()
-        self.program_seconds += time.perf_counter() - started
-        self._device.runtime.launch()
-        self._check_for_compilation(graph.key)
+
+    def _load_part(self, part: PartRun) -> ProgramsByCut:
+        ready = self._ready[part.graph.key]
+        ready.inputs.load(part.inputs)
+        program = ready.replay or ready.program
+        assert isinstance(program, PartProgram)
+        return program.by_cut()
 
     def _wants_graph(self, graph: Graph) -> bool:
         return self._captures and graph.may_capture and self._ready[graph.key].replay is None
@@ -159,7 +201,8 @@ class GraphSet:
         if sharing not in self._shared_inputs:
             self._shared_inputs[sharing] = StaticInputs(idle, self._device.torch_device)
         inputs = self._shared_inputs[sharing]
-        ready = self._ready[graph.key] = _Ready(inputs, partial(graph.program, inputs.tensors))
+        ready = _Ready(inputs, graph.program_on(inputs.tensors, self._device))
+        self._ready[graph.key] = ready
         # A shape that may have to run without its graph is compiled that way too. This also grows
         # the runtime's workspace, which would otherwise count as the graph's memory.
         if self._device.graphs.holds_memory or not self._wants_graph(graph):
@@ -178,7 +221,7 @@ class GraphSet:
         ready.inputs.load(graph.idle_inputs())
         device.runtime.synchronize()
         before = device.memory.in_use()
-        replay = device.graphs.capture(ready.program)
+        replay = graph.capture(ready.program, device)
         replay()  # Some back ends compile on the first call.
         device.runtime.synchronize()
         ready.size = self._agree(max(0, device.memory.in_use() - before))

@@ -12,8 +12,9 @@ from torch import Tensor
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning.batch import Batch, Ints
 from hpu_attn.attention.planning.planner import PartPlan
-from hpu_attn.attention.planning.shapes import Shape
+from hpu_attn.attention.planning.shapes import PassShape, Shape
 from hpu_attn.attention.planning.step_time import StepTime
+from hpu_attn.device.cuts import CutLayer
 from hpu_attn.engine.context import ContextEntry
 from hpu_attn.engine.inputs import GroupInputs, PassInputs
 from hpu_attn.engine.options import Options
@@ -72,7 +73,7 @@ class CacheSetup:
 
     layers: Layers
     tables: Sequence[Sequence[str]]  # the layers of each block table
-    widest: GroupLayout  # Steps are cut into passes by what this group reads.
+    widest: GroupLayout  # What this group reads decides a step's shapes.
     options: Options
     limits: Limits
     time: StepTime
@@ -81,9 +82,12 @@ class CacheSetup:
 
 
 class PassPlan(NamedTuple):
-    """Which tokens one forward pass computes, and how they are laid out."""
+    """Which tokens a step's forward pass computes, and how they are laid out."""
 
-    parts: Sequence[PartPlan]  # each has a shape, and a chunk of a request in each of its rows
+    shape: PassShape
+    # Each has a shape, and a chunk of a request in each of its rows. Unless the pass is cut, they
+    # are those of its shape, and one that the step leaves idle has no rows.
+    parts: Sequence[PartPlan]
     batch: Batch  # the widest group's, over which the parts are planned
     step_indices: Ints  # which of the step's tokens each of the pass's is; -1 for padding
     is_bucketed: bool
@@ -98,7 +102,14 @@ class NextTokens(NamedTuple):
 
 
 class CacheGroup(ABC, Generic[OnHost, OnDevice]):
-    """A subclass is a kind of group. It owns its layers' caches and plans what they read."""
+    """A subclass is a kind of group. It owns its layers' caches and plans what they read.
+
+    A kind whose work follows from the number of tokens alone needs only the abstract methods. One
+    whose work follows the parts' shapes, as attention's does, also has `cut_layers` and the three
+    methods for parts. They serve a pass that is cut, whose own graph knows nothing of the parts.
+    """
+
+    cut_layers: Sequence[CutLayer] = ()
 
     def __init__(self, layout: GroupLayout, caches: Mapping[str, LayerCache]) -> None:
         self.layout = layout
@@ -111,14 +122,14 @@ class CacheGroup(ABC, Generic[OnHost, OnDevice]):
         """Make all groups of this kind, which may share memory, and attach their layers."""
 
     @abstractmethod
-    def plan(self, batch: Batch, passes: Sequence[PassPlan]) -> list[OnHost]:
-        """Give the inputs for each pass of a step. `batch` has this group's blocks.
+    def plan(self, batch: Batch, forward_pass: PassPlan) -> OnHost:
+        """Give the inputs for a step's pass. `batch` has this group's blocks.
 
-        With buckets, the inputs' shapes must follow from those of the pass's parts.
+        With buckets, the inputs' shapes must follow from that of the pass.
         """
 
     @abstractmethod
-    def idle_inputs(self, shapes: Sequence[Shape]) -> OnHost:
+    def idle_inputs(self, shape: PassShape) -> OnHost:
         """Give the inputs of a bucket in which every token is padding, for warm-up."""
 
     def advance(self, inputs: OnHost, next_tokens: NextTokens) -> OnHost | None:
@@ -127,6 +138,18 @@ class CacheGroup(ABC, Generic[OnHost, OnDevice]):
 
     def for_layers(self, inputs: OnDevice, whole: PassInputs[Tensor]) -> object:
         """Compute, on the device and once in a pass, what the layers find in their entry."""
+        return inputs
+
+    def plan_part(self, batch: Batch, forward_pass: PassPlan, part: PartPlan) -> GroupInputs:
+        """Give the inputs for one part of a cut pass. Their shapes must follow from the part's."""
+        return ()
+
+    def idle_part(self, shape: Shape) -> GroupInputs:
+        """Give the inputs of such a part in which every token is padding, for warm-up."""
+        return ()
+
+    def part_for_layers(self, inputs: Any) -> object:
+        """Compute, on the device and once in a step, what each cut layer's `run_part` is given."""
         return inputs
 
 

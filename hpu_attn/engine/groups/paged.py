@@ -1,7 +1,7 @@
 """Attention over paged keys and values: full, windowed, chunked or latent."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import lru_cache
 from typing import Generic
 
@@ -18,14 +18,15 @@ from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.attention.kernels.kernel import Kernel, Part
 from hpu_attn.attention.kernels.scoring import Scoring
 from hpu_attn.attention.planning.advancing import one_token_later
-from hpu_attn.attention.planning.batch import Array, Batch, PaddingIndex
+from hpu_attn.attention.planning.batch import Array, Batch, PaddingIndex, ranges
 from hpu_attn.attention.planning.decode import DecodeIndex, DecodeShape
 from hpu_attn.attention.planning.planner import PartPlan
 from hpu_attn.attention.planning.prefill import PrefillIndex
-from hpu_attn.attention.planning.shapes import Shape
+from hpu_attn.attention.planning.shapes import PassShape, Shape
 from hpu_attn.attention.planning.step_time import GroupTime
 from hpu_attn.attention.planning.windows import plan_for_window
 from hpu_attn.config.errors import positive_float
+from hpu_attn.device.cuts import Cut
 from hpu_attn.engine.context import ContextEntry
 from hpu_attn.engine.groups.base import (
     CachedLayer,
@@ -43,22 +44,67 @@ from hpu_attn.engine.options import Options
 _CHECKPOINT_FP8_MAX = 448  # A checkpoint's scales are for this range, which a Gaudi 2 lacks.
 
 
+Index = DecodeIndex[Array] | PrefillIndex[Array]
+
+
 class PagedInputs(NamedTuple, Generic[Array]):
     slots: Array  # where each token's K and V are written
-    shapes: tuple[Shape, ...]  # one for each part of the pass
-    indices: tuple[DecodeIndex[Array] | PrefillIndex[Array], ...]  # likewise
+    shapes: tuple[Shape, ...]  # one for each part of the pass, and none if it is cut
+    indices: tuple[Index[Array], ...]  # likewise
+
+
+class PartInputs(NamedTuple, Generic[Array]):
+    """One part of a cut pass."""
+
+    shape: Shape
+    part_index: Index[Array]
+    buffer_rows: Array  # each query's row in the `CutBuffers`
+    positions: Array | None  # of its queries, which only chunked layers need
 
 
 class AttentionMetadata(NamedTuple):
     """What a group's layers read during a pass."""
 
     slots: Tensor
-    parts: tuple[Part, ...]
-    padding: PaddingIndex[Tensor] | None  # Without it the pass's tokens are those of its parts.
+    parts: tuple[Part, ...]  # none if the pass is cut
+    padding: PaddingIndex[Tensor] | None  # as in `PassInputs`
+    step_indices: Tensor  # as in `TokenInputs`
+
+
+class PartMetadata(NamedTuple):
+    """What they read for one part of a cut pass."""
+
+    part: Part
+    buffer_rows: Tensor
+
+
+class CutBuffers(NamedTuple):
+    """Queries and their results pass through these at a cut. All layers of one size share them.
+
+    Token i of the step has row i. The pass's padding has the row after the last token's, and the
+    parts' padding the next. So each reads a row that nothing writes, and finds zeros.
+    """
+
+    queries: Tensor
+    outputs: Tensor
+
+    @classmethod
+    def zeros(cls, size: "HeadSizes", setup: CacheSetup) -> "CutBuffers":
+        rows = setup.limits.max_num_batched_tokens + 2
+        device = setup.options.device.torch_device
+        with torch.inference_mode(False):
+            queries = torch.zeros(rows, size.heads, size.query, dtype=setup.dtype, device=device)
+            return cls(queries, queries.new_zeros(rows, size.heads, size.value))
+
+
+class HeadSizes(NamedTuple):
+    heads: int
+    query: int
+    value: int
 
 
 class PagedGroup(CacheGroup[PagedInputs[np.ndarray], PagedInputs[Tensor]]):
-    """The widest group runs the passes as they are planned. Any other derives its plan from it."""
+    """The widest group runs the parts as they are planned. Any other derives its plan from it."""
 
     def __init__(
         self, layout: GroupLayout, caches: Mapping[str, KVCache], setup: CacheSetup
@@ -66,11 +112,12 @@ class PagedGroup(CacheGroup[PagedInputs[np.ndarray], PagedInputs[Tensor]]):
         super().__init__(layout, {name: caches[name] for name in layout.layers})
         attentions = attention_layers(setup.layers)
         self._layers = [attentions[name] for name in layout.layers]
+        self.cut_layers = self._layers
         for name in layout.layers:
             attentions[name].attach(caches[name], self.entry, setup.options)
         size = replace(self._layers[0].kernel.size, window=layout.window)
         time = GroupTime(setup.time.card, size, setup.limits.block_size)
-        # Every pass asks again, for one of a few buckets. Exact shapes are countless.
+        # Every step asks again, for one of a few buckets. Exact shapes are countless.
         self._narrowed = lru_cache(maxsize=4096)(time.narrowed)
         self._is_widest = layout == setup.widest
         self._has_widests_table = layout.table == setup.widest.table
@@ -78,6 +125,7 @@ class PagedGroup(CacheGroup[PagedInputs[np.ndarray], PagedInputs[Tensor]]):
         self._dtype = setup.dtype
         self._block_size = setup.limits.block_size
         self._scratch_slot = setup.limits.num_blocks * setup.limits.block_size
+        self._padding_row = setup.limits.max_num_batched_tokens + 1  # of a part, in `CutBuffers`
 
     @classmethod
     def create(cls, layouts: Sequence[GroupLayout], setup: CacheSetup) -> list["PagedGroup"]:
@@ -88,23 +136,26 @@ class PagedGroup(CacheGroup[PagedInputs[np.ndarray], PagedInputs[Tensor]]):
         caches = allocate_caches(specs, tables, setup.limits.num_blocks, device, options.profile)
         for cache in caches.values():
             cache.saturated = setup.saturated
+        if options.bucketing:
+            _give_cut_buffers(attention_layers(setup.layers).values(), setup)
         return [cls(layout, caches, setup) for layout in layouts]
 
-    def plan(self, batch: Batch, passes: Sequence[PassPlan]) -> list[PagedInputs[np.ndarray]]:
+    def plan(self, batch: Batch, forward_pass: PassPlan) -> PagedInputs[np.ndarray]:
         _, slots = batch.positions_and_slots()
         slots = np.append(slots, self._scratch_slot)  # for the index -1 of padding
-        inputs = []
-        for forward_pass in passes:
-            parts = [self._part(part, forward_pass, batch) for part in forward_pass.parts]
-            shapes = tuple([part.shape for part in parts])
-            indices = tuple([part.index for part in parts])
-            inputs.append(PagedInputs(slots[forward_pass.step_indices], shapes, indices))
-        return inputs
+        shapes = []
+        indices = []
+        if not forward_pass.shape.is_cut:
+            for part in forward_pass.parts:
+                shape, index = self._shape_and_index(batch, forward_pass, part)
+                shapes.append(shape)
+                indices.append(index)
+        return PagedInputs(slots[forward_pass.step_indices], tuple(shapes), tuple(indices))
 
-    def idle_inputs(self, shapes: Sequence[Shape]) -> PagedInputs[np.ndarray]:
-        shapes = tuple(self._shape(shape) for shape in shapes)
-        slots = np.full(sum(shape.tokens for shape in shapes), self._scratch_slot)
-        return PagedInputs(slots, shapes, tuple(shape.idle_index() for shape in shapes))
+    def idle_inputs(self, shape: PassShape) -> PagedInputs[np.ndarray]:
+        shapes = tuple(self._shape(part) for part in shape.parts)
+        slots = np.full(shape.tokens, self._scratch_slot)
+        return PagedInputs(slots, shapes, tuple(part.idle_index() for part in shapes))
 
     def advance(
         self, inputs: PagedInputs[np.ndarray], next_tokens: NextTokens
@@ -128,26 +179,56 @@ class PagedGroup(CacheGroup[PagedInputs[np.ndarray], PagedInputs[Tensor]]):
         self, inputs: PagedInputs[Tensor], whole: PassInputs[Tensor]
     ) -> AttentionMetadata:
         positions: Sequence[Tensor | None] = [None] * len(inputs.shapes)
-        if self._is_chunked:
+        if self._is_chunked and inputs.shapes:
             positions = _positions_by_part(inputs.shapes, whole)
         parts = []
         for i, shape in enumerate(inputs.shapes):
-            part = Part(shape, inputs.indices[i], masks={}, positions=positions[i])
-            for layer in self._layers:  # Built here, the masks are only read by the layers' graphs.
-                layer.kernel.masks(part, self._dtype)
-            parts.append(part)
-        return AttentionMetadata(inputs.slots, tuple(parts), whole.padding)
+            parts.append(self._with_masks(shape, inputs.indices[i], positions[i]))
+        step_indices = whole.tokens.step_indices
+        return AttentionMetadata(inputs.slots, tuple(parts), whole.padding, step_indices)
+
+    def plan_part(
+        self, batch: Batch, forward_pass: PassPlan, part: PartPlan
+    ) -> PartInputs[np.ndarray]:
+        shape, index = self._shape_and_index(batch, forward_pass, part)
+        buffer_rows = np.where(part.token_indices < 0, self._padding_row, part.token_indices)
+        positions = None
+        if self._is_chunked:
+            by_token = ranges(batch.context_lens, batch.query_lens)
+            positions = np.append(by_token, 0)[part.token_indices]
+        return PartInputs(shape, index, buffer_rows, positions)
+
+    def idle_part(self, shape: Shape) -> PartInputs[np.ndarray]:
+        shape = self._shape(shape)
+        buffer_rows = np.full(shape.tokens, self._padding_row)
+        positions = np.zeros(shape.tokens, np.int64) if self._is_chunked else None
+        return PartInputs(shape, shape.idle_index(), buffer_rows, positions)
+
+    def part_for_layers(self, inputs: PartInputs[Tensor]) -> PartMetadata:
+        part = self._with_masks(inputs.shape, inputs.part_index, inputs.positions)
+        return PartMetadata(part, inputs.buffer_rows)
+
+    def _with_masks(self, shape: Shape, index: Index[Tensor], positions: Tensor | None) -> Part:
+        part = Part(shape, index, masks={}, positions=positions)
+        for layer in self._layers:  # Built here, the masks are only read by the layers' graphs.
+            layer.kernel.masks(part, self._dtype)
+        return part
 
     def _shape(self, shape: Shape) -> Shape:
         if self._is_widest:
             return shape
         return self._narrowed(shape, self._has_widests_table)
 
-    def _part(self, part: PartPlan, forward_pass: PassPlan, batch: Batch) -> PartPlan:
+    def _shape_and_index(
+        self, batch: Batch, forward_pass: PassPlan, part: PartPlan
+    ) -> tuple[Shape, Index[np.ndarray]]:
         if self._is_widest:
-            return part
+            return part.shape, part.index
         shape = self._shape(part.shape)
-        return plan_for_window(part, forward_pass.batch, batch, shape, forward_pass.is_bucketed)
+        if len(part.rows.sequences) == 0:
+            return shape, shape.idle_index()
+        plan = plan_for_window(part, forward_pass.batch, batch, shape, forward_pass.is_bucketed)
+        return plan.shape, plan.index
 
 
 class KvScales(NamedTuple):
@@ -177,6 +258,7 @@ class AttentionLayer(CachedLayer[CacheSpec]):
     # Only an FP8 cache has scales. A layer has one of these at most, and else its scales are 1.
     checkpoint_scales: KvScales | None = None
     calibrated_scales: KvScales | None = None  # These are for the device's range already.
+    cut_buffers: CutBuffers = field(init=False, repr=False)  # where passes are padded to buckets
 
     def set_scales(self, key_scale: float, value_scale: float) -> None:
         """Take a checkpoint's scales."""
@@ -204,6 +286,7 @@ class AttentionLayer(CachedLayer[CacheSpec]):
         self.kernel = self.kernel_for(cache.layout, options)
         self.cache = self._scaled(cache, options)
         self.entry = entry
+        self.cut = Cut(options.device.graphs.at_cut)
 
     def kernel_for(self, layout: CacheLayout, options: Options) -> Kernel:
         scoring = Scoring.checked(
@@ -222,11 +305,33 @@ class AttentionLayer(CachedLayer[CacheSpec]):
         """All are [tokens, heads or kv_heads, size]. A latent cache does not read `value`."""
         metadata = self.entry.read()
         self.cache.store(key, value, metadata.slots)
+        if not metadata.parts:
+            return self._attend_at_cut(query, metadata.step_indices)
         if metadata.padding is None:
             return self.kernel.run(query, self.cache, metadata.parts)
-        query = query.index_select(0, metadata.padding.pad)
-        output = self.kernel.run(query, self.cache, metadata.parts)
-        return output.index_select(0, metadata.padding.unpad)
+        return self._attend_by_index(query, metadata.parts, metadata.padding)
+
+    def run_part(self, arguments: PartMetadata) -> None:
+        """Attend for one part of a cut pass, whose queries are in the buffer."""
+        query = self.cut_buffers.queries.index_select(0, arguments.buffer_rows)
+        output = self.kernel.attend(query, self.cache, arguments.part).output
+        self.cut_buffers.outputs.index_copy_(0, arguments.buffer_rows, output)
+
+    def _attend_at_cut(self, query: Tensor, step_indices: Tensor) -> Tensor:
+        buffers = self.cut_buffers
+        buffers.queries.index_copy_(0, step_indices, query.to(buffers.queries.dtype))
+        self.cut.reach()
+        return buffers.outputs.index_select(0, step_indices).to(query.dtype)
+
+    def _attend_by_index(
+        self, query: Tensor, parts: Sequence[Part], padding: PaddingIndex[Tensor]
+    ) -> Tensor:
+        queries = query.index_select(0, padding.pad).split([part.shape.tokens for part in parts])
+        outputs = []
+        for i, part in enumerate(parts):
+            outputs.append(self.kernel.attend(queries[i], self.cache, part).output)
+        outputs.append(query.new_zeros(1, *outputs[0].shape[1:]))  # for the pass's padding
+        return torch.cat(outputs).index_select(0, padding.unpad)
 
     def _scaled(self, cache: KVCache, options: Options) -> KVCache:
         if cache.layout.dtype != FP8:
@@ -253,8 +358,17 @@ def attention_layers(layers: Layers) -> dict[str, AttentionLayer]:
     return {name: layer for name, layer in layers.items() if isinstance(layer, AttentionLayer)}
 
 
+def _give_cut_buffers(layers: Iterable[AttentionLayer], setup: CacheSetup) -> None:
+    by_size: dict[HeadSizes, CutBuffers] = {}
+    for layer in layers:
+        size = HeadSizes(layer.num_heads, layer.head_size, layer.kv_lora_rank or layer.head_size)
+        if size not in by_size:
+            by_size[size] = CutBuffers.zeros(size, setup)
+        layer.cut_buffers = by_size[size]
+
+
 def _positions_by_part(shapes: Sequence[Shape], whole: PassInputs[Tensor]) -> Sequence[Tensor]:
     positions = whole.tokens.positions
     if whole.padding is not None:
-        positions = positions[whole.padding.pad]
+        positions = positions.index_select(0, whole.padding.pad)
     return positions.split([shape.tokens for shape in shapes])

@@ -18,7 +18,7 @@ class Head:
         """The host has written these to the token table."""
 
     def start(self, scheduled: ScheduledStep, grammar: Grammar | None) -> WaitForOutput:
-        """Launch the head's work on a step whose forward passes have been launched."""
+        """Launch the head's work on a step whose forward pass has been launched."""
         return lambda: StepOutput(scheduled.step.request_ids, [])
 
     def take_drafts(self) -> dict[str, list[int]]:

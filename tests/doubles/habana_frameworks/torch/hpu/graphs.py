@@ -2,7 +2,11 @@
 
 A graph keeps each `empty` that it writes and each tensor of a collective. With its tensor cache it
 also keeps each result that is alive at a `mark_step`. Without, it frees those, even the ones that
-Python still holds, and the new version of any tensor that it writes through a view.
+Python still holds, and the new version of any tensor that it writes through a view. A later
+graph that reads such a result therefore finds nothing there.
+
+`replayV3` gives a graph other tensors in the place of those that were marked as its inputs. The
+bridge matches them by identity, so a view is not matched: the graph reads its base.
 """
 
 import os
@@ -29,6 +33,12 @@ class _Result(NamedTuple):
     number: int
 
 
+class _Input(NamedTuple):
+    """Stands for a tensor that each replay is given."""
+
+    position: int
+
+
 class _Allocation(NamedTuple):
     storage: StorageWeakRef
     size: int
@@ -46,8 +56,11 @@ class _Recorder(TorchDispatchMode):
         self.cached = set()
         self.written_through_views = []
         self.interrupted = False
+        self.inputs = {}  # by the id of each marked tensor
         self._token = object()
         self._results = 0
+        self.recipes = 0  # one for each mark_step that finds something queued
+        self._launched_steps = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -66,12 +79,17 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def mark_step(self):
+        if len(self.steps) > self._launched_steps:
+            self.recipes += 1
+        self._launched_steps = len(self.steps)
         self.cached.update(self.alive())
 
     def alive(self):
         return [key for key, x in self.allocations.items() if not x.storage.expired()]
 
     def _recorded(self, value):
+        if id(value) in self.inputs:
+            return self.inputs[id(value)]
         token, number = getattr(value, "recorded_as", (None, None))
         return _Result(number) if token is self._token else value
 
@@ -117,7 +135,7 @@ def _tensors(tree):
 
 
 def _mapped(function, tree):
-    if isinstance(tree, torch.Tensor | _Result):
+    if isinstance(tree, torch.Tensor | _Result | _Input):
         return function(tree)
     if isinstance(tree, dict):
         return {name: _mapped(function, branch) for name, branch in tree.items()}
@@ -130,6 +148,7 @@ class HPUGraph:
     def __init__(self):
         self._recorder = None
         self._bytes = 0
+        self._input_shapes = []
 
     def capture_begin(self, dry_run=False):
         """Even a dry run computes here, since that is how the double learns the shapes."""
@@ -149,6 +168,15 @@ class HPUGraph:
         recorder.mark_step()
         self._keep(recorder.always_kept | recorder.cached)
 
+    def mark_user_inputs(self, static_tlist):
+        if machine.capturing is None or machine.capturing is not self._recorder:
+            raise RuntimeError("mark_user_inputs must be while capturing in progress.")
+        for tensor in static_tlist:
+            if tensor._base is not None or tensor.nbytes < tensor.untyped_storage().size():
+                raise RuntimeError("A view is not matched as an input, so replays would ignore it.")
+        self._input_shapes = [tensor.shape for tensor in static_tlist]
+        self._recorder.inputs = {id(x): _Input(i) for i, x in enumerate(static_tlist)}
+
     def mark_user_outputs(self, static_tlist):
         """Turns the tensor cache off. A card fails only when something reads what is freed."""
         recorder = self._recorder
@@ -161,14 +189,22 @@ class HPUGraph:
         self._keep(kept)
 
     def replay(self, asynchronous=False):
+        self.replayV3([], asynchronous)
+
+    def replayV3(self, tlistI, asynchronous=False):
+        if [x.shape for x in tlistI] != self._input_shapes:
+            raise RuntimeError("The sizes of a replay's inputs are not those that were marked.")
         if machine.capturing or self._recorder is None:
             raise RuntimeError("A graph can be replayed only once its capture has ended.")
         if get_pt_compile_only_mode():
             return
         machine.calls["replay"] += 1
+        machine.calls["replayed_recipe"] += self._recorder.recipes
         results = {}
 
         def current(value):
+            if isinstance(value, _Input):
+                return tlistI[value.position]
             return results[value.number] if isinstance(value, _Result) else value
 
         with torch.inference_mode():

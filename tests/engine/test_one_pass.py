@@ -1,0 +1,47 @@
+"""Every step is one forward pass, whole or cut, whatever mix of requests it holds."""
+
+from unittest.mock import patch
+
+import pytest
+
+from tests.engine.mixed_steps import CASES, MixedSteps, mixed_runner
+from tests.engine.test_kinds import ShiftingModel
+from tests.engine.test_reading_once import MODELS, windows_of
+from tests.engine.tiny import FULL_LAYERS, TinyModel
+
+PORTABLE = {"HPU_ATTN_KERNEL": "portable"}
+WARMED = {"HPU_ATTN_GRAPHS": "true", "VLLM_FULL_WARMUP": "true"}
+STEPS = 100
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("way", ["gather", "contiguous", "fused"])
+def test_the_model_runs_once_in_a_step_and_every_token_is_right(name, way):
+    layers, tables = MODELS[name]
+    model = TinyModel(layers=layers)
+    flags = {} if way == "fused" else PORTABLE
+    runner = mixed_runner(model, flags, contiguous=way == "contiguous", tables=tables)
+    steps = MixedSteps(runner, model, windows_of(layers, tables), seed=len(name + way))
+    with patch.object(model, "forward", wraps=model.forward) as forward:
+        steps.run(STEPS)
+    assert forward.call_count == STEPS
+    assert set(steps.cases) >= CASES - {"tokens as in a prompt's part"}
+    assert runner.report()["counters"]["late_compilations"] == 0
+
+
+def test_graphs_serve_every_mix_without_the_models_code_or_a_compilation(kernel):
+    layers, tables = MODELS["chunks"]
+    model = TinyModel(layers=layers)
+    runner = mixed_runner(model, WARMED | {"HPU_ATTN_KERNEL": kernel}, tables=tables)
+    steps = MixedSteps(runner, model, windows_of(layers, tables))
+    with patch.object(model, "forward", side_effect=AssertionError):
+        steps.run(STEPS)
+    assert set(steps.cases) == CASES
+
+
+@pytest.mark.parametrize("flags", [{}, {"HPU_ATTN_GRAPHS": "true", "VLLM_SKIP_WARMUP": "true"}])
+def test_recurrent_state_shares_the_pass_and_a_late_capture_leaves_it_alone(flags):
+    model = ShiftingModel(FULL_LAYERS)
+    steps = MixedSteps(mixed_runner(model, flags), model, is_recurrent=True)
+    steps.run(STEPS)
+    assert set(steps.cases) == CASES - {"arrived with its prefix", "drafts beside a prompt"}
