@@ -49,7 +49,7 @@ fp8_tflops:
   basis: published
   source: First-generation Gaudi has no FP8 type
 attention_tflops:
-  value: 21
+  value: 20
   basis: estimated
   source: Gaudi 2's figure for 8 vector cores in place of 24, since their softmax sets the pace
 tile_tokens:
@@ -69,7 +69,7 @@ link_gb_s:
   basis: estimated
   source: One port of 100 Gb/s between every two cards
 experts_us:
-  value: 115
+  value: 73
   basis: estimated
   source: Gaudi 2's figure, since none is published for this generation
 fp8_experts_us:
@@ -77,6 +77,6 @@ fp8_experts_us:
   basis: estimated
   source: Gaudi 2's figure, since none is published for this generation
 expert_passes:
-  value: 4.4
+  value: 3.3
   basis: estimated
   source: Gaudi 2's figure, since none is published for this generation

@@ -52,7 +52,7 @@ fp8_tflops:
   basis: published
   source: Intel's specification for FP8
 attention_tflops:
-  value: 64
+  value: 59
   basis: estimated
   source: Fitted to vllm-gaudi's times to the first token in thediymaker/gaudi-cookbook; see
     docs/sizing.md
@@ -74,7 +74,7 @@ link_gb_s:
   basis: published
   source: In Intel's server of eight cards, every two are joined by three ports of 100 Gb/s
 experts_us:
-  value: 115
+  value: 73
   basis: estimated
   source: Fitted to vllm-gaudi's decode steps in thediymaker/gaudi-cookbook; see docs/sizing.md
 fp8_experts_us:
@@ -83,7 +83,7 @@ fp8_experts_us:
   source: Habana's operator with no expert chosen, in thediymaker/gaudi-cookbook,
     docs/kernels/what-did-not-work.md
 expert_passes:
-  value: 4.4
+  value: 3.3
   basis: estimated
   source: Fitted to vllm-gaudi's times to the first token in thediymaker/gaudi-cookbook; see
     docs/sizing.md

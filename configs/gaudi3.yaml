@@ -50,7 +50,7 @@ fp8_tflops:
   basis: published
   source: Intel's specification for FP8
 attention_tflops:
-  value: 171
+  value: 157
   basis: estimated
   source: Gaudi 2's figure for 64 vector cores in place of 24, since their softmax sets the pace
 tile_tokens:
@@ -70,7 +70,7 @@ link_gb_s:
   basis: published
   source: In Intel's server of eight cards, every two are joined by three ports of 200 Gb/s
 experts_us:
-  value: 115
+  value: 73
   basis: estimated
   source: Gaudi 2's figure, since none is published for this generation
 fp8_experts_us:
@@ -78,6 +78,6 @@ fp8_experts_us:
   basis: estimated
   source: Gaudi 2's figure, since none is published for this generation
 expert_passes:
-  value: 4.4
+  value: 3.3
   basis: estimated
   source: Gaudi 2's figure, since none is published for this generation

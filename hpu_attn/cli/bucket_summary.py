@@ -21,7 +21,8 @@ class BucketSummary:
         self._buckets = buckets
         self._limits = target.limits
         self._profile = target.time.card.profile
-        self._warm_up_seconds = buckets.num_graphs * self._profile.seconds_per_graph
+        self._warm_up_seconds = target.time.card.warm_up(buckets.num_graphs)
+        self._layers = target.time.card.model.layers
         self._by_path = {
             path: shapes
             for path in (CONTIGUOUS, GATHER)
@@ -60,8 +61,8 @@ class BucketSummary:
         lines += _part_lines(buckets.parts)
         lines.append(
             f"\n{buckets.decode_graphs} decode and {buckets.prompt_graphs} prompt graphs. {_LEGEND}"
-            f"\nEstimated warm-up: {self._warm_up_seconds / 60:.1f} minutes, from the "
-            f"{self._profile.name} profile's seconds_per_graph."
+            f"\nEstimated warm-up: {self._warm_up_seconds / 60:.1f} minutes for {self._layers} "
+            f"layers, from the {self._profile.name} profile's seconds_per_graph."
         )
         return "\n".join(lines)
 

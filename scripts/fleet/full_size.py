@@ -2,29 +2,36 @@
 
 import os
 import tempfile
+from contextlib import contextmanager
 from unittest.mock import patch
 
+from hpu_attn.cli.dry_runs import on_stand_ins
 from hpu_attn.config.profiles import load_profile
 from hpu_attn.cost.card import memory_of
-from hpu_attn.vllm_plugin.launch import opt_in_quietly
 from scripts.fleet.checkpoints import full_config, save_config
 from scripts.sweep.trial import Outcome, outcome_of
 
-_PROFILE = "gaudi2"
+PROFILE = "gaudi2"
 _USUAL_CONTEXT = 19000  # of the fleet's prompts
+
+
+@contextmanager
+def full_size_flags(row):
+    """Give the deployment's model and flags, with its environment set for a dry run."""
+    with (
+        on_stand_ins(PROFILE),
+        tempfile.TemporaryDirectory() as folder,
+        patch.dict(os.environ, row.environment()),
+    ):
+        yield [save_config(row, full_config(row.model), folder), *row.serve_flags(row.cards)]
 
 
 def plan_full_size(row):
     """If it is served, the detail is the tokens that its cache holds."""
-    opt_in_quietly("cpu")
-    from hpu_attn.tools.sizing.estimate import estimate
+    profile = load_profile(PROFILE)
+    with full_size_flags(row) as flags:
+        from hpu_attn.tools.sizing.estimate import estimate
 
-    profile = load_profile(_PROFILE)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        patch.dict(os.environ, row.environment(), HPU_ATTN_PROFILE=_PROFILE),
-    ):
-        flags = [save_config(row, full_config(row.model), folder), *row.serve_flags(row.cards)]
         try:
             found = estimate(flags, profile, memory_of(profile), [_USUAL_CONTEXT], [1])
         except ValueError as error:

@@ -21,11 +21,11 @@ def write_tables(results):
     write_between_markers("sweep", f"{_served_table(served)}\n\n{_refused_table(refused)}")
 
 
-def write_between_markers(name, text):
+def write_between_markers(name, text, page=PAGE):
     opening, closing = f"<!-- {name} -->", f"<!-- end of {name} -->"
-    before, rest = PAGE.read_text().split(opening)
+    before, rest = page.read_text().split(opening)
     _, after = rest.split(closing)
-    PAGE.write_text(f"{before}{opening}\n{text}\n{closing}{after}")
+    page.write_text(f"{before}{opening}\n{text}\n{closing}{after}")
 
 
 def _served_table(results):

@@ -2,13 +2,12 @@
 
 import argparse
 import json
-import os
 import sys
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from pathlib import Path
-from unittest.mock import patch
 
 from hpu_attn.cli import arguments, card
+from hpu_attn.cli.dry_runs import on_stand_ins
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.profiles import load_profile
 from hpu_attn.config.settings import Settings
@@ -56,11 +55,9 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("plan needs a model: a folder, or a name on Hugging Face's hub.")
 
     from hpu_attn.cost.card import memory_of
-    from hpu_attn.vllm_plugin.launch import opt_in_quietly
 
-    with patch.dict(os.environ, HPU_ATTN_PROFILE=chosen), redirect_stdout(sys.stderr):
+    with on_stand_ins(chosen):
         arguments.apply_graphs(args)
-        opt_in_quietly("cpu")  # So no card is taken, even where there is one.
         from hpu_attn.tools.sizing.estimate import estimate
 
         memory = int(args.memory_gib * 2**30) if args.memory_gib else memory_of(profile)

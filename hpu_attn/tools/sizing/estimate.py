@@ -6,20 +6,26 @@ from dataclasses import replace
 
 import torch
 
+from hpu_attn.attention.cache.layout import FP8
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.profiles import Profile
 from hpu_attn.cost.meter import Cost
 from hpu_attn.tools.sizing import loads
+from hpu_attn.tools.sizing.latency import StagePlanning, StepTimer
 from hpu_attn.tools.sizing.results import (
     MOST_TENSOR_RANKS,
     Cache,
     CardMemory,
     Estimate,
     Graphs,
+    Latency,
     Sequences,
     StepCost,
 )
 from hpu_attn.vllm_plugin.probes.dry_run import DryRun, config_of, dry_run
+
+_FP8_WEIGHTS = "--quantization fp8"
+_FP8_CACHE = "--kv-cache-dtype fp8"
 
 
 def estimate(
@@ -36,9 +42,18 @@ def estimate(
         outline = _outline(run, profile, memory)
         if outline.fits:
             return _with_details(outline, run, profile, contexts, batch_sizes)
+        has_fp8_cache = run.stages[0].options.cache_dtype == FP8
     heads = config.model_config.model_arch_config.total_num_attention_heads
     smallest = _smallest_that_fits(flags, profile, outline, heads)
-    return replace(outline, smallest_tensor_parallel_size=smallest)
+    fp8_flags = _fp8_flags_that_fit(flags, profile, outline, has_fp8_cache)
+    return replace(outline, smallest_tensor_parallel_size=smallest, fp8_flags_that_fit=fp8_flags)
+
+
+def planning_of(run: DryRun) -> list[StagePlanning]:
+    return [
+        StagePlanning(stage.runner.time, stage.options.settings.contiguous, stage.runner.buckets)
+        for stage in run.stages
+    ]
 
 
 def _check_contexts(contexts: Sequence[int], longest: int) -> None:
@@ -55,13 +70,36 @@ def _smallest_that_fits(
     for ranks in range(tried.tensor_parallel_size + 1, min(heads, MOST_TENSOR_RANKS) + 1):
         if heads % ranks or least_weights > memory * ranks:
             continue
-        try:
-            with dry_run(config_of(flags, profile, ranks), profile, memory) as run:
-                if not run.shortage:
-                    return ranks
-        except ValueError:  # Serving would refuse to divide the model in this way.
-            continue
+        if _fits(flags, profile, memory, ranks):
+            return ranks
     return None
+
+
+def _fp8_flags_that_fit(
+    flags: list[str], profile: Profile, tried: Estimate, has_fp8_cache: bool
+) -> list[str]:
+    """Try FP8 weights and an FP8 cache on the same cards, and both if neither is enough."""
+    if profile.fp8_max is None:
+        return []
+    memory = tried.memory[0].total
+    offers = []
+    if not tried.quantization:
+        offers.append(_FP8_WEIGHTS)
+    if not has_fp8_cache:
+        offers.append(_FP8_CACHE)
+    enough = [offer for offer in offers if _fits([*flags, *offer.split()], profile, memory)]
+    if enough or len(offers) < 2:
+        return enough
+    both = " ".join(offers)
+    return [both] if _fits([*flags, *both.split()], profile, memory) else []
+
+
+def _fits(flags: list[str], profile: Profile, memory: int, tensor_ranks: int | None = None) -> bool:
+    try:
+        with dry_run(config_of(flags, profile, tensor_ranks), profile, memory) as run:
+            return not run.shortage
+    except ValueError:  # Serving would refuse to divide or to convert the model in this way.
+        return False
 
 
 def _outline(run: DryRun, profile: Profile, memory: int) -> Estimate:
@@ -93,17 +131,30 @@ def _with_details(
     contexts: Sequence[int],
     batch_sizes: Sequence[int],
 ) -> Estimate:
-    """Add the cache, the graphs and the typical steps of a model that fits."""
+    """Add the cache, the graphs, the typical steps and the latencies of a model that fits."""
     longest = run.limits.max_model_len
     _check_contexts(contexts, longest)  # With --max-model-len auto, it is known only now.
     if not contexts:
         contexts = [min(context, longest) for context in loads.CONTEXTS] + [longest]
     contexts = sorted(set(contexts))
     batch_sizes = batch_sizes or loads.BATCH_SIZES
-    steps = _step_costs(
-        run, loads.typical_loads(run.limits, run.windows, contexts, batch_sizes), profile
+    typical = loads.typical_loads(run.limits, run.windows, contexts, batch_sizes)
+    return replace(
+        outline,
+        cache=_cache(run, contexts),
+        graphs=_graphs(run),
+        steps=_step_costs(run, typical, profile),
+        latencies=[_latency(run, context) for context in contexts],
     )
-    return replace(outline, cache=_cache(run, contexts), graphs=_graphs(run, profile), steps=steps)
+
+
+def _latency(run: DryRun, context: int) -> Latency:
+    timer = StepTimer(planning_of(run), run.limits.longest_chunk)
+    return Latency(
+        context=context,
+        first_token_ms=timer.first_token(context),
+        between_tokens_ms=timer.step(loads.Load(1, context)),
+    )
 
 
 def _cache(run: DryRun, contexts: Sequence[int]) -> Cache:
@@ -126,7 +177,7 @@ def _cache(run: DryRun, contexts: Sequence[int]) -> Cache:
     )
 
 
-def _graphs(run: DryRun, profile: Profile) -> Graphs:
+def _graphs(run: DryRun) -> Graphs:
     last_stage = run.stages[-1]  # It has the sampler's graphs too.
     buckets = last_stage.runner.buckets
     decode = buckets.decode_graphs if buckets else 0
@@ -136,13 +187,14 @@ def _graphs(run: DryRun, profile: Profile) -> Graphs:
         prompt=prompt,
         others=last_stage.card.graphs.warmed - decode - prompt,
         captured=last_stage.captures,
-        warm_up_seconds=(decode + prompt) * profile.seconds_per_graph,
+        warm_up_seconds=last_stage.runner.time.card.warm_up(decode + prompt),
     )
 
 
 def _step_costs(run: DryRun, typical: Iterable[loads.Load], profile: Profile) -> list[StepCost]:
     """Run each load through all stages. Its step also finishes the requests of the one before."""
     first_runner = run.stages[0].runner
+    timer = StepTimer(planning_of(run), run.limits.longest_chunk)
     costs = []
     finished: list[str] = []
     for load in typical:
@@ -161,12 +213,17 @@ def _step_costs(run: DryRun, typical: Iterable[loads.Load], profile: Profile) ->
         finished = load.request_ids
         report = first_runner.report()
         counted = Counter(report["counters"]) - counted_before
-        costs.append(_step_cost(load, cost, counted, report["reason"], profile))
+        costs.append(_step_cost(load, cost, counted, report["reason"], profile, timer.step(load)))
     return costs
 
 
 def _step_cost(
-    load: loads.Load, cost: Cost, counted: Counter[str], reason: str, profile: Profile
+    load: loads.Load,
+    cost: Cost,
+    counted: Counter[str],
+    reason: str,
+    profile: Profile,
+    expected_ms: float,
 ) -> StepCost:
     """`counted` is what the step added to the engine's counters."""
     path = next((path for path in ("contiguous", "gather") if counted[path]), None)
@@ -188,6 +245,7 @@ def _step_cost(
         total_bytes=cost.bytes_moved,
         multiplications=cost.multiplications,
         ceiling_tokens_per_second=tokens * profile.bandwidth_gb_s * 1e9 / cost.bytes_moved,
+        expected_ms=expected_ms,
     )
 
 

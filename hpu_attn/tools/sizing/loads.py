@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hpu_attn.attention.buckets.limits import Limits
-from hpu_attn.attention.planning.batch import Ints, ceil_div, first_visible
+from hpu_attn.attention.planning.batch import Batch, Ints, ceil_div, first_visible
 from hpu_attn.engine.sampling import SamplingParams
 from hpu_attn.engine.step import NewRequest, Step
 
@@ -65,6 +65,22 @@ class Load:
             finished=finished,
             block_tables=dict(zip(request_ids, tables.tolist(), strict=True)),
             histories={request_id: [0] for request_id in request_ids},
+        )
+
+    def batch(self, window: int | None, block_size: int) -> Batch:
+        """What the layers of this window read, if their table has the cache's first blocks."""
+        shared, unshared = self._columns(window, block_size)
+        shared_ids = np.tile(np.arange(len(shared)), (self.sequences, 1))
+        unshared_ids = len(shared) + np.arange(self.sequences * len(unshared))
+        tables = np.hstack([shared_ids, unshared_ids.reshape(self.sequences, -1)])
+        first_column = ceil_div(self.length, block_size) - tables.shape[1]
+        return Batch(
+            blocks=tables.ravel(),
+            table_starts=np.arange(self.sequences) * tables.shape[1] - first_column,
+            seq_lens=np.full(self.sequences, self.length),
+            query_lens=np.full(self.sequences, self.queries),
+            block_size=block_size,
+            window=window,
         )
 
     def _columns(self, window: int | None, block_size: int) -> tuple[Ints, Ints]:

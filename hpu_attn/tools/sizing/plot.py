@@ -1,4 +1,4 @@
-"""An estimate as a picture: each card's memory, and the ceiling of a decode by its batch."""
+"""An estimate as a picture: each card's memory, and the expected speed of a decode by its batch."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -40,7 +40,7 @@ def draw(found: Estimate, file: Path) -> None:
     axes = figure.subplots(len(heights), height_ratios=heights, squeeze=False)[:, 0]
     _draw_memory(found, axes[0])
     if found.fits:
-        _draw_ceilings(found, axes[1])
+        _draw_speeds(found, axes[1])
     figure.savefig(file, dpi=120)
 
 
@@ -60,21 +60,21 @@ def _draw_memory(found: Estimate, axes: "Axes") -> None:
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=6, frameon=False, fontsize=9)
 
 
-def _draw_ceilings(found: Estimate, axes: "Axes") -> None:
+def _draw_speeds(found: Estimate, axes: "Axes") -> None:
     decodes = defaultdict(list)
     for step in found.steps:
         if step.kind == "decode":
             decodes[step.context, step.shared_context].append(step)
     for (context, shared), steps in decodes.items():
         batches = [step.sequences for step in steps]
-        ceilings = [step.ceiling_tokens_per_second for step in steps]
+        speeds = [1e3 * step.tokens / step.expected_ms for step in steps]
         label = f"{context:,} tokens"
         if shared:
             label += f", {shared:,} of them shared"
-        axes.plot(batches, ceilings, "*" if shared else "o-", label=label)
+        axes.plot(batches, speeds, "*" if shared else "o-", label=label)
         axes.annotate(
-            f"{ceilings[-1]:,.0f}",
-            (batches[-1], ceilings[-1]),
+            f"{speeds[-1]:,.0f}",
+            (batches[-1], speeds[-1]),
             xytext=(0, 6),
             textcoords="offset points",
             ha="center",
@@ -87,7 +87,7 @@ def _draw_ceilings(found: Estimate, axes: "Axes") -> None:
         axis.set_major_formatter("{x:,g}")
     axes.set(
         xlabel="Sequences in a decode step, up to the most that may run",
-        ylabel="Estimated bandwidth ceiling, tokens/s",
+        ylabel="Expected tokens/s",
         ymargin=0.12,
     )
     axes.grid(which="both", alpha=0.3)

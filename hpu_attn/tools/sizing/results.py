@@ -1,4 +1,4 @@
-"""What `hpu-attn plan` finds. These fields are also its JSON, so a change needs a new version."""
+"""What `hpu-attn plan` finds. These fields are its JSON: to change one needs a new version."""
 
 from dataclasses import asdict, dataclass, field
 
@@ -72,6 +72,16 @@ class StepCost:
     total_bytes: int
     multiplications: int
     ceiling_tokens_per_second: float
+    expected_ms: float  # by the model of a card's time, through all stages and the LM head
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Of one request that has the server to itself, and finds nothing in the prefix cache."""
+
+    context: int  # the length of its prompt
+    first_token_ms: float
+    between_tokens_ms: float
 
 
 @dataclass(frozen=True)
@@ -90,9 +100,11 @@ class Estimate:
     memory: list[CardMemory]  # by pipeline stage
     shortage: str | None  # why the model does not fit
     smallest_tensor_parallel_size: int | None = None  # that fits, if the one asked for does not
+    fp8_flags_that_fit: list[str] = field(default_factory=list)  # Each is enough on its own.
     cache: Cache | None = None
     graphs: Graphs | None = None
     steps: list[StepCost] = field(default_factory=list)
+    latencies: list[Latency] = field(default_factory=list)
 
     @property
     def fits(self) -> bool:

@@ -24,7 +24,8 @@ _SHARES = {
 def as_text(found: Estimate) -> str:
     parts = [LABEL, deployment(found), "", verdict(found), _memory(found)]
     if found.cache and found.graphs:
-        parts += [_cache(found.cache), "", _graphs(found.graphs), *_steps(found)]
+        parts += [_cache(found.cache), "", _graphs(found.graphs)]
+        parts += [_latencies(found, found.graphs), *_steps(found)]
     return "\n".join(parts)
 
 
@@ -48,9 +49,11 @@ def verdict(found: Estimate) -> str:
             advice += f" That is more than the {_CARDS_IN_A_SERVER} cards of one server."
     else:
         advice = (
-            f"No --tensor-parallel-size up to {MOST_TENSOR_RANKS} fits. Try more pipeline stages, "
-            "FP8 weights, an FP8 cache or a lower --max-model-len."
+            f"No --tensor-parallel-size up to {MOST_TENSOR_RANKS} fits. Try more pipeline stages "
+            "or a lower --max-model-len."
         )
+    if found.fp8_flags_that_fit:
+        advice += f"\nIt fits these cards with {', or with '.join(found.fp8_flags_that_fit)}."
     return f"It does not fit. {found.shortage}\n{advice}"
 
 
@@ -97,17 +100,31 @@ def _graphs(graphs: Graphs) -> str:
     )
 
 
+def _latencies(found: Estimate, graphs: Graphs) -> str:
+    title = "Expected latency of one request alone, in ms"
+    if not graphs.captured:
+        title += ". Without graphs a Gaudi takes far longer than this"
+    rows: list[_Row] = [
+        {
+            "prompt": latency.context,
+            "to the first token": f"{latency.first_token_ms:,.0f}",
+            "between tokens": f"{latency.between_tokens_ms:,.1f}",
+        }
+        for latency in found.latencies
+    ]
+    return _table(title, rows)
+
+
 def _steps(found: Estimate) -> list[str]:
     tables = []
     if decodes := [_decode_row(step) for step in found.steps if step.kind == "decode"]:
         title = (
-            "Decode steps: the GB that a card moves in one, and its ceiling in tokens/s at "
-            f"{found.bandwidth_gb_s:,g} GB/s"
+            "Decode steps: the GB that a card moves in one, the ms between tokens, and tokens/s "
+            f"beside their ceiling at {found.bandwidth_gb_s:,g} GB/s"
         )
         tables.append(_table(title, decodes))
     if prompts := [_prompt_row(step) for step in found.steps if step.kind == "prompt"]:
-        title = "Prompt steps, which arithmetic will keep below their ceiling"
-        tables.append(_table(title, prompts))
+        tables.append(_table("Prompt steps", prompts))
     return tables
 
 
@@ -124,7 +141,6 @@ def _decode_row(step: StepCost) -> _Row:
         "padded": step.padded_tokens,
         "blocks read/used": f"{step.blocks_read / step.blocks_in_use:.2f}",
         **_work(step),
-        "per sequence": round(step.ceiling_tokens_per_second / step.sequences),
     }
 
 
@@ -140,10 +156,11 @@ def _prompt_row(step: StepCost) -> _Row:
 
 def _work(step: StepCost) -> _Row:
     return {
-        "passes": step.forward_passes,
         "weights": f"{step.weight_bytes / 1e9:,.2f}",
         "KV": f"{step.cache_bytes / 1e9:,.2f}",
         "all": f"{step.total_bytes / 1e9:,.2f}",
+        "ms": f"{step.expected_ms:,.1f}",
+        "tokens/s": round(1e3 * step.tokens / step.expected_ms),
         "ceiling": round(step.ceiling_tokens_per_second),
     }
 

@@ -69,7 +69,7 @@ def count_graphs(
 def _count(limits: Limits, variables: Mapping[str, str], profile: Profile) -> GraphCount:
     time = StepTime(CardTime(profile, LLAMA_3_8B), limits.block_size)
     buckets = design_buckets(limits, Settings.from_env(variables), time)
-    seconds = buckets.num_graphs * profile.seconds_per_graph
+    seconds = time.card.warm_up(buckets.num_graphs)
     return GraphCount(buckets.decode_graphs, buckets.prompt_graphs, buckets.num_graphs, seconds)
 
 
