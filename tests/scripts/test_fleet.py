@@ -5,6 +5,8 @@ import re
 import pytest
 import torch
 
+from hpu_attn.config.profiles import load_profile
+from scripts.fleet import latency
 from scripts.fleet.checkpoints import full_config
 from scripts.fleet.full_size import plan_full_size
 from scripts.fleet.on_double import run_tiny
@@ -47,3 +49,19 @@ def test_plan_finds_room_for_the_longest_sequence_and_no_more_than_a_card_had():
     outcome = plan_full_size(row)
     assert outcome.verdict == "served", outcome.detail
     assert 131072 <= int(outcome.detail.replace(",", "")) <= row.cache_tokens
+
+
+@pytest.mark.parametrize("measured", latency.measurements(), ids=lambda measured: measured.name)
+def test_a_step_at_batch_1_is_within_35_percent_of_the_cards(measured):
+    comparisons = latency.Trial(measured).compare(load_profile("gaudi2"))
+    [at_batch_1] = [found for found in comparisons if found.batch == 1]
+    assert abs(at_batch_1.error) <= 0.35
+
+
+def test_the_sizing_page_has_every_measured_latency():
+    table = latency.PAGE.read_text().split("<!-- latency -->")[1].split("<!-- end of")[0]
+    measured = []
+    for row in latency.measurements():
+        measured += [*row.step_ms.values(), *row.first_token_s.values()]
+    on_page = re.findall(r"\| ([\d.]+) m?s \| [\d.]+ m?s \|", table)
+    assert list(map(float, on_page)) == measured

@@ -1,4 +1,4 @@
-"""Show the buckets for an engine's limits, or fit them to its traffic. It needs no model."""
+"""Show the buckets for an engine's limits, or fit them to its traffic. It needs no weights."""
 
 import argparse
 import json
@@ -18,6 +18,7 @@ from hpu_attn.cli import limits as limit_arguments
 from hpu_attn.cli import traffic as traffic_arguments
 from hpu_attn.cli.arguments import positive
 from hpu_attn.cli.bucket_summary import BucketSummary
+from hpu_attn.cli.dry_runs import served_model
 from hpu_attn.cli.measuring import prepare_output
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.profiles import Profile, load_profile
@@ -35,6 +36,12 @@ _DEFAULT_LIMITS = Limits(
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model",
+        help="the model that is served; default: the recording's, or Llama 3 8B. With it the "
+        "limits default to those of serve, and serve's other flags are taken too",
+    )
+    parser.set_defaults(vllm_flags=[])
     limit_arguments.add_arguments(parser, _DEFAULT_LIMITS)
     parser.add_argument("--block-size", type=positive, help="default: the profile's")
     parser.add_argument("--num-speculative-tokens", type=positive, default=0)
@@ -51,17 +58,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.vllm_flags and args.model is None:
+        args.refuse(args.vllm_flags)
     description = traffic_arguments.description_of(args)
     recording = _recording(args)
     server = recording.server if recording else None
     settings = _settings(args, server)
     profile, notices = _profile(args, settings, server)
-    limits = _limits(args, profile, server)
+    card_time, limits = _served(args, settings, profile, server)
+    limits = _with_arguments(limits, args)
     traffic = recording.traffic if recording else None
     if description:
         traffic = description.traffic(limits)
-    model = server.model if server else LLAMA_3_8B
-    time = StepTime(CardTime(profile, model), limits.block_size)
+    time = StepTime(card_time, limits.block_size)
     target = target_of(limits, settings, time)
     # What a server warms up if no flag but those of the path and of block moves is set.
     default_settings = Settings(contiguous=settings.contiguous, defrag=settings.defrag)
@@ -99,6 +108,8 @@ def run(args: argparse.Namespace) -> None:
 def _recording(args: argparse.Namespace) -> Recording | None:
     if not args.recording:
         return None
+    if args.model is not None:
+        raise InputError("A recording says which model was served, so --model cannot go with it.")
     recording = read_recording(str(args.recording))
     if args.output and args.output.exists() and args.output.samefile(args.recording):
         raise InputError(f"--output {args.output} would overwrite the recording.")
@@ -132,9 +143,29 @@ def _profile(
     return profile, card.notices(args, settings)
 
 
-def _limits(args: argparse.Namespace, profile: Profile, server: RecordedServer | None) -> Limits:
-    """An argument outranks the recorded server's limit, and that the default."""
-    limits = server.limits if server else replace(_DEFAULT_LIMITS, block_size=profile.block_size)
+def _served(
+    args: argparse.Namespace, settings: Settings, profile: Profile, server: RecordedServer | None
+) -> tuple[CardTime, Limits]:
+    """The model and the limits: those that were recorded, those of --model, or the defaults."""
+    if server:
+        return CardTime(profile, server.model), server.limits
+    if args.model is None:
+        limits = replace(_DEFAULT_LIMITS, block_size=profile.block_size)
+        return CardTime(profile, LLAMA_3_8B), limits
+    sizes = {
+        "--max-num-seqs": args.max_num_seqs,
+        "--max-model-len": args.max_model_len,
+        "--max-num-batched-tokens": args.max_num_batched_tokens,
+        "--num-gpu-blocks-override": args.num_blocks,
+        "--block-size": args.block_size,
+    }
+    flags = [f"{flag}={size}" for flag, size in sizes.items() if size]
+    if args.no_prefix_caching:
+        flags.append("--no-enable-prefix-caching")
+    return served_model([args.model, *flags, *args.vllm_flags], card.profile_of(args, settings))
+
+
+def _with_arguments(limits: Limits, args: argparse.Namespace) -> Limits:
     limits = limit_arguments.with_arguments(limits, args)
     if args.block_size:
         limits = replace(limits, block_size=args.block_size)

@@ -9,7 +9,10 @@ from unittest.mock import patch
 import pytest
 
 from hpu_attn.cli.main import main
+from hpu_attn.config.profiles import load_profile
+from hpu_attn.cost.card_time import CardTime
 from hpu_attn.cost.meter import Meter
+from hpu_attn.cost.model_size import LLAMA_3_8B
 from tests.attention_kinds import KINDS
 from tests.engines import counters, greedy
 from tests.families import FAMILIES
@@ -30,11 +33,11 @@ def flags_of(arguments):
     ]
 
 
-def printed(*flags, env=FEW_GRAPHS):
+def printed(*flags, env=FEW_GRAPHS, command="plan"):
     """The status, the output and the errors. vLLM needs streams that are real files."""
     with TemporaryFile("w+") as out, TemporaryFile("w+") as err:
         with patch.dict(os.environ, env), redirect_stdout(out), redirect_stderr(err):
-            status = main(["plan", *map(str, flags)])
+            status = main([command, *map(str, flags)])
         out.seek(0)
         err.seek(0)
         return status, out.read(), err.read()
@@ -83,8 +86,8 @@ def test_blocks_weights_and_buckets_are_a_real_engines(engine, tiny_model, famil
     assert found["cache"]["blocks"] == real.num_gpu_blocks
     assert found["memory"][0]["cache"] == cache
     assert found["memory"][0]["weights"] == pytest.approx(weights, abs=64)  # A few scales differ.
-    assert found["graphs"]["decode"] == len(buckets.decode)
-    assert found["graphs"]["prompt"] == len(buckets.prompt)
+    assert found["graphs"]["decode"] == buckets.decode_graphs
+    assert found["graphs"]["prompt"] == buckets.prompt_graphs
 
 
 def test_a_steps_path_and_padding_are_a_real_engines(engine, tiny_model):
@@ -121,6 +124,9 @@ def test_llama_3_8b_is_sized_as_worked_by_hand(tmp_path):
     assert decode["weight_bytes"] == pytest.approx(2 * multiplied, rel=1e-3)
     assert decode["cache_bytes"] == pytest.approx(decode["blocks_read"] * block, rel=2e-3)
     assert decode["ceiling_tokens_per_second"] == pytest.approx(64 * 3.7e12 / decode["total_bytes"])
+    # The weights, the launches, and a read of each block at the least. Softmax adds to that.
+    least_ms = 1e3 * ((2 * multiplied + 64 * 8 * block) / 3.7e12 + 33 * 74e-6)
+    assert least_ms < decode["expected_ms"] < 1.5 * least_ms
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
@@ -169,6 +175,65 @@ def test_a_model_that_does_not_fit_gets_the_smallest_tp(tmp_path, flags, cause, 
 
 
 @pytest.mark.parametrize(
+    ("flags", "offers"),
+    [
+        # The weights take 3.6 GiB, or 2.0 in FP8. One sequence's cache takes 4 GiB, or 2.
+        (["--memory-gib=8"], ["--quantization fp8", "--kv-cache-dtype fp8"]),
+        (["--memory-gib=7.4"], ["--kv-cache-dtype fp8"]),
+        (["--memory-gib=6"], ["--quantization fp8 --kv-cache-dtype fp8"]),
+        (["--memory-gib=6", "--kv-cache-dtype=fp8"], ["--quantization fp8"]),
+        (["--memory-gib=3"], []),
+        (["--memory-gib=8", "--profile=gaudi1"], []),
+    ],
+)
+def test_a_model_that_does_not_fit_is_offered_the_fp8_that_would_fit(tmp_path, flags, offers):
+    sizes = {"num_hidden_layers": 8, "max_position_embeddings": 2**17, "vocab_size": 12000}
+    model = save_config(tmp_path, "llama3-8b", **sizes)
+    flags = model, *flags, *ONE_STEP, "--max-num-batched-tokens=128"
+    status, found = plan(*flags)
+    assert (status, found["fp8_flags_that_fit"]) == (1, offers)
+    if len(offers) == 2:
+        assert "these cards with --quantization fp8, or with --kv-cache" in printed(*flags)[1]
+
+
+def test_latencies_add_up_the_steps_and_warm_up_follows_the_layers(tmp_path):
+    model = save_config(tmp_path, "llama3-8b", num_hidden_layers=4)
+    flags = "--contexts=4096", "--batch-sizes=1", "--max-num-seqs=1", "--max-model-len=4096"
+    _, found = plan(model, *flags, "--max-num-batched-tokens=2048")
+    ms = {(step["tokens"], step["context"]): step["expected_ms"] for step in found["steps"]}
+    lm_head_ms = 1e3 * CardTime(load_profile("gaudi3"), LLAMA_3_8B).lm_head(1)
+    assert found["latencies"] == [
+        {
+            "context": 4096,
+            "first_token_ms": pytest.approx(ms[2048, 2048] - lm_head_ms + ms[2048, 4096]),
+            "between_tokens_ms": pytest.approx(ms[1, 4096]),
+        }
+    ]
+    graphs = found["graphs"]
+    assert graphs["warm_up_seconds"] == (graphs["decode"] + graphs["prompt"]) * 5 * 4 / 32
+
+
+def test_buckets_of_a_named_model_are_priced_and_limited_as_it_is_served(tmp_path):
+    model = save_config(tmp_path, "llama3-70b", num_hidden_layers=4)
+    flags = "--max-num-seqs=4", "--max-model-len=1024", "-tp=2", "--quantization=fp8"
+    _, planned = plan(model, *flags, "--contexts=128")
+    status, out, _ = printed("--model", model, *flags, "--json", command="buckets")
+    found = json.loads(out)
+    assert (status, found["limits"]["num_blocks"]) == (0, planned["cache"]["blocks"])
+    assert found["estimated_warm_up_seconds"] == planned["graphs"]["warm_up_seconds"]
+
+
+def test_buckets_refuses_a_model_that_does_not_fit_and_vllms_flags_without_a_model(tmp_path):
+    model = save_config(tmp_path, "llama3-70b")
+    status, _, error = printed("--model", model, command="buckets")
+    assert (status, "does not fit. The weights take 131." in error) == (2, True)
+    status, _, error = printed("--model", model, "--recording=steps", command="buckets")
+    assert (status, "--model cannot go with it" in error) == (2, True)
+    with pytest.raises(SystemExit, match="2"):
+        printed("--tensor-parallel-size=2", command="buckets")
+
+
+@pytest.mark.parametrize(
     ("kind", "changes", "arguments"),
     [
         ("llama", {}, {"enable_sleep_mode": True}),
@@ -207,6 +272,7 @@ def test_the_text_is_labelled_and_names_the_way_out(tiny_model):
     status, text, _ = printed(tiny_model(), "--memory-gib=0.1", *ONE_STEP)
     assert (status, text[:8]) == (0, "ESTIMATE")
     assert all(words in text for words in ("It fits.", "Decode steps", "Prompt steps", "4 decode"))
+    assert all(words in text for words in ("to the first token", "between tokens"))
     status, text, _ = printed(tiny_model(), "--memory-gib=0.00001")
     assert (status, text[:8]) == (1, "ESTIMATE")
     assert "No --tensor-parallel-size up to 64 fits" in text

@@ -33,6 +33,18 @@ def test_typical_steps_fit_and_share_only_their_prefix(windows, context, blocks,
         assert meanings[1][0] == first
 
 
+@given(st.none() | st.integers(1, 40), st.integers(1, 90), st.integers(1, 9))
+def test_a_loads_batch_has_the_blocks_of_its_step(window, context, size):
+    for load in typical_loads(Limits(6, 90, 16, 600, size), [window], [context], [2, 9]):
+        step = load.step([window], size, 0, np.arange(600), ())
+        batch = load.batch(window, size)
+        start = max(0, load.length - load.queries - window + 1) if window else 0
+        positions = np.arange(start, load.length)
+        for sequence, name in enumerate(step.request_ids):
+            blocks = np.array(step.block_tables[name][0])[positions // size]
+            assert np.array_equal(batch.slots(sequence, positions) // size, blocks)
+
+
 def test_the_largest_batch_that_fits_is_among_the_decodes():
     loads = [*typical_loads(Limits(64, 32, 64, 41, 8), [None], [16, 32], [1, 16])]
     decodes = [x for x in loads if x.queries == 1 and not x.shared]

@@ -1,0 +1,69 @@
+"""The size that the engine measures of a model, against sizes worked out by hand."""
+
+import os
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import pytest
+
+from hpu_attn.config.profiles import load_profile
+from hpu_attn.cost.model_size import LLAMA_3_8B, ExpertsSize, Weights
+from tests.mixtures import MIXTURES
+from tests.tools.sizing.configs import save_config
+
+
+@contextmanager
+def started(*flags, profile="gaudi2", **variables):
+    """Give the `CardTime` of each pipeline stage."""
+    from hpu_attn.vllm_plugin.probes.dry_run import config_of, dry_run
+
+    variables |= {"HPU_ATTN_PROFILE": profile, "VLLM_ENABLE_BUCKETING": "false"}
+    variables |= {"HPU_ATTN_GRAPHS": "false"}
+    card = load_profile(profile)
+    with (
+        patch.dict(os.environ, variables),
+        dry_run(config_of([*flags, "--max-num-seqs=2"], card), card, 94 * 2**30) as run,
+    ):
+        yield [stage.runner.time.card for stage in run.stages]
+
+
+@pytest.mark.parametrize("mode", ["0", "1"])
+def test_llama_3_8b_is_its_stand_in_and_the_mode_is_known(tmp_path, mode):
+    with started(save_config(tmp_path, "llama3-8b"), PT_HPU_LAZY_MODE=mode) as [card]:
+        assert (card.model, card.is_lazy) == (LLAMA_3_8B, mode == "1")
+
+
+def test_ranks_and_stages_divide_the_experts_and_the_last_has_the_head(tmp_path):
+    model = save_config(tmp_path, "mixtral-8x7b", num_hidden_layers=4, num_local_experts=17)
+    flags = "-tp=2", "-pp=2", "--enable-expert-parallel", "--quantization=fp8"
+    with started(model, *flags) as [first, last]:
+        parameters = 3 * 4096 * 14336
+        expert = Weights(parameters, parameters, True, 2 * (2 * 4096 + 3 * 14336))
+        # The other rank holds 8 experts, and must have the same size all the same.
+        assert first.model.experts == ExpertsSize(2, 17, 9, 2, expert, most_gathered_tokens=1)
+        attention_and_router = 4096 * 128 * (32 + 8) + 4096 * 17
+        assert first.model.linears.parameters == 2 * attention_and_router
+        assert first.model.linears.in_fp8
+        assert (first.model.tensor_ranks, first.model.all_reduces) == (2, 1 + 2 * 2)
+        assert (first.model.sent_bytes, first.model.lm_head) == (2 * 8192, Weights())
+        assert (last.model.sent_bytes, last.model.lm_head.parameters) == (0, 16000 * 4096)
+
+
+def test_each_group_has_its_window_and_a_tied_head_is_counted(tmp_path):
+    with started(save_config(tmp_path, "gemma3-27b", num_hidden_layers=6)) as [card]:
+        windows = [group.window for group in card.model.attention for _ in range(group.layers)]
+        assert windows == [None, *[1024] * 5]
+        assert card.model.lm_head.parameters == 262208 * 5376
+
+
+def test_latent_attention_is_priced_as_plain_operators(tmp_path):
+    with started(save_config(tmp_path, "deepseek-v3", num_hidden_layers=4)) as [card]:
+        [group] = card.model.attention
+        assert (group.program, group.head_size, group.value_size) == ("plain", 576, 512)
+        assert (card.model.layers, card.model.experts.layers) == (4, 1)
+
+
+def test_a_gaudi_runs_every_one_of_gpt_osss_experts(tiny_model):
+    kind, changes = MIXTURES["gpt-oss"]
+    with started(tiny_model(kind, **changes), "--dtype=bfloat16") as [card]:
+        assert card.model.experts.runs_every_expert
