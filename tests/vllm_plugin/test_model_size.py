@@ -57,7 +57,8 @@ def test_each_group_has_its_window_and_a_tied_head_is_counted(tmp_path):
 
 
 def test_latent_attention_is_priced_as_plain_operators(tmp_path):
-    with started(save_config(tmp_path, "deepseek-v3", num_hidden_layers=4)) as [card]:
+    model = save_config(tmp_path, "deepseek-v3", num_hidden_layers=4, n_routed_experts=16)
+    with started(model) as [card]:
         [group] = card.model.attention
         assert (group.program, group.head_size, group.value_size) == ("plain", 576, 512)
         assert (card.model.layers, card.model.experts.layers) == (4, 1)

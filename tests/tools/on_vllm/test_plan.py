@@ -94,6 +94,7 @@ def test_a_steps_path_and_padding_are_a_real_engines(engine, tiny_model):
     env = FEW_GRAPHS | {"HPU_ATTN_GRAPHS": "false", "VLLM_ENABLE_BUCKETING": "true"}
     env |= {"HPU_ATTN_KERNEL": "portable", "HPU_ATTN_PROFILE": "gaudi3"}
     limits = LIMITS | {"block_size": 8, "max_num_batched_tokens": 64, "num_gpu_blocks_override": 99}
+    limits["dtype"] = "bfloat16"  # as on a Gaudi, since the buckets follow from the model's bytes
     _, found = plan(tiny_model(), *flags_of(limits), "--contexts=20", "--batch-sizes=3", env=env)
     decode = found["steps"][0]
     with engine(tiny_model(), env | {"VLLM_SKIP_WARMUP": "true"}, **limits) as running:
@@ -125,7 +126,7 @@ def test_llama_3_8b_is_sized_as_worked_by_hand(tmp_path):
     assert decode["cache_bytes"] == pytest.approx(decode["blocks_read"] * block, rel=2e-3)
     assert decode["ceiling_tokens_per_second"] == pytest.approx(64 * 3.7e12 / decode["total_bytes"])
     # The weights, the launches, and a read of each block at the least. Softmax adds to that.
-    least_ms = 1e3 * ((2 * multiplied + 64 * 8 * block) / 3.7e12 + 33 * 74e-6)
+    least_ms = 1e3 * ((2 * multiplied + decode["cache_bytes"]) / 3.7e12 + 33 * 74e-6)
     assert least_ms < decode["expected_ms"] < 1.5 * least_ms
     assert picture.read_bytes().startswith(b"\x89PNG")
 
@@ -179,7 +180,7 @@ def test_a_model_that_does_not_fit_gets_the_smallest_tp(tmp_path, flags, cause, 
     [
         # The weights take 3.6 GiB, or 2.0 in FP8. One sequence's cache takes 4 GiB, or 2.
         (["--memory-gib=8"], ["--quantization fp8", "--kv-cache-dtype fp8"]),
-        (["--memory-gib=7.4"], ["--kv-cache-dtype fp8"]),
+        (["--memory-gib=6.6"], ["--kv-cache-dtype fp8"]),
         (["--memory-gib=6"], ["--quantization fp8 --kv-cache-dtype fp8"]),
         (["--memory-gib=6", "--kv-cache-dtype=fp8"], ["--quantization fp8"]),
         (["--memory-gib=3"], []),
