@@ -17,6 +17,7 @@ from hpu_attn.tools.bench.verdict import verdicts
 
 _DEFAULT_SUITES = ("reference", "plan", "memory", "sweep")
 _OTHER_SUITES = ("floors", "prefill", "scaling", "writes", "prefixes", "drafts", "windows")
+ESTIMATED_SUITES = ("launch", "steps", "sampler", "peer")  # No card has confirmed their times.
 _VLLM_SUITES = ("placement", "serving", "perplexity")
 _DRIFT_PERCENT = 15
 
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="SUITE",
         help=f"default: {' '.join(_DEFAULT_SUITES)}, or for your model, sweep. "
-        f"Also {', '.join(_OTHER_SUITES)}; "
+        f"Also {', '.join(_OTHER_SUITES + ESTIMATED_SUITES)}; "
         f"and with vLLM, {', '.join(_VLLM_SUITES)}. serving is the end-to-end mode",
     )
     measuring.add_arguments(parser)
@@ -99,7 +100,7 @@ def _percent(text: str) -> float:
 
 
 def _check(args: argparse.Namespace) -> None:
-    known = (*_DEFAULT_SUITES, *_OTHER_SUITES, *_VLLM_SUITES)
+    known = (*_DEFAULT_SUITES, *_OTHER_SUITES, *ESTIMATED_SUITES, *_VLLM_SUITES)
     for suite in args.suites:
         if suite not in known:
             raise InputError(f"Suite {suite!r} is not known. {advice_on_name(suite, known)}")
@@ -165,10 +166,9 @@ def _measured(args: argparse.Namespace) -> Results:
         raise InputError(f"This benchmark is for {expected}, but the device here is {found}.")
 
     from hpu_attn.attention import native
-    from hpu_attn.device.registry import profile_for
     from hpu_attn.tools.bench.suites import SUITES
 
-    profile = profile_for(harness.device, Settings.from_env())
+    profile = harness.profile
     suites = args.suites or (("sweep",) if question.is_asked(args) else _DEFAULT_SUITES)
     if "floors" in suites and "fused" not in harness.kernels:
         cause = native.MISSING if harness.on_cpu else f"the device here is {found}"

@@ -1,10 +1,11 @@
-"""Run doctor, calibrate and this device's benchmark, and leave one folder to attach to a report."""
+"""Run doctor, calibrate and the benchmarks, and leave one folder to attach to a report."""
 
 import argparse
 import sys
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -50,6 +51,9 @@ def run(args: argparse.Namespace) -> int:
         "calibrate.txt": lambda: calibrate.run_after(all_reduces, calibration),
         "bench.txt": lambda: bench.run(_parsed(bench, benchmark())),
     }
+    for suite in bench.ESTIMATED_SUITES:  # Each has its own files, so a failure costs no other.
+        flags = [suite, *timing, f"--output={folder / suite}.json"]
+        steps[f"{suite}.txt"] = partial(bench.run, _parsed(bench, flags))
     lines = []
     failed = False
     for file, step in steps.items():

@@ -6,21 +6,14 @@ from torch import Tensor
 from tqdm import tqdm
 
 from hpu_attn.tools.bench.cases import DTYPES, Case
+from hpu_attn.tools.bench.estimate import layer_time, planned_decode
 from hpu_attn.tools.bench.floors import kv_over_caches
 from hpu_attn.tools.bench.harness import Harness, threads
 from hpu_attn.tools.bench.peer import has_fused_softmax, peer_rivals
 from hpu_attn.tools.bench.question import sweep_cases
 from hpu_attn.tools.bench.results import Row, Timing
+from hpu_attn.tools.bench.sweep_rows import RATIOS, sweep_row
 from hpu_attn.tools.bench.workload import PATH_FLAGS, Workload
-
-RATIOS = (
-    "gather/contiguous",
-    "sdpa/fused",
-    "fused/read",
-    "peer/gather",
-    "peer/contiguous",
-    "peer/drop-in",
-)
 
 
 def reference(harness: Harness) -> Iterator[Row]:
@@ -45,12 +38,21 @@ def sweep(harness: Harness) -> Iterator[Row]:
         yield _labelled(harness, workload, sweep_row(case, ms, plan.path))
 
 
-def sweep_row(case: Case, ms: dict[str, Timing], chosen: str) -> Row:
-    """`chosen` is the path that auto took."""
-    row = Row.with_ratios(case.described("queries") | {"kv_mb": case.kv_bytes >> 20}, ms, *RATIOS)
-    row.figures["auto/best"] = ms["auto"].median / min(ms["gather"].median, ms["contiguous"].median)
-    row.figures["auto_slices"] = float(chosen == "contiguous")
-    return row
+def peer(harness: Harness) -> Iterator[Row]:
+    """Our decode beside the peer's with its fused softmax on, and beside the model's estimate."""
+    sizes = ((1, 1024), (16, 1024)) if harness.on_cpu else ((1, 1024), (64, 2048), (256, 1024))
+    for batch, context in ((2, 256),) if harness.quick else sizes:
+        case = Case(batch=batch, context=context)
+        workload = Workload(case, harness.device.torch_device)
+        with peer_rivals(workload) as peers:
+            rivals = workload.verified(harness, {"ours": workload.paged("portable")} | peers)
+            ms = harness.race(rivals, queued=harness.queue_length)
+        time = layer_time(case, harness.profile, harness.device.ops.hpu is not None)
+        estimate = time.of_part(planned_decode(case, time, contiguous=None))
+        row = Row.with_ratios(case.sizes(), ms, "peer/ours", "peer/drop-in")
+        if not peers:
+            row.figures["peer_installed"] = 0
+        yield _labelled(harness, workload, row.with_estimates({"ours": estimate}))
 
 
 def _labelled(harness: Harness, workload: Workload, row: Row) -> Row:

@@ -9,9 +9,9 @@ from hpu_attn.attention.planning.tables import read_batch
 from hpu_attn.config.profiles import Profile
 from hpu_attn.cost.model_size import AttentionSize
 from hpu_attn.tools.bench.cases import Case
-from hpu_attn.tools.bench.decode import sweep_row
 from hpu_attn.tools.bench.question import Question, sweep_cases
 from hpu_attn.tools.bench.results import Row, Timing
+from hpu_attn.tools.bench.sweep_rows import sweep_row
 
 _FORCED_PATHS = {"gather": False, "contiguous": True, "auto": None}
 

@@ -13,7 +13,10 @@ import torch
 from torch import Tensor
 
 from hpu_attn.attention import native
+from hpu_attn.config.profiles import Profile
+from hpu_attn.config.settings import Settings
 from hpu_attn.device.base import Device
+from hpu_attn.device.registry import profile_for
 from hpu_attn.tools.bench.processor import last_level_bytes
 from hpu_attn.tools.bench.question import Question
 from hpu_attn.tools.bench.results import Timing
@@ -34,6 +37,11 @@ class Harness:
     @property
     def on_cpu(self) -> bool:
         return self.device.torch_device.type == "cpu"
+
+    @property
+    def profile(self) -> Profile:
+        """The one that would serve here, and so the one whose estimates a measurement corrects."""
+        return profile_for(self.device, Settings.from_env())
 
     @property
     def kernels(self) -> list[str]:

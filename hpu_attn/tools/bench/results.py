@@ -68,6 +68,15 @@ class Row:
                 figures[ratio] = ms[above].median / ms[below].median
         return cls(case, ms, figures)
 
+    def with_estimates(self, seconds: dict[str, float]) -> "Row":
+        """Add what the model of time expects of these rivals, and how far each is from that."""
+        figures = dict(self.figures)
+        for rival, estimate in seconds.items():
+            figures[f"{rival} estimate"] = 1000 * estimate
+            if estimate > 0:
+                figures[f"{rival}/estimate"] = self.ms[rival].median / (1000 * estimate)
+        return Row(self.case, self.ms, figures)
+
 
 @dataclass(frozen=True)
 class Results:

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterator
 
-from hpu_attn.tools.bench.decode import reference, sweep
+from hpu_attn.tools.bench.decode import peer, reference, sweep
 from hpu_attn.tools.bench.floors import floors
 from hpu_attn.tools.bench.harness import Harness
+from hpu_attn.tools.bench.launches import launch
+from hpu_attn.tools.bench.mixed_steps import steps
 from hpu_attn.tools.bench.placement import placement
 from hpu_attn.tools.bench.planning import plan
 from hpu_attn.tools.bench.prefill import memory, prefill, scaling
 from hpu_attn.tools.bench.results import Row
+from hpu_attn.tools.bench.sampling import sampler
 from hpu_attn.tools.bench.serving import perplexity, serving
 from hpu_attn.tools.bench.sharing import drafts, prefixes, windows
 from hpu_attn.tools.bench.writes import writes
@@ -27,6 +30,10 @@ SUITES: dict[str, Callable[[Harness], Iterator[Row]]] = {
         prefixes,
         drafts,
         windows,
+        launch,
+        steps,
+        sampler,
+        peer,
         placement,
         serving,
         perplexity,

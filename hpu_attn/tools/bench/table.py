@@ -15,6 +15,8 @@ _LEGENDS = {
     "the same few blocks, which fill half of an L2 cache at most.",
     "peer_fused_softmax": "peer_fused_softmax is 1 where the peer ran with its fused softmax on, "
     "which takes a Gaudi 3, release 1.22 and bfloat16.",
+    "peer_installed": "No peer ran, since neither vllm-gaudi nor vllm-hpu-extension can be "
+    "imported here. Install one to have its decode timed.",
     "gather_bytes": "gather_bytes and contiguous_bytes are the cost meter's count, "
     "for each byte of K and V that the requests read.",
 }
@@ -50,6 +52,8 @@ def suite_table(name: str, rows: list[Row]) -> str:
         differing.append(Row(case, row.ms, row.figures))
     title = f"{name}: {listed(common)}" if common else name
     legends = [text for key, text in _LEGENDS.items() if any(key in row.figures for row in rows)]
+    if any(key.endswith(" estimate") for row in rows for key in row.figures):
+        legends.append("An estimate is in ms, from the model of time and the profile named above.")
     return "\n\n".join([table(title, differing), *legends])
 
 

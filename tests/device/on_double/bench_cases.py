@@ -7,11 +7,12 @@ from habana_frameworks import machine
 
 from hpu_attn.cli.commands import report
 from hpu_attn.cli.main import main
+from hpu_attn.compat import flat_pa
 from hpu_attn.config.profiles import load_profile
-from hpu_attn.tools.bench import calibration, decode, prefill
+from hpu_attn.tools.bench import calibration, decode, mixed_steps, peer, prefill, sampling
 from hpu_attn.tools.bench.constants import Constants
 from hpu_attn.tools.bench.harness import Harness
-from hpu_attn.tools.bench.results import Results
+from hpu_attn.tools.bench.results import Results, Timing
 from hpu_attn.tools.bench.workload import Case
 from hpu_attn.tools.doctor import self_check
 from hpu_attn.tools.doctor.collective import time_all_reduces
@@ -53,6 +54,42 @@ def test_each_probe_of_a_cards_constants_runs_and_passes_its_check(monkeypatch):
     assert not machine.eager_nodes
 
 
+def test_the_timed_steps_are_replayed_and_the_cut_one_takes_more_graphs(monkeypatch):
+    replays = {}
+
+    def race(self, rivals, queued):
+        for name, rival in rivals.items():
+            before = machine.calls.copy()
+            rival()
+            calls = machine.calls - before
+            assert calls["capture"] == calls["compile"] == 0
+            replays[name] = calls["replay" if machine.lazy else "compiled_run"]
+        return dict.fromkeys(rivals, Timing.exactly(1))
+
+    monkeypatch.setattr(Harness, "race", race)
+    list(mixed_steps.steps(Harness(DEVICE, repeats=1, quick=True)))
+    assert 0 < replays["whole"] < replays["cut"]
+
+
+@pytest.mark.parametrize(("generation", "is_on"), [(3, True), (2, False)])
+def test_the_peer_is_told_to_fuse_its_softmax_on_a_gaudi3_whatever_the_shell_says(
+    monkeypatch, generation, is_on
+):
+    flag = "VLLM_FUSED_BLOCK_SOFTMAX_ADJUSTMENT"
+    seen = set()
+
+    def as_served(self, compute):
+        return lambda: (seen.add(os.environ[flag]), compute())[1]
+
+    monkeypatch.setenv(flag, str(not is_on))
+    monkeypatch.setattr(machine, "generation", generation)
+    monkeypatch.setattr(peer, "installed_flat_pa", lambda: flat_pa)
+    monkeypatch.setattr(Harness, "as_served", as_served)
+    [row] = decode.peer(Harness(DEVICE, repeats=1, quick=True))
+    assert seen == {str(is_on)}
+    assert row.figures["peer_fused_softmax"] == is_on
+
+
 def test_a_report_measures_the_cards_generation(tmp_path, monkeypatch):
     """In few cases, and with the timings of calibration made up: those of the double are noise."""
     monkeypatch.setattr(calibration, "MODELS", ["smollm2-135m"])
@@ -62,6 +99,15 @@ def test_a_report_measures_the_cards_generation(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "cards", 1)
     monkeypatch.setattr(self_check, "self_checks", lambda *_: [("a check", lambda: "passed")])
     monkeypatch.setattr(report, "find_spec", lambda _: None)
-    assert main(["report", "--quick", "--repeats", "1", "--output", str(tmp_path)]) == 0
+    monkeypatch.setattr(Harness, "queue_length", 2)
+    monkeypatch.setattr(Constants, "in_order", lambda self: {("link_gb_s",): self.collective})
+    if not machine.lazy:  # Its search of the whole vocabulary takes long to compile.
+        monkeypatch.delitem(sampling._REQUESTS, "top-p")
+    status = main(["report", "--quick", "--repeats", "1", "--output", str(tmp_path)])
+    assert status == 0, [file.read_text() for file in tmp_path.glob("*.txt")]
+    assert "only one card is visible" in (tmp_path / "calibrate.txt").read_text()
+    [step] = Results.load(tmp_path / "steps.json").suites["steps"]
+    assert step.figures["cut estimate"] > step.figures["whole estimate"]
+    assert not machine.eager_nodes
     assert load_profile(tmp_path / "profile.yaml").name == DEVICE.runtime.profile_name()
     assert Results.load(tmp_path / "bench.json").hardware["device"] == DEVICE.runtime.profile_name()

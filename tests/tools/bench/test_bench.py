@@ -150,5 +150,16 @@ def test_a_report_holds_every_step_and_goes_on_after_a_failure(tmp_path, monkeyp
     row = Results.load(files["bench.json"]).suites["sweep"][0]
     assert {"peer/contiguous", "peer/gather", "peer/drop-in"} <= set(row.figures)
     assert "fragmentation.png" in files
+    for suite, figure in (
+        ("launch", "launch/estimate"),
+        ("steps", "cut/estimate"),
+        ("peer", "peer/ours"),
+    ):
+        [row] = Results.load(files[f"{suite}.json"]).suites[suite]
+        assert figure in row.figures
+        assert figure in files[f"{suite}.txt"].read_text()
+    assert row.figures["peer_fused_softmax"] == 0  # A CPU has none.
+    assert "vocabulary 128256" in files["sampler.txt"].read_text()
+    assert main(["bench", "--compare", str(FORMAT_1), str(files["steps.json"])]) == 0
     assert main(command) == 2
     assert "is not an empty folder" in capsys.readouterr().err

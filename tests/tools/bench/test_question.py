@@ -13,10 +13,10 @@ from hpu_attn.cli.main import main
 from hpu_attn.config.profiles import load_profile
 from hpu_attn.cost.model_size import AttentionSize
 from hpu_attn.tools.bench.cases import MODELS, Case
-from hpu_attn.tools.bench.decode import sweep_row
 from hpu_attn.tools.bench.model_config import read_model
 from hpu_attn.tools.bench.question import Question, sweep_cases
 from hpu_attn.tools.bench.results import Results, Timing
+from hpu_attn.tools.bench.sweep_rows import sweep_row
 from hpu_attn.tools.bench.verdict import verdicts
 
 PROFILE = (Path(__file__).parents[2] / "fixtures/profile_format_1.yaml").read_text()
