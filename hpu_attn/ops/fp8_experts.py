@@ -1,4 +1,4 @@
-"""The products of SwiGLU experts with FP8 weights: by Habana's operator, or one by one."""
+"""SwiGLU experts with FP8 weights. A Gaudi gathers them or calls Habana's operator."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from hpu_attn.cost.expert_gathering import most_gathered_tokens
 from hpu_attn.device.custom_ops import define_operator
 from hpu_attn.device.hpu_layers import has_fused_layers, hpu_ops
 from hpu_attn.ops.experts import Products, sum_of_chosen
@@ -36,6 +37,7 @@ class Fp8Experts:
 
 class _OnGaudi:
     def __init__(self, experts: Fp8Experts) -> None:
+        self._experts = experts
         self._input_scale = experts.input_scale
         self._maximum = experts.maximum
         self._width = experts.down.block_width
@@ -53,6 +55,9 @@ class _OnGaudi:
         self._fixed |= {"experts_min": experts.first, "experts_max": last}
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        tokens, top_k = ids.shape
+        if tokens <= most_gathered_tokens(top_k, len(self._experts.down.values)):
+            return _by_gathered_experts(self._experts, x, ids, weights)
         # Each overload is named, since one that does not match would print a scale, and so wait.
         operator = hpu_ops(x.device).mixture_of_experts
         scale = self._input_scale
@@ -68,6 +73,48 @@ class _OnGaudi:
     def _widened(self, name: str, dtype: torch.dtype) -> list[Tensor]:
         pairs = zip(self._lists[name], self._lists[f"d_scale_{name}"], strict=True)
         return [Fp8Weight(values, scale, self._width).dense(dtype) for values, scale in pairs]
+
+
+def _by_gathered_experts(
+    experts: Fp8Experts, inputs: Tensor, ids: Tensor, weights: Tensor
+) -> Tensor:
+    """Each choice of each token gathers its expert. That of another rank's gathers any of ours."""
+    ids = ids - experts.first
+    held = ids.clamp(0, len(experts.down.values) - 1)
+    chosen = held.flatten()
+    rows = inputs[:, None].expand(*ids.shape, -1).flatten(0, 1)
+
+    gate_up = _gathered(experts.gate_up, chosen)
+    gate, up = _row_by_row(rows, gate_up, experts.input_scale, experts.maximum).chunk(2, -1)
+    inner = (silu(gate) * up).to(inputs.dtype)
+    inner_scales = experts.inner_scales
+    if inner_scales is not None:
+        inner_scales = inner_scales.index_select(0, chosen)[:, None]
+    results = _row_by_row(inner, _gathered(experts.down, chosen), inner_scales, experts.maximum)
+
+    weighted = results.view(*ids.shape, -1) * weights[..., None].float()
+    # Select, not multiply: an expert that the token did not choose may overflow on it.
+    return torch.where((held == ids)[..., None], weighted, 0.0).sum(1).to(inputs.dtype)
+
+
+def _gathered(weight: Fp8Weight, chosen: Tensor) -> Fp8Weight:
+    values = weight.values.index_select(0, chosen)
+    return Fp8Weight(values, weight.scale.index_select(0, chosen), weight.block_width)
+
+
+def _row_by_row(
+    rows: Tensor, weight: Fp8Weight, input_scale: Tensor | None, maximum: float | None
+) -> Tensor:
+    """As `fp8_linear`, but row i meets only matrix i of a stack, and the result is float32."""
+    if maximum is None:
+        return torch.bmm(rows[:, None], weight.dense(rows.dtype).mT).squeeze(1).float()
+    scale = row_scales(rows, maximum) if input_scale is None else input_scale
+    rounded = to_fp8(rows, scale, maximum)[:, None]
+    # The operator is not known to take a scale for each channel of each matrix, so those follow.
+    product = hpu_ops(rows.device).fp8_gemm_v2.scalar(
+        rounded, False, weight.values, True, None, torch.float32, 1.0, 1.0
+    )
+    return product.squeeze(1) * scale * weight.scale
 
 
 def _one_by_one(

@@ -21,6 +21,7 @@ _NUM_HELD = 16
 _TOP_K = 3  # So each token chooses at least one of those that are held.
 _HIDDEN = 256
 _INNER = 128
+# One token gathers its experts, if they are in FP8 or have biases.
 _TOKEN_COUNTS = {"one token": 1, "a prompt": 24}
 _INPUT_PEAK = 8.0
 _INNER_PEAK = 32.0  # for static scales; above every number that occurs
@@ -68,7 +69,12 @@ def check_fp8_experts(mode: Mode, maximum: float) -> str:
     inner_scales = mode.upload(torch.linspace(1, 2, _NUM_HELD) * _INNER_PEAK / maximum)
     dynamic = Fp8Experts(gate_up, down, None, None, maximum, _FIRST_HELD)
     static = Fp8Experts(gate_up, down, input_scale, inner_scales, maximum, _FIRST_HELD)
-    kinds = {" with dynamic scales": dynamic.products(), " with static scales": static.products()}
+    widened = Fp8Experts(gate_up, down, None, None, None, _FIRST_HELD)
+    kinds = {
+        " with dynamic scales": dynamic.products(),
+        " with static scales": static.products(),
+        " with unquantized inputs": widened.products(),
+    }
     dense = [weight.values.double() * weight.scale[..., None] for weight in on_host]
     return _compare(mode, kinds, _swiglu(dense[0], dense[1]), FP8_TOLERANCE)
 

@@ -141,6 +141,11 @@ def one_scale_for_all_tokens(product, *args):
     return product(*args[:6], args[6].mean(), *args[7:]) if args[0].dim() == 2 else product(*args)
 
 
+def one_matrix_for_all_rows(product, left, flips_left, right, flips_right, *others):
+    """Only gathered experts have their second factor transposed."""
+    return product(left, flips_left, right[:1] if flips_right else right, flips_right, *others)
+
+
 def ids_from_zero(experts, x, ids, *others, **options):
     return experts(x, ids + 2, *others, **options)
 
@@ -168,15 +173,16 @@ MACHINES = {
             "mixture_of_experts.fused_weights": ids_from_zero,
             "topk": unsorted,
         },
-        {"shared blocks", "sinks", "norms", "experts", "sampler"},
+        {"shared blocks", "sinks", "norms", "experts", "FP8 experts", "sampler"},
     ),
     "mask, scales and cat": (
         {
             "sdpa_recomp_fwd": mask_that_overflows,
             "fp8_gemm_v2": one_scale_for_all_tokens,
+            "fp8_gemm_v2.scalar": one_matrix_for_all_rows,
             "cat": integers_corrupted,
         },
-        {"hidden piece of a prompt", "FP8 products", "sampler"},
+        {"hidden piece of a prompt", "FP8 products", "FP8 experts", "sampler"},
     ),
     "softmax, pairs, inner scales and sigmoid": (
         {
