@@ -38,7 +38,7 @@ from hpu_attn.tools.bench.synthetic_model import (
     run_layer,
 )
 
-_TOLERANCE = 0.1  # Each layer rounds to bfloat16, and on a card so do the logits.
+_TOLERANCE = 0.05  # Each layer rounds to bfloat16, and on a card so do the logits.
 _PROMPT_TOKENS_CHECKED = 32  # on the host; the two passes are held against each other in all
 # Cached keys and values are so large that attention weighs as much as the rest of a layer.
 _KEY_DEVIATION = 1.5
@@ -85,26 +85,32 @@ def steps(harness: Harness) -> Iterator[Row]:
     cases = _cases(harness)
     weights = HostWeights.random(cases[0].architecture)
     for case in cases:
-        expected = _expected_states(case, weights)
-        rivals = {}
-        estimates = {}
-        results = {}
-        for name, is_cut in (("whole", False), ("cut", True)):
-            runner = _runner(harness, case, weights, is_cut)
-            estimates[name] = _estimate(runner, case, is_cut)
-            rivals[name] = _started(runner, case)
-            results[name] = runner.passes.results["hidden_states"].cpu()[: case.tokens].float()
-            check_result(f"The {name} pass", results[name][: len(expected)], expected, _TOLERANCE)
-        check_result("Beside the whole pass, the cut", results["cut"], results["whole"], _TOLERANCE)
-        described = {
-            "model": case.architecture.attention.name,
-            "layers": case.architecture.layers,
-            "decodes": case.decodes,
-            "context": case.context,
-            "prompt": case.prompt,
-        }
-        ms = harness.race(rivals, queued=harness.queue_length)
-        yield Row.with_ratios(described, ms, "cut/whole").with_estimates(estimates)
+        with _expecting_compilations():
+            row = _timed(harness, case, weights)
+        yield row
+
+
+def _timed(harness: Harness, case: MixedStep, weights: HostWeights) -> Row:
+    expected = _expected_states(case, weights)
+    rivals = {}
+    estimates = {}
+    results = {}
+    for name, is_cut in (("whole", False), ("cut", True)):
+        runner = _runner(harness, case, weights, is_cut)
+        estimates[name] = _estimate(runner, case, is_cut)
+        rivals[name] = _started(runner, case)
+        results[name] = runner.passes.results["hidden_states"].cpu()[: case.tokens].float()
+        check_result(f"The {name} pass", results[name][: len(expected)], expected, _TOLERANCE)
+    check_result("Beside the whole pass, the cut", results["cut"], results["whole"], _TOLERANCE)
+    described = {
+        "model": case.architecture.attention.name,
+        "layers": case.architecture.layers,
+        "decodes": case.decodes,
+        "context": case.context,
+        "prompt": case.prompt,
+    }
+    ms = harness.race(rivals, queued=harness.queue_length)
+    return Row.with_ratios(described, ms, "cut/whole").with_estimates(estimates)
 
 
 def _cases(harness: Harness) -> list[MixedStep]:
@@ -208,8 +214,7 @@ def _started(runner: Runner, case: MixedStep) -> Callable[[], None]:
         runner.prepare(step)
         runner.forward()
 
-    with _expecting_compilations():
-        run(replace(again, new=new, histories=histories, block_tables=block_tables))
+    run(replace(again, new=new, histories=histories, block_tables=block_tables))
     run()
     return run
 

@@ -15,8 +15,9 @@ from hpu_attn.tools.bench.harness import Harness, WrongResultError
 QUICK = Harness(device_for("cpu"), repeats=1, quick=True)
 
 
-def test_a_cut_step_is_estimated_at_three_more_launches_for_each_layer():
+def test_a_cut_step_is_estimated_at_three_more_launches_for_each_layer(caplog):
     [row] = mixed_steps.steps(QUICK)
+    assert "Compiling after warm-up" not in caplog.text
     more_ms = row.figures["cut estimate"] - row.figures["whole estimate"]
     assert more_ms == pytest.approx(row.case["layers"] * 3 * QUICK.profile.launch_us / 1000)
     assert row.figures["cut/estimate"] == row.ms["cut"].median / row.figures["cut estimate"]
