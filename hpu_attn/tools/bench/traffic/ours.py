@@ -12,6 +12,8 @@ from hpu_attn.attention.planning.step_time import StepTime
 from hpu_attn.config.settings import Settings
 from hpu_attn.engine.caches import sliced_spans
 from hpu_attn.engine.heads.row_sizes import row_sizes
+from hpu_attn.engine.programs import padded_size
+from hpu_attn.engine.heads.row_sizes import row_sizes
 from hpu_attn.tools.bench.traffic.prices import block_copy
 from hpu_attn.vllm_plugin.probes.closed_loop import LoopStep, LoopSteps
 
@@ -76,8 +78,7 @@ class _Server:
     def _lm_head(self, rows: int) -> float:
         if rows == 0:
             return 0.0
-        padded_rows = next(size for size in self._head_sizes if size >= rows)
-        return float(self._time.card.lm_head(padded_rows))
+        return float(self._time.card.lm_head(padded_size(rows, self._head_sizes)))
 
     def _time_of(self, moves: Moves) -> float:
         """Each run of moves is one graph, and is padded."""
