@@ -13,7 +13,6 @@ from hpu_attn.config.settings import Settings
 from hpu_attn.engine.caches import sliced_spans
 from hpu_attn.engine.heads.row_sizes import row_sizes
 from hpu_attn.engine.programs import padded_size
-from hpu_attn.engine.heads.row_sizes import row_sizes
 from hpu_attn.tools.bench.traffic.prices import block_copy
 from hpu_attn.vllm_plugin.probes.closed_loop import LoopStep, LoopSteps
 
