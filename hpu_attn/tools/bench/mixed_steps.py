@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.buckets.listed import Listed
+from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.attention.planning.batch import Batch, ceil_div
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.planner import Planner
@@ -161,6 +162,7 @@ def _runner(harness: Harness, case: MixedStep, weights: HostWeights, is_cut: boo
     runner.warm_up(harness.device.memory.state().free // 4)
     keys, values = (stored.to(harness.device.torch_device) for stored in case.cached)
     for cache in runner.caches.by_layer.values():
+        assert isinstance(cache, KVCache)
         cache.write(keys, values, np.arange(len(keys)))
     return runner
 

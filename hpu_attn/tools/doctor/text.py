@@ -68,6 +68,7 @@ def _graph_lines(graphs: Graphs) -> Iterator[str]:
         f"{limits['max_model_len']} tokens, {limits['max_num_batched_tokens']} tokens a step and "
         f"{limits['num_blocks']} blocks."
     )
+    yield "The warm-up is that of a model like Llama 3 8B. For your own, use hpu-attn plan."
     if graphs.assumed:
         flags = " ".join(f"{name} {size}" for name, size in graphs.assumed.items())
         yield f"It assumes {flags}. Give doctor your own."
