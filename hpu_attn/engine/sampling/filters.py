@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hpu_attn.engine.sampling.largest import largest
-from hpu_attn.engine.sampling.thresholds import ThresholdSearch, weight_below
+from hpu_attn.engine.sampling.thresholds import ThresholdSearch
 from hpu_attn.engine.sampling.variants import NARROW_TOP_K, Variant
 
 
@@ -51,18 +51,20 @@ def apply_filters(
 def _narrow_cutoff(logits: Tensor, filters: Filters, cutoff: Tensor) -> Tensor:
     """Raise the cutoff by a narrow top_k, and then by top_p."""
     count = min(NARROW_TOP_K, logits.shape[1])
-    candidates = largest(logits, count).values
-    kth_largest = candidates.gather(1, (filters.narrow_top_k - 1).clamp(min=0).long())
+    descending = largest(logits, count).values
+    kth_largest = descending.gather(1, (filters.narrow_top_k - 1).clamp(min=0).long())
     cutoff = torch.maximum(cutoff, kth_largest)
-    probabilities = _ban_below(candidates, cutoff).softmax(1)
+    backwards = torch.arange(count - 1, -1, -1, dtype=torch.int32, device=logits.device)
+    ascending = descending.index_select(1, backwards)
+    probabilities = _ban_below(ascending, cutoff).softmax(1)
 
-    # Any kept token that is no candidate ties with the last candidate, and is as likely.
+    # Any kept token that is not among these ties with the least of them, and is as likely.
     num_others = ((logits >= cutoff).float().sum(1, keepdim=True) - count).clamp(min=0)
-    of_others = num_others * probabilities[:, -1:]
-    below = weight_below(candidates, probabilities, candidates)
-    below = below + torch.where(candidates > candidates[:, -1:], of_others, 0.0)
-    is_within = below <= filters.top_p_drops * (1 + of_others)
-    return torch.maximum(cutoff, torch.where(is_within, candidates, cutoff).amax(1, keepdim=True))
+    of_others = num_others * probabilities[:, :1]
+    tail_mass = (of_others + probabilities.cumsum(1)) / (1 + of_others)
+    dropped = (tail_mass <= filters.top_p_drops).int().sum(1, keepdim=True, dtype=torch.int32)
+    least_kept = ascending.gather(1, dropped.clamp(max=count - 1).long())
+    return torch.maximum(cutoff, least_kept)
 
 
 def _ban_below(logits: Tensor, cutoff: Tensor) -> Tensor:

@@ -20,18 +20,6 @@ _STRIDES = [4**power for power in reversed(range(8))]
 _LOGITS_PER_THREAD = 2**18  # that a CPU searches at once, so that they stay in its cache
 
 
-def weight_below(logits: Tensor, weights: Tensor, thresholds: Tensor) -> Tensor:
-    """For each of thresholds [rows, n], add up the weights of the row's logits below it."""
-    logits = logits[:, None]
-    weights = weights[:, None]
-    thresholds = thresholds[:, :, None]
-    if has_fused_layers(logits.device):
-        return torch.where(logits < thresholds, weights, 0.0).sum(2)
-    # A CPU is ten times as fast at this without booleans.
-    is_below = logits.new_empty((len(logits), thresholds.shape[1], logits.shape[2]))
-    return torch.lt(logits, thresholds, out=is_below).mul_(weights).sum(2)
-
-
 class ThresholdSearch:
     """It holds the thresholds to try on the device."""
 
@@ -98,7 +86,19 @@ def _last_position(
 
 
 def _is_within(logits: Tensor, weights: Tensor, limit: Tensor, thresholds: Tensor) -> Tensor:
-    return weight_below(logits, weights, thresholds) <= limit
+    return _weight_below(logits, weights, thresholds) <= limit
+
+
+def _weight_below(logits: Tensor, weights: Tensor, thresholds: Tensor) -> Tensor:
+    """For each of thresholds [rows, n], add up the weights of the row's logits below it."""
+    logits = logits[:, None]
+    weights = weights[:, None]
+    thresholds = thresholds[:, :, None]
+    if has_fused_layers(logits.device):
+        return torch.where(logits < thresholds, weights, 0.0).sum(2)
+    # A CPU is several times as fast at this without booleans.
+    is_below = logits.new_empty((len(logits), thresholds.shape[1], logits.shape[2]))
+    return torch.lt(logits, thresholds, out=is_below).mul_(weights).sum(2)
 
 
 def _look_up(table: Tensor, positions: Tensor) -> Tensor:
