@@ -42,7 +42,9 @@ def apply_filters(
         cutoff = torch.maximum(cutoff, found)
     if variant.wide_top_p:
         probabilities = _ban_below(logits, cutoff).softmax(1)
-        drops = torch.where(has_narrow_top_k, -1.0, filters.top_p_drops)
+        # Over a whole vocabulary, a softmax can miss a total of 1 by more than one token weighs.
+        total = probabilities.sum(1, keepdim=True)
+        drops = torch.where(has_narrow_top_k, -1.0, filters.top_p_drops * total)
         found = search.highest(logits, probabilities, drops, bfloat16_divisor)
         cutoff = torch.maximum(cutoff, torch.where(found > peak, peak, found))
     return _ban_below(logits, cutoff)

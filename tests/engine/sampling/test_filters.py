@@ -92,6 +92,14 @@ def test_the_filters_keep_the_tokens_that_a_sort_keeps(vocab_size, count, dtype,
         assert (kept <= kept_by_sorting(scaled, row.params, -ROUNDING)).all()
 
 
+def test_top_p_over_a_large_vocabulary_keeps_exactly_the_tokens_of_float64():
+    random = np.random.default_rng(0)
+    rows = [Row(5 * random.normal(size=128_256), SamplingParams(top_p=0.9999)) for _ in range(24)]
+    logits, left, _ = filtered(rows, torch.float32)
+    expected = [kept_by_sorting(given, rows[0].params, 0).sum() for given in logits]
+    assert (left > -inf).sum(1).tolist() == expected
+
+
 def test_bfloat16_logits_keep_the_same_tokens_in_the_variant_that_searches_float32():
     rows = random_requests(1000, 5, 8)
     _, left, tokens = filtered(rows, torch.bfloat16)
