@@ -8,6 +8,7 @@ from tests.doubles.processes import run_python
 _MODELS = ["expert", "fp8", "kind", "lora"]
 IN_BOTH_MODES = [
     "device",
+    "pass",
     "doctor",
     "engine",
     "precision",

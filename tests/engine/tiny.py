@@ -2,7 +2,7 @@
 
 import random
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -98,8 +98,11 @@ def new_runner(flags=(), limits=LIMITS, device="cpu", layers=LAYERS, **options):
     return runner_of(model, flags, limits, device, **options), model
 
 
-def runner_of(model, flags=(), limits=LIMITS, device="cpu", max_logprobs=20, **options):
+def runner_of(
+    model, flags=(), limits=LIMITS, device="cpu", max_logprobs=20, max_capture_size=None, **options
+):
     chosen = Options.of(device_for(device), Settings.from_env(dict(flags)), torch.float32)
+    chosen = replace(chosen, max_capture_size=max_capture_size)
     sampling = SamplerConfig(VOCABULARY, limits.max_num_seqs, max_logprobs=max_logprobs)
     runner = Runner(model, chosen, limits, sampling, **options)
     runner.warm_up(2**40)

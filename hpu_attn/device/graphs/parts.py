@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
@@ -53,7 +52,6 @@ class PartProgram:
         replays = {layer.cut: capture(layer, arguments) for layer, arguments in self._calls()}
         return replace(self, replays=replays)
 
-    @torch.inference_mode()  # A compiled graph depends on the mode that its inputs were made in.
     def _calls(self) -> list[tuple[CutLayer, Arguments]]:
         by_group = [_copied(record) for record in self.work.arguments(self.inputs)]
         self.device.runtime.launch()

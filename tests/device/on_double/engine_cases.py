@@ -1,7 +1,6 @@
 """vLLM's engine on the Gaudi device layer, with the whole model step in graphs."""
 
 from contextlib import nullcontext
-from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -10,12 +9,15 @@ from habana_frameworks import machine
 from habana_frameworks.torch import hpu
 from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
 
-from hpu_attn.attention.planning.decode import DecodeShape
-from hpu_attn.attention.planning.prefill import PrefillShape
 from hpu_attn.device.graphs.static_inputs import StaticInputs
 from hpu_attn.device.memory import MemoryState
 from hpu_attn.vllm_plugin.versions import since
-from tests.device.on_double.engines import engine_on_double, greedy_sampler_only
+from tests.device.on_double.engines import (
+    check_mixed_steps,
+    engine_on_double,
+    greedy_sampler_only,
+    mixed_buckets_only,
+)
 from tests.doubles.stand_in import DEVICE
 from tests.engines import check_greedy, counters, greedy
 from tests.models import random_prompts, save_tiny_model
@@ -60,24 +62,17 @@ def assert_steps_overlap(engine, worker):
         return lambda *args: (events.append(name), function(*args))[1]
 
     def watched_load(self, inputs):
-        with patch.object(watch, "loading", True):
+        with patch.object(watch, "loading", True), nullcontext() if machine.lazy else watch:
             load(self, inputs)
 
-    def unwatched_run(run):
+    def unwatched_run(*arguments):
         """A mode that was not there when a graph was compiled would compile it again."""
+        with nullcontext() if machine.lazy else _pop_mode_temporarily():
+            run(*arguments)
 
-        def replay():
-            with _pop_mode_temporarily():
-                run()
-
-        return replay
-
-    ready = {
-        key: replace(shape, replay=unwatched_run(shape.replay))
-        for key, shape in runner._graphs._ready.items()
-    }
+    run = runner._graphs.run
     with (
-        patch.object(runner._graphs, "_ready", ready),
+        patch.object(runner._graphs, "run", unwatched_run),
         patch.object(StaticInputs, "load", watched_load),
         patch.object(runner, "forward", noting("launch", runner.forward)),
         patch.object(hpu.Event, "synchronize", noting("wait", hpu.Event.synchronize)),
@@ -96,24 +91,43 @@ def test_graphs_give_the_tokens_of_transformers_and_nothing_compiles_late(model,
     if by_layer == "false":  # The sampler and the profiling run are as in the case before.
         samplers, options["kv_cache_memory_bytes"] = greedy_sampler_only(), 2**18
     with samplers, engine_on_double(model, flags, **options) as (engine, worker):
-        warm, passes, run = machine.calls.copy(), [], worker.runner._graphs.run
-        worker.runner._graphs.run = lambda graph, x: (passes.append(graph.key), run(graph, x))
+        warm = machine.calls.copy()
         check_greedy(engine, model, random_prompts([1, 9, 30, 23], shared=17))
         served = machine.calls - warm
-        shapes = [key for key in passes if isinstance(key, DecodeShape | PrefillShape)]
-        assert set(map(type, shapes)) == {DecodeShape, PrefillShape}
-        if machine.lazy:
-            assert served["replay"] == len(passes)
-        else:  # By layer, a pass is the embedding, two layers and the norm.
-            others = [key for key in passes if key not in shapes and "move" not in str(key)]
-            by_pass = 4 if by_layer == "true" else 1
-            assert served["compiled_run"] == len(shapes) * by_pass + len(others)
         assert served["sdpa"] > 0
         assert served["capture"] == served["compile"] == counters(engine)["late_compilations"] == 0
         assert torch.distributed.get_backend() == "hccl"
         assert_steps_overlap(engine, worker)
     assert not machine.copied_inputs
     assert not machine.eager_nodes
+
+
+@pytest.mark.parametrize("by_layer", ["true"] if machine.lazy else ["true", "false"])
+def test_mixed_steps_run_from_graphs_and_a_cut_launches_one_for_each_part(model, by_layer):
+    flags = FLAGS | {"VLLM_T_COMPILE_REGIONAL_COMPILATION": by_layer, "VLLM_DEFRAG": "false"}
+    flags["VLLM_CONTIGUOUS_PA"] = "false"
+    options = {"dtype": "float32", "kv_cache_memory_bytes": 2**18}
+    with (
+        greedy_sampler_only(logprobs=True),
+        mixed_buckets_only(),
+        engine_on_double(model, flags, **options) as (engine, worker),
+    ):
+        run = worker.runner._graphs.run
+        launches = []
+
+        def counting_run(graph, inputs, parts=()):
+            before = machine.calls.copy()
+            run(graph, inputs, parts)
+            ran = machine.calls - before
+            if graph.tokens:
+                launches.append((len(parts), ran["replayed_recipe"] + ran["compiled_run"]))
+
+        with patch.object(worker.runner._graphs, "run", counting_run):
+            check_mixed_steps(engine, model)
+    # The model has two layers. Compiled by layer, the embedding and the norm are graphs too.
+    whole = 3 if machine.lazy else {"true": 4, "false": 1}[by_layer]
+    cut = whole + 2 * 3 + 2 * (not machine.lazy)
+    assert launches == [(3, cut)] * 2 + [(0, whole)] * 4
 
 
 if not machine.lazy:

@@ -11,11 +11,19 @@ from habana_frameworks import machine
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hpu_attn.attention.planning.prefill import PrefillShape
+from hpu_attn.attention.planning.shapes import PassShape
 from hpu_attn.device.graphs.graph_set import GraphSet
+from hpu_attn.engine.forward import PartKey
 from tests.adapters import check_mixed_batch, save_adapter
-from tests.device.on_double.engines import check_logprobs, engine_on_double, greedy_sampler_only
+from tests.device.on_double.engines import (
+    check_logprobs,
+    check_mixed_steps,
+    engine_on_double,
+    greedy_sampler_only,
+    mixed_buckets_only,
+)
 from tests.doubles.stand_in import DEVICE
-from tests.engines import check_greedy, greedy
+from tests.engines import check_greedy
 from tests.models import random_prompts, save_tiny_model
 
 FLAGS = {
@@ -44,10 +52,10 @@ def watching_runs():
     gc.collect()
     before = machine.bytes_in_use
 
-    def watched(self, graph, inputs):
-        replays = machine.calls["replay"]
-        run(self, graph, inputs)
-        runs.append((graph.key, machine.calls["replay"] > replays, machine.bytes_in_use - before))
+    def watched(self, graph, inputs, parts=()):
+        run(self, graph, inputs, parts)
+        for key in [graph.key, *(part.graph.key for part in parts)]:
+            runs.append((key, self._ready[key].replay is not None, machine.bytes_in_use - before))
 
     with patch.object(GraphSet, "run", watched):
         yield runs
@@ -102,27 +110,25 @@ def test_a_graph_that_has_become_garbage_does_not_end_the_next_capture():
     gc.collect()
 
 
-def test_a_prompts_graph_holds_no_activations_and_each_layer_is_launched(model):
-    with watching_runs() as runs, engine_on_double(model, SKIPPING, **OPTIONS) as (engine, worker):
-        greedy(engine, random_prompts([32]), 1)
-        [(_, _, before), (shape, replayed, after), *_] = runs
-        graph = worker.runner.passes.graph([shape])
-        program = worker.runner._graphs._ready[graph.key].program
-        calls = machine.calls.copy()
-        with torch.inference_mode(), Operators() as operators:
-            program()
-        launches = (machine.calls - calls)["mark_step"]
-    assert replayed
-    # The double takes 64 bytes for each operator. One layer's output would be 8,192 more.
-    assert after - before <= 64 * len(operators.seen)
-    assert launches == 2
+def test_the_graphs_of_mixed_steps_hold_no_activations(model):
+    with mixed_buckets_only(), engine_on_double(model, SKIPPING, **OPTIONS) as (engine, worker):
+        check_mixed_steps(engine, model)
+        ready = worker.runner._graphs._ready
+        [whole] = worker.runner.buckets.mixed
+        [cut] = worker.runner.buckets.cut
+        for shape in (whole, cut):
+            with torch.inference_mode(), Operators() as operators:
+                ready[shape].program()
+            # The double takes 64 bytes for each operator, and a cut copies the residual. One
+            # layer's output would be 3,072 or 8,192 more.
+            assert 0 < ready[shape].size <= 64 * (len(operators.seen) + 2)
 
 
 def test_decodes_and_the_sampler_are_captured_before_the_prompts(model):
     with greedy_sampler_only():
         with engine_on_double(model, FLAGS, **OPTIONS) as (_, worker):
-            ready, buckets = worker.runner._graphs._ready, worker.runner.buckets
-            prompts = set(buckets.prompt) - set(buckets.decode)
+            ready = worker.runner._graphs._ready
+            prompts = {graph.key for graph in worker.runner.passes.mixed_graphs()}
             needed = sum(shape.size for key, shape in ready.items() if key not in prompts)
         flags = FLAGS | budget_of(needed + 1000) | {"VLLM_FULL_WARMUP": "true"}
         with watching_runs() as runs, engine_on_double(model, flags, **OPTIONS) as (engine, _):
@@ -135,14 +141,11 @@ def test_late_captures_keep_to_the_budget_and_the_decode_in_use_gets_a_graph(mod
     with engine_on_double(model, SKIPPING, **OPTIONS) as (engine, worker):
         check_logprobs(engine, model, random_prompts([3]))
         sizes = {key: shape.size for key, shape in worker.runner._graphs._ready.items()}
-        buckets = worker.runner.buckets
-    small = sum(
-        size for key, size in sizes.items() if key not in {*buckets.decode, *buckets.prompt}
-    )
-    budget = small + max(sizes.get(shape, 0) for shape in buckets.decode) * 3 // 2
+        decodes = {PassShape.of(shape) for shape in worker.runner.buckets.decode}
+    small = sum(size for key, size in sizes.items() if not isinstance(key, PassShape | PartKey))
+    budget = small + max(sizes.get(shape, 0) for shape in decodes) * 3 // 2
     flags = SKIPPING | budget_of(budget)
     with watching_runs() as runs, engine_on_double(model, flags, **OPTIONS) as (engine, _):
-        decodes = buckets.decode
         for lengths in ([3], [40], [20, 30], [40] * 4, [3]):
             check_logprobs(engine, model, random_prompts(lengths, seed=len(runs)), count=8)
     assert budget / 2 < max(used for _, _, used in runs) <= budget
@@ -163,10 +166,14 @@ def test_only_prompts_beyond_the_capture_size_run_without_a_graph(model, flag, m
             check_greedy(engine, model, random_prompts([length], seed=length), 2)
     sizes = set()
     for key, replayed, _ in runs:
-        size = key.rows * (key.queries + key.context) if isinstance(key, PrefillShape) else 0
+        size = 0
+        if isinstance(key, PassShape) and key.is_cut:
+            size = key.tokens
+        elif isinstance(key, PartKey) and isinstance(key.shape, PrefillShape):
+            size = key.shape.rows * (key.shape.queries + key.shape.context)
         assert replayed == (size <= most), key
         sizes.add(size)
-    assert sizes == {0, 16, 32, 64}
+    assert sizes >= {0, 16, 32, 64}
 
 
 def test_a_late_capture_of_an_adapters_write_leaves_the_other_adapter_alone(model, tmp_path):

@@ -44,7 +44,7 @@ def test_adapters_match_transformers_and_nothing_compiles_for_them(tmp_path, mon
         assert served["capture"] == served["compile"] == counters(engine)["late_compilations"] == 0
     if not machine.lazy:  # The first layer has no residual. The other two share a graph.
         layers = [code for code in traced if "rotary_pos_embedding" in code]
-        assert len(layers) == 2 * (len(buckets.prompt) + len(buckets.decode))
+        assert len(layers) == 2 * (len(buckets.decode) + len(buckets.mixed) + len(buckets.cut))
     assert machine.copied_inputs == machine.eager_nodes == []
 
 

@@ -18,7 +18,7 @@ from habana_frameworks.torch.distributed.launches import Launches
 from hpu_attn.cli.main import main
 from hpu_attn.comm.all_reduce import gathered, summed
 from hpu_attn.tools.doctor import report, self_check
-from tests.device.on_double.engines import check_logprobs
+from tests.device.on_double.engines import check_logprobs, check_mixed_steps
 from tests.doubles.stand_in import DEVICE
 from tests.engines import greedy
 from tests.fp8_oracle import CT, QWEN3_MOE, Checkpoint, Format
@@ -62,6 +62,15 @@ def test_each_rank_serves_from_whole_graphs_and_compiles_nothing_late(run):
         assert served["capture"] == served["compile"] == 0
         assert reported["counters"]["late_compilations"] == 0
         assert rank["copied_inputs"] == rank["eager_nodes"] == []
+
+
+def test_two_ranks_run_whole_and_cut_passes_that_were_warmed_up(run):
+    from tests.device.on_double.ranks import MixedWorker, two_ranks_on_double
+
+    flags = {"VLLM_FULL_WARMUP": "true", "VLLM_CONTIGUOUS_PA": "false"}
+    options = {"dtype": "float32", "kv_cache_memory_bytes": 2**18}
+    with two_ranks_on_double(run.model, MixedWorker, flags, **options) as engine:
+        check_mixed_steps(engine, run.model)
 
 
 def test_no_all_reduce_moves_to_the_start_of_a_compiled_layer(run):

@@ -17,6 +17,7 @@ from hpu_attn.attention.kernels.kernel import Kernel, Part
 from hpu_attn.attention.kernels.scoring import Scoring
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.prefill import PrefillShape
+from hpu_attn.attention.planning.shapes import PassShape
 from hpu_attn.compat import flat_pa
 from hpu_attn.compat import kernel as drop_in_kernel
 from hpu_attn.config.settings import Precision
@@ -134,11 +135,13 @@ def model_step(worker):
         options = dataclasses.replace(worker.options, device=device, arithmetic=arithmetic)
         sampling = SamplerConfig(VOCABULARY, 4)
         runner = Runner(worker.model, options, Limits(4, 64, 32, 8, 8), sampling)
-        graphs = [runner.passes.graph([shape])]
+        graphs = [runner.passes.graph(PassShape.of(shape)), runner.passes.part_graph(shape)]
         if shape == SHAPES["gather"]:  # The others would only repeat these.
+            graphs.append(runner.passes.graph(PassShape(8)))
+            graphs.append(runner.passes.graph(PassShape(8, (shape, PrefillShape(1, 4, 0)))))
             graphs += [*runner.head.graphs(), *runner.table.graphs()]
-        inputs = [like(device, graph.idle_inputs()) for graph in graphs]
-        return lambda: [graph.program(x) for graph, x in zip(graphs, inputs, strict=True)]
+        programs = [x.program_on(like(device, x.idle_inputs()), device) for x in graphs]
+        return lambda: [program() for program in programs]
 
     return build
 

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hpu_attn.vllm_plugin.launch import offline_engine
 from hpu_attn.vllm_plugin.worker import Worker
-from tests.device.on_double.engines import LIMITS, greedy_sampler_only
+from tests.device.on_double.engines import LIMITS, greedy_sampler_only, mixed_buckets_only
 from tests.doubles.processes import STARTUP
 from tests.doubles.stand_in import DEVICE
 
@@ -61,6 +61,14 @@ class WatchedWorker(Worker):
             "copied_inputs": machine.copied_inputs,
             "eager_nodes": machine.eager_nodes,
         }
+
+
+class MixedWorker(Worker):
+    """Has the few buckets that `check_mixed_steps` is written for."""
+
+    def initialize_from_config(self, kv_cache_config):
+        with greedy_sampler_only(logprobs=True), mixed_buckets_only():
+            super().initialize_from_config(kv_cache_config)
 
 
 class CountingWorker(Worker):
