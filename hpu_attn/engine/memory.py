@@ -62,16 +62,21 @@ def largest_steps(limits: Limits, buckets: Buckets | None) -> list[LargeStep]:
         prefill = PrefillShape(rows, chunk, limits.longest_sequence - chunk)
         return [LargeStep(PassShape.of(prefill)), LargeStep(PassShape.of(decode))]
 
-    # The masks of all parts last through a pass, so one step with all the largest bounds any other.
-    parts = [_all_gathered(shape) for shape in _largest_parts(buckets.parts)]
-    steps = [LargeStep(buckets.cut[-1], parts)]
+    def gathered(shape: Shape) -> Shape:
+        """A gather needs no more than one real block, and takes more memory than a slice."""
+        if isinstance(shape, PrefillShape) or not shape.sliced:
+            return shape
+        return limits.cut_decode(replace(shape, sliced=0, gathered=shape.entries))
+
+    # The masks of all parts last through a pass, so the largest of each kind run in one step.
+    cut = LargeStep(buckets.cut[-1], _largest_parts([gathered(shape) for shape in buckets.parts]))
     whole = [PassShape.of(decode)]
-    if sharing := [shape for shape in buckets.decode if shape.shared]:
-        whole.append(PassShape.of(_all_gathered(max(reversed(sharing), key=_shared_pairs))))
+    if sharing := [shape for shape in reversed(buckets.decode) if shape.shared]:
+        whole.append(PassShape.of(gathered(max(sharing, key=_shared_pairs))))
     if buckets.mixed:
         dearest = buckets.mixed[-1]
-        whole.append(replace(dearest, parts=tuple(map(_all_gathered, dearest.parts))))
-    return steps + [LargeStep(shape) for shape in dict.fromkeys(whole)]
+        whole.append(PassShape(dearest.tokens, tuple(map(gathered, dearest.parts))))
+    return [cut, *map(LargeStep, dict.fromkeys(whole))]
 
 
 def _largest_parts(shapes: Sequence[Shape]) -> list[Shape]:
@@ -89,13 +94,6 @@ def _largest_parts(shapes: Sequence[Shape]) -> list[Shape]:
 
 def _shared_pairs(shape: DecodeShape) -> int:
     return shape.shared * shape.tokens
-
-
-def _all_gathered(shape: Shape) -> Shape:
-    """A gather needs no more than one real block, and takes more memory than a slice."""
-    if isinstance(shape, PrefillShape):
-        return shape
-    return replace(shape, sliced=0, gathered=shape.entries)
 
 
 def _run_largest_steps(

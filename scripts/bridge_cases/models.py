@@ -10,7 +10,13 @@ import torch
 
 from scripts.bridge_cases.findings import verdicts
 from tests.attention_kinds import KINDS
-from tests.device.on_double.engines import check_logprobs, engine_on_double, prompt_logprobs
+from tests.device.on_double.engines import (
+    check_logprobs,
+    check_mixed_steps,
+    engine_on_double,
+    mixed_buckets_only,
+    prompt_logprobs,
+)
 from tests.device.on_double.ranks import two_ranks_on_double
 from tests.doubles.bridge_worker import BridgeWorker
 from tests.fp8_oracle import CT, QWEN3_MOE, Checkpoint, Format
@@ -19,6 +25,7 @@ from tests.models import random_prompts, reference_logprobs, reference_model, sa
 
 BY_LAYER = {"VLLM_SKIP_WARMUP": "true"}
 ONE_GRAPH = BY_LAYER | {"VLLM_T_COMPILE_REGIONAL_COMPILATION": "false"}
+GATHER = {"VLLM_CONTIGUOUS_PA": "false"}
 OPTIONS = {"dtype": "float32", "kv_cache_memory_bytes": 2**18}
 PROMPTS = random_prompts([33, 1], shared=17)  # The first takes two chunks.
 
@@ -38,6 +45,14 @@ def two_ranks(save: Callable[[str], str], flags: dict[str, str]) -> None:
             for of_rank in engine.llm.collective_rpc("verdicts"):
                 verdicts.extend(of_rank)
     assert any(verdict.all_reduces for verdict in verdicts), "No graph has an all-reduce."
+
+
+def mixed_steps(save: Callable[[str], str], flags: dict[str, str]) -> None:
+    """Two passes are cut, and one is a whole graph with a decode part and a prompt part."""
+    with TemporaryDirectory() as folder, mixed_buckets_only():
+        model = save(folder)
+        with engine_on_double(model, flags | GATHER, **OPTIONS) as (engine, _):
+            check_mixed_steps(engine, model)
 
 
 def bfloat16_llama() -> None:
@@ -80,6 +95,8 @@ _GEMMA_3 = partial(
 )
 CASES = {
     "Llama in bfloat16": bfloat16_llama,
+    "whole and cut mixed steps, by layer": partial(mixed_steps, save_tiny_model, BY_LAYER),
+    "whole and cut mixed steps, as one graph": partial(mixed_steps, save_tiny_model, ONE_GRAPH),
     "tensor-parallel Llama, by layer": partial(two_ranks, save_tiny_model, BY_LAYER),
     "tensor-parallel Llama, as one graph": partial(two_ranks, save_tiny_model, ONE_GRAPH),
     "experts": partial(one_rank, partial(save_mixture, family="Qwen3-MoE"), BY_LAYER),

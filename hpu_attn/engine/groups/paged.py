@@ -78,6 +78,12 @@ class PartMetadata(NamedTuple):
     buffer_rows: Tensor
 
 
+class HeadSizes(NamedTuple):
+    heads: int
+    query: int
+    value: int
+
+
 class CutBuffers(NamedTuple):
     """Queries and their results pass through these at a cut. All layers of one size share them.
 
@@ -89,18 +95,12 @@ class CutBuffers(NamedTuple):
     outputs: Tensor
 
     @classmethod
-    def zeros(cls, size: "HeadSizes", setup: CacheSetup) -> "CutBuffers":
+    def zeros(cls, size: HeadSizes, setup: CacheSetup) -> "CutBuffers":
         rows = setup.limits.max_num_batched_tokens + 2
         device = setup.options.device.torch_device
         with torch.inference_mode(False):
             queries = torch.zeros(rows, size.heads, size.query, dtype=setup.dtype, device=device)
             return cls(queries, queries.new_zeros(rows, size.heads, size.value))
-
-
-class HeadSizes(NamedTuple):
-    heads: int
-    query: int
-    value: int
 
 
 class PagedGroup(CacheGroup[PagedInputs[np.ndarray], PagedInputs[Tensor]]):

@@ -14,6 +14,7 @@ from hpu_attn.device.memory import MemoryState
 from hpu_attn.vllm_plugin.versions import since
 from tests.device.on_double.engines import (
     check_mixed_steps,
+    count_launches,
     engine_on_double,
     greedy_sampler_only,
     mixed_buckets_only,
@@ -112,18 +113,8 @@ def test_mixed_steps_run_from_graphs_and_a_cut_launches_one_for_each_part(model,
         mixed_buckets_only(),
         engine_on_double(model, flags, **options) as (engine, worker),
     ):
-        run = worker.runner._graphs.run
-        launches = []
-
-        def counting_run(graph, inputs, parts=()):
-            before = machine.calls.copy()
-            run(graph, inputs, parts)
-            ran = machine.calls - before
-            if graph.tokens:
-                launches.append((len(parts), ran["replayed_recipe"] + ran["compiled_run"]))
-
-        with patch.object(worker.runner._graphs, "run", counting_run):
-            check_mixed_steps(engine, model)
+        launches = count_launches(worker.runner._graphs)
+        check_mixed_steps(engine, model)
     # The model has two layers. Compiled by layer, the embedding and the norm are graphs too.
     whole = 3 if machine.lazy else {"true": 4, "false": 1}[by_layer]
     cut = whole + 2 * 3 + 2 * (not machine.lazy)

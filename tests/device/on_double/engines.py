@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 import torch
+from habana_frameworks import machine
 
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.prefill import PrefillShape
@@ -56,6 +57,22 @@ def check_mixed_steps(engine, model):
     after = engine.reports()[0]["counters"]
     assert after["forward_passes"] - before["forward_passes"] == 6
     assert after["padding_tokens"] - before["padding_tokens"] == 0 + 0 + 2 + 1 + 2 + 2
+
+
+def count_launches(graph_set):
+    """Give a list that gains, for each pass from now on, its cut parts and its launches."""
+    run = graph_set.run
+    launches = []
+
+    def counting_run(graph, inputs, parts=()):
+        before = machine.calls.copy()
+        run(graph, inputs, parts)
+        ran = machine.calls - before
+        if graph.tokens:
+            launches.append((len(parts), ran["replayed_recipe"] + ran["compiled_run"]))
+
+    graph_set.run = counting_run
+    return launches
 
 
 def prompt_logprobs(engine, prompt):

@@ -64,13 +64,18 @@ def test_each_rank_serves_from_whole_graphs_and_compiles_nothing_late(run):
         assert rank["copied_inputs"] == rank["eager_nodes"] == []
 
 
-def test_two_ranks_run_whole_and_cut_passes_that_were_warmed_up(run):
+def test_two_ranks_run_whole_and_cut_passes_that_were_warmed_up(tmp_path):
     from tests.device.on_double.ranks import MixedWorker, two_ranks_on_double
 
     flags = {"VLLM_FULL_WARMUP": "true", "VLLM_CONTIGUOUS_PA": "false"}
+    if machine.lazy:  # A fork need not import vLLM again.
+        flags["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+    model = save_tiny_model(tmp_path, num_hidden_layers=3)
     options = {"dtype": "float32", "kv_cache_memory_bytes": 2**18}
-    with two_ranks_on_double(run.model, MixedWorker, flags, **options) as engine:
-        check_mixed_steps(engine, run.model)
+    with two_ranks_on_double(model, MixedWorker, flags, **options) as engine:
+        check_mixed_steps(engine, model)
+        # Each of three layers launches three parts, and one half more.
+        assert [*map(tuple, engine.llm.collective_rpc("launches_of_a_cut"))] == [(12, 12)] * 2
 
 
 def test_no_all_reduce_moves_to_the_start_of_a_compiled_layer(run):

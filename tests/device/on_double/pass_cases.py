@@ -9,7 +9,7 @@ from torch import nn
 
 from hpu_attn.device.cuts import Cut
 from hpu_attn.device.graphs.parts import at_cuts
-from tests.device.on_double.engines import greedy_sampler_only
+from tests.device.on_double.engines import count_launches, greedy_sampler_only
 from tests.doubles.stand_in import DEVICE
 from tests.engine.mixed_steps import CASES, MixedSteps, mixed_runner
 from tests.engine.test_kinds import ShiftingModel
@@ -61,25 +61,16 @@ def test_a_cut_launches_what_the_model_of_time_says_and_nothing_compiles_late():
     compiled = machine.calls["compile"]
     runner = mixed_runner(model, WARMED, contiguous=True, max_capture_size=4096)
     warm = machine.calls.copy()
-    run = runner._graphs.run
-    launches = "replayed_recipe" if machine.lazy else "compiled_run"
-    counted = set()
-
-    def counting_run(graph, inputs, parts=()):
-        before = machine.calls[launches]
-        run(graph, inputs, parts)
-        if graph.tokens:
-            counted.add((len(parts), machine.calls[launches] - before))
-
+    launches = count_launches(runner._graphs)
     steps = MixedSteps(runner, model)
-    with patch.object(runner._graphs, "run", counting_run):
-        steps.run(STEPS)
+    steps.run(STEPS)
     assert set(steps.cases) == CASES
     served = machine.calls - warm
     assert served["capture"] == served["compile"] == 0
     assert machine.copied_inputs == machine.eager_nodes == []
 
     card = runner.time.card
+    counted = set(launches)
     whole = dict(counted)[0]
     assert whole == len(LIKE_LAYERS) + machine.lazy  # Lazy mode also launches the last write.
     assert len(counted) > 3

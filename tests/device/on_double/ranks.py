@@ -12,7 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hpu_attn.vllm_plugin.launch import offline_engine
 from hpu_attn.vllm_plugin.worker import Worker
-from tests.device.on_double.engines import LIMITS, greedy_sampler_only, mixed_buckets_only
+from tests.device.on_double.engines import (
+    LIMITS,
+    count_launches,
+    greedy_sampler_only,
+    mixed_buckets_only,
+)
 from tests.doubles.processes import STARTUP
 from tests.doubles.stand_in import DEVICE
 
@@ -69,6 +74,14 @@ class MixedWorker(Worker):
     def initialize_from_config(self, kv_cache_config):
         with greedy_sampler_only(logprobs=True), mixed_buckets_only():
             super().initialize_from_config(kv_cache_config)
+        self._launches = count_launches(self.runner._graphs)
+
+    def launches_of_a_cut(self):
+        """What the first pass launched beyond the last, and what the model of time expects."""
+        num_parts, when_cut = self._launches[0]
+        _, when_whole = self._launches[-1]
+        card = self.runner.time.card
+        return when_cut - when_whole, round(card.cuts(num_parts) / card.launch)
 
 
 class CountingWorker(Worker):
