@@ -16,8 +16,12 @@ from hpu_attn.engine.sampling.params import FLOAT32_MAX
 
 # There are fewer bfloat16 numbers than this, and so many float32 numbers from one to the next.
 _POSITIONS = 2**16
+_TRIED_AT_ONCE = 3  # They cut what is left into quarters.
 _STRIDES = [4**power for power in reversed(range(8))]
 _LOGITS_PER_THREAD = 2**18  # that a CPU searches at once, so that they stay in its cache
+
+# For each of thresholds [rows, 3], whether the logits below it weigh at most their row's limit.
+_LimitTest = Callable[[Tensor], Tensor]
 
 
 class ThresholdSearch:
@@ -44,7 +48,7 @@ class ThresholdSearch:
         found = []
         for start in range(0, len(logits), tile_rows):
             tile = slice(start, start + tile_rows)
-            is_within = partial(_is_within, logits[tile], weights[tile], limit[tile])
+            is_within = _limit_test(logits[tile], weights[tile], limit[tile])
             zeros = torch.zeros_like(limit[tile])
             if bfloat16_divisor is None:
                 found.append(self._among_float32(is_within, zeros))
@@ -52,15 +56,13 @@ class ThresholdSearch:
                 found.append(self._among_bfloat16(is_within, zeros, bfloat16_divisor[tile]))
         return torch.cat(found) if len(found) > 1 else found[0]
 
-    def _among_bfloat16(
-        self, is_within: Callable[[Tensor], Tensor], zeros: Tensor, divisor: Tensor
-    ) -> Tensor:
+    def _among_bfloat16(self, is_within: _LimitTest, zeros: Tensor, divisor: Tensor) -> Tensor:
         def threshold_at(positions: Tensor) -> Tensor:
             return _look_up(self._just_below, positions) / divisor
 
         return threshold_at(_last_position(is_within, threshold_at, zeros))
 
-    def _among_float32(self, is_within: Callable[[Tensor], Tensor], zeros: Tensor) -> Tensor:
+    def _among_float32(self, is_within: _LimitTest, zeros: Tensor) -> Tensor:
         """Find the two bfloat16 numbers around the threshold, and then search between those."""
         number_at = partial(_look_up, self._bfloat16_numbers)
         position = _last_position(is_within, number_at, zeros)
@@ -74,10 +76,10 @@ class ThresholdSearch:
 
 
 def _last_position(
-    is_within: Callable[[Tensor], Tensor], threshold_at: Callable[[Tensor], Tensor], zeros: Tensor
+    is_within: _LimitTest, threshold_at: Callable[[Tensor], Tensor], zeros: Tensor
 ) -> Tensor:
     """Of `_POSITIONS` rising thresholds, find each row's last that is within its limit, or 0."""
-    quarters = torch.arange(1, 4, dtype=torch.float32, device=zeros.device)
+    quarters = torch.arange(1, 1 + _TRIED_AT_ONCE, dtype=torch.float32, device=zeros.device)
     position = zeros  # It is a float, since a card compiles `where` wrongly for integers.
     for stride in _STRIDES:
         tried = position.add(quarters, alpha=stride)
@@ -85,20 +87,24 @@ def _last_position(
     return position
 
 
-def _is_within(logits: Tensor, weights: Tensor, limit: Tensor, thresholds: Tensor) -> Tensor:
-    return _weight_below(logits, weights, thresholds) <= limit
-
-
-def _weight_below(logits: Tensor, weights: Tensor, thresholds: Tensor) -> Tensor:
-    """For each of thresholds [rows, n], add up the weights of the row's logits below it."""
+def _limit_test(logits: Tensor, weights: Tensor, limit: Tensor) -> _LimitTest:
+    rows, vocab_size = logits.shape
     logits = logits[:, None]
     weights = weights[:, None]
-    thresholds = thresholds[:, :, None]
+
+    def on_card(thresholds: Tensor) -> Tensor:
+        return torch.where(logits < thresholds[:, :, None], weights, 0.0).sum(2) <= limit
+
     if has_fused_layers(logits.device):
-        return torch.where(logits < thresholds, weights, 0.0).sum(2)
-    # A CPU is several times as fast at this without booleans.
-    is_below = logits.new_empty((len(logits), thresholds.shape[1], logits.shape[2]))
-    return torch.lt(logits, thresholds, out=is_below).mul_(weights).sum(2)
+        return on_card
+    # A CPU is several times as fast without booleans, and with one buffer for all the passes.
+    is_below = logits.new_empty((rows, _TRIED_AT_ONCE, vocab_size))
+
+    def on_cpu(thresholds: Tensor) -> Tensor:
+        torch.lt(logits, thresholds[:, :, None], out=is_below)
+        return is_below.mul_(weights).sum(2) <= limit
+
+    return on_cpu
 
 
 def _look_up(table: Tensor, positions: Tensor) -> Tensor:

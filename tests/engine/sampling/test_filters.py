@@ -92,12 +92,12 @@ def test_the_filters_keep_the_tokens_that_a_sort_keeps(vocab_size, count, dtype,
         assert (kept <= kept_by_sorting(scaled, row.params, -ROUNDING)).all()
 
 
-def test_top_p_over_a_large_vocabulary_keeps_exactly_the_tokens_of_float64():
-    random = np.random.default_rng(0)
-    rows = [Row(5 * random.normal(size=128_256), SamplingParams(top_p=0.9999)) for _ in range(24)]
-    logits, left, _ = filtered(rows, torch.float32)
-    expected = [kept_by_sorting(given, rows[0].params, 0).sum() for given in logits]
-    assert (left > -inf).sum(1).tolist() == expected
+def test_top_p_counts_a_tail_that_a_softmax_rounds_away():
+    """Beside 16 likely tokens, each of the others adds less than half of a last bit."""
+    tail = np.linspace(-18, -17, 128_240)
+    row = Row([*[0] * 16, *tail], SamplingParams(top_p=1 - 2e-4))
+    logits, left, _ = filtered([row], torch.float32)
+    assert (left > -inf).sum() == kept_by_sorting(logits[0], row.params, 0).sum() > 16
 
 
 def test_bfloat16_logits_keep_the_same_tokens_in_the_variant_that_searches_float32():
