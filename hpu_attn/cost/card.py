@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hpu_attn.config.profiles import Profile
 from hpu_attn.cost.meter import Meter
+from hpu_attn.device.cuts import Arguments, CutLayer, PartReplay
 from hpu_attn.device.graph_backend import GraphBackend, Program
 from hpu_attn.device.memory import Memory, MemoryState
 from hpu_attn.device.meta import MetaDevice
@@ -91,7 +92,7 @@ class _HostMemory(_Memory):
 
 
 class _Graphs(GraphBackend):
-    """Counts the graphs that are captured, and runs none while it only compiles."""
+    """Counts the graphs that are captured, but for parts, and runs none while it only compiles."""
 
     holds_memory = False
 
@@ -106,6 +107,9 @@ class _Graphs(GraphBackend):
         if not self._runs:
             self.warmed += 1
         return lambda: program() if self._runs else None
+
+    def capture_part(self, layer: CutLayer, example: Arguments) -> PartReplay:
+        return lambda arguments: layer.run_part(arguments.record) if self._runs else None
 
     @contextmanager
     def compiling_only(self) -> Iterator[None]:

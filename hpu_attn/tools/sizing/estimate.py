@@ -182,10 +182,11 @@ def _graphs(run: DryRun) -> Graphs:
     buckets = last_stage.runner.buckets
     decode = buckets.decode_graphs if buckets else 0
     prompt = buckets.prompt_graphs if buckets else 0
+    passes = decode + prompt - len(buckets.parts) if buckets else 0
     return Graphs(
         decode=decode,
         prompt=prompt,
-        others=last_stage.card.graphs.warmed - decode - prompt,
+        others=last_stage.card.graphs.warmed - passes,
         captured=last_stage.captures,
         warm_up_seconds=last_stage.runner.time.card.warm_up(decode + prompt),
     )

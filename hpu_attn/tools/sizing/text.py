@@ -7,6 +7,7 @@ from hpu_attn.tools.sizing.results import (
     Cache,
     Estimate,
     Graphs,
+    Latency,
     StepCost,
 )
 
@@ -25,7 +26,7 @@ def as_text(found: Estimate) -> str:
     parts = [LABEL, deployment(found), "", verdict(found), _memory(found)]
     if found.cache and found.graphs:
         parts += [_cache(found.cache), "", _graphs(found.graphs)]
-        parts += [_latencies(found, found.graphs), *_steps(found)]
+        parts += [_latencies(found.latencies, found.graphs), *_steps(found)]
     return "\n".join(parts)
 
 
@@ -100,7 +101,7 @@ def _graphs(graphs: Graphs) -> str:
     )
 
 
-def _latencies(found: Estimate, graphs: Graphs) -> str:
+def _latencies(latencies: list[Latency], graphs: Graphs) -> str:
     title = "Expected latency of one request alone, in ms"
     if not graphs.captured:
         title += ". Without graphs a Gaudi takes far longer than this"
@@ -110,7 +111,7 @@ def _latencies(found: Estimate, graphs: Graphs) -> str:
             "to the first token": f"{latency.first_token_ms:,.0f}",
             "between tokens": f"{latency.between_tokens_ms:,.1f}",
         }
-        for latency in found.latencies
+        for latency in latencies
     ]
     return _table(title, rows)
 
@@ -118,10 +119,7 @@ def _latencies(found: Estimate, graphs: Graphs) -> str:
 def _steps(found: Estimate) -> list[str]:
     tables = []
     if decodes := [_decode_row(step) for step in found.steps if step.kind == "decode"]:
-        title = (
-            "Decode steps: the GB that a card moves in one, the ms between tokens, and tokens/s "
-            f"beside their ceiling at {found.bandwidth_gb_s:,g} GB/s"
-        )
+        title = "Decode steps: the GB that a card moves in one, and the ms between tokens"
         tables.append(_table(title, decodes))
     if prompts := [_prompt_row(step) for step in found.steps if step.kind == "prompt"]:
         tables.append(_table("Prompt steps", prompts))
@@ -161,7 +159,6 @@ def _work(step: StepCost) -> _Row:
         "all": f"{step.total_bytes / 1e9:,.2f}",
         "ms": f"{step.expected_ms:,.1f}",
         "tokens/s": round(1e3 * step.tokens / step.expected_ms),
-        "ceiling": round(step.ceiling_tokens_per_second),
     }
 
 

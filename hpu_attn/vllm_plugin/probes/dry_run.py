@@ -218,7 +218,9 @@ def _count_like_layers_once(model: nn.Module, meter: Meter) -> None:
 
 def _plan_of(attention: AttentionLayer) -> object:
     shapes = tuple(part.shape for part in attention.entry.read().parts)
-    return attention.kernel.scoring.window, shapes
+    at_cut: list[Any] = attention.cut.programs  # Each is bound, last of all, to its arguments.
+    cut_shapes = tuple(program.args[-1].record.part.shape for program in at_cut)
+    return attention.kernel.scoring.window, shapes, cut_shapes
 
 
 def _build_of(layer: nn.Module) -> object:
