@@ -110,8 +110,8 @@ def as_tables(comparisons):
         "To the first token": [found for found in comparisons if found.prompt_len],
     }
     for kind, of_kind in kinds.items():
-        fitted = _spread([found for found in of_kind if found.measured.fitted])
-        held_out = _spread([found for found in of_kind if not found.measured.fitted])
+        fitted = _median_and_worst([found for found in of_kind if found.measured.fitted])
+        held_out = _median_and_worst([found for found in of_kind if not found.measured.fitted])
         summary.append(f"| {kind} | {fitted} | {held_out} |")
 
     rows = deployments()
@@ -125,7 +125,7 @@ def as_tables(comparisons):
         name = f"{measured.name}, {rows[measured.name].cards}"
         if not measured.fitted:
             name += " (held out)"
-        cells = [name if measured is not previous else "", *_figures(found), f"{found.error:+.0%}"]
+        cells = [name if measured is not previous else "", *_figures(found), _percent(found.error)]
         details.append(f"| {' | '.join(cells)} |")
         previous = measured
     return "\n".join([*summary, "", *details])
@@ -141,9 +141,13 @@ def _figures(found):
     )
 
 
-def _spread(comparisons):
+def _percent(error):
+    return f"{round(100 * error):+}%"
+
+
+def _median_and_worst(comparisons):
     errors = [found.error for found in comparisons]
-    return f"{statistics.median(map(abs, errors)):.0%}, {max(errors, key=abs):+.0%}"
+    return f"{statistics.median(map(abs, errors)):.0%}, {_percent(max(errors, key=abs))}"
 
 
 def main():

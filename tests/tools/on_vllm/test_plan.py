@@ -140,13 +140,14 @@ def test_counting_like_layers_once_changes_no_count(tiny_model):
     assert (once["steps"], once["memory"]) == (each["steps"], each["memory"])
 
 
-def test_a_dry_run_traces_nothing_and_counts_the_attention_at_cuts(tiny_model):
-    flags = tiny_model(), "--memory-gib=0.1", *flags_of(LIMITS), "--contexts=256"
+def test_a_dry_run_traces_nothing_and_counts_the_attention_at_cuts(tmp_path):
+    model = save_config(tmp_path, "llama3-8b", num_hidden_layers=2)
+    flags = "--contexts=8192", "--batch-sizes=1", "--max-num-seqs=1"
     with patch("hpu_attn.device.graph_backend.capture_on_cpu", side_effect=AssertionError):
-        _, found = plan(*flags, env={"HPU_ATTN_DECODE_GRAPHS": "4", "HPU_ATTN_PROMPT_GRAPHS": "12"})
+        _, found = plan(model, *flags, "--max-num-batched-tokens=2048", env={})
     prompts = {step["context"]: step for step in found["steps"] if step["kind"] == "prompt"}
-    assert prompts[32]["padded_tokens"] == prompts[256]["padded_tokens"]
-    assert prompts[32]["cache_bytes"] < prompts[256]["cache_bytes"]
+    added = prompts[8192]["multiplications"] - prompts[2048]["multiplications"]
+    assert added >= 2 * 2048 * 6144 * 32 * 256  # layers, queries, cached keys, heads, K and V
 
 
 def test_ranks_and_stages_divide_the_weights_and_the_cache(tmp_path):
