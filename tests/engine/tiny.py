@@ -51,8 +51,9 @@ class TinyModel:
         self._head = weight(WIDTH, VOCABULARY)
         self.size = ModelSize(
             attention=(),
-            layers=len(layers),
-            linears=weights_of(list(self._weights.values())),
+            layers=max(len(layers), 1),
+            # A size without any weights would mean attention alone, as in the library.
+            linears=weights_of([self._positions, *self._weights.values()]),
             lm_head=weights_of([self._head]),
         )
         self.layers = {

@@ -291,7 +291,7 @@ class AttentionLayer(CachedLayer[CacheSpec]):
     def kernel_for(self, layout: CacheLayout, options: Options) -> Kernel:
         scoring = Scoring.checked(
             self.num_heads,
-            layout.device,
+            torch.device(layout.device),
             scale=self.scale,
             sliding_window=self.chunk_size or self.sliding_window,
             alibi_slopes=self.alibi_slopes,
