@@ -3,6 +3,7 @@
 from unittest.mock import patch
 
 import pytest
+import torch
 
 from tests.engine.mixed_steps import CASES, MixedSteps, mixed_runner
 from tests.engine.test_kinds import ShiftingModel
@@ -12,6 +13,7 @@ from tests.engine.tiny import FULL_LAYERS, TinyModel
 PORTABLE = {"HPU_ATTN_KERNEL": "portable"}
 WARMED = {"HPU_ATTN_GRAPHS": "true", "VLLM_FULL_WARMUP": "true"}
 STEPS = 100
+SLOPES = torch.tensor([0.5, 0.25, 0.125, 0.0625])
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -27,6 +29,18 @@ def test_the_model_runs_once_in_a_step_and_every_token_is_right(name, way):
     assert forward.call_count == STEPS
     assert set(steps.cases) >= CASES - {"tokens as in a prompt's part"}
     assert runner.report()["counters"]["late_compilations"] == 0
+
+
+@pytest.mark.parametrize(
+    "scoring",
+    [{"sinks": torch.tensor([2.0, -1, 0.5, 4])}, {"alibi_slopes": SLOPES, "logit_softcap": 3.0}],
+    ids=["sinks", "ALiBi and a softcap"],
+)
+def test_every_form_of_pass_has_the_layers_options(scoring, kernel):
+    model = TinyModel(layers={"full": (4, 2, None), "windowed": (4, 2, 9)}, **scoring)
+    steps = MixedSteps(mixed_runner(model, {"HPU_ATTN_KERNEL": kernel}), model)
+    steps.run(STEPS)
+    assert set(steps.cases) == CASES
 
 
 def test_graphs_serve_every_mix_without_the_models_code_or_a_compilation(kernel):

@@ -2,13 +2,17 @@
 
 import random
 from functools import cache
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 
+from hpu_attn.attention.buckets.design import design_buckets
 from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.shapes import PassShape
+from hpu_attn.engine import runner as runner_module
 from hpu_attn.engine.forward import PartKey
 from hpu_attn.engine.step import NewRequest, Step
 from tests.engine.tiny import BLOCK, FULL_LAYERS, GREEDY, MIXED_LAYERS, VOCABULARY, new_runner
@@ -156,8 +160,14 @@ def test_tokens_are_right(way, model, drafts):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("model", ["full", "a table each"])
-def test_prompts_share_a_pass_and_then_their_decodes_read_the_prefix_once(way, model):
-    session = Session(*runner_for(way, model))
+def test_prompts_share_a_pass_and_a_bucket_with_room_then_reads_their_prefix_once(way, model):
+    def with_room_for_the_prefix(*arguments):
+        sliced = 72 if way == "sliced" else 0
+        decode = DecodeShape(SEQUENCES, sliced, gathered=48, shared=8)
+        return design_buckets(*arguments)._replace(decode=[decode])
+
+    with patch.object(runner_module, "design_buckets", with_room_for_the_prefix):
+        session = Session(*runner_for.__wrapped__(way, model))
     ids = forked(session, random.Random(0))
     assert counted(session.runner, lambda: session.step(ids))["forward_passes"] == 1
     for _ in range(3):

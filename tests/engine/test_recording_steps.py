@@ -33,8 +33,8 @@ def test_a_recording_holds_every_token_and_its_buckets_serve_other_requests(
     assert sum(x.queries.sum() for x in (*traffic.decode, *traffic.prompt)) == counters["tokens"]
     assert sum((x.contexts // 4 + 1).sum() for x in traffic.decode) == counters["blocks_in_use"]
 
-    budgets = ["--decode-graphs=4", "--prompt-graphs=2"]
-    with patch.multiple(fit, _NEARBY_STEPS=20, _ANY_STEPS=20):
+    budgets = ["--decode-graphs=4", "--prompt-graphs=6"]
+    with patch.object(fit, "_LOADS_BESIDE_GIVEN", 20):
         assert main(["buckets", "--recording", steps, "--output", buckets, "--json", *budgets]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result["limits"]["num_blocks"] == 20
@@ -43,11 +43,11 @@ def test_a_recording_holds_every_token_and_its_buckets_serve_other_requests(
     runner, model = new_runner(flags | {"VLLM_BUCKETING_FROM_FILE": buckets}, layers=layers)
     Scheduler(runner).run(random_requests(0))  # The same steps again, as the command foretold them.
     counters, costs = runner.report()["counters"], result["traffic"]["these"].values()
-    assert counters["forward_passes"] == sum(cost["passes"] for cost in costs)
+    assert counters["forward_passes"] == sum(cost["steps"] for cost in costs)
     Scheduler(runner, seed=1).run(requests := random_requests(1))
     for request in requests:
         assert_greedy(model, request)
-    assert (len(runner.buckets.decode), len(runner.buckets.prompt)) == (4, 2)
+    assert (runner.buckets.decode_graphs, runner.buckets.prompt_graphs) == (4, 6)
 
 
 def test_only_the_first_rank_records(tmp_path):

@@ -36,8 +36,10 @@ def weights_of(tensors):
 class TinyModel:
     dtype, adapters = torch.float32, None
 
-    def __init__(self, device="cpu", layers=LAYERS):
+    def __init__(self, device="cpu", layers=LAYERS, **scoring):
+        """`scoring` has further options of attention, for every layer."""
         self._layers = layers
+        self._scoring = scoring
         generator, self._device = torch.Generator().manual_seed(0), device
 
         def weight(*shape):
@@ -57,7 +59,9 @@ class TinyModel:
             lm_head=weights_of([self._head]),
         )
         self.layers = {
-            name: AttentionLayer(heads, kv, WIDTH // heads, scale=0.5, sliding_window=window)
+            name: AttentionLayer(
+                heads, kv, WIDTH // heads, scale=0.5, sliding_window=window, **scoring
+            )
             for name, (heads, kv, window) in layers.items()
         }
         for name in CHUNKED & {*layers}:
@@ -82,7 +86,7 @@ class TinyModel:
     def expected_hidden(self, tokens):
         def attend(name, *qkv):
             reach = {"chunk_size" if name in CHUNKED else "sliding_window": self._layers[name][2]}
-            return dense_attention(*qkv, scale=0.5, **reach).float()
+            return dense_attention(*qkv, scale=0.5, **reach, **self._scoring).float()
 
         return self._hidden(torch.tensor(tokens), torch.arange(len(tokens)), attend)
 

@@ -162,12 +162,14 @@ class GraphSet:
         self._make_ready(graph)
         for part_graph in {part.graph.key: part.graph for part in parts}.values():
             self._make_ready(part_graph)
+        # Lazy mode compiles what is queued together, so each load directly precedes its own work.
+        loaded_parts = [self._load_part(part) for part in parts]
         ready = self._ready[graph.key]
         ready.inputs.load(inputs)
         program = ready.replay or ready.program
         started = time.perf_counter()
         if parts:
-            with at_cuts(map(self._load_part, parts)):
+            with at_cuts(loaded_parts):
                 program()
         else:
             program()

@@ -4,7 +4,13 @@ import pytest
 from habana_frameworks import machine
 
 from tests.attention_kinds import KINDS
-from tests.device.on_double.engines import check_logprobs, engine_on_double, greedy_sampler_only
+from tests.device.on_double.engines import (
+    check_logprobs,
+    check_mixed_steps,
+    engine_on_double,
+    greedy_sampler_only,
+    mixed_buckets_only,
+)
 from tests.engines import check_greedy, counters, vllm_metric
 from tests.models import random_prompts, save_tiny_model
 
@@ -34,6 +40,16 @@ def test_graphs_give_the_tokens_of_transformers_and_nothing_compiles_late(tmp_pa
         assert served["capture"] == served["compile"] == counters(engine)["late_compilations"] == 0
         assert vllm_metric(engine, "vllm:num_preemptions") > 0
         assert vllm_metric(engine, "vllm:prefix_cache_hits") > 0
+    assert not machine.eager_nodes
+
+
+@pytest.mark.parametrize("name", BLOCKS if machine.lazy else [*BLOCKS][:1])
+def test_whole_and_cut_passes_give_the_logprobs_of_transformers(tmp_path, name):
+    kind, changes = KINDS[name]
+    model = save_tiny_model(tmp_path, kind, **changes)
+    flags = {"VLLM_SKIP_WARMUP": "true", "VLLM_CONTIGUOUS_PA": "false"}
+    with mixed_buckets_only(), engine_on_double(model, flags, **OPTIONS) as (engine, _):
+        check_mixed_steps(engine, model)
     assert not machine.eager_nodes
 
 
