@@ -17,7 +17,7 @@ from tests.device.on_double.engines import (
     mixed_buckets_only,
     prompt_logprobs,
 )
-from tests.device.on_double.ranks import two_ranks_on_double
+from tests.device.on_double.ranks import MixedWorker, two_ranks_on_double
 from tests.doubles.bridge_worker import BridgeWorker
 from tests.fp8_oracle import CT, QWEN3_MOE, Checkpoint, Format
 from tests.mixtures import save_mixture
@@ -53,6 +53,19 @@ def mixed_steps(save: Callable[[str], str], flags: dict[str, str]) -> None:
         model = save(folder)
         with engine_on_double(model, flags | GATHER, **OPTIONS) as (engine, _):
             check_mixed_steps(engine, model)
+
+
+class MixedBridgeWorker(BridgeWorker, MixedWorker):
+    """Has the buckets that `check_mixed_steps` is written for."""
+
+
+def mixed_steps_on_two_ranks(flags: dict[str, str]) -> None:
+    with TemporaryDirectory() as folder:
+        model = save_tiny_model(folder)
+        with two_ranks_on_double(model, MixedBridgeWorker, flags | GATHER, **OPTIONS) as engine:
+            check_mixed_steps(engine, model)
+            for of_rank in engine.llm.collective_rpc("verdicts"):
+                verdicts.extend(of_rank)
 
 
 def bfloat16_llama() -> None:
@@ -97,6 +110,7 @@ CASES = {
     "Llama in bfloat16": bfloat16_llama,
     "whole and cut mixed steps, by layer": partial(mixed_steps, save_tiny_model, BY_LAYER),
     "whole and cut mixed steps, as one graph": partial(mixed_steps, save_tiny_model, ONE_GRAPH),
+    "tensor-parallel mixed steps, as one graph": partial(mixed_steps_on_two_ranks, ONE_GRAPH),
     "tensor-parallel Llama, by layer": partial(two_ranks, save_tiny_model, BY_LAYER),
     "tensor-parallel Llama, as one graph": partial(two_ranks, save_tiny_model, ONE_GRAPH),
     "experts": partial(one_rank, partial(save_mixture, family="Qwen3-MoE"), BY_LAYER),

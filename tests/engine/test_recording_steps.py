@@ -41,9 +41,10 @@ def test_a_recording_holds_every_token_and_its_buckets_serve_other_requests(
     warmed = {"HPU_ATTN_GRAPHS": "true", "VLLM_FULL_WARMUP": "true"}
     flags = PADDED | (warmed if layers is FULL_LAYERS else {})
     runner, model = new_runner(flags | {"VLLM_BUCKETING_FROM_FILE": buckets}, layers=layers)
-    Scheduler(runner).run(random_requests(0))  # The same steps again, as the command foretold them.
-    counters, costs = runner.report()["counters"], result["traffic"]["these"].values()
-    assert counters["forward_passes"] == sum(cost["steps"] for cost in costs)
+    with patch.object(runner._planner, "plan", wraps=runner._planner.plan) as plan:
+        Scheduler(runner).run(random_requests(0))  # the same steps again
+    with_prompts = [call for call in plan.call_args_list if not call.args[0].is_decode.all()]
+    assert len(with_prompts) == result["traffic"]["these"]["prompt"]["steps"]
     Scheduler(runner, seed=1).run(requests := random_requests(1))
     for request in requests:
         assert_greedy(model, request)
