@@ -91,6 +91,8 @@ def _mixed_line(shape: PassShape) -> str:
 
 
 def _tokens_text(shape: Shape) -> str:
+    if isinstance(shape, PrefillShape) and shape.packed:
+        return f"{shape.queries} packed tokens after"
     if isinstance(shape, PrefillShape):
         return f"{shape.rows} x {shape.queries} tokens after"
     if shape.queries > 1:

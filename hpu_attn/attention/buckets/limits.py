@@ -67,11 +67,14 @@ class Limits:
 
     def cut_prompt(self, shape: Shape) -> Shape:
         """Cut a prompt bucket down to what a step can fill."""
-        queries = min(shape.queries, self.longest_chunk)
+        is_packed = isinstance(shape, PrefillShape) and shape.packed
+        queries = min(
+            shape.queries, self.max_num_batched_tokens if is_packed else self.longest_chunk
+        )
         rows = min(shape.rows, ceil_div(self.max_num_batched_tokens, queries))
         if isinstance(shape, PrefillShape):
             context = min(shape.context, self.longest_sequence - 1)
-            return PrefillShape(min(rows, self.max_num_seqs), queries, context)
+            return PrefillShape(min(rows, self.max_num_seqs), queries, context, shape.packed)
         gathered = min(shape.gathered, self.num_blocks)
         shared = min(shape.shared, self.num_blocks)
         return DecodeShape(rows, 0, gathered, queries, shared)

@@ -37,8 +37,11 @@ class _Prompt(msgspec.Struct, forbid_unknown_fields=True):
     context: Count = 0
     gathered: Count = 0
     shared: Count = 0
+    packed: bool = False
 
     def __post_init__(self) -> None:
+        if self.packed and (self.rows > 1 or self.gathered or self.shared):
+            raise ValueError("If it is packed, it has one row and no gathered or shared blocks")
         if sum(map(bool, (self.context, self.gathered, self.shared))) > 1:
             raise ValueError("It may have only one of context, gathered and shared")
         if self.shared and self.queries > 1:
@@ -47,7 +50,7 @@ class _Prompt(msgspec.Struct, forbid_unknown_fields=True):
     def shape(self) -> Shape:
         if self.gathered or self.shared:
             return DecodeShape(self.rows, 0, self.gathered, self.queries, self.shared)
-        return PrefillShape(self.rows, self.queries, self.context)
+        return PrefillShape(self.rows, self.queries, self.context, self.packed)
 
 
 class _Mixed(msgspec.Struct, forbid_unknown_fields=True):
@@ -115,7 +118,7 @@ class Listed(NamedTuple):
 
 
 def sizes_of(shape: Shape) -> dict[str, int]:
-    keys = ("rows", "sliced", "gathered", "queries", "context", "shared")
+    keys = ("rows", "sliced", "gathered", "queries", "context", "shared", "packed")
     return {key: getattr(shape, key) for key in keys if getattr(shape, key, 0)}
 
 

@@ -33,7 +33,7 @@ class KernelConfig:
 
         A window's edge is left to plain operators, which hide a bad key by selection.
         """
-        if self.scoring.chunked or self.window < shape.context + shape.queries:
+        if self.scoring.chunked or shape.packed or self.window < shape.context + shape.queries:
             return False
         return self.arithmetic.has_cpu_flash and self._is_plain_attention
 
@@ -42,7 +42,7 @@ class KernelConfig:
 
         Pieces computed in that mode are reported to merge wrongly, so it serves only whole prompts.
         """
-        if shape.context or shape.queries > min(self.window, _LONGEST_CAUSAL_CALL):
+        if shape.context or shape.packed or shape.queries > min(self.window, _LONGEST_CAUSAL_CALL):
             return False
         return self.scoring.sinks is None and self.uses_fused_sdpa
 

@@ -11,7 +11,7 @@ from hpu_attn.attention.cache.layout import CacheLayout
 from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.attention.kernels import fused_sdpa
 from hpu_attn.attention.kernels.config import KernelConfig
-from hpu_attn.attention.kernels.softmax import HIDDEN, Partial
+from hpu_attn.attention.kernels.softmax import HIDDEN, NO_MAXIMUM, Partial
 
 
 def keys_and_values(copies: list[Tensor], rows: int, layout: CacheLayout) -> tuple[Tensor, Tensor]:
@@ -69,3 +69,10 @@ def attend(
     # V is not multiplied in FP8 here: a piece is too long for the range of FP8 weights.
     output = arithmetic.weigh(weights.flatten(2, 3), values.to(weights.dtype))
     return Partial(row_max.float(), row_sum, output.unflatten(2, queries_by_group) / row_sum)
+
+
+def without_unseen(result: Partial) -> Partial:
+    """A query that sees none of a piece's keys has averaged others' values, which may overflow."""
+    sees_nothing = result.row_max < NO_MAXIMUM
+    row_sum = result.row_sum.masked_fill(sees_nothing, 1)
+    return Partial(result.row_max, row_sum, result.output.masked_fill(sees_nothing, 0))

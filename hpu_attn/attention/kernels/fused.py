@@ -67,7 +67,7 @@ def fused_attention(
     shape: DecodeShape | PrefillShape,
     index: DecodeIndex[Tensor] | PrefillIndex[Tensor],
     scoring: Scoring,
-    chunk_windows: Tensor | None,
+    query_windows: Tensor | None,
     build: str,
 ) -> Attended:
     """The query is [shape.tokens, heads, head_size]. The index's tensors are contiguous."""
@@ -93,7 +93,7 @@ def fused_attention(
         cache.value,
         scoring.slopes,
         scoring.sinks,
-        chunk_windows,
+        query_windows,
         scoring.window or 0,
         scoring.scale * float(cache.key_scale),
         scoring.softcap or 0.0,

@@ -115,7 +115,7 @@ class Kernel:
         shape = part.shape
         index = part.index
         if self.build:
-            windows = self.scoring.chunk_windows(part.positions)
+            windows = self._query_windows(part)
             return fused_attention(query, cache, shape, index, self.scoring, windows, self.build)
 
         masks = self.masks(part, query.dtype, with_lse)
@@ -136,8 +136,12 @@ class Kernel:
         precision = int(self.arithmetic.precision(dtype))
         return f"{scoring.window} {scoring.chunked} {options} {sizes} {dtype} {precision}"
 
+    def _query_windows(self, part: Part) -> Tensor | None:
+        packed = part.index.windows if isinstance(part.index, PrefillIndex) else None
+        return self.scoring.query_windows(part.positions, packed)
+
     def _build_masks(self, part: Part, dtype: torch.dtype) -> Masks:
-        windows = self.scoring.chunk_windows(part.positions)
+        windows = self._query_windows(part)
         if isinstance(part.shape, PrefillShape):
             assert isinstance(part.index, PrefillIndex)
             return prefill_masks(self._config, part.shape, part.index, windows, dtype)

@@ -57,14 +57,14 @@ def decode_masks(
     config: KernelConfig,
     shape: DecodeShape,
     index: DecodeIndex[Tensor],
-    chunk_windows: Tensor | None,
+    query_windows: Tensor | None,
     dtype: torch.dtype,
 ) -> DecodeMasks:
-    """Build the masks for queries of `dtype`. `chunk_windows` is from `Scoring.chunk_windows`."""
+    """Build the masks for queries of `dtype`. `query_windows` is from `Scoring.query_windows`."""
     scoring = config.scoring
     shared: tuple[SharedPiece, ...] = ()
     if index.shared is not None:
-        shared = shared_pieces(config, index.shared, chunk_windows, dtype)
+        shared = shared_pieces(config, index.shared, query_windows, dtype)
 
     offsets = index.query_offsets[:, None, :, None, None]
     slots = torch.arange(config.layout.block_size, device=offsets.device)
@@ -77,9 +77,9 @@ def decode_masks(
 
     distances = offsets - slots
     alibi_distances = scoring.alibi_distances(distances)
-    if chunk_windows is not None:
-        chunk_windows = chunk_windows.view(shape.rows, 1, -1, 1, 1).index_select(0, index.rows)
-    return DecodeMasks(scoring.hidden(distances, chunk_windows), alibi_distances, one_hot, shared)
+    if query_windows is not None:
+        query_windows = query_windows.view(shape.rows, 1, -1, 1, 1).index_select(0, index.rows)
+    return DecodeMasks(scoring.hidden(distances, query_windows), alibi_distances, one_hot, shared)
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,11 @@ class PortablePrefill:
             query = fused_sdpa.in_sdpa_layout(query)
         merged = self._attend_piece(query, scale, tile, tile.pieces[0])
         for piece in tile.pieces[1:]:
-            merged = merge(merged, self._attend_piece(query, scale, tile, piece))
+            earlier = self._attend_piece(query, scale, tile, piece)
+            if self.shape.packed:
+                earlier = dense.without_unseen(earlier)
+            merged = merge(merged, earlier)
+            del earlier
 
         row_max, row_sum, output = merged
         del merged  # Its output can then be freed as soon as the sinks have scaled it.

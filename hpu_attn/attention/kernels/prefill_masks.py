@@ -44,12 +44,12 @@ def prefill_masks(
     config: KernelConfig,
     shape: PrefillShape,
     index: PrefillIndex[Tensor],
-    chunk_windows: Tensor | None,
+    query_windows: Tensor | None,
     dtype: torch.dtype,
 ) -> PrefillMasks:
-    """Build the masks for queries of `dtype`. `chunk_windows` is from `Scoring.chunk_windows`."""
+    """Build the masks for queries of `dtype`. `query_windows` is from `Scoring.query_windows`."""
     tile_size, piece_size = _tile_and_piece_sizes(config, shape)
-    builder = _MaskBuilder(config, shape, index, chunk_windows, dtype)
+    builder = _MaskBuilder(config, shape, index, query_windows, dtype)
     tiles = []
     for start in range(0, shape.queries, tile_size):
         tile = Tile(start, min(start + tile_size, shape.queries))
@@ -118,7 +118,7 @@ class _MaskBuilder:
         config: KernelConfig,
         shape: PrefillShape,
         index: PrefillIndex[Tensor],
-        chunk_windows: Tensor | None,
+        query_windows: Tensor | None,
         dtype: torch.dtype,
     ) -> None:
         self.masks: list[Tensor] = []
@@ -126,7 +126,7 @@ class _MaskBuilder:
         self._config = config
         self._shape = shape
         self._first_keys = index.first_keys
-        self._chunk_windows = chunk_windows
+        self._query_windows = query_windows
         self._dtype = dtype
         self._uses_cpu_flash = config.uses_cpu_flash(shape)
 
@@ -135,17 +135,17 @@ class _MaskBuilder:
         first_query = self._shape.context + tile.start
         last_query = self._shape.context + tile.stop - 1
         has_padding = piece.start < self._shape.context
-        has_chunks = self._chunk_windows is not None
+        has_windows = self._query_windows is not None
         crosses_diagonal = piece.stop - 1 > first_query
         crosses_window = last_query - piece.start >= self._config.window
-        differs_by_query = crosses_diagonal or crosses_window or has_chunks
+        differs_by_query = crosses_diagonal or crosses_window or has_windows
         # Flash attention has a causal mode, so it needs a mask only for padding.
         needs_mask = has_padding or (differs_by_query and not self._uses_cpu_flash)
         if not needs_mask:
             return piece
 
         # A mask that only the distances decide is the same wherever its piece lies.
-        location = piece.start if has_padding or has_chunks else -1
+        location = piece.start if has_padding or has_windows else -1
         key: tuple[int, ...] = (location, piece.stop - piece.start)
         if differs_by_query:
             key += (first_query - piece.start, tile.stop - tile.start)
@@ -169,7 +169,7 @@ class _MaskBuilder:
         return hidden
 
     def _hidden_by_distance(self, tile: Tile, piece: Piece) -> Tensor:
-        windows = self._chunk_windows
+        windows = self._query_windows
         if windows is not None:
             windows = windows.view(self._shape.rows, 1, -1, 1, 1)[:, :, tile.start : tile.stop]
         distances = distances_of(self._shape.context, tile, piece, self._first_keys.device)

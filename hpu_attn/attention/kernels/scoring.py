@@ -55,18 +55,22 @@ class Scoring:
             chunked=chunked,
         )
 
-    def chunk_windows(self, positions: Tensor | None) -> Tensor | None:
-        """In a chunked layer, return the window that takes each query back to its chunk's start."""
-        if not (self.chunked and self.window):
-            return None
-        assert positions is not None
-        return positions.remainder(self.window) + 1
+    def query_windows(self, positions: Tensor | None, packed: Tensor | None) -> Tensor | None:
+        """Return how many keys each query sees, unless that is the same for all.
 
-    def hidden(self, distances: Tensor, chunk_windows: Tensor | None) -> Tensor:
+        In a chunked layer it sees back to its chunk's start. `packed` are a prefill's own windows.
+        """
+        if not (self.chunked and self.window):
+            return packed if packed is None or not self.window else packed.clamp(max=self.window)
+        assert positions is not None
+        in_chunk = positions.remainder(self.window) + 1
+        return in_chunk if packed is None else torch.minimum(in_chunk, packed)
+
+    def hidden(self, distances: Tensor, query_windows: Tensor | None) -> Tensor:
         """Mark the keys that a query does not see, given its position less each key's."""
-        if self.window is None:
+        window = self.window if query_windows is None else query_windows
+        if window is None:
             return distances < 0
-        window = self.window if chunk_windows is None else chunk_windows
         return (distances < 0) | (distances >= window)
 
     def alibi_distances(self, distances: Tensor) -> Tensor | None:

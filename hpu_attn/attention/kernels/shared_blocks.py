@@ -9,7 +9,7 @@ from torch import Tensor
 from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.attention.kernels import dense
 from hpu_attn.attention.kernels.config import KernelConfig
-from hpu_attn.attention.kernels.softmax import NO_MAXIMUM, Partial, additive_mask, merge
+from hpu_attn.attention.kernels.softmax import Partial, additive_mask, merge
 from hpu_attn.attention.planning.decode import DecodeShape, SharedIndex
 
 
@@ -25,7 +25,7 @@ class SharedPiece(NamedTuple):
 def shared_pieces(
     config: KernelConfig,
     index: SharedIndex[Tensor],
-    chunk_windows: Tensor | None,
+    query_windows: Tensor | None,
     dtype: torch.dtype,
 ) -> tuple[SharedPiece, ...]:
     """Cut the shared blocks into pieces that fit in memory, and build each one's mask."""
@@ -33,15 +33,15 @@ def shared_pieces(
     block_size = config.layout.block_size
     blocks_per_piece = max(1, config.keys_per_piece(1, num_tokens) // block_size)
     slots = torch.arange(block_size, device=index.blocks.device)
-    if chunk_windows is not None:
-        chunk_windows = chunk_windows.view(1, 1, -1, 1, 1)
+    if query_windows is not None:
+        query_windows = query_windows.view(1, 1, -1, 1, 1)
 
     pieces = []
     for start in range(0, num_blocks, blocks_per_piece):
         stop = start + blocks_per_piece
         offsets = index.query_offsets[:, start:stop, None]
         distances = (offsets - slots).view(1, 1, num_tokens, 1, -1)
-        mask = config.scoring.hidden(distances, chunk_windows)
+        mask = config.scoring.hidden(distances, query_windows)
         if config.uses_fused_sdpa:
             mask = additive_mask(mask, dtype)
         pieces.append(SharedPiece(start, stop, mask, config.scoring.alibi_distances(distances)))
@@ -70,11 +70,7 @@ def attend_shared(
         copies = [cache.by_block(stored).index_select(0, ids) for stored in cache.stored]
         keys, values = dense.keys_and_values(copies, 1, layout)
         result = dense.attend(config, query, keys, values, scale, piece.mask, piece.distances)
-        # A query that sees none of these keys has averaged others' values, which may overflow.
-        sees_nothing = result.row_max < NO_MAXIMUM
-        row_sum = result.row_sum.masked_fill(sees_nothing, 1)
-        output = result.output.masked_fill(sees_nothing, 0)
-        return Partial(result.row_max, row_sum, output)
+        return dense.without_unseen(result)
 
     def by_row(tensor: Tensor) -> Tensor:
         return tensor[0].unflatten(1, (shape.rows, shape.queries)).transpose(0, 1)

@@ -100,12 +100,16 @@ class Batch:
         sequences = np.arange(len(self.seq_lens)).repeat(self.query_lens)
         return positions, self.slots(sequences, positions)
 
+    def first_tokens(self, chunks: "Chunks") -> Ints:
+        """Return the index of each chunk's first query among the step's tokens."""
+        return (self.token_starts - self.context_lens)[chunks.sequences] + chunks.starts
+
     def token_indices(self, chunks: "Chunks", rows: int, queries: int) -> Ints:
         """Lay each chunk in a row of `queries`, and return each query's index in the step.
 
         The result is [rows * queries], and has -1 for padding.
         """
-        first_tokens = (self.token_starts - self.context_lens)[chunks.sequences] + chunks.starts
+        first_tokens = self.first_tokens(chunks)
         columns = np.arange(queries)
         is_real = columns < chunks.lengths[:, None]
         indices = np.full((rows, queries), -1)

@@ -1,9 +1,10 @@
 """Packs a step's prompts into buckets, each of which is one call of the attention kernel.
 
-A bucket for prompts is of one of three kinds:
+A bucket for prompts is of one of four kinds:
 
 - A prefill has one chunk in each row of a dense batch.
-- A decode whose blocks are all shared has chunks of any lengths end to end, under one mask.
+- A packed prefill has chunks end to end, of which only the first may have a long context.
+- A decode whose blocks are all shared has any chunks end to end. It suits a common prefix.
 - A gathering decode has several queries to a row. It suits short chunks after ragged contexts.
 
 A chunk that suits no bucket is cut into pieces.
@@ -55,9 +56,19 @@ class PromptChunks:
         self.lengths = chunks.lengths
         self.contexts = chunks.context_lens(batch)
 
+    @classmethod
+    def in_order(cls, batch: Batch, chunks: Chunks) -> "PromptChunks":
+        """Put like beside like: the longest contexts first, and among equals the longest chunks."""
+        order = np.lexsort((-chunks.lengths, -chunks.context_lens(batch)))
+        return cls(batch, chunks.select(order))
+
     @cached_property
     def tokens_so_far(self) -> Ints:
         return self.lengths.cumsum()
+
+    @cached_property
+    def keys_so_far(self) -> Ints:
+        return (self.contexts + self.lengths).cumsum()
 
     @cached_property
     def distinct_blocks_so_far(self) -> Ints:
@@ -68,6 +79,9 @@ class PromptChunks:
 
     def fit_whole(self, shape: Shape) -> bool:
         """Whether a prefill, or a shape for chunks end to end, holds them all."""
+        if isinstance(shape, PrefillShape) and shape.packed:
+            before_queries = min(self.contexts[0], shape.context)
+            return bool(self.keys_so_far[-1] - before_queries <= shape.queries)
         if isinstance(shape, PrefillShape):
             if len(self.lengths) > shape.rows or self.lengths.max() > shape.queries:
                 return False
@@ -97,11 +111,13 @@ class PromptSizes(NamedTuple):
     context: Ints
     gathered: Ints
     shared: Ints
+    packed: Ints
 
     @classmethod
     def of(cls, shapes: Sequence[Shape]) -> "PromptSizes":
         return cls._make(
-            np.array([getattr(shape, name, 0) for shape in shapes]) for name in cls._fields
+            np.array([getattr(shape, name, 0) for shape in shapes], np.int64)
+            for name in cls._fields
         )
 
     @property
@@ -110,7 +126,7 @@ class PromptSizes(NamedTuple):
 
     def times(self, time: StepTime) -> _Floats:
         """The time of each one's attention, without its launch."""
-        as_prefill = time.prefill(self.rows, self.queries, self.context)
+        as_prefill = time.prefill(self.rows, self.queries, self.context, self.packed)
         as_decode = time.decode(self.rows, 0, self.gathered, self.queries, self.shared)
         return np.where(self.is_prefill, as_prefill, as_decode)
 
@@ -155,14 +171,11 @@ class PromptBuckets:
         self._sizes = PromptSizes.of(shapes)
         self._times = self._sizes.times(time) + time.part_launch
 
-    def pack(self, prompts: PromptChunks) -> list[PromptPart]:
+    def pack(self, queue: PromptChunks) -> list[PromptPart]:
         """Take the bucket that serves the queue's head at the best price, until none is left.
 
         At each turn one bucket might also take all the rest. The quickest of those ends is chosen.
         """
-        # Put like beside like: fresh prompts first, and then the longest.
-        order = np.lexsort((-prompts.lengths, prompts.contexts > 0))
-        queue = PromptChunks(prompts.batch, prompts.chunks.select(order))
         parts: list[PromptPart] = []
         time_so_far = 0.0
         best_parts: list[PromptPart] = []
@@ -220,6 +233,10 @@ class PromptBuckets:
             num_tokens = self._gathering_tokens(queue, queries, buckets)
             _fill(capacity, buckets, queue, num_tokens)
 
+        is_packed = sizes.packed > 0
+        if is_packed.any():
+            _fill(capacity, is_packed, queue, self._packed_tokens(queue, is_packed))
+
         is_end_to_end = sizes.shared > 0
         if is_end_to_end.any():
             within_blocks = queue.distinct_blocks_so_far.searchsorted(
@@ -243,6 +260,13 @@ class PromptBuckets:
         # A prefill cuts a chunk only if that is the first of the queue.
         extra_queries = np.where(has_row[:, 0] & (whole_chunks == 0), sizes.queries, 0)
         return _Capacity(whole_chunks, extra_queries)
+
+    def _packed_tokens(self, queue: PromptChunks, buckets: Mask) -> Ints:
+        """Count the leading tokens that each of these packed prefills holds."""
+        sizes = self._sizes
+        room = sizes.queries[buckets] + np.minimum(sizes.context[buckets], queue.contexts[0])
+        first_queries = queue.keys_so_far - queue.lengths
+        return (room[:, None] - first_queries).clip(0, queue.lengths).sum(axis=1)
 
     def _gathering_tokens(self, queue: PromptChunks, queries: int, buckets: Mask) -> Ints:
         """Count the leading tokens that each of these gathering decodes holds."""

@@ -92,7 +92,7 @@ class Planner:
             decodes = DecodeRows(batch, Chunks.of(batch, decoding.nonzero()[0]))
         prompts = None
         if not decoding.all():
-            prompts = PromptChunks(batch, Chunks.of(batch, (~decoding).nonzero()[0]))
+            prompts = PromptChunks.in_order(batch, Chunks.of(batch, (~decoding).nonzero()[0]))
 
         if self._buckets.cut:
             choice = self._choose_pass(int(batch.query_lens.sum()), decodes, prompts)
@@ -100,7 +100,7 @@ class Planner:
             choice = self._choose_parts(decodes, prompts, bucket=None)
         prompt: Sequence[PartPlan] = [part.plan(batch) for part in choice.prompt]
         if prompts and not self._prompt_parts:
-            prompt = self._unpadded_prompts(batch, prompts.chunks)
+            prompt = self._unpadded_prompts(batch, Chunks.of(batch, (~decoding).nonzero()[0]))
 
         if choice.decode:
             decode = choice.decode.plans()

@@ -3,6 +3,10 @@
 A row's keys are its cached context, padded on the left, and then the keys of its queries, padded
 on the right. So the distance from a query to a key is the same in every row and every step, and a
 kernel knows from the shape alone which keys it can skip.
+
+A packed prefill has one row, in which several chunks lie end to end. Each query then has a window
+that reaches back to its sequence's start. Only the first chunk's context lies before the queries.
+Any other cached key takes up the place of a query, which is padding.
 """
 
 from dataclasses import dataclass
@@ -11,7 +15,7 @@ from typing import Generic
 import numpy as np
 from typing_extensions import NamedTuple  # That of Python 3.10 cannot be generic.
 
-from hpu_attn.attention.planning.batch import Array, Batch, Chunks, Ints, ceil_div
+from hpu_attn.attention.planning.batch import Array, Batch, Chunks, Ints, ceil_div, ranges
 
 LARGEST_TILE = 2048  # queries that a matrix engine attends to in one call
 _SMALLEST_TILE = 256
@@ -20,9 +24,9 @@ _LENGTH_RATIO = 1.25  # Without buckets, rows whose keys differ by less than thi
 
 def query_tile(queries: int, context: int) -> int:
     """How many queries are masked together. Smaller tiles skip more keys in more calls."""
-    if context >= 2 * queries:
+    if context >= 8 * queries:
         num_tiles = 1
-    elif context:
+    elif context >= 2 * queries:
         num_tiles = 2
     else:
         num_tiles = 4
@@ -38,6 +42,7 @@ class PrefillIndex(NamedTuple, Generic[Array]):
     slots: Array
     first_keys: Array  # [rows]: the column of the first real key
     query_lens: Array  # [rows]: 0 for a row of padding
+    windows: Array | None = None  # if it is packed, [queries]: how many keys each sees
 
 
 @dataclass(frozen=True, order=True)
@@ -47,6 +52,7 @@ class PrefillShape:
     rows: int
     queries: int  # in each row
     context: int  # cached keys before each row's queries
+    packed: bool = False
 
     @property
     def tokens(self) -> int:
@@ -62,9 +68,12 @@ class PrefillShape:
             slots=np.zeros((self.rows, self.context + self.queries), np.int64),
             first_keys=np.full(self.rows, self.context),
             query_lens=np.zeros(self.rows, np.int64),
+            windows=np.ones(self.queries, np.int64) if self.packed else None,
         )
 
     def __str__(self) -> str:
+        if self.packed:
+            return f"packed prefill of {self.queries} tokens after {self.context} cached ones"
         return f"prefill of {self.rows} x {self.queries} tokens after {self.context} cached ones"
 
 
@@ -76,8 +85,15 @@ class PrefillPlan:
     rows: Chunks  # the queries of each row
 
     @classmethod
-    def of(cls, batch: Batch, rows: Chunks, shape: PrefillShape) -> "PrefillPlan":
-        """Lay each of `rows` in a row of `shape`, which must be large enough."""
+    def of(
+        cls, batch: Batch, rows: Chunks, shape: PrefillShape, like: "PrefillPlan | None" = None
+    ) -> "PrefillPlan":
+        """Lay `rows` out in `shape`, which must be large enough.
+
+        The queries lie as in the plan `like`, if there is one. It must see no fewer keys.
+        """
+        if shape.packed:
+            return cls._packed(batch, rows, shape, like)
         num_rows = len(rows.starts)
         first_keys = rows.first_keys(batch)
         positions = rows.starts[:, None] + np.arange(-shape.context, shape.queries)
@@ -89,6 +105,36 @@ class PrefillPlan:
         index.query_lens[:num_rows] = rows.lengths
         token_indices = batch.token_indices(rows, shape.rows, shape.queries)
         return cls(shape, index, token_indices, rows)
+
+    @classmethod
+    def _packed(
+        cls, batch: Batch, chunks: Chunks, shape: PrefillShape, like: "PrefillPlan | None"
+    ) -> "PrefillPlan":
+        lengths = chunks.lengths
+        contexts = chunks.context_lens(batch)
+        # These count from the first query's column, so that a context's columns are negative.
+        if like is None:
+            ends = (contexts + lengths).cumsum() - min(contexts[0], shape.context)
+        else:
+            ends = np.flatnonzero(like.token_indices >= 0)[lengths.cumsum() - 1] + 1
+        columns = np.arange(-shape.context, shape.queries)
+        owners = ends.searchsorted(columns, "right").clip(max=len(ends) - 1)
+        first_keys = chunks.first_keys(batch)[owners]
+        positions = columns + (chunks.stops - ends)[owners]
+        positions = positions.clip(first_keys, chunks.stops[owners] - 1)
+
+        real_queries = ranges(ends - lengths, lengths)
+        windows = np.ones(shape.queries, np.int64)
+        windows[real_queries] = (positions - first_keys + 1)[shape.context + real_queries]
+        token_indices = np.full(shape.queries, -1)
+        token_indices[real_queries] = ranges(batch.first_tokens(chunks), lengths)
+        index = PrefillIndex(
+            slots=batch.slots(chunks.sequences[owners], positions)[None],
+            first_keys=np.zeros(1, np.int64),  # The windows hide the padding.
+            query_lens=ends[-1:],
+            windows=windows,
+        )
+        return cls(shape, index, token_indices, chunks)
 
 
 def unpadded_plans(batch: Batch, chunks: Chunks) -> list[PrefillPlan]:

@@ -35,10 +35,12 @@ def needed_pairs(queries: Numbers, context: Numbers) -> Numbers:
     return queries * (context + (queries + 1) / 2)
 
 
-def prefill_pairs(rows: Numbers, queries: Numbers, context: Numbers) -> Numbers:
+def prefill_pairs(
+    rows: Numbers, queries: Numbers, context: Numbers, packed: Numbers = False
+) -> Numbers:
     """Count the pairs that a prefill of this shape computes."""
-    # Without a context, causal mode skips all above the diagonal. With one, only whole tiles go.
-    masked_tile = np.where(context > 0, _query_tiles(queries, context), 0)
+    # Causal mode skips all above the diagonal. Under a mask, only whole tiles go.
+    masked_tile = np.where(np.logical_or(context, packed), _query_tiles(queries, context), 0)
     return rows * queries * (context + (queries + masked_tile) / 2)
 
 
@@ -108,9 +110,11 @@ class GroupTime:
             return _MERGE_ENTRIES * self.sliced_block
         return _MERGE_ENTRIES * self.sliced_block + self._queries(tokens)
 
-    def prefill(self, rows: Numbers, queries: Numbers, context: Numbers) -> Numbers:
+    def prefill(
+        self, rows: Numbers, queries: Numbers, context: Numbers, packed: Numbers = False
+    ) -> Numbers:
         """The arguments are the fields of a `PrefillShape`."""
-        pairs = prefill_pairs(rows, queries, context)
+        pairs = prefill_pairs(rows, queries, context, packed)
         return self.dense(rows * queries, rows * (context + queries), pairs)
 
     def dense(self, tokens: Numbers, keys: Numbers, pairs: Numbers) -> Numbers:
@@ -119,7 +123,7 @@ class GroupTime:
 
     def of(self, shape: Shape) -> float:
         if isinstance(shape, PrefillShape):
-            return float(self.prefill(shape.rows, shape.queries, shape.context))
+            return float(self.prefill(shape.rows, shape.queries, shape.context, shape.packed))
         time = self.decode(shape.rows, shape.sliced, shape.gathered, shape.queries, shape.shared)
         return float(time)
 
@@ -218,11 +222,13 @@ class StepTime:
             time = time + group.narrowed_decode(rows, sliced + gathered, queries, shared)
         return time
 
-    def prefill(self, rows: Numbers, queries: Numbers, context: Numbers) -> Numbers:
+    def prefill(
+        self, rows: Numbers, queries: Numbers, context: Numbers, packed: Numbers = False
+    ) -> Numbers:
         """The attention of a `PrefillShape` with these fields, in all layers."""
-        time = self.widest.prefill(rows, queries, context)
+        time = self.widest.prefill(rows, queries, context, packed)
         for group in self.groups[1:]:
-            time = time + group.prefill(rows, queries, group.visible_context(context))
+            time = time + group.prefill(rows, queries, group.visible_context(context), packed)
         return time
 
     def of_part(self, shape: Shape) -> float:

@@ -21,7 +21,8 @@ def plan_for_window(
         padded: if it is false, a decode takes its exact shape instead of `shape`.
     """
     if isinstance(shape, PrefillShape):
-        return PrefillPlan.of(batch, plan.rows, shape)
+        assert isinstance(plan, PrefillPlan)
+        return PrefillPlan.of(batch, plan.rows, shape, like=plan)
     assert isinstance(plan, DecodePlan)
     entries = Entries(batch, plan.rows, shape.queries)
     may_share = shape.shared > 0 or not padded

@@ -14,11 +14,12 @@ from hpu_attn.attention.planning.batch import Ints
 
 # Mean lengths are drawn evenly in their logarithm.
 _USUAL_PROMPTS = (64, 4096)
-_LONG_SHARE = 0.25  # of prompts and prefixes, which reach up to the longest sequence instead
+_LONG_SHARE = 0.12  # of prompts and prefixes, which reach up to the longest sequence instead
 _OUTPUTS = (16, 2048)
 _USUAL_PREFIXES = (128, 16384)
 _PREFIX_SHARE = 0.4  # of the loads
 _PREFIX_COUNTS = (1, 1, 1, 2, 4)
+_BUSY = 0.5
 _LEAST_WEIGHT = 0.1  # A lone user's rare prompt decides the time to the first token.
 
 
@@ -77,7 +78,7 @@ class _Load:
         return self._after_prefixes(self._mixed_share, contexts[queries > 0], queries[queries > 0])
 
     def _after_prefixes(self, share: float, contexts: Ints, queries: Ints) -> Sample:
-        weight = share + _LEAST_WEIGHT
+        weight = (share + _LEAST_WEIGHT) * self._requests**_BUSY
         if not self._prefix:
             return Sample.unshared(weight, contexts, queries)
         sequences = np.arange(len(queries))

@@ -108,7 +108,7 @@ class WholeSteps(Problem):
     def exact(self) -> Sizes:
         sizes = []
         for decode in self._decodes.exact():
-            for prompt in (prompts.as_prefill(self._chunks), prompts.end_to_end(self._chunks)):
+            for prompt in prompts.exact_sizes(self._chunks):
                 sizes.append(MixedSizes(self._tokens, decode, prompt).as_sizes())
         return np.vstack(sizes)
 

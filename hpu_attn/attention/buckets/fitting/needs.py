@@ -7,7 +7,6 @@ import numpy as np
 
 from hpu_attn.attention.buckets.fitting.samples import Sample
 from hpu_attn.attention.planning.batch import Ints, ceil_div, first_visible, starts_of
-from hpu_attn.attention.planning.step_time import needed_pairs
 
 
 class Needs(NamedTuple):
@@ -17,7 +16,7 @@ class Needs(NamedTuple):
     tokens: Ints
     longest_chunk: Ints
     longest_context: Ints
-    pairs: Ints  # of a query and a key
+    keys: Ints
     private_blocks: Ints  # that one sequence reads
     shared_blocks: Ints  # that several read
     shared_reads: Ints  # how often those are read in all
@@ -51,7 +50,7 @@ class Needs(NamedTuple):
             tokens=total(queries),
             longest_chunk=largest(queries),
             longest_context=largest(contexts - first_keys),
-            pairs=total(needed_pairs(queries, contexts - first_keys)),
+            keys=total(contexts + queries - first_keys),
             private_blocks=total(blocks - passed_on),
             shared_blocks=total(passed_on - inherited),
             shared_reads=total(passed_on),

@@ -28,27 +28,29 @@ _LONG_CHUNK = 512  # Such a chunk may be worth a call of its own.
 
 def shapes_of(sizes: PromptSizes) -> list[Shape]:
     shapes: list[Shape] = []
-    for rows, queries, context, gathered, shared in np.array(sizes).T.tolist():
+    for rows, queries, context, gathered, shared, packed in np.array(sizes).T.tolist():
         if gathered or shared:
             shapes.append(DecodeShape(rows, 0, gathered, queries, shared))
         else:
-            shapes.append(PrefillShape(rows, queries, context))
+            shapes.append(PrefillShape(rows, queries, context, bool(packed)))
     return shapes
 
 
-def as_prefill(needs: Needs) -> PromptSizes:
+def exact_sizes(needs: Needs) -> list[PromptSizes]:
+    """Give each step's shape as a prefill, as a packed one, and with all its blocks shared."""
     none = np.zeros_like(needs.tokens)
-    return PromptSizes(needs.sequences, needs.longest_chunk, needs.longest_context, none, none)
-
-
-def end_to_end(needs: Needs) -> PromptSizes:
-    none = np.zeros_like(needs.tokens)
-    return PromptSizes(needs.tokens, none + 1, none, none, needs.distinct_blocks)
+    one = np.sign(needs.tokens)
+    context = needs.longest_context
+    return [
+        PromptSizes(needs.sequences, needs.longest_chunk, context, none, none, none),
+        PromptSizes(one, needs.keys - context, context, none, none, one),
+        PromptSizes(needs.tokens, one, none, none, needs.distinct_blocks, none),
+    ]
 
 
 def least_times(needs: Needs, time: StepTime) -> np.ndarray:
     """The time of each step's chunks in one call without padding."""
-    return np.minimum(as_prefill(needs).times(time), end_to_end(needs).times(time))
+    return np.min([sizes.times(time) for sizes in exact_sizes(needs)], axis=0)
 
 
 def within_limits(sizes: PromptSizes, limits: Limits) -> tuple[PromptSizes, Mask]:
@@ -56,9 +58,14 @@ def within_limits(sizes: PromptSizes, limits: Limits) -> tuple[PromptSizes, Mask
     is_prefill = sizes.is_prefill
     in_steps = ceil_div(sizes.queries, _QUERY_STEP) * _QUERY_STEP
     queries = np.where(is_prefill, in_steps, sizes.queries)
-    queries = np.where(sizes.shared > 0, 1, queries).clip(1, limits.longest_chunk)
+    queries = np.where(sizes.shared > 0, 1, queries).clip(min=1)
+    packed = sizes.packed.clip(max=1)
+    queries = np.minimum(
+        queries, np.where(packed, limits.max_num_batched_tokens, limits.longest_chunk)
+    )
     rows = np.minimum(sizes.rows, -(-limits.max_num_batched_tokens // queries))
     rows = np.where(is_prefill, rows.clip(max=limits.max_num_seqs), rows)
+    rows = np.where(packed, 1, rows)
     context = sizes.context.clip(max=limits.longest_sequence - 1)
     gathered = sizes.gathered.clip(max=limits.num_blocks)
     shared = sizes.shared.clip(max=limits.num_blocks)
@@ -67,7 +74,8 @@ def within_limits(sizes: PromptSizes, limits: Limits) -> tuple[PromptSizes, Mask
     is_small &= (context == 0) | (rows == 1) | (rows * queries <= LARGEST_TILE)
     is_small &= rows * shared * limits.block_size <= _MOST_SHARED_PAIRS
     is_small &= gathered * queries * limits.block_size <= _MOST_GATHERING_PAIRS
-    return PromptSizes(rows, queries, context, gathered, shared), is_small
+    is_small &= packed * queries * (context + queries // 2) <= _MOST_SHARED_PAIRS
+    return PromptSizes(rows, queries, context, gathered, shared, packed), is_small
 
 
 def fit_whole(needs: Needs, sizes: PromptSizes) -> Mask:
@@ -76,7 +84,11 @@ def fit_whole(needs: Needs, sizes: PromptSizes) -> Mask:
     in_rows = (sizes.rows >= step.sequences) & (sizes.queries >= step.longest_chunk)
     in_rows &= sizes.context >= step.longest_context
     end_to_end = (sizes.rows >= step.tokens) & (sizes.shared >= step.distinct_blocks)
-    return np.where(sizes.is_prefill, in_rows, end_to_end)
+    fits = np.where(sizes.is_prefill, in_rows, end_to_end)
+    packed = sizes.packed > 0
+    before_queries = np.minimum(step.longest_context, sizes.context[packed])
+    fits[:, packed] = sizes.queries[packed] >= step.keys - before_queries
+    return fits
 
 
 class PromptParts(Problem):
@@ -104,9 +116,9 @@ class PromptParts(Problem):
         needs = self._needs
         none = np.zeros_like(needs.tokens)
         reads = needs.private_blocks + needs.shared_reads
-        gathering = PromptSizes(needs.sequences, needs.longest_chunk, none, reads, none)
+        gathering = PromptSizes(needs.sequences, needs.longest_chunk, none, reads, none, none)
         is_short = (needs.longest_chunk <= _MOST_GATHERING_QUERIES) & (needs.sequences > 1)
-        kinds = [as_prefill(needs), end_to_end(needs), selected(gathering, is_short)]
+        kinds = [*exact_sizes(needs), selected(gathering, is_short)]
         return np.vstack([np.array(sizes).T for sizes in kinds])
 
     def usable(self, sizes: Sizes) -> Sizes:
@@ -128,6 +140,7 @@ class PromptParts(Problem):
         holds_one = room >= (needs.private_blocks / needs.sequences)[:, None]
         end_to_end = np.where(holds_one, np.maximum(by_tokens, by_blocks), np.inf)
         calls[:, shares] = np.minimum(calls[:, shares], end_to_end)
+        calls[fit_whole(needs, buckets)] = 1
         return calls * (buckets.times(self._time) + self._time.part_launch)
 
 
