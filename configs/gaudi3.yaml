@@ -17,11 +17,11 @@ block_size:
   basis: published
   source: vllm-gaudi's default, which it recommends for the matrix engine
 decode_graphs:
-  value: 80
+  value: 64
   basis: estimated
   source: Fewer than vllm-gaudi's defaults, for a quicker start; see hpu-attn buckets
 prompt_graphs:
-  value: 50
+  value: 66
   basis: estimated
   source: Fewer than vllm-gaudi's defaults, for a quicker start; see hpu-attn buckets
 seconds_per_graph:

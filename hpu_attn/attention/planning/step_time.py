@@ -23,7 +23,11 @@ _VECTOR_BYTES = 6.5
 _MASK_BYTES = 8  # for each pair that FusedSDPA masks, with the guard against a hidden key's NaN
 # How often dense attention passes over its inputs and results, beside the one time that it must.
 _KEY_PASSES = {"fused_sdpa": 5.5, "plain": 2.0, "cpu": 0.0}
-_QUERY_PASSES = 8
+_QUERY_PASSES = {"fused_sdpa": 3.5, "plain": 8, "cpu": 0}
+_MERGE_PASSES = 3.5
+_CAUSAL_QUERY_PASSES = 2  # in FusedSDPA's causal mode
+_TILED_QUERY_PASSES = 16  # where the results of a tile's pieces are merged
+_WIDENING_PASSES = 1.25  # over FP8 keys and values, in the bytes of bfloat16
 _MERGE_ENTRIES = 4  # Merging the shared blocks' results costs about as much as so many entries.
 _CPU_PANEL = 24  # On the CPU a shared block meets so many query heads at once, real or not.
 
@@ -102,24 +106,28 @@ class GroupTime:
         if not np.any(shared):
             return time
         tokens = rows * queries
-        return time + shared * self.shared_block(tokens) + (shared > 0) * self.merging(tokens)
+        merging = (shared > 0) * (sliced + gathered > 0) * self.merging(tokens)
+        if self.size.program != "cpu":
+            time = time + (shared > 0) * self.dense(tokens, keys=0, pairs=0)
+        return time + shared * self.shared_block(tokens) + merging
 
     def merging(self, tokens: Numbers) -> Numbers:
-        """What a part pays for having shared blocks at all."""
-        if self.size.program == "cpu":
-            return _MERGE_ENTRIES * self.sliced_block
-        return _MERGE_ENTRIES * self.sliced_block + self._queries(tokens)
+        """What it takes to merge the results of shared blocks with those of entries."""
+        return _MERGE_ENTRIES * self.sliced_block + self._queries(tokens, _MERGE_PASSES)
 
     def prefill(
         self, rows: Numbers, queries: Numbers, context: Numbers, packed: Numbers = False
     ) -> Numbers:
         """The arguments are the fields of a `PrefillShape`."""
         pairs = prefill_pairs(rows, queries, context, packed)
-        return self.dense(rows * queries, rows * (context + queries), pairs)
+        is_causal = ~np.logical_or(context, packed) & (self.size.program == "fused_sdpa")
+        passes = np.where(is_causal, _CAUSAL_QUERY_PASSES, _TILED_QUERY_PASSES)
+        return self._queries(rows * queries, passes) + self._keys(rows * (context + queries), pairs)
 
     def dense(self, tokens: Numbers, keys: Numbers, pairs: Numbers) -> Numbers:
         """Dense attention of so many queries, which gathers so many keys."""
-        return self._queries(tokens) + self._keys(keys, pairs)
+        passes = _QUERY_PASSES[self.size.program]
+        return self._queries(tokens, passes) + self._keys(keys, pairs)
 
     def of(self, shape: Shape) -> float:
         if isinstance(shape, PrefillShape):
@@ -177,17 +185,19 @@ class GroupTime:
         reading = self.size.layers * self.card.moving(self._block_bytes)
         return min(max(self.gather / 2 / reading, 0.0), 1.0)
 
-    def _queries(self, tokens: Numbers) -> Numbers:
+    def _queries(self, tokens: Numbers, further_passes: Numbers) -> Numbers:
         size = self.size
         token_bytes = 2 * size.heads * (size.head_size + size.value_size)
-        passes = 1 + _QUERY_PASSES * self._further_pass
+        passes = 1 + further_passes * self._further_pass
         return size.layers * self.card.moving(tokens * token_bytes * passes)
 
     def _keys(self, keys: Numbers, pairs: Numbers) -> Numbers:
         size = self.size
-        passes = 1 + _KEY_PASSES[size.program] * self._further_pass
+        wide_bytes = max(size.token_bytes, 2 * size.kv_heads * (size.head_size + size.value_size))
+        passes = _KEY_PASSES[size.program] + _WIDENING_PASSES * (wide_bytes > size.token_bytes)
+        key_bytes = size.token_bytes + wide_bytes * passes * self._further_pass
         pair_bytes = _LOGIT_BYTES * size.heads if size.program == "plain" else _MASK_BYTES
-        moving = self.card.moving(keys * size.token_bytes * passes + pairs * pair_bytes)
+        moving = self.card.moving(keys * key_bytes + pairs * pair_bytes)
         multiplications = pairs * size.heads * (size.head_size + size.value_size)
         return size.layers * np.maximum(moving, self.card.multiplying_in_attention(multiplications))
 

@@ -13,18 +13,18 @@ from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning.batch import Ints
 
 # Mean lengths are drawn evenly in their logarithm.
-_USUAL_PROMPTS = (64, 4096)
-_LONG_SHARE = 0.12  # of prompts and prefixes, which reach up to the longest sequence instead
+_USUAL_PROMPTS = (64, 8192)
+_USUAL_SUFFIXES = (32, 4096)  # what a prompt adds to a common prefix
+_LONG_SHARE = 0.08  # of prompts and prefixes, which reach up to the longest sequence instead
 _OUTPUTS = (16, 2048)
-_USUAL_PREFIXES = (128, 16384)
-_PREFIX_SHARE = 0.4  # of the loads
+_USUAL_PREFIXES = (256, 16384)
+_PREFIX_SHARE = 0.3  # of the loads
 _PREFIX_COUNTS = (1, 1, 1, 2, 4)
-_BUSY = 0.5
 _LEAST_WEIGHT = 0.1  # A lone user's rare prompt decides the time to the first token.
 
 
 def default_traffic(limits: Limits, count: int, seed: int = 0) -> Traffic:
-    """A sample's weight is about its share of its load's steps."""
+    """A sample weighs by its share of its load's steps, and by how busy that load is."""
     random = np.random.default_rng(seed)
     loads = [_Load(limits, random) for _ in range(count)]
     decode = [load.decodes() for load in loads]
@@ -41,7 +41,8 @@ class _Load:
         if limits.shared_blocks and random.random() < _PREFIX_SHARE:
             self._prefix = self._length(_USUAL_PREFIXES, longest - 1)
         self._prefixes = _PREFIX_COUNTS[random.integers(len(_PREFIX_COUNTS))]
-        self._prompt = self._length(_USUAL_PROMPTS, longest - self._prefix)
+        usual_prompts = _USUAL_SUFFIXES if self._prefix else _USUAL_PROMPTS
+        self._prompt = self._length(usual_prompts, longest - self._prefix)
         self._output = self._by_scale(*_OUTPUTS, longest - self._prefix)
 
         # Half of the loads are drawn evenly up to the most sequences, and half by scale.
@@ -78,7 +79,8 @@ class _Load:
         return self._after_prefixes(self._mixed_share, contexts[queries > 0], queries[queries > 0])
 
     def _after_prefixes(self, share: float, contexts: Ints, queries: Ints) -> Sample:
-        weight = (share + _LEAST_WEIGHT) * self._requests**_BUSY
+        # A busy server serves more users, but a quiet one must not be left out.
+        weight = (share + _LEAST_WEIGHT) * math.sqrt(self._requests)
         if not self._prefix:
             return Sample.unshared(weight, contexts, queries)
         sequences = np.arange(len(queries))

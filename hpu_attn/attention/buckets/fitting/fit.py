@@ -39,8 +39,8 @@ _LEAST_LOADS = 200
 _MOST_LOADS = 3000
 
 # How the graphs beside the plain decodes' and the cut passes are divided. The rest are whole.
-_DECODE_PARTS_SHARE = 0.2
-_PROMPT_PARTS_SHARE = 0.3
+_DECODE_PARTS_SHARE = 0.16
+_PROMPT_PARTS_SHARE = 0.34
 _LEAST_FOR_EXTREMES = 8  # graphs, from which some go to steps that may not have been sampled
 _WEIGHT_IF_WHOLE = 0.2  # A step that a whole graph holds counts little for the parts.
 

@@ -12,7 +12,7 @@ from hpu_attn.attention.planning.batch import Ints
 
 Sizes = Ints  # [buckets, fields]
 
-_ROUNDS = 8
+_ROUNDS = 12
 _NEW_FOR_EACH_BUCKET = 6  # candidates that a round draws from the cases
 _NEIGHBOURS = 12  # that a round tries of each bucket
 _PER_DOUBLING = 16
