@@ -19,6 +19,7 @@ from hpu_attn.engine.context import ContextEntry
 from hpu_attn.engine.groups.paged import AttentionLayer
 from hpu_attn.engine.options import Options
 from tests.attention.kernels.test_latent import deepseek, latent_scenes
+from tests.attention.kernels.test_packed import packed, three_prompts  # noqa: F401
 from tests.attention.kernels.test_sharing import SHARED, plan_of, two_prefixes
 from tests.scenes import Scene, forking_scenes
 
@@ -86,3 +87,17 @@ def test_a_layer_keeps_to_its_chunks_and_uses_a_checkpoints_scales(queries, stor
     expected = torch.cat([dense_attention(*x, scale=32, chunk_size=17) for x in dense])
     output = layer.kernel.run(query, layer.cache, [part])
     assert relative_error(output, expected) < (0.08 if stored == FP8 else 1e-5)
+
+
+@pytest.mark.parametrize("where", ["queries", "keys", "values"])
+@pytest.mark.parametrize("poison", [math.nan, math.inf, 3e38])
+def test_packed_prompts_run_on_fused_sdpa_and_keep_a_poison_apart(packed, where, poison):  # noqa: F811
+    scene = three_prompts(torch.bfloat16)
+    calls_before = machine.calls["sdpa"]
+    clean = packed(scene, "portable", queries=96, context=48)[0]
+    assert machine.calls["sdpa"] > calls_before
+    assert relative_error(clean, scene.expected()) < 0.01
+    getattr(scene, where)[1][:] = poison
+    spoilt = packed(scene, "portable", queries=96, context=48)[0]
+    assert torch.equal(spoilt[:40], clean[:40])
+    assert torch.equal(spoilt[60:], clean[60:])
