@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from hpu_attn.attention.buckets.fitting.fit import Target
 from hpu_attn.attention.buckets.listed import sizes_of_pass
 from hpu_attn.attention.buckets.stored_limits import limits_as_json
+from hpu_attn.attention.buckets.target import Target
 from hpu_attn.attention.planning.decode import CONTIGUOUS, GATHER, DecodeShape
 from hpu_attn.attention.planning.prefill import PrefillShape
 from hpu_attn.attention.planning.shapes import Buckets, PassShape, Shape, blocks_of

@@ -15,6 +15,7 @@ from hpu_attn.cli.arguments import flag_of, positive
 from hpu_attn.config.errors import InputError
 
 Costs = Mapping[str, Mapping[str, Cost]]  # by set of buckets, "default" or "these", and by phase
+_FORMATS = ("", "", ".0%", ".1%", ".2f", ".2f")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,20 +71,42 @@ def as_text(costs: Costs) -> str:
             rows.append(
                 {
                     "On this traffic": f"{phase}, {name}",
-                    "graphs": cost.graphs,
-                    "cut steps": cost.cut_passes / cost.steps,
-                    "padding tokens": cost.padded_tokens / cost.tokens - 1,
-                    "blocks read / needed": cost.blocks_read / cost.blocks,
+                    **_columns(cost),
                     "modelled time": cost.time / default.time,
                 }
             )
-    return tabulate(rows, "keys", "plain", floatfmt=("", "", ".0%", ".1%", ".2f", ".2f"))
+    return tabulate(rows, "keys", "plain", floatfmt=_FORMATS)
 
 
 def as_json(costs: Costs) -> dict[str, object]:
     return {
         name: {phase: asdict(cost) for phase, cost in by_phase.items()}
         for name, by_phase in costs.items()
+    }
+
+
+def padding_as_text(costs: Mapping[str, Cost]) -> str:
+    rows = [{"On default traffic": phase, **_columns(cost)} for phase, cost in costs.items()]
+    return tabulate(rows, "keys", "plain", floatfmt=_FORMATS)
+
+
+def padding_as_json(costs: Mapping[str, Cost]) -> dict[str, object]:
+    """Each is a share of the real amount."""
+    return {
+        phase: {
+            "tokens": cost.padded_tokens / cost.tokens - 1,
+            "blocks": cost.blocks_read / cost.blocks - 1,
+        }
+        for phase, cost in costs.items()
+    }
+
+
+def _columns(cost: Cost) -> dict[str, float]:
+    return {
+        "graphs": cost.graphs,
+        "cut steps": cost.cut_passes / cost.steps,
+        "padding tokens": cost.padded_tokens / cost.tokens - 1,
+        "blocks read / needed": cost.blocks_read / cost.blocks,
     }
 
 

@@ -74,9 +74,8 @@ def test_a_described_fit_is_judged_alike_from_its_file(tmp_path, monkeypatch, ca
     for phase, cost in fitted["traffic"]["these"].items():
         default = fitted["traffic"]["default"][phase]
         assert cost["graphs"] <= default["graphs"]
-        assert (
-            cost["tokens"] == default["tokens"] <= cost["padded_tokens"] < default["padded_tokens"]
-        )
+        assert cost["tokens"] == default["tokens"] <= cost["padded_tokens"]
+        assert cost["time"] <= default["time"]
 
 
 def fit_to(recording, output, *arguments):

@@ -67,8 +67,8 @@ def test_buckets_shows_the_set_and_a_smaller_budget_pads_more(capsys):
         assert main(["buckets", "--json", "--decode-graphs", budget]) == 0
         results.append(json.loads(capsys.readouterr().out))
     assert [result["decode_graphs"] for result in results] == [80, 10]
-    assert results[1]["estimated_warm_up_seconds"] == (10 + 62) * 5
-    assert results[0]["padding"]["gather"]["blocks"] < results[1]["padding"]["gather"]["blocks"]
+    assert results[1]["estimated_warm_up_seconds"] == (10 + 82) * 5
+    assert results[0]["padding"]["decode"]["blocks"] < results[1]["padding"]["decode"]["blocks"]
     assert main(["buckets"]) == 0
     assert "Estimated warm-up: 13.5 minutes" in capsys.readouterr().out
 

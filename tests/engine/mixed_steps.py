@@ -29,6 +29,7 @@ CASES = {
     "whole, with both parts",
     "whole, with an idle part",
     "cut",
+    "packed",
     "cut, with a shape twice",
     "drafts beside a prompt",
     "arrived with its prefix",
@@ -51,11 +52,12 @@ def buckets_for(contiguous):
         mixed=[
             PassShape.of(PrefillShape(1, 8, 0)),
             PassShape(10, (decode(12, 60, shared=4), end_to_end(8, 10))),
+            PassShape(14, (decode(6, 60), PrefillShape(1, 18, 4, packed=True))),
             PassShape(20, (decode(4, 40, queries=3), PrefillShape(2, 12, 16))),
         ],
         cut=[PassShape(20), PassShape(32)],
         decode_parts=[decode(2, 20, queries=3), *sliced],
-        prompt_parts=[end_to_end(16, 8), PrefillShape(1, 8, 39)],
+        prompt_parts=[end_to_end(16, 8), PrefillShape(1, 12, 8, True), PrefillShape(1, 8, 39)],
     )
 
 
@@ -220,6 +222,10 @@ class MixedSteps:
             self.cases["whole, with both parts"] += 1
         else:
             self.cases["whole, with an idle part"] += 1
+        parts = [*shape.parts, *(part.shape for part in planned.cut_parts)]
+        is_packed = any(getattr(part, "packed", False) for part in parts)
+        if is_packed and sum(x.computed + 1 < x.prompt_len for x in requests) > 1:
+            self.cases["packed"] += 1
         if has_prompt and step.drafts:
             self.cases["drafts beside a prompt"] += 1
         if len(requests) > 1 and any(x.is_poisoned for x in requests):

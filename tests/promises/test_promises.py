@@ -11,6 +11,7 @@ TESTS = Path(__file__).parents[1]
 # The tests of each format open these samples. A new version of a format gets a new one.
 DIGESTS = {
     "fixtures/buckets_format_1.json": "637a2a9d53e50cadd006740921bf760f",
+    "fixtures/buckets_format_2.json": "228a86cb9147a981cc3511995926b9e2",
     "fixtures/pool_format_1": "ae2c1ded67aef74bde3f07e6b828e2cd",
     "fixtures/pool_in_redis_format_1.json": "d4dcaae4e6aaf921eda779ee21e5511c",
     "fixtures/profile_format_1.yaml": "5115bfec2e02be1ee463b05d612e9969",
@@ -18,6 +19,7 @@ DIGESTS = {
     "fixtures/profile_format_3.yaml": "aaf97ca94182b315ff18c73df82da4e2",
     "fixtures/recording_format_1.jsonl": "cdd87188d19a3efcad1a73ea82151586",
     "fixtures/recording_format_2.jsonl": "9ebc100ad135448402b75465e8c7ac20",
+    "fixtures/recording_format_3.jsonl": "902b7fefb6a6983d64665c6fca47011c",
     "fixtures/results_format_1.json": "a500a30586268de807a41236e1c28231",
     "pool/format1.kv": "21fd291298d93eff20ec6f0c8aa4440e",
     "pool/keys.json": "316905ccfdd68f61a00dcc1ff9c338a6",

@@ -5,10 +5,11 @@ from functools import lru_cache
 
 from hpu_attn.attention.buckets import covering, ranges
 from hpu_attn.attention.buckets.file import read_bucket_file
-from hpu_attn.attention.buckets.fitting.fit import Target, default_fit
+from hpu_attn.attention.buckets.fitting.fit import default_fit
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.buckets.listed import Listed
 from hpu_attn.attention.buckets.ranges import Size
+from hpu_attn.attention.buckets.target import Target
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.prefill import PrefillShape
 from hpu_attn.attention.planning.shapes import Buckets, PassShape, Shape

@@ -9,7 +9,7 @@ from hpu_attn.attention.buckets.design import as_listed, budgets, design_buckets
 from hpu_attn.attention.buckets.fitting.bounds import check_bounds
 from hpu_attn.attention.buckets.fitting.fit import fit_to
 from hpu_attn.attention.buckets.fitting.recording import RecordedServer, Recording, read_recording
-from hpu_attn.attention.buckets.fitting.replay import replay
+from hpu_attn.attention.buckets.fitting.replay import replay, replay_default
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.buckets.listed import Listed
 from hpu_attn.attention.planning.step_time import StepTime
@@ -98,6 +98,10 @@ def run(args: argparse.Namespace) -> None:
                 notices.append(advice)
             else:
                 texts.append(advice)
+    else:
+        on_default = replay_default(buckets, target)
+        result["padding"] = traffic_arguments.padding_as_json(on_default)
+        texts.append(traffic_arguments.padding_as_text(on_default))
     if settings.bucketing is False:
         notices.append("VLLM_ENABLE_BUCKETING is false, so an engine would not use these.")
     for notice in notices + limit_arguments.notices(limits) + settings.notices():

@@ -23,13 +23,15 @@ _PREFIX_COUNTS = (1, 1, 1, 2, 4)
 _LEAST_WEIGHT = 0.1  # A lone user's rare prompt decides the time to the first token.
 
 
-def default_traffic(limits: Limits, count: int, seed: int = 0) -> Traffic:
+def default_traffic(
+    limits: Limits, count: int, seed: int = 0, window: int | None = None
+) -> Traffic:
     """A sample weighs by its share of its load's steps, and by how busy that load is."""
     random = np.random.default_rng(seed)
     loads = [_Load(limits, random) for _ in range(count)]
     decode = [load.decodes() for load in loads]
     prompt = [load.prompts() for load in loads]
-    return Traffic(decode, prompt).within(limits)
+    return Traffic(decode, prompt, window).within(limits)
 
 
 class _Load:

@@ -1,7 +1,6 @@
 """Fits buckets to traffic: to the user's, and a little to what else the server may meet."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -21,12 +20,11 @@ from hpu_attn.attention.buckets.fitting.needs import Needs
 from hpu_attn.attention.buckets.fitting.samples import Sample, Traffic, holes_in
 from hpu_attn.attention.buckets.fitting.search import search
 from hpu_attn.attention.buckets.fitting.variations import nearby
-from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.attention.buckets.target import Target
 from hpu_attn.attention.planning import padding
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.packing import PromptSizes
 from hpu_attn.attention.planning.shapes import Buckets, PassShape, Shape
-from hpu_attn.attention.planning.step_time import StepTime
 from hpu_attn.config.errors import InputError
 
 # The shares of the time that is minimised, if the user gives traffic.
@@ -45,29 +43,12 @@ _LEAST_FOR_EXTREMES = 8  # graphs, from which some go to steps that may not have
 _WEIGHT_IF_WHOLE = 0.2  # A step that a whole graph holds counts little for the parts.
 
 
-@dataclass(frozen=True)
-class Target:
-    """The server that buckets are made for."""
+class _Share(NamedTuple):
+    """Some traffic, and its share of what is minimised."""
 
-    limits: Limits
-    time: StepTime
-    contiguous: bool | None = None  # VLLM_CONTIGUOUS_PA
-    defrag: bool | None = None  # VLLM_DEFRAG
-
-    @property
-    def runs_model(self) -> bool:
-        """Whether there are forward passes. The library has only attention."""
-        return self.time.card.model.linears.parameters > 0
-
-    def covering_decodes(self, widths: Sequence[int]) -> list[DecodeShape]:
-        profile = self.time.card.profile
-        return covering.covering_decodes(self.limits, self.contiguous, profile, widths)
-
-    def covering_decode_parts(self) -> list[DecodeShape]:
-        return covering.covering_decode_parts(self.limits, self.contiguous, self.time.card.profile)
-
-    def bounding_sizes(self) -> list[int]:
-        return covering.bounding_sizes(self.limits, self.time.card.profile.tile_tokens)
+    traffic: Traffic
+    share: float
+    by_time: bool  # whether a step counts by its time. Otherwise its slowdown counts.
 
 
 class _Steps(NamedTuple):
@@ -83,38 +64,31 @@ def default_fit(target: Target, graphs: int) -> "Fit":
     """Few `graphs`, or a small cache, need fewer samples."""
     count = _LOADS_FOR_EACH_GRAPH * min(graphs, target.limits.num_blocks // 16)
     count = min(max(count, _LEAST_LOADS), _MOST_LOADS)
-    return Fit(target, [(1.0, default_traffic(target.limits, count))], by_time=[False])
+    traffic = default_traffic(target.limits, count, window=target.time.widest.size.window)
+    return Fit(target, [_Share(traffic, 1.0, by_time=False)])
 
 
 def fit_to(traffic: Traffic, target: Target) -> "Fit":
     limits = target.limits
     traffic = traffic.within(limits)
-    at_every_scale = default_traffic(limits, _LOADS_BESIDE_GIVEN)._replace(window=traffic.window)
+    at_every_scale = default_traffic(limits, _LOADS_BESIDE_GIVEN, window=traffic.window)
     shares = [
-        (_AS_GIVEN, traffic),
-        (_NEARBY, nearby(traffic).within(limits)),
-        (_ANY, at_every_scale),
+        _Share(traffic, _AS_GIVEN, by_time=True),
+        _Share(nearby(traffic).within(limits), _NEARBY, by_time=True),
+        _Share(at_every_scale, _ANY, by_time=False),
     ]
-    return Fit(target, shares, by_time=[True, True, False])
+    return Fit(target, shares)
 
 
 class Fit:
-    """Each method spends a budget of graphs, which includes those that cover every step.
+    """Each method spends a budget of graphs, which includes those that cover every step."""
 
-    Args:
-        traffics: each with its share of what is minimised.
-        by_time: for each, whether a step counts by its time. Otherwise its slowdown counts.
-    """
-
-    def __init__(
-        self, target: Target, traffics: Sequence[tuple[float, Traffic]], by_time: Sequence[bool]
-    ) -> None:
+    def __init__(self, target: Target, shares: Sequence[_Share]) -> None:
         self._target = target
         self._limits = target.limits
         self._time = target.time
-        self._window = traffics[0][1].window
-        self._traffics = traffics
-        self._by_time = by_time
+        self._window = shares[0].traffic.window
+        self._shares = shares
 
     def buckets(self, decode_graphs: int, prompt_graphs: int) -> Buckets:
         decode = self.decodes(decode_graphs)
@@ -227,7 +201,7 @@ class Fit:
     def _plain(self) -> _Steps:
         """The steps that only decode."""
         groups = []
-        for _, traffic in self._traffics:
+        for traffic, _, _ in self._shares:
             no_prompts = [Sample.empty()] * len(traffic.decode)
             weights = np.array([sample.weight for sample in traffic.decode], float)
             groups.append(_Steps(list(traffic.decode), no_prompts, weights))
@@ -237,7 +211,7 @@ class Fit:
     def _mixed(self) -> _Steps:
         """The steps with prompts, and those whose drafts are too ragged for a plain decode."""
         groups = []
-        for _, traffic in self._traffics:
+        for traffic, _, _ in self._shares:
             decode = traffic.decodes_beside_prompts()
             prompt = list(traffic.prompt)
             weights = [sample.weight for sample in prompt]
@@ -255,7 +229,7 @@ class Fit:
         decode = []
         prompt = []
         weights = []
-        for steps, (share, _), by_time in zip(groups, self._traffics, self._by_time, strict=True):
+        for steps, (_, share, by_time) in zip(groups, self._shares, strict=True):
             unscaled = steps.weights * self._step_times(steps) if by_time else steps.weights
             decode += steps.decode
             prompt += steps.prompt

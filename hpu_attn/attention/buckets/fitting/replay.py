@@ -4,10 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hpu_attn.attention.buckets.fitting.fit import Target
+from hpu_attn.attention.buckets.fitting.default_traffic import default_traffic
 from hpu_attn.attention.buckets.fitting.samples import Sample, Traffic, holes_in
+from hpu_attn.attention.buckets.target import Target
 from hpu_attn.attention.planning.planner import Planner
 from hpu_attn.attention.planning.shapes import Buckets, blocks_of
+
+_DEFAULT_LOADS = 200
 
 
 @dataclass
@@ -38,6 +41,18 @@ def replay(traffic: Traffic, buckets: Buckets, target: Target) -> dict[str, Cost
         replayer.add(mixed, prompt.weight, decode, prompt)
     costs = {"decode": plain, "prompt": mixed}
     return {phase: cost for phase, cost in costs.items() if cost.steps}
+
+
+def replay_default(buckets: Buckets, target: Target) -> dict[str, Cost]:
+    """Do as `replay` for default traffic, on other steps than buckets are fitted to."""
+    window = target.time.widest.size.window
+    traffic = default_traffic(target.limits, _DEFAULT_LOADS, seed=1, window=window)
+    replayer = _Replayer(buckets, target, window)
+    costs = {"decode": Cost(buckets.decode_graphs), "prompt": Cost(buckets.prompt_graphs)}
+    for decode, prompt in zip(traffic.decode, traffic.prompt, strict=True):
+        replayer.add(costs["decode"], decode.weight, decode, Sample.empty())
+        replayer.add(costs["prompt"], prompt.weight, decode, prompt)
+    return costs
 
 
 class _Replayer:

@@ -19,6 +19,7 @@ from hpu_attn.attention.buckets.fitting.replay import replay
 from hpu_attn.attention.buckets.fitting.samples import Sample, Traffic, thinned
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.buckets.listed import Listed
+from hpu_attn.attention.buckets.target import Target
 from hpu_attn.attention.planning.batch import Chunks
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.planner import Planner
@@ -36,7 +37,7 @@ from tests.attention.planning.steps import (
 )
 
 REFERENCE = Limits(128, 8192, 8192, 4096, 128)
-TARGET = fit.Target(REFERENCE, llama_time())
+TARGET = Target(REFERENCE, llama_time())
 CHAT = Description(Range(24, 40), Range(50, 600), Range(50, 300), Range(1500, 1500), prefixes=2)
 FIXTURE = Path(__file__).parents[3] / "fixtures/buckets_format_1.json"
 WINDOWS = st.none() | st.integers(1, 99)
@@ -76,7 +77,8 @@ def test_any_file_is_completed_to_cover_every_step(limits, forced, window, data)
     queries = st.integers(1, limits.tokens_per_decode)
     decodes = st.builds(DecodeShape, SIZES, BLOCKS, BLOCKS, queries, BLOCKS)
     prompts = st.one_of(
-        st.builds(PrefillShape, SIZES, SIZES, BLOCKS),
+        st.builds(PrefillShape, SIZES, SIZES, BLOCKS, st.just(False)),
+        st.builds(PrefillShape, st.just(1), SIZES, BLOCKS, st.just(True)),
         st.builds(DecodeShape, SIZES, st.just(0), SIZES, SIZES),
         st.builds(DecodeShape, SIZES, st.just(0), st.just(0), st.just(1), SIZES),
     )
@@ -201,7 +203,7 @@ def test_the_second_format_is_warmed_as_listed():
     buckets = from_file(FIXTURE.with_name("buckets_format_2.json"))
     assert DecodeShape(32, 200, 0, 1, 22) in buckets.decode
     assert set(buckets.mixed) == {
-        PassShape(512, (DecodeShape(64, 320, 0), DecodeShape(512, 0, 0, 1, 8))),
+        PassShape(512, (DecodeShape(64, 320, 0), PrefillShape(1, 512, 128, packed=True))),
         PassShape(256, (PrefillShape(1, 256, 0),)),
     }
     assert [shape.tokens for shape in buckets.cut] == [512, 2048, 8192]
@@ -223,6 +225,7 @@ def test_the_second_format_is_warmed_as_listed():
         ({"prompt": [{"rows": 8, "queries": 2, "shared": 1}]}, "a row has one query"),
         ({"mixed": [{"tokens": 8}]}, "needs a decode or a prompt"),
         ({"mixed": [{"tokens": 8, "prompt": {"rows": 1, "gathered": 2}}]}, "cannot have gathered"),
+        ({"prompt": [{"rows": 2, "packed": True}]}, "packed, it has one row"),
         ({"cut": [0]}, r"cut\[0\]=0: expected int >= 1"),
         ({"prompt": [{"rows": 8}] * 4097}, "more than 4096 buckets"),
     ],

@@ -64,6 +64,14 @@ def test_the_second_format_opens(tmp_path):
     assert [sample.weight for sample in traffic.decode] == [1, 4]
 
 
+def test_the_third_format_opens():
+    server, traffic = read_recording(str(FIXTURES / "recording_format_3.jsonl"))
+    assert (server.limits, server.profile.name, server.defrag) == (LIMITS, "gaudi2", False)
+    assert (server.model.layers, server.model.attention[0].kv_heads) == (7, 8)
+    assert [sample.contexts.tolist() for sample in traffic.decode] == [[8, 4]]
+    assert [sample.queries.tolist() for sample in traffic.prompt] == [[7]]
+
+
 def test_a_recording_holds_the_profile_and_the_flags_of_its_last_run(tmp_path):
     (tmp_path / "r").write_text(TEXT)
     profile = replace(GAUDI2, name="mine", sliced_block_cost=2.5)
