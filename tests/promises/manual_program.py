@@ -306,7 +306,7 @@ def read_buckets():
         "profile": str,
         "limits": fields(f"{limits} tokens_per_decode shared_blocks", int),
         **fields("decode_graphs prompt_graphs estimated_warm_up_seconds", NUMBER),
-        "padding": fields(kinds, fields("tokens blocks", NUMBER)),
+        "padding": fields("decode prompt", fields("tokens blocks", NUMBER)),
         "buckets": fields(kinds, [fields("tokens sliced gathered", int)]),
     }
     check_fields(result, shape)
@@ -316,9 +316,7 @@ def read_buckets():
 
 def read_buckets_with_flags_as_vllm_spells_them():
     limits = "--max_num_seqs 2 --max_model_len 128 --num_blocks 4 --json"
-    slowdowns = "mean_slowdown worst_slowdown peer_mean_slowdown peer_worst_slowdown"
     shape = {
-        "padding": {"gather": fields(slowdowns, (int, float))},
         "buckets": {"gather": [fields("rows queries shared", int)]},
     }
     check_fields(json.loads(command("buckets", *limits.split())), shape)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning.batch import ceil_div
 from hpu_attn.attention.planning.decode import DecodeShape
-from hpu_attn.attention.planning.padding import BOUNDED_FROM, MOST_PADDING, most_rows
+from hpu_attn.attention.planning.padding import BOUNDED_FROM, MOST_PADDING
 from hpu_attn.attention.planning.prefill import PrefillShape
 from hpu_attn.attention.planning.shapes import Shape
 from hpu_attn.config.profiles import Profile
@@ -19,8 +19,6 @@ from hpu_attn.cost.card_time import Numbers
 Size = tuple[int, int]  # (rows, blocks)
 _LONG_CONTEXTS_QUERIES = 512
 _MOST_SHARED_PAIRS = 2**27  # of a query and a shared key in a decode: their mask is held whole
-_LONE_ROWS = 4
-_LONE_BLOCKS = 16
 _SMALL_CUT_SIZES = (32, 128)  # Below a tile, more tokens cost little.
 
 
@@ -96,37 +94,6 @@ def covering_decode_parts(
 
 def most_shared_blocks(tokens: Numbers, limits: Limits) -> Numbers:
     return _MOST_SHARED_PAIRS // (tokens * limits.block_size)
-
-
-def for_longest_prefix(largest: DecodeShape, limits: Limits) -> DecodeShape:
-    """Let the largest bucket of a path read a prefix of any length once."""
-    shared = min(limits.blocks_per_sequence, most_shared_blocks(largest.tokens, limits))
-    return replace(largest, shared=shared)
-
-
-def for_each_batch_size(largest: DecodeShape, limits: Limits, tile: int) -> list[DecodeShape]:
-    """Give fewer rows to the largest bucket of a path, so that none need be padded too far."""
-    rows = [size for size in bounding_sizes(limits, tile) if size >= BOUNDED_FROM]
-    fewer = 1
-    while (fewer := most_rows(fewer)) < BOUNDED_FROM:
-        rows.append(fewer)
-    shapes = []
-    for count in rows:
-        most_blocks = limits.decode_blocks(count)
-        sliced = min(largest.sliced, most_blocks)
-        gathered = min(largest.gathered, most_blocks)
-        shapes.append(replace(largest, rows=count, sliced=sliced, gathered=gathered))
-    return [shape for shape in shapes if shape.rows < largest.rows]
-
-
-def for_lone_request(largest: DecodeShape) -> DecodeShape:
-    """Give the smallest bucket of a path."""
-    return replace(
-        largest,
-        rows=min(largest.rows, _LONE_ROWS),
-        sliced=min(largest.sliced, _LONE_BLOCKS),
-        gathered=min(largest.gathered, _LONE_BLOCKS),
-    )
 
 
 def covering_prompt(limits: Limits) -> PrefillShape:

@@ -1,12 +1,12 @@
 """Fits buckets to traffic: to the user's, and a little to what else the server may meet."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from hpu_attn.attention.buckets import covering
+from hpu_attn.attention.buckets import covering, extremes
 from hpu_attn.attention.buckets.fitting import prompts
 from hpu_attn.attention.buckets.fitting.decode import (
     DecodeParts,
@@ -39,7 +39,6 @@ _MOST_LOADS = 3000
 # How the graphs beside the plain decodes' and the cut passes are divided. The rest are whole.
 _DECODE_PARTS_SHARE = 0.16
 _PROMPT_PARTS_SHARE = 0.34
-_LEAST_FOR_EXTREMES = 8  # graphs, from which some go to steps that may not have been sampled
 _WEIGHT_IF_WHOLE = 0.2  # A step that a whole graph holds counts little for the parts.
 
 
@@ -105,13 +104,7 @@ class Fit:
             required = self._target.covering_decodes([1, self._limits.tokens_per_decode])
         steps = self._plain
         decodes = self._decodes(steps.decode, required)
-        if budget >= _LEAST_FOR_EXTREMES:
-            required = [*required, covering.for_lone_request(required[0])]
-        tile = self._time.card.profile.tile_tokens
-        by_rows = covering.for_each_batch_size(required[0], self._limits, tile)
-        if self._target.runs_model and budget >= 2 * (len(required) + len(by_rows)):
-            required += by_rows
-        required = self._with_longest_prefix(required, budget)
+        required = _within_half(budget, required, self._extremes(required[0]))
         kind = WholeDecodes if self._target.runs_model else DecodeParts
         problem = kind(decodes, self._time, steps.weights, self._step_times(steps), required)
         found = DecodeSizes(*search(problem, budget - len(required)).T).shapes()
@@ -160,7 +153,10 @@ class Fit:
     def decode_parts(self, budget: int, weights: np.ndarray | None = None) -> list[DecodeShape]:
         """Find attention's graphs for the decodes of steps that are cut."""
         steps = self._mixed
-        required = self._with_longest_prefix(self._covering_parts, budget)
+        required = self._covering_parts
+        if self._limits.shared_blocks:
+            longest_prefix = extremes.for_longest_prefix(self._paths[0], self._limits)
+            required = _within_half(budget, required, [[longest_prefix]])
         decodes = self._decodes(steps.decode, self._paths)
         weights = steps.weights if weights is None else weights
         problem = DecodeParts(decodes, self._time, weights, self._step_times(steps), required)
@@ -183,10 +179,18 @@ class Fit:
         found = prompts.shapes_of(PromptSizes(*search(problem, budget - 1).T))
         return list(dict.fromkeys([required, *found]))
 
-    def _with_longest_prefix(self, shapes: list[DecodeShape], budget: int) -> list[DecodeShape]:
-        if self._limits.shared_blocks and budget >= _LEAST_FOR_EXTREMES:
-            shapes = [*shapes, covering.for_longest_prefix(self._paths[0], self._limits)]
-        return list(dict.fromkeys(shapes))
+    def _extremes(self, largest: DecodeShape) -> Iterator[list[DecodeShape]]:
+        """Yield groups of buckets for rare decodes, the most needed first."""
+        limits = self._limits
+        yield [extremes.for_lone_request(largest)]
+        if limits.shared_blocks:
+            yield [extremes.for_longest_prefix(self._paths[0], limits)]
+        if not self._target.runs_model:
+            return
+        yield extremes.for_large_batches(largest, limits, self._time)
+        if limits.shared_blocks:
+            yield extremes.for_few_on_longest_prefix(largest, limits)
+        yield extremes.for_small_batches(largest, limits, self._time)
 
     @cached_property
     def _paths(self) -> list[DecodeShape]:
@@ -250,3 +254,14 @@ class Fit:
 
     def _needs(self, samples: Sequence[Sample]) -> Needs:
         return Needs.of(samples, self._limits.block_size, self._window)
+
+
+def _within_half(
+    budget: int, required: list[DecodeShape], groups: Iterable[list[DecodeShape]]
+) -> list[DecodeShape]:
+    """Add each group to `required` if that leaves half of the `budget` to the traffic."""
+    for group in groups:
+        extended = list(dict.fromkeys(required + group))
+        if 2 * len(extended) <= budget:
+            required = extended
+    return required

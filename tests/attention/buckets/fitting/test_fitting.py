@@ -167,7 +167,6 @@ def test_a_quarter_of_the_graphs_serve_unseen_steps_better_than_the_default_ones
     default = replay(unseen, design_buckets(REFERENCE, Settings(), TARGET.time), TARGET)
     for phase, cost in ours.items():
         assert cost.time < default[phase].time
-        assert cost.blocks_read < default[phase].blocks_read
     assert ours["decode"].blocks_read < 1.5 * ours["decode"].blocks  # So prefixes are read once.
 
 

@@ -167,7 +167,7 @@ def test_another_file_is_never_written_to(tmp_path):
         ),
         (TEXT, RUN, "holds no step"),
         (RUN, "(1, 1, 8)", "line 1: it is not what HPU_ATTN_RECORD_STEPS writes"),
-        ('"format_version":1', '"format_version":3,"new":1', "line 1: format_version=3 is newer"),
+        ('"format_version":1', '"format_version":4,"new":1', "line 1: format_version=4 is newer"),
         ('"num_blocks":20', '"num_blocks":2000000000', "line 1: num_blocks=2000000000 is above"),
         ('"max_num_seqs":4', '"max_num_seqs":1000000', "line 1: max_num_seqs=1000000 is above"),
         ('"max_model_len":48', f'"max_model_len":{10**30}', "line 1: .*max_model_len"),
