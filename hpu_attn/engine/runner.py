@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from hpu_attn.attention.buckets.design import design_buckets
-from hpu_attn.attention.buckets.fitting.recording import Recorder
+from hpu_attn.attention.buckets.fitting.recorder import Recorder
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning.shapes import Buckets
 from hpu_attn.attention.planning.step_time import StepTime

@@ -19,7 +19,7 @@ DIGESTS = {
     "fixtures/profile_format_3.yaml": "aaf97ca94182b315ff18c73df82da4e2",
     "fixtures/recording_format_1.jsonl": "cdd87188d19a3efcad1a73ea82151586",
     "fixtures/recording_format_2.jsonl": "9ebc100ad135448402b75465e8c7ac20",
-    "fixtures/recording_format_3.jsonl": "902b7fefb6a6983d64665c6fca47011c",
+    "fixtures/recording_format_3.jsonl": "7d74376b19dae4dd487422dc66b128fb",
     "fixtures/results_format_1.json": "a500a30586268de807a41236e1c28231",
     "pool/format1.kv": "21fd291298d93eff20ec6f0c8aa4440e",
     "pool/keys.json": "316905ccfdd68f61a00dcc1ff9c338a6",

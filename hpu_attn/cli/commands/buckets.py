@@ -152,7 +152,7 @@ def _served(
 ) -> tuple[CardTime, Limits]:
     """The model and the limits: those that were recorded, those of --model, or the defaults."""
     if server:
-        return CardTime(profile, server.model), server.limits
+        return CardTime(profile, server.model, server.is_lazy), server.limits
     if args.model is None:
         limits = replace(_DEFAULT_LIMITS, block_size=profile.block_size)
         return CardTime(profile, LLAMA_3_8B), limits

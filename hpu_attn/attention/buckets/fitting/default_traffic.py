@@ -31,7 +31,7 @@ def default_traffic(
     loads = [_Load(limits, random) for _ in range(count)]
     decode = [load.decodes() for load in loads]
     prompt = [load.prompts() for load in loads]
-    return Traffic(decode, prompt, window).within(limits)
+    return Traffic(decode, prompt, beside=decode, window=window).within(limits)
 
 
 class _Load:

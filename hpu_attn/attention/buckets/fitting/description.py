@@ -7,7 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpu_attn.attention.buckets.fitting.samples import MOST_SAMPLES, Sample, Traffic, thinned
+from hpu_attn.attention.buckets.fitting.samples import (
+    MOST_SAMPLES,
+    Sample,
+    Step,
+    Traffic,
+    thinned_steps,
+)
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning.batch import Ints, ceil_div
 from hpu_attn.config.errors import InputError
@@ -45,22 +51,11 @@ class Description:
         # A few prefixes would otherwise stand for their whole range of lengths.
         runs = _RUNS if self.prefix_len.low < self.prefix_len.high else 1
         random = np.random.default_rng(seed)
-        decode: list[Sample] = []
-        prompt: list[Sample] = []
+        kept: list[Step] = []
         for _ in range(runs):
             steps = list(islice(_Scheduler(self, limits, random).steps(), _MOST_STEPS))
-            decode += _a_few([step.decode for step in steps if step.decode], MOST_SAMPLES // runs)
-            prompt += _a_few([step.prompt for step in steps if step.prompt], MOST_SAMPLES // runs)
-        return Traffic(decode, prompt).within(limits)
-
-
-def _a_few(samples: list[Sample], most: int) -> list[Sample]:
-    return [sample._replace(weight=weight) for weight, sample in thinned(samples, most)]
-
-
-class _Step(NamedTuple):
-    decode: Sample | None
-    prompt: Sample | None
+            kept += thinned_steps(steps, MOST_SAMPLES // runs)
+        return Traffic.of_steps(kept).within(limits)
 
 
 class _Scheduler:
@@ -95,7 +90,7 @@ class _Scheduler:
         self._end = lengths.clip(max=limits.longest_sequence) - 1  # The last token is not computed.
         self._computed = np.zeros(count, np.int64)
 
-    def steps(self) -> Iterator[_Step]:
+    def steps(self) -> Iterator[Step]:
         """Yield the steps. One stands for several in a row if they only decode."""
         while len(self._running) or self._admitted < len(self._end):
             queries = self._schedule()
@@ -111,7 +106,7 @@ class _Scheduler:
             contexts += self._random.integers(leap)
             has_drafts = self._random.integers(2, size=len(requests)) * decoding  # half of them
             queries += has_drafts * (self._limits.tokens_per_decode - 1)
-            yield _Step(
+            yield Step(
                 self._sample(leap, requests[decoding], contexts[decoding], queries[decoding]),
                 self._sample(leap, requests[~decoding], contexts[~decoding], queries[~decoding]),
             )
@@ -142,9 +137,9 @@ class _Scheduler:
         self._admitted += 1
         return True
 
-    def _sample(self, steps: int, requests: Ints, contexts: Ints, queries: Ints) -> Sample | None:
+    def _sample(self, steps: int, requests: Ints, contexts: Ints, queries: Ints) -> Sample:
         if not len(requests):
-            return None
+            return Sample.empty(steps)
         _, firsts, which = np.unique(self._prefix[requests], return_index=True, return_inverse=True)
         follows = firsts[which] < np.arange(len(requests))
         parents = np.where(follows, firsts[which], 0)

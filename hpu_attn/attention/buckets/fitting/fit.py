@@ -216,7 +216,7 @@ class Fit:
         """The steps with prompts, and those whose drafts are too ragged for a plain decode."""
         groups = []
         for traffic, _, _ in self._shares:
-            decode = traffic.decodes_beside_prompts()
+            decode = list(traffic.beside)
             prompt = list(traffic.prompt)
             weights = [sample.weight for sample in prompt]
             needs = self._needs(traffic.decode)

@@ -33,11 +33,10 @@ def replay(traffic: Traffic, buckets: Buckets, target: Target) -> dict[str, Cost
     traffic = traffic.within(target.limits)
     replayer = _Replayer(buckets, target, traffic.window)
     plain = Cost(buckets.decode_graphs)
-    plain_share = traffic.plain_share()
     for decode in traffic.decode:
-        replayer.add(plain, decode.weight * plain_share, decode, Sample.empty())
+        replayer.add(plain, decode.weight, decode, Sample.empty())
     mixed = Cost(buckets.prompt_graphs)
-    for decode, prompt in zip(traffic.decodes_beside_prompts(), traffic.prompt, strict=True):
+    for decode, prompt in zip(traffic.beside, traffic.prompt, strict=True):
         replayer.add(mixed, prompt.weight, decode, prompt)
     costs = {"decode": plain, "prompt": mixed}
     return {phase: cost for phase, cost in costs.items() if cost.steps}
@@ -47,12 +46,7 @@ def replay_default(buckets: Buckets, target: Target) -> dict[str, Cost]:
     """Do as `replay` for default traffic, on other steps than buckets are fitted to."""
     window = target.time.widest.size.window
     traffic = default_traffic(target.limits, _DEFAULT_LOADS, seed=1, window=window)
-    replayer = _Replayer(buckets, target, window)
-    costs = {"decode": Cost(buckets.decode_graphs), "prompt": Cost(buckets.prompt_graphs)}
-    for decode, prompt in zip(traffic.decode, traffic.prompt, strict=True):
-        replayer.add(costs["decode"], decode.weight, decode, Sample.empty())
-        replayer.add(costs["prompt"], prompt.weight, decode, prompt)
-    return costs
+    return replay(traffic, buckets, target)
 
 
 class _Replayer:

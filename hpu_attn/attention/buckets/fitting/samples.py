@@ -10,6 +10,7 @@ from hpu_attn.attention.planning.batch import (
     Batch,
     Chunks,
     Ints,
+    Mask,
     ceil_div,
     first_visible,
     ranges,
@@ -42,12 +43,14 @@ class Sample(NamedTuple):
         return cls(weight, contexts, queries, np.zeros_like(queries), np.zeros_like(queries))
 
     @classmethod
-    def empty(cls) -> "Sample":
-        return cls.unshared(0, np.zeros(0, np.int64), np.zeros(0, np.int64))
+    def empty(cls, weight: float = 0) -> "Sample":
+        return cls.unshared(weight, np.zeros(0, np.int64), np.zeros(0, np.int64))
 
     @classmethod
     def of(cls, weight: float, batch: Batch, sequences: Ints) -> "Sample":
         """Describe these sequences of a real step."""
+        if len(sequences) == 0:
+            return cls.empty(weight)
         chunks = Chunks.of(batch, sequences)
         counts = chunks.block_counts(batch)
         # A read is one block as one sequence reads it. `blocks` and `readers` have one for each.
@@ -139,31 +142,44 @@ class Sample(NamedTuple):
         return Batch(blocks, table_starts, lengths, self.queries, size, window)
 
 
-class Traffic(NamedTuple):
-    """The decodes of some steps, and the prompts of some. Each list is in the order of time."""
+class Step(NamedTuple):
+    """The decodes and the prompts of one step. Either may be empty, and both have its weight."""
 
-    decode: Sequence[Sample]
-    prompt: Sequence[Sample]
+    decode: Sample
+    prompt: Sample
+
+    @classmethod
+    def of(cls, weight: float, batch: Batch, decoding: Mask) -> "Step":
+        """Describe a real step, in which `decoding` marks the sequences that decode."""
+        decode = Sample.of(weight, batch, np.flatnonzero(decoding))
+        return cls(decode, Sample.of(weight, batch, np.flatnonzero(~decoding)))
+
+    @property
+    def weight(self) -> float:
+        return self.decode.weight
+
+    def weighing(self, weight: float) -> "Step":
+        return Step(self.decode._replace(weight=weight), self.prompt._replace(weight=weight))
+
+
+class Traffic(NamedTuple):
+    decode: Sequence[Sample]  # the steps that only decode
+    prompt: Sequence[Sample]  # the prompts of the other steps
+    beside: Sequence[Sample]  # for each of those its decodes, which may be none
     window: int | None = None  # if every layer has one, the widest
+
+    @classmethod
+    def of_steps(cls, steps: Sequence[Step], window: int | None = None) -> "Traffic":
+        plain = [step.decode for step in steps if len(step.prompt.queries) == 0]
+        mixed = [step for step in steps if len(step.prompt.queries)]
+        return cls(plain, [step.prompt for step in mixed], [step.decode for step in mixed], window)
 
     def within(self, limits: Limits) -> "Traffic":
         return self._replace(
             decode=[sample.within(limits, self.window, True) for sample in self.decode],
             prompt=[sample.within(limits, self.window, False) for sample in self.prompt],
+            beside=[sample.within(limits, self.window, True) for sample in self.beside],
         )
-
-    def plain_share(self) -> float:
-        """The share of the steps with decodes that have no prompt."""
-        with_decodes = sum(sample.weight for sample in self.decode)
-        with_prompts = sum(sample.weight for sample in self.prompt)
-        return max(1 - with_prompts / with_decodes, 0.0) if with_decodes else 0.0
-
-    def decodes_beside_prompts(self) -> list[Sample]:
-        """For each of `prompt`, give the decodes that ran at about that time."""
-        if not self.decode:
-            return [Sample.empty()] * len(self.prompt)
-        places = np.arange(len(self.prompt)) * len(self.decode) // max(len(self.prompt), 1)
-        return [self.decode[place] for place in places]
 
 
 class _Weighted(Protocol):
@@ -172,6 +188,15 @@ class _Weighted(Protocol):
 
 
 _Item = TypeVar("_Item", bound=_Weighted)
+
+
+def thinned_steps(steps: Sequence[Step], most: int = MOST_SAMPLES) -> list[Step]:
+    """Keep at most `most` steps that only decode, and as many others."""
+    kept = []
+    for has_prompt in (False, True):
+        of_kind = [step for step in steps if bool(len(step.prompt.queries)) == has_prompt]
+        kept += [step.weighing(weight) for weight, step in thinned(of_kind, most)]
+    return kept
 
 
 def thinned(items: Sequence[_Item], most: int = MOST_SAMPLES) -> list[tuple[float, _Item]]:

@@ -12,20 +12,24 @@ _NEARBY_STEPS = 500
 
 def nearby(traffic: Traffic) -> Traffic:
     random = np.random.default_rng(0)
-    decode = _nearby(traffic.decode, random, decodes=True)
-    prompt = _nearby(traffic.prompt, random, decodes=False)
-    return Traffic(decode, prompt, traffic.window)
+    decode = [_varied_decodes(traffic.decode[i], random) for i in _drawn(traffic.decode, random)]
+    mixed = _drawn(traffic.prompt, random)
+    prompt = [_varied(traffic.prompt[i], random, decodes=False) for i in mixed]
+    beside = [_varied_decodes(traffic.beside[i], random) for i in mixed]
+    return Traffic(decode, prompt, beside, traffic.window)
 
 
-def _nearby(samples: Sequence[Sample], random: np.random.Generator, decodes: bool) -> list[Sample]:
+def _drawn(samples: Sequence[Sample], random: np.random.Generator) -> list[int]:
     if not samples:
         return []
     weights = np.array([sample.weight for sample in samples])
-    drawn = np.sort(random.choice(len(samples), _NEARBY_STEPS, p=weights / weights.sum()))
-    varied = [_varied(samples[i], random, decodes) for i in drawn]
-    if decodes:
-        return [_with_strays(sample, random) for sample in varied]
-    return varied
+    return list(random.choice(len(samples), _NEARBY_STEPS, p=weights / weights.sum()))
+
+
+def _varied_decodes(sample: Sample, random: np.random.Generator) -> Sample:
+    if len(sample.queries) == 0:
+        return sample
+    return _with_strays(_varied(sample, random, decodes=True), random)
 
 
 def _varied(sample: Sample, random: np.random.Generator, decodes: bool) -> Sample:

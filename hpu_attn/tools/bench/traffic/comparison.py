@@ -4,7 +4,7 @@ import numpy as np
 
 from hpu_attn.attention.buckets.design import as_listed, budgets, design_buckets, target_of
 from hpu_attn.attention.buckets.fitting.fit import fit_to
-from hpu_attn.attention.buckets.fitting.samples import Sample, Traffic
+from hpu_attn.attention.buckets.fitting.samples import Step, Traffic
 from hpu_attn.attention.buckets.listed import Listed
 from hpu_attn.attention.planning.padding import BOUNDED_FROM
 from hpu_attn.attention.planning.shapes import Buckets
@@ -76,15 +76,8 @@ def peer_throughputs(recorded: Recorded, time: StepTime) -> dict[str, float]:
 
 def fitted_buckets(steps: LoopSteps, time: StepTime) -> Buckets:
     """Fit buckets to these steps, as `hpu-attn buckets` would to a server's recording of them."""
-    decodes = []
-    prompts = []
-    for step in steps.steady:
-        is_decode = step.batch.query_lens == 1
-        if is_decode.any():
-            decodes.append(Sample.of(1, step.batch, np.flatnonzero(is_decode)))
-        if not is_decode.all():
-            prompts.append(Sample.of(1, step.batch, np.flatnonzero(~is_decode)))
+    recorded = [Step.of(1, step.batch, step.batch.query_lens == 1) for step in steps.steady]
     settings = Settings()
     target = target_of(LIMITS, settings, time)
-    buckets = fit_to(Traffic(decodes, prompts), target).buckets(*budgets(target, settings))
+    buckets = fit_to(Traffic.of_steps(recorded), target).buckets(*budgets(target, settings))
     return as_listed(target, settings, Listed(LIMITS.block_size, buckets))

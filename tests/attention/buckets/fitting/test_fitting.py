@@ -16,7 +16,7 @@ from hpu_attn.attention.buckets.fitting import description, fit
 from hpu_attn.attention.buckets.fitting.description import Description, Range
 from hpu_attn.attention.buckets.fitting.needs import Needs
 from hpu_attn.attention.buckets.fitting.replay import replay
-from hpu_attn.attention.buckets.fitting.samples import Sample, Traffic, thinned
+from hpu_attn.attention.buckets.fitting.samples import Sample, Step, Traffic, thinned
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.buckets.listed import Listed
 from hpu_attn.attention.buckets.target import Target
@@ -49,14 +49,13 @@ PATHS = st.sampled_from([True, False, None])
 def test_fitted_buckets_keep_their_budget_and_cover_every_step(
     limits, other, forced, window, decode_graphs, prompt_graphs
 ):
-    random, flags, phases = np.random.default_rng(0), Settings(contiguous=forced), ([], [])
-    for _ in range(6):  # They are another server's steps.
-        batch, decoding = scheduled_step(other, random, window)
-        for samples, own in zip(phases, (decoding, ~decoding), strict=True):
-            samples += [Sample.of(1, batch, own.nonzero()[0])] if own.any() else []
+    random = np.random.default_rng(0)
+    flags = Settings(contiguous=forced)
+    # They are another server's steps.
+    steps = [Step.of(1, *scheduled_step(other, random, window)) for _ in range(6)]
     target = target_of(limits, flags, llama_time(limits.block_size))
     with few_samples():
-        traffic = Traffic(*phases, window)
+        traffic = Traffic.of_steps(steps, window)
         fitted = fit.fit_to(traffic, target).buckets(decode_graphs, prompt_graphs)
     text = Listed(limits.block_size, fitted).text()
     buckets = as_listed(target, flags, Listed.parse(text.encode()))
@@ -147,7 +146,7 @@ def test_a_description_computes_each_token_once(caching, computed):
     with patch.object(description, "_REQUESTS", 40):
         traffic = described.traffic(Limits(8, 512, 100, 99, 128, shared_blocks=caching))
     assert sum(x.weight * x.queries.sum() for x in traffic.prompt) == computed
-    assert sum(x.weight * x.queries.sum() for x in traffic.decode) == 40 * 8
+    assert sum(x.weight * x.queries.sum() for x in (*traffic.decode, *traffic.beside)) == 40 * 8
     assert max(len(x.queries) for x in traffic.decode) == (5 if caching else 3)
     assert {int(x.common.max()) for x in traffic.decode} - {0} == ({256} if caching else set())
 
@@ -162,7 +161,7 @@ def fitted_to_chat():
 
 def test_a_quarter_of_the_graphs_serve_unseen_steps_better_than_the_default_ones():
     buckets, unseen = fitted_to_chat()
-    unseen = Traffic(unseen.decode[::4], unseen.prompt[::4])
+    unseen = Traffic(unseen.decode[::4], unseen.prompt[::4], unseen.beside[::4])
     ours = replay(unseen, buckets, TARGET)
     default = replay(unseen, design_buckets(REFERENCE, Settings(), TARGET.time), TARGET)
     for phase, cost in ours.items():

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from hpu_attn.attention.buckets.fitting import recording
-from hpu_attn.attention.buckets.fitting.recording import Recorder, read_recording
+from hpu_attn.attention.buckets.fitting.recorder import Recorder
+from hpu_attn.attention.buckets.fitting.recording import read_recording
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning.batch import Batch
 from hpu_attn.config.errors import InputError
@@ -68,7 +69,9 @@ def test_the_third_format_opens():
     server, traffic = read_recording(str(FIXTURES / "recording_format_3.jsonl"))
     assert (server.limits, server.profile.name, server.defrag) == (LIMITS, "gaudi2", False)
     assert (server.model.layers, server.model.attention[0].kv_heads) == (7, 8)
-    assert [sample.contexts.tolist() for sample in traffic.decode] == [[8, 4]]
+    assert [sample.contexts.tolist() for sample in traffic.beside] == [[8, 4]]
+    assert [sample.contexts.tolist() for sample in traffic.decode] == [[9, 5]]
+    assert server.is_lazy
     assert [sample.queries.tolist() for sample in traffic.prompt] == [[7]]
 
 
