@@ -30,8 +30,10 @@ def test_a_recording_holds_every_token_and_its_buckets_serve_other_requests(
     runner, _ = new_runner(PADDED | FEW | {"HPU_ATTN_RECORD_STEPS": steps}, layers=layers)
     Scheduler(runner).run(random_requests(0))
     counters, traffic = runner.report()["counters"], read_recording(steps).traffic
-    assert sum(x.queries.sum() for x in (*traffic.decode, *traffic.prompt)) == counters["tokens"]
-    assert sum((x.contexts // 4 + 1).sum() for x in traffic.decode) == counters["blocks_in_use"]
+    decodes = [*traffic.decode, *traffic.beside]
+    assert sum(x.queries.sum() for x in (*decodes, *traffic.prompt)) == counters["tokens"]
+    assert len(traffic.decode) + len(traffic.prompt) == counters["forward_passes"]
+    assert sum((x.contexts // 4 + 1).sum() for x in decodes) == counters["blocks_in_use"]
 
     budgets = ["--decode-graphs=4", "--prompt-graphs=6"]
     with patch.object(fit, "_LOADS_BESIDE_GIVEN", 20):

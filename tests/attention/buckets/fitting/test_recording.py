@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hpu_attn.attention.buckets.fitting import recording
+from hpu_attn.attention.buckets.fitting import recorder as recorder_module
 from hpu_attn.attention.buckets.fitting.recorder import Recorder
 from hpu_attn.attention.buckets.fitting.recording import read_recording
 from hpu_attn.attention.buckets.limits import Limits
@@ -109,11 +109,11 @@ def test_a_kill_at_any_byte_loses_at_most_one_line_even_after_a_restart(tmp_path
         assert len(traffic.decode) + len(traffic.prompt) == whole
         record(recorder_of(tmp_path / "r"))
         _, traffic = read_recording(str(tmp_path / "r"))
-        assert len(traffic.decode) + len(traffic.prompt) == whole + 2
+        assert len(traffic.decode) + len(traffic.prompt) == whole + 1
 
 
 def test_a_long_run_stays_small_and_counts_its_steps_to_within_30_percent(tmp_path, monkeypatch):
-    monkeypatch.setattr(recording, "MOST_BYTES", 1 << 20)
+    monkeypatch.setattr(recorder_module, "MOST_BYTES", 1 << 20)
     recorder = recorder_of(tmp_path / "r")
     recorder._random.seed(0)
     record(recorder, 10_000, length=9)
@@ -122,13 +122,13 @@ def test_a_long_run_stays_small_and_counts_its_steps_to_within_30_percent(tmp_pa
     _, traffic = read_recording(str(tmp_path / "r"))
     assert sum(x.weight for x in traffic.prompt) == pytest.approx(40_000, rel=0.15)
     for context, steps in ((8, 10_000), (19, 30_000)):
-        found = sum(x.weight for x in traffic.decode if x.contexts[0] == context)
+        found = sum(x.weight for x in traffic.beside if x.contexts[0] == context)
         assert found == pytest.approx(steps, rel=0.3)
 
 
 def test_a_full_file_stops_the_recording_and_not_the_server(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(recording, "MOST_BYTES", 4096)
-    monkeypatch.setattr(recording, "_HALVINGS", 0)
+    monkeypatch.setattr(recorder_module, "MOST_BYTES", 4096)
+    monkeypatch.setattr(recorder_module, "HALVINGS", 0)
     record(recorder_of(tmp_path / "r"), 50)
     assert 3900 < (tmp_path / "r").stat().st_size <= 4096
     assert caplog.text.count("No further steps are recorded") == 1
@@ -147,7 +147,7 @@ def test_moving_the_file_away_starts_a_new_recording(tmp_path):
     record(recorder, 3)
     (tmp_path / "r").rename(tmp_path / "old")
     record(recorder, 2)
-    assert [len(read_recording(str(tmp_path / x))[1].decode) for x in ("old", "r")] == [3, 2]
+    assert [len(read_recording(str(tmp_path / x))[1].prompt) for x in ("old", "r")] == [3, 2]
 
 
 def test_another_file_is_never_written_to(tmp_path):
