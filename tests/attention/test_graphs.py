@@ -109,7 +109,8 @@ def test_warm_up_leaves_the_cache_as_it_was_and_reports(device, caplog, capsys):
 def test_decodes_are_warmed_before_prompts_and_the_largest_of_each_first():
     attention = warmed()[0]
     shapes = [key.shape for key in attention._warmed.graphs._ready]
-    assert [getattr(shape, "entries", 0) > 0 for shape in shapes] == [True] * 4 + [False] * 2
+    assert set(shapes[:4]) == set(attention._planner._buckets.decode_parts)
+    assert len(shapes) == 6
     times = [attention._time.of_part(shape) for shape in shapes]
     for phase in (times[:4], times[4:]):
         assert phase[0] == max(phase) != phase[-1]

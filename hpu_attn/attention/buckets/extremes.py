@@ -10,12 +10,15 @@ import numpy as np
 from hpu_attn.attention.buckets.covering import bounding_sizes, most_shared_blocks
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning import padding
+from hpu_attn.attention.planning.batch import ceil_div
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.step_time import StepTime
 
 _LONE_ROWS = 4
 _LONE_BLOCKS = 16
-_SUFFIX_BLOCKS = 32  # for each row, after the longest prefix
+_SYSTEM_PROMPT = 4096  # tokens
+_SHORT_SUFFIX_BLOCKS = 4
+_LONG_SUFFIX_BLOCKS = 32
 
 
 def for_lone_request(largest: DecodeShape) -> DecodeShape:
@@ -28,13 +31,15 @@ def for_longest_prefix(shape: DecodeShape, limits: Limits) -> DecodeShape:
     return replace(shape, shared=shared)
 
 
-def for_few_on_longest_prefix(largest: DecodeShape, limits: Limits) -> list[DecodeShape]:
+def for_few_on_a_prefix(largest: DecodeShape, limits: Limits) -> list[DecodeShape]:
+    """Serve small batches after the longest prefix, and with short turns after a system prompt."""
+    system_prompt = min(ceil_div(_SYSTEM_PROMPT, limits.block_size), limits.blocks_per_sequence)
     shapes = []
     for rows in _small_batches(largest):
-        blocks = rows * _SUFFIX_BLOCKS
-        if largest.sliced:  # A slice spans the shared blocks too.
-            blocks += limits.blocks_per_sequence
-        shapes.append(for_longest_prefix(_resized(largest, rows, blocks), limits))
+        longest = for_longest_prefix(replace(largest, rows=rows), limits).shared
+        shapes.append(_after_prefix(largest, rows, longest, _LONG_SUFFIX_BLOCKS))
+        if rows > _LONE_ROWS:
+            shapes.append(_after_prefix(largest, rows, system_prompt, _SHORT_SUFFIX_BLOCKS))
     return shapes
 
 
@@ -69,6 +74,13 @@ def _small_batches(largest: DecodeShape) -> list[int]:
         sizes.append(rows)
         rows = padding.most_rows(rows)
     return sizes
+
+
+def _after_prefix(largest: DecodeShape, rows: int, shared: int, suffix_blocks: int) -> DecodeShape:
+    blocks = rows * suffix_blocks
+    if largest.sliced:  # A slice spans the shared blocks too.
+        blocks += shared
+    return replace(_resized(largest, rows, blocks), shared=shared)
 
 
 def _resized(largest: DecodeShape, rows: int, blocks: int) -> DecodeShape:

@@ -108,7 +108,7 @@ class Planner:
             return StepPlan(decode, prompt, path, choice.decode.sentence(), choice.bucket)
         reason = "No sequence decodes in this step, so neither decode path runs"
         if any(isinstance(part, DecodePlan) and part.blocks_shared for part in prompt):
-            reason += "; each of the prompts' blocks is read once for all its readers"
+            reason += "; the prompts' shared blocks are read once for all their readers"
         return StepPlan([], prompt, self._path_without_decodes, reason + ".", choice.bucket)
 
     def _choose_pass(

@@ -104,7 +104,7 @@ class Fit:
             required = self._target.covering_decodes([1, self._limits.tokens_per_decode])
         steps = self._plain
         decodes = self._decodes(steps.decode, required)
-        required = _within_half(budget, required, self._extremes(required[0]))
+        required = self._within_half(budget, required, self._extremes(required[0]))
         kind = WholeDecodes if self._target.runs_model else DecodeParts
         problem = kind(decodes, self._time, steps.weights, self._step_times(steps), required)
         found = DecodeSizes(*search(problem, budget - len(required)).T).shapes()
@@ -156,7 +156,7 @@ class Fit:
         required = self._covering_parts
         if self._limits.shared_blocks:
             longest_prefix = extremes.for_longest_prefix(self._paths[0], self._limits)
-            required = _within_half(budget, required, [[longest_prefix]])
+            required = self._within_half(budget, required, [[longest_prefix]])
         decodes = self._decodes(steps.decode, self._paths)
         weights = steps.weights if weights is None else weights
         problem = DecodeParts(decodes, self._time, weights, self._step_times(steps), required)
@@ -179,6 +179,16 @@ class Fit:
         found = prompts.shapes_of(PromptSizes(*search(problem, budget - 1).T))
         return list(dict.fromkeys([required, *found]))
 
+    def _within_half(
+        self, budget: int, required: list[DecodeShape], groups: Iterable[list[DecodeShape]]
+    ) -> list[DecodeShape]:
+        """Add each group to `required` if that leaves half of the `budget` to the traffic."""
+        for group in groups:
+            extended = list(dict.fromkeys([*required, *map(self._limits.cut_decode, group)]))
+            if 2 * len(extended) <= budget:
+                required = extended
+        return required
+
     def _extremes(self, largest: DecodeShape) -> Iterator[list[DecodeShape]]:
         """Yield groups of buckets for rare decodes, the most needed first."""
         limits = self._limits
@@ -189,7 +199,7 @@ class Fit:
             return
         yield extremes.for_large_batches(largest, limits, self._time)
         if limits.shared_blocks:
-            yield extremes.for_few_on_longest_prefix(largest, limits)
+            yield extremes.for_few_on_a_prefix(largest, limits)
         yield extremes.for_small_batches(largest, limits, self._time)
 
     @cached_property
@@ -254,14 +264,3 @@ class Fit:
 
     def _needs(self, samples: Sequence[Sample]) -> Needs:
         return Needs.of(samples, self._limits.block_size, self._window)
-
-
-def _within_half(
-    budget: int, required: list[DecodeShape], groups: Iterable[list[DecodeShape]]
-) -> list[DecodeShape]:
-    """Add each group to `required` if that leaves half of the `budget` to the traffic."""
-    for group in groups:
-        extended = list(dict.fromkeys(required + group))
-        if 2 * len(extended) <= budget:
-            required = extended
-    return required
