@@ -172,6 +172,8 @@ class Constants:
     def expert_passes(self, profile: Profile) -> Figures:
         """They account for what a prompt's experts take beyond their products and the call."""
         self._check_has_experts()
+        if self.harness.device.ops.hpu is None:
+            raise NotMeasured("on a CPU an expert reads only the tokens that chose it")
         hidden = self._sizes.expert_hidden
         tokens = self._sizes.expert_tokens
         layer = ExpertLayer(32, 4, hidden, hidden // 4, self._torch_dtype)

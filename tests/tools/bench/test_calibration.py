@@ -82,10 +82,10 @@ def test_it_measures_the_cpus_constants_and_names_those_that_it_keeps(calibrated
     shipped = load_profile("cpu")
     printed = capsys.readouterr().out
     assert (profile.collective_us, profile.link_gb_s) == (50, 1)
-    for key in ("launch_us", "matrix_tflops", "attention_tflops", "experts_us", "expert_passes"):
+    for key in ("launch_us", "matrix_tflops", "attention_tflops", "experts_us"):
         assert profile.provenance[key].source.startswith("hpu-attn calibrate --quick on ")
         assert f"\n{key} was NOT measured" not in printed
-    for key in ("fp8_tflops", "fp8_experts_us", "tile_tokens"):
+    for key in ("fp8_tflops", "fp8_experts_us", "tile_tokens", "expert_passes"):
         assert getattr(profile, key) == getattr(shipped, key)
         assert profile.provenance[key] == shipped.provenance[key]
         assert f"{key} was NOT measured, and keeps its shipped value and basis" in printed
