@@ -43,25 +43,28 @@ hysteresis:
   basis: estimated
   source: About the noise between runs
 matrix_tflops:
-  value: 0.1
-  basis: estimated
-  source: About what two AVX2 cores reach in float32
+  value: 0.52
+  basis: measured
+  source: hpu-attn calibrate on AMD EPYC, 2 threads, torch 2.13.0+cpu; 1024 rows by a matrix of 2048
+    x 2048 in bfloat16
 fp8_tflops:
   value: null
   basis: estimated
   source: A CPU widens FP8 before it multiplies
 attention_tflops:
-  value: 0.1
-  basis: estimated
-  source: The fused kernel is taken to be as fast as a matrix product
+  value: 0.29
+  basis: measured
+  source: hpu-attn calibrate on AMD EPYC, 2 threads, torch 2.13.0+cpu; 256 queries after 2048
+    tokens, at 32/8 heads in bfloat16, by the fused kernel
 tile_tokens:
   value: 1
   basis: estimated
   source: A CPU's products take any number of rows
 launch_us:
-  value: 5
-  basis: estimated
-  source: About one call from Python
+  value: 2.37
+  basis: measured
+  source: hpu-attn calibrate on AMD EPYC, 2 threads, torch 2.13.0+cpu; one of 64 queued calls of a
+    product of 16 x 16
 collective_us:
   value: 200
   basis: estimated
@@ -71,9 +74,10 @@ link_gb_s:
   basis: estimated
   source: Gloo between two processes of one host
 experts_us:
-  value: 100
-  basis: estimated
-  source: Sorting the tokens by their experts
+  value: 554.0
+  basis: measured
+  source: hpu-attn calibrate on AMD EPYC, 2 threads, torch 2.13.0+cpu; one token on 32 experts of
+    256 x 128, top 4, beyond the time of their products
 fp8_experts_us:
   value: 100
   basis: estimated
