@@ -113,9 +113,7 @@ class Forward:
         return [*map(self.part_graph, buckets.decode_parts), *graphs]
 
     def _may_capture(self, tokens: int, prompt: Shape | None) -> bool:
-        if prompt is not None:
-            tokens = max(tokens, _tokens_with_context(prompt, self._block_size))
-        return tokens <= self._most_captured
+        return _captured_tokens(tokens, prompt, self._block_size) <= self._most_captured
 
     def _run(self, inputs: PassInputs[Tensor]) -> None:
         tokens = inputs.tokens
@@ -142,6 +140,24 @@ class Forward:
     def _part_for_layers(self, inputs: Sequence[GroupInputs]) -> list[object]:
         by_group = zip(self._groups, inputs, strict=True)
         return [group.part_for_layers(group_inputs) for group, group_inputs in by_group]
+
+
+def worth_running(buckets: Buckets, options: Options, limits: Limits) -> Buckets:
+    """Leave out the whole mixed steps that may have no graph.
+
+    Cut at attention, such a step runs from graphs, but for the attention of its prompts.
+    """
+    most = _most_captured_tokens(options, limits) if options.graphs else math.inf
+    mixed = [
+        shape
+        for shape in buckets.mixed
+        if _captured_tokens(shape.tokens, shape.prompt, limits.block_size) <= most
+    ]
+    return buckets._replace(mixed=mixed)
+
+
+def _captured_tokens(tokens: int, prompt: Shape | None, block_size: int) -> int:
+    return tokens if prompt is None else max(tokens, _tokens_with_context(prompt, block_size))
 
 
 def _most_captured_tokens(options: Options, limits: Limits) -> float:

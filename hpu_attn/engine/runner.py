@@ -16,7 +16,7 @@ from hpu_attn.device.graphs.graph_set import GraphSet, PartRun
 from hpu_attn.engine.caches import Caches
 from hpu_attn.engine.clock import HostClock
 from hpu_attn.engine.counters import Counters
-from hpu_attn.engine.forward import Forward
+from hpu_attn.engine.forward import Forward, worth_running
 from hpu_attn.engine.groups.base import CacheSetup, group_layouts
 from hpu_attn.engine.heads.base import Head
 from hpu_attn.engine.heads.lm_head import LmHead
@@ -74,7 +74,8 @@ class Runner:
         self._graphs: Graphs = Eager(device.torch_device)
         self._transfer_sizes: list[int] = []  # in tokens, between the stages of a pipeline
         if options.bucketing:
-            self.buckets = design_buckets(limits, settings, self.time)
+            designed = design_buckets(limits, settings, self.time)
+            self.buckets = worth_running(designed, options, limits)
             self._graphs = GraphSet(device, settings, options.graphs, self._ranks.agree)
             self._transfer_sizes = geometric_sizes(limits.max_num_batched_tokens, 2)
         self._clock = HostClock(self._graphs)

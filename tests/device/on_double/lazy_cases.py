@@ -23,6 +23,8 @@ from tests.device.on_double.engines import (
     mixed_buckets_only,
 )
 from tests.doubles.stand_in import DEVICE
+from tests.engine.mixed_steps import mixed_runner
+from tests.engine.tiny import TinyModel
 from tests.engines import check_greedy
 from tests.models import random_prompts, save_tiny_model
 
@@ -174,6 +176,14 @@ def test_only_prompts_beyond_the_capture_size_run_without_a_graph(model, flag, m
         assert replayed == (size <= most), key
         sizes.add(size)
     assert sizes >= {0, 16, 32, 64}
+
+
+def test_a_mixed_step_whose_whole_graph_would_be_too_large_is_cut():
+    """The bucket of 20 tokens has two prompts of 28 with their context, and a step has 32."""
+    runner = mixed_runner(TinyModel(), {"VLLM_SKIP_WARMUP": "true", "HPU_ATTN_GRAPHS": "true"})
+    assert 20 not in {shape.tokens for shape in runner.buckets.mixed}
+    assert all(runner.passes.graph(shape).may_capture for shape in runner.buckets.mixed)
+    assert runner.buckets.mixed
 
 
 def test_a_late_capture_of_an_adapters_write_leaves_the_other_adapter_alone(model, tmp_path):
