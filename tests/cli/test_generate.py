@@ -101,7 +101,7 @@ def test_with_graphs_it_prints_json_alone(done, model):
     outputs = [output["token_ids"] for output in result["outputs"]]
     assert_greedy(model, [tokenizer.encode(prompt) for prompt in PROMPTS], outputs, 5)
     assert (result["graphs"], result["late_compilations"]) == (True, 0)
-    assert "Warmed 3 shapes" in done["graphs"].err
+    assert "Warmed 5 shapes" in done["graphs"].err  # Two decodes, a cut pass and its two parts.
 
 
 @pytest.mark.parametrize(("name", "cause"), [("unreadable", "/empty"), ("too long", "(257)")])

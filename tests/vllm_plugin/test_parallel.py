@@ -30,8 +30,12 @@ def test_ranks_agree_and_give_one_processs_tokens(
         assert vllm_metric(running, "vllm:num_preemptions") > 0
         reports = running.reports()
     assert [report["fused_all_reduces"] for report in reports] == fused
-    # Equal counts of steps by path, blocks read, padding and copies.
-    assert all(report["counters"] == reports[0]["counters"] for report in reports)
+    # A stage's ranks have equal counts of steps by path, blocks read, padding and copies. Each
+    # stage has its own buckets.
+    for rank, report in enumerate(reports):
+        assert report["counters"] == reports[rank - rank % tensor]["counters"]
+        for name in ("tokens", "forward_passes", "late_compilations"):
+            assert report["counters"][name] == reports[0]["counters"][name]
     assert (reports[0]["counters"]["block_copies"] > 0) == bool(flags)
 
 

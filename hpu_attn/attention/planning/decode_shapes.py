@@ -38,6 +38,8 @@ def in_bucket(entries: Entries, shape: DecodeShape) -> DecodePart | None:
     if shape.rows < entries.num_rows or shape.blocks < entries.num_distinct:
         return None
     if entries.repeats_a_block:
+        if 0 < shape.shared < entries.longest_prefix:  # It is read once in whole, or not at all.
+            return None
         entries = entries.sharing(shape.shared)
     elif shape.sliced and shape.gathered:  # This path gathers only for a block's second reader.
         return None

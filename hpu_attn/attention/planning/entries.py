@@ -59,6 +59,12 @@ class Entries:
         """Whether two entries read the same block."""
         return self.num_distinct < len(self.blocks)
 
+    @cached_property
+    def longest_prefix(self) -> int:
+        """How many blocks the prefix with the most readers has."""
+        most_read = np.count_nonzero(self.readers == self.readers.max())
+        return int(min(most_read, self._entries_per_row.max()))
+
     def sharing(self, max_blocks: int) -> "Entries":
         """Fill a bucket's shared blocks. It reads them even as padding, so two readers will do."""
         count = min(max_blocks, self._num_worth_sharing)

@@ -124,6 +124,10 @@ class GroupTime:
         passes = np.where(is_causal, _CAUSAL_QUERY_PASSES, _TILED_QUERY_PASSES)
         return self._queries(rows * queries, passes) + self._keys(rows * (context + queries), pairs)
 
+    def around_tiles(self, tokens: Numbers) -> Numbers:
+        """What a masked prefill spends on its queries and results, whatever its keys."""
+        return self._queries(tokens, _TILED_QUERY_PASSES)
+
     def dense(self, tokens: Numbers, keys: Numbers, pairs: Numbers) -> Numbers:
         """Dense attention of so many queries, which gathers so many keys."""
         passes = _QUERY_PASSES[self.size.program]

@@ -136,7 +136,7 @@ class Constants:
         case = Case(dtype=self.dtype, batch=1, context=context + queries, queries=queries)
         seconds = probes.time_prefill(self.harness, case).median / 1000
         # The model prices the passes over the queries apart.
-        seconds -= layer_time(case, profile, has_fused_sdpa=True).widest.dense(queries, 0, 0)
+        seconds -= layer_time(case, profile, has_fused_sdpa=True).widest.around_tiles(queries)
         if seconds <= 0:
             raise NotMeasured("attention took less than its bytes do at the measured bandwidth")
         layer = case.layer

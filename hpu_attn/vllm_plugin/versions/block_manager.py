@@ -15,6 +15,7 @@ from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.cache.specs import CacheSpec
 from hpu_attn.vllm_plugin.versions import since
 from hpu_attn.vllm_plugin.versions.cache_specs import vllm_specs
+from hpu_attn.vllm_plugin.versions.wrapping import replace
 
 
 def block_manager(num_blocks: int, block_size: int, longest: int, prefix_caching: bool) -> Any:
@@ -42,7 +43,7 @@ def scheduler(limits: Limits, prefix_caching: bool) -> Any:
             enable_prefix_caching=prefix_caching,
         )
         config = arguments.create_engine_config()
-        config.cache_config.num_gpu_blocks = limits.num_blocks
+        replace(config.cache_config, "num_gpu_blocks", limits.num_blocks)
         return config.scheduler_config.get_scheduler_cls()(
             vllm_config=config,
             kv_cache_config=_one_layer(limits.num_blocks, limits.block_size),

@@ -604,6 +604,12 @@ PATCHES: dict[When, list[Patch]] = {
         ),
         Patch(
             Way.REPLACE,
+            "CacheConfig.num_gpu_blocks",
+            "versions.block_manager",
+            "The benchmark of served traffic has a scheduler, but no engine to size its cache.",
+        ),
+        Patch(
+            Way.REPLACE,
             "LoadConfig.model_loader_extra_config",
             "versions.dry_start",
             "The loader of a dry start reads no checkpoint, and takes no options.",

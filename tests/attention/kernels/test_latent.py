@@ -1,5 +1,6 @@
 """A latent cache, as for MLA: each value is the start of its key."""
 
+import json
 import math
 from dataclasses import replace
 
@@ -40,9 +41,16 @@ def test_it_holds_no_v():
     assert cache.value.untyped_storage().data_ptr() == cache.key.untyped_storage().data_ptr()
 
 
-def test_shared_prefixes_are_read_once_also_from_graphs(kernel, path, device, monkeypatch):
-    monkeypatch.setenv("VLLM_SKIP_WARMUP", "true")
+def test_shared_prefixes_are_read_once_also_from_graphs(
+    kernel, path, device, monkeypatch, tmp_path
+):
     scene = deepseek()
+    blocks = {"sliced": scene.num_blocks} if path == "contiguous" else {"gathered": 32}
+    decode = [{"rows": 16, "shared": 12, **blocks}]
+    file = {"format_version": 2, "block_size": scene.block_size, "decode": decode, "prompt": []}
+    (tmp_path / "buckets.json").write_text(json.dumps(file))
+    monkeypatch.setenv("VLLM_BUCKETING_FROM_FILE", str(tmp_path / "buckets.json"))
+    monkeypatch.setenv("VLLM_SKIP_WARMUP", "true")
     attention, cache = (
         scene.attention(kernel, device, profile="gaudi3"),
         KVCache(scene.layout(device)),

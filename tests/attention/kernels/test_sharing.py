@@ -64,7 +64,7 @@ def test_it_is_right_in_warmed_shapes_too(kernel, path, device, monkeypatch, sce
 
 @pytest.mark.parametrize("queries", [1, 3])
 def test_each_of_several_prefixes_is_read_once(kernel, path, device, queries):
-    scene = two_prefixes([queries] * 25, heads=8, spare_blocks=0)
+    scene = two_prefixes([queries] * 25, heads=8, kv_heads=4, spare_blocks=0)
     distinct = sorted({block for table in scene.tables for block in table})
     scene.tables = [[distinct.index(block) for block in table] for table in scene.tables]
     attention = scene.attention(kernel, device)
@@ -129,6 +129,7 @@ def test_a_poisoned_prefix_reaches_only_its_readers(kernel, path, device, where,
     assert poison == 3e38 or spoilt[1::2].isnan().all()
 
 
+@always_shared
 def test_an_fp8_cache_with_scales_shares_its_blocks(kernel, path, device):
     scene = two_prefixes(heads=8, dtype=torch.bfloat16)
     for dense, scale in ((scene.keys, 0.5), (scene.values, 0.25)):

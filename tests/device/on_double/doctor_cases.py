@@ -235,7 +235,7 @@ def test_an_event_that_does_not_wait_for_its_copy_fails(monkeypatch):
 @in_lazy_mode
 def test_a_profile_with_a_wider_fp8_range_than_the_cards_fails():
     checks = self_checks(DEVICE, load_profile("gaudi3"), "portable", Precision.DEFAULT, False)
-    with pytest.raises(CheckFailure, match="the error is nan"):
+    with pytest.raises(CheckFailure, match=r"the error is \S+, where \S+ is allowed"):
         dict(checks)["FP8 experts"]()
 
 

@@ -11,6 +11,7 @@ from hpu_attn import KVCache, PagedAttention
 from hpu_attn.attention.cache.layout import FP8
 from hpu_attn.attention.kernels.kernel import Part
 from hpu_attn.attention.planning.planner import Planner
+from hpu_attn.attention.planning.step_time import StepTime
 from hpu_attn.attention.planning.tables import read_batch
 from hpu_attn.attention.reference import dense_attention
 from hpu_attn.config.settings import Settings
@@ -80,7 +81,11 @@ def test_a_layer_keeps_to_its_chunks_and_uses_a_checkpoints_scales(queries, stor
     layer.attach(KVCache(scene.layout(dtype=stored), profile="gaudi2"), ContextEntry(), options)
     scene.fill(layer.cache)
     batch = read_batch(scene.tables, scene.seq_lens, scene.query_lens, scene.num_blocks, size, 17)
-    [plan] = Planner(options.profile, None).plan(batch).parts
+    [plan] = (
+        Planner(StepTime.of_attention(options.profile, layer.kernel.size, 4), None)
+        .plan(batch)
+        .parts
+    )
     positions = torch.from_numpy(batch.positions_and_slots()[0])
     part = Part.on(query.device, plan.shape, plan.index)._replace(positions=positions)
     dense = zip(scene.queries, scene.keys, scene.values, strict=True)

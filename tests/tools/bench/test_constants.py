@@ -44,7 +44,8 @@ def simulate(monkeypatch, tile=128, spread=0.0):
         return [timing(math.ceil(rows / tile) * tile * per_row) for rows in row_counts]
 
     def prefill(harness, case):
-        pairs = case.queries * case.context  # The chunk is one tile, so no masked key is skipped.
+        # The chunk is two tiles, and the first skips the keys of the second.
+        pairs = case.queries * case.context - (case.queries // 2) ** 2
         return timing(2 * pairs * 32 * 256 / 50e12)
 
     def experts(harness, layer, tokens, calls):

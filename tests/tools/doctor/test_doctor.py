@@ -51,7 +51,7 @@ def test_each_setting_says_where_it_came_from(doctor, monkeypatch):
     settings = {flag: tuple(row.values()) for flag, row in report["settings"].items()}
     assert settings["HPU_ATTN_DEVICE"] == ("cpu", "command line")
     assert settings["HPU_ATTN_PROFILE"] == ("gaudi1", "environment")
-    assert settings["HPU_ATTN_DECODE_GRAPHS"] == (80, "profile gaudi1")
+    assert settings["HPU_ATTN_DECODE_GRAPHS"] == (64, "profile gaudi1")
     assert settings["VLLM_GRAPH_RESERVED_MEM"] == (0.1, "default")
     assert settings["VLLM_DECODE_BS_BUCKET_MAX"] == (64, "environment")
     assert "VLLM_MERGED_PREFILL has no effect" in report["notes"][0]
