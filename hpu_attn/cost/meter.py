@@ -27,7 +27,15 @@ _FILLS = {"new_full", "new_zeros", "zeros_like", "ones_like"}
 _GATHERS = {"index_select", "embedding", "gather"}
 _ROW_WRITES = {"index_copy", "index_put"}
 # Each product, and the argument whose last dimension it sums over.
-_PRODUCTS = {"matmul": 0, "mm": 0, "bmm": 0, "addmm": 1, "linear": 0, "fp8_gemm_v2": 0}
+_PRODUCTS = {
+    "matmul": 0,
+    "mm": 0,
+    "bmm": 0,
+    "addmm": 1,
+    "baddbmm": 1,
+    "linear": 0,
+    "fp8_gemm_v2": 0,
+}
 _Moved = list[tuple[Tensor, int]]  # how many bytes of each tensor are read or written
 
 
