@@ -10,6 +10,7 @@ from hpu_attn.attention.planning.batch import Ints
 from hpu_attn.attention.planning.placement import BlockRemapping, Moves
 from hpu_attn.attention.planning.shapes import Buckets
 from hpu_attn.device.graphs.graph_set import Graph
+from hpu_attn.engine.checkpoints import Checkpoints
 from hpu_attn.engine.counters import Counters
 from hpu_attn.engine.groups.base import CacheGroup, CacheSetup, GroupLayout
 from hpu_attn.engine.programs import Graphs
@@ -31,7 +32,10 @@ class Caches:
         self.widest = setup.widest
         self.groups = _create_groups(layouts, setup)
         caches = {name: cache for group in self.groups for name, cache in group.caches.items()}
-        self.by_layer = {name: caches[name] for name in setup.layers}
+        self.checkpoints = Checkpoints(setup, list(caches.values()), graphs, self.to_physical)
+        caches.update(self.checkpoints.caches)
+        # Without prefix caching a recurrent layer has no blocks, and is not among these.
+        self.by_layer = {name: caches[name] for name in setup.layers if name in caches}
         self._distinct = list(dict.fromkeys(self.by_layer.values()))  # Layers may share a cache.
         self._graphs = graphs
         self._counters = counters
@@ -72,21 +76,25 @@ class Caches:
         """
         if not self._remaps:
             return True
-        if len(self.tables) > 1 or any(group.layout.window for group in self.groups):
+        readers = [group.layout for group in self.groups if group.reads_blocks]
+        if any(layout.window or layout.table != self.widest.table for layout in readers):
             return False  # A window frees blocks, and another table's could be in the way.
-        moves = self._remapping.extend(fresh_blocks[0])
+        if len(self.tables) > 1:
+            self._remapping.keep(fresh_blocks.ravel())
+        moves = self._remapping.extend(fresh_blocks[self.widest.table])
         if moves is None:
             return False
         self._move(moves)
         return True
 
     def graphs(self) -> list[Graph]:
-        if not self._remaps:
-            return []
-        return [self._graph(size) for size in reversed(MOVE_SIZES)]
+        graphs = self.checkpoints.graphs()
+        if self._remaps and self._distinct:
+            graphs += [self._graph(size) for size in reversed(MOVE_SIZES)]
+        return graphs
 
     def _move(self, moves: Moves) -> None:
-        if len(moves.sources) == 0:
+        if len(moves.sources) == 0 or not self._distinct:
             return
         for run in in_fixed_sizes(moves, self._scratch_block):
             self._graphs.run(self._graph(len(run) // 2), run)

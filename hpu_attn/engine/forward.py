@@ -16,20 +16,23 @@ from hpu_attn.device.graphs.graph_set import Graph
 from hpu_attn.device.graphs.parts import PartWork
 from hpu_attn.engine.adapters import AdapterSlots
 from hpu_attn.engine.context import ForwardContext
-from hpu_attn.engine.groups.base import CacheGroup
+from hpu_attn.engine.groups.base import CacheGroup, PartShape
 from hpu_attn.engine.inputs import GroupInputs, PassInputs
 from hpu_attn.engine.model import Model
 from hpu_attn.engine.options import Options
 from hpu_attn.engine.token_table import TokenTable
+from hpu_attn.ops.recurrent.planning import StateDecodeShape
 
 
 @dataclass(frozen=True)
 class PartKey:
     """Names the graphs that run one shape of a part at the cuts of any pass."""
 
-    shape: Shape
+    shape: PartShape
 
     def __str__(self) -> str:
+        if not isinstance(self.shape, Shape):
+            return str(self.shape)
         return f"attention for a {self.shape}"
 
 
@@ -58,7 +61,6 @@ class Forward:
         self._block_size = limits.block_size
         self._most_captured = _most_captured_tokens(options, limits)
         self._plain_decodes = {PassShape.of(shape) for shape in buckets.decode}
-        self._part_work = PartWork([group.cut_layers for group in groups], self._part_for_layers)
         rows = limits.max_num_batched_tokens + 1  # The last row takes padding.
         self.received, self.results = model.buffers(rows)
         entries = [group.entry for group in groups]
@@ -81,16 +83,25 @@ class Forward:
             has_cuts=shape.is_cut,
         )
 
-    def part_graph(self, shape: Shape) -> Graph:
+    def part_graph(self, shape: PartShape) -> Graph:
         """Give what the layers run at their cuts for a part of this shape."""
+        groups = [group for group in self._groups if isinstance(shape, group.part_types)]
 
         def idle_inputs() -> tuple[GroupInputs, ...]:
-            return tuple(group.idle_part(shape) for group in self._groups)
+            return tuple(group.idle_part(shape) for group in groups)
 
-        may_capture = shape in self._buckets.decode_parts or self._may_capture(shape.tokens, shape)
-        return Graph(
-            PartKey(shape), self._part_work, idle_inputs, is_prompt=True, may_capture=may_capture
-        )
+        def for_layers(inputs: Sequence[GroupInputs]) -> list[object]:
+            by_group = zip(groups, inputs, strict=True)
+            return [group.part_for_layers(group_inputs) for group, group_inputs in by_group]
+
+        work = PartWork([group.cut_layers for group in groups], for_layers)
+        may_capture = self._is_decode_part(shape) or self._may_capture(shape.tokens, shape)
+        return Graph(PartKey(shape), work, idle_inputs, is_prompt=True, may_capture=may_capture)
+
+    def part_shapes(self) -> list[PartShape]:
+        """Give the shapes of all parts that may run at a cut."""
+        shapes = [shape for group in self._groups for shape in group.part_shapes(self._buckets)]
+        return list(dict.fromkeys(shapes))
 
     def decode_graphs(self) -> list[Graph]:
         """Give the passes of plain decodes, with the dearest first."""
@@ -103,16 +114,21 @@ class Forward:
         the least memory, and without a graph they lose the largest share of their time.
         """
         buckets = self._buckets
-        prompts = [shape for shape in buckets.prompt_parts if shape not in buckets.decode_parts]
+        parts = self.part_shapes()
+        decodes = [shape for shape in parts if self._is_decode_part(shape)]
+        prompts = [shape for shape in parts if shape not in decodes]
         graphs = []
         for shape in sorted([*buckets.cut, *buckets.mixed, *prompts], key=attrgetter("tokens")):
             if not isinstance(shape, PassShape):
                 graphs.append(self.part_graph(shape))
             elif shape not in self._plain_decodes:
                 graphs.append(self.graph(shape))
-        return [*map(self.part_graph, buckets.decode_parts), *graphs]
+        return [*map(self.part_graph, decodes), *graphs]
 
-    def _may_capture(self, tokens: int, prompt: Shape | None) -> bool:
+    def _is_decode_part(self, shape: PartShape) -> bool:
+        return isinstance(shape, StateDecodeShape) or shape in self._buckets.decode_parts
+
+    def _may_capture(self, tokens: int, prompt: PartShape | None) -> bool:
         return _captured_tokens(tokens, prompt, self._block_size) <= self._most_captured
 
     def _run(self, inputs: PassInputs[Tensor]) -> None:
@@ -137,10 +153,6 @@ class Forward:
             values.append(self.adapter_slots.mask(inputs.tokens.table_offsets))
         return values
 
-    def _part_for_layers(self, inputs: Sequence[GroupInputs]) -> list[object]:
-        by_group = zip(self._groups, inputs, strict=True)
-        return [group.part_for_layers(group_inputs) for group, group_inputs in by_group]
-
 
 def worth_running(buckets: Buckets, options: Options, limits: Limits) -> Buckets:
     """Leave out the whole mixed steps that may have no graph.
@@ -156,8 +168,10 @@ def worth_running(buckets: Buckets, options: Options, limits: Limits) -> Buckets
     return buckets._replace(mixed=mixed)
 
 
-def _captured_tokens(tokens: int, prompt: Shape | None, block_size: int) -> int:
-    return tokens if prompt is None else max(tokens, _tokens_with_context(prompt, block_size))
+def _captured_tokens(tokens: int, prompt: PartShape | None, block_size: int) -> int:
+    if isinstance(prompt, Shape):
+        return max(tokens, _tokens_with_context(prompt, block_size))
+    return tokens
 
 
 def _most_captured_tokens(options: Options, limits: Limits) -> float:

@@ -46,6 +46,8 @@ def calibrate(
     """Give scales to each layer that has none. All ranks call it, with the same tokens."""
     _fill_caches(model, options, ranks, tokens, longest_chunk)
     layers = attention_layers(model.layers).values()
+    if not layers:  # A stage of a hybrid model may have none, and only passes the tokens on.
+        return
     peaks = torch.stack([_peaks(layer.cache, len(tokens)) for layer in layers]).cpu()
     peaks = ranks.agree_each(peaks)
     maximum = fp8_max(options.profile)

@@ -16,11 +16,14 @@ from hpu_attn.device.graph_backend import Program
 from hpu_attn.device.graphs.graph_set import Graph
 from hpu_attn.device.graphs.parts import PartProgram, at_cuts
 from hpu_attn.device.graphs.static_inputs import StaticInputs
-from hpu_attn.engine.groups.base import specs_of
+from hpu_attn.engine.groups.base import PartShape, specs_of
+from hpu_attn.engine.groups.paged import attention_layers
+from hpu_attn.engine.groups.recurrent import recurrent_layers
 from hpu_attn.engine.model import Model, Ranks
 from hpu_attn.engine.options import Options
 from hpu_attn.engine.runner import Runner
 from hpu_attn.engine.sampling import SamplerConfig
+from hpu_attn.ops.recurrent.planning import ScanShape, StateDecodeShape
 
 
 def divide_memory(
@@ -31,20 +34,37 @@ def divide_memory(
     ranks: Ranks,
     utilization: float,
 ) -> tuple[int, int]:
-    """Give the bytes for the cache, and those for the graphs. `limits.num_blocks` is not read."""
+    """Give the bytes for the cache, and those for the graphs. `limits.num_blocks` is not read.
+
+    The states of running requests are in neither.
+    """
     memory = options.device.memory
     by_window = Counter[int | None]()
-    for spec in specs_of(model.layers, options, limits).values():
+    for spec in specs_of(attention_layers(model.layers), options, limits).values():
         by_window[spec.window] += spec.block_bytes
     block_bytes = by_window.total()
-    # With a table for each window, a block id may hold no more than the rarest kind of layer.
-    most_blocks = memory.state().free // min(by_window.values()) + 1
+    least_blocks = ceil_div(limits.max_model_len, limits.block_size) + 1
+    most_blocks = least_blocks
+    if by_window:
+        # With a table for each window, a block id may hold no more than the rarest kind of layer.
+        most_blocks = memory.state().free // min(by_window.values()) + 1
     limits = replace(limits, num_blocks=ranks.agree(most_blocks))
     run_largest_steps = partial(_run_largest_steps, model, options, limits, sampling, ranks)
-    least_blocks = ceil_div(limits.max_model_len, limits.block_size) + 1
-    usable = memory.usable(run_largest_steps, utilization, least_blocks * block_bytes)
+    state_bytes = running_state_bytes(model, limits)
+    least_bytes = least_blocks * block_bytes + state_bytes
+    usable = memory.usable(run_largest_steps, utilization, least_bytes)
     graph_bytes = int(usable * options.settings.graph_reserved_mem) if options.graphs else 0
-    return usable - graph_bytes - block_bytes, graph_bytes  # One block is the caches' scratch.
+    if not options.device.graphs.holds_memory:
+        # Such graphs need their share only for compiled code, so the states may have half of it.
+        graph_bytes -= min(state_bytes, graph_bytes // 2)
+    # One block is the caches' scratch.
+    return usable - graph_bytes - state_bytes - block_bytes, graph_bytes
+
+
+def running_state_bytes(model: Model, limits: Limits) -> int:
+    """What the recurrent layers keep for running requests, with one more state for padding."""
+    layers = recurrent_layers(model.layers).values()
+    return (limits.max_num_seqs + 1) * sum(layer.state_spec.state_bytes for layer in layers)
 
 
 class LargeStep(NamedTuple):
@@ -92,6 +112,12 @@ def _largest_parts(shapes: Sequence[Shape]) -> list[Shape]:
     return list(dict.fromkeys(largest))
 
 
+def _largest_state_parts(shapes: Sequence[PartShape]) -> list[PartShape]:
+    decodes = [shape for shape in shapes if isinstance(shape, StateDecodeShape)]
+    scans = [shape for shape in shapes if isinstance(shape, ScanShape)]
+    return [max(decodes), max(scans)] if scans else []
+
+
 def _shared_pairs(shape: DecodeShape) -> int:
     return shape.shared * shape.tokens
 
@@ -101,7 +127,10 @@ def _run_largest_steps(
 ) -> None:
     runner = Runner(model, options, limits, sampling, ranks=ranks, allocated_blocks=1)
     for step in largest_steps(limits, runner.buckets):
-        parts = [runner.passes.part_graph(shape) for shape in step.cut_parts]
+        shapes: list[PartShape] = list(step.cut_parts) if attention_layers(model.layers) else []
+        if step.shape.is_cut:
+            shapes += _largest_state_parts(runner.passes.part_shapes())
+        parts = [runner.passes.part_graph(shape) for shape in shapes]
         _run_as_in_serving(runner.passes.graph(step.shape), parts, options)
     for graph in runner.head.largest_graphs():
         _run_as_in_serving(graph, [], options)

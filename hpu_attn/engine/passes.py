@@ -23,7 +23,7 @@ from hpu_attn.attention.planning.shapes import Buckets, PassShape, Shape
 from hpu_attn.attention.planning.step_time import StepTime
 from hpu_attn.engine.caches import Caches
 from hpu_attn.engine.counters import StepCounts
-from hpu_attn.engine.groups.base import GroupLayout, PassPlan
+from hpu_attn.engine.groups.base import CacheGroup, GroupLayout, GroupPart, PartShape, PassPlan
 from hpu_attn.engine.inputs import GroupInputs, PassInputs, TokenInputs
 from hpu_attn.engine.options import Options
 from hpu_attn.engine.requests import ScheduledStep
@@ -33,8 +33,8 @@ from hpu_attn.engine.token_table import TokenTable
 class PlannedPart(NamedTuple):
     """A part that runs at the cuts of a pass."""
 
-    shape: Shape
-    inputs: tuple[GroupInputs, ...]  # one for each cache group
+    shape: PartShape
+    inputs: tuple[GroupInputs, ...]  # one for each cache group of the kind that runs it
 
 
 class PlannedStep(NamedTuple):
@@ -67,20 +67,20 @@ class StepPlanner:
     def plan(self, scheduled: ScheduledStep) -> PlannedStep:
         groups = self._caches.groups
         batches = [self.batch(scheduled, group.layout) for group in groups]
-        # The widest group comes first. What it reads decides the shapes.
-        step_plan = self._attention.plan(batches[0], scheduled.is_decode)
-        num_tokens = int(scheduled.step.num_scheduled_tokens.sum())
-        plan, padding = _lay_out(step_plan, batches[0], num_tokens)
         by_group = list(zip(groups, batches, strict=True))
+
+        def all_hold(shape: PassShape) -> bool:
+            return all(group.holds(batch, shape) for group, batch in by_group)
+
+        # The widest group comes first. What it reads decides the shapes.
+        step_plan = self._attention.plan(batches[0], scheduled.is_decode, all_hold)
+        num_tokens = int(scheduled.step.num_scheduled_tokens.sum())
+        plan, padding = _lay_out(step_plan, batches[0], num_tokens, scheduled.rows)
 
         columns = self._token_columns(scheduled).take(plan.step_indices, 1)
         group_inputs = tuple([group.plan(batch, plan) for group, batch in by_group])
         inputs = PassInputs(TokenInputs._make(columns), group_inputs, padding)
-        cut_parts = []
-        if plan.shape.is_cut:
-            for part in plan.parts:
-                part_inputs = [group.plan_part(batch, plan, part) for group, batch in by_group]
-                cut_parts.append(PlannedPart(part.shape, tuple(part_inputs)))
+        cut_parts = _cut_parts(by_group, plan) if plan.shape.is_cut else []
         counts = StepCounts.of(step_plan, num_tokens)
         return PlannedStep(plan.shape, inputs, cut_parts, counts, step_plan.reason)
 
@@ -124,29 +124,43 @@ class StepPlanner:
         return np.concatenate([np.array(tokens), self._padding_token], 1)
 
 
+def _cut_parts(by_group: Sequence[tuple[CacheGroup, Batch]], plan: PassPlan) -> list[PlannedPart]:
+    """The groups of one kind have the same parts, and one graph runs each part for them all."""
+    by_kind: dict[type[CacheGroup], list[Sequence[GroupPart]]] = {}
+    for group, batch in by_group:
+        by_kind.setdefault(group.layout.kind, []).append(group.plan_parts(batch, plan))
+    planned = []
+    for parts_by_group in by_kind.values():
+        for in_groups in zip(*parts_by_group, strict=True):
+            inputs = tuple(part.inputs for part in in_groups)
+            planned.append(PlannedPart(in_groups[0].shape, inputs))
+    return planned
+
+
 def _lay_out(
-    step_plan: StepPlan, batch: Batch, num_tokens: int
+    step_plan: StepPlan, batch: Batch, num_tokens: int, rows: Ints
 ) -> tuple[PassPlan, PaddingIndex[Ints] | None]:
     """Decide where the step's tokens lie in its pass, and how attention's parts find theirs."""
     bucket = step_plan.bucket
     parts = step_plan.parts
     if bucket is None:
-        return _lay_out_exactly(parts, batch)
+        return _lay_out_exactly(parts, batch, rows)
     if bucket.is_one_part:
-        return PassPlan(bucket, parts, batch, parts[0].token_indices, is_bucketed=True), None
+        step_indices = parts[0].token_indices
+        return PassPlan(bucket, parts, batch, step_indices, is_bucketed=True, rows=rows), None
 
     step_indices = np.arange(bucket.tokens)
     step_indices[num_tokens:] = -1
     if bucket.is_cut:
-        return PassPlan(bucket, parts, batch, step_indices, is_bucketed=True), None
+        return PassPlan(bucket, parts, batch, step_indices, is_bucketed=True, rows=rows), None
     by_shape = {part.shape: part for part in parts}
     parts = [by_shape.get(shape) or _idle_plan(shape) for shape in bucket.parts]
-    plan = PassPlan(bucket, parts, batch, step_indices, is_bucketed=True)
+    plan = PassPlan(bucket, parts, batch, step_indices, is_bucketed=True, rows=rows)
     return plan, _padding_index(parts, bucket.tokens)
 
 
 def _lay_out_exactly(
-    parts: Sequence[PartPlan], batch: Batch
+    parts: Sequence[PartPlan], batch: Batch, rows: Ints
 ) -> tuple[PassPlan, PaddingIndex[Ints] | None]:
     """The parts' tokens lie end to end. Where rows are ragged, only attention sees padding."""
     step_indices = np.concatenate([part.token_indices for part in parts])
@@ -156,7 +170,7 @@ def _lay_out_exactly(
         step_indices = step_indices[is_real]
         padding = PaddingIndex(pad=is_real.cumsum() - 1, unpad=is_real.nonzero()[0])
     shape = PassShape(len(step_indices), tuple([part.shape for part in parts]))
-    return PassPlan(shape, parts, batch, step_indices, is_bucketed=False), padding
+    return PassPlan(shape, parts, batch, step_indices, is_bucketed=False, rows=rows), padding
 
 
 def _padding_index(parts: Sequence[PartPlan], num_tokens: int) -> PaddingIndex[Ints]:

@@ -43,7 +43,8 @@ class Runner:
 
     Args:
         tables: the layers of each of a request's block tables, if it has several.
-        allocated_blocks: gives the caches fewer blocks than the limits say, for a trial run.
+        allocated_blocks: gives the caches fewer blocks than the limits say, for a trial run of
+            at most one request.
     """
 
     def __init__(
@@ -88,6 +89,7 @@ class Runner:
             widest=layouts[0],
             options=options,
             limits=replace(limits, num_blocks=allocated_blocks or limits.num_blocks),
+            num_rows=1 if allocated_blocks else sampling.max_requests,
             time=self.time,
             dtype=model.dtype,
             saturated=self._saturation.count,
@@ -136,12 +138,14 @@ class Runner:
             planned = self._steady.planned or self._planner.plan(scheduled)
             self._steady.remember(scheduled, planned)
             transfer_size = padded_size(planned.counts.tokens, self._transfer_sizes)
+            self.caches.checkpoints.restore(scheduled)
             self._ranks.receive(self.passes.received, transfer_size)
             parts = []
             for part in planned.cut_parts:
                 parts.append(PartRun(self.passes.part_graph(part.shape), part.inputs))
             self._graphs.run(self.passes.graph(planned.shape), planned.inputs, parts)
             self._ranks.send(self.passes.results, transfer_size)
+            self.caches.checkpoints.save(scheduled)
 
             # The accounts come last, while the device is busy.
             self._counters.count_step(planned.counts)

@@ -40,7 +40,7 @@ from hpu_attn.vllm_plugin.recipes import served_digest
 from hpu_attn.vllm_plugin.translation import config as translated
 from hpu_attn.vllm_plugin.translation.params import sampling_notices
 from hpu_attn.vllm_plugin.versions import steps
-from hpu_attn.vllm_plugin.versions.cache_specs import frees_windows, tables_of, vllm_specs
+from hpu_attn.vllm_plugin.versions.cache_specs import stage_specs, tables_of
 from hpu_attn.vllm_plugin.versions.options import memory_utilization
 from hpu_attn.vllm_plugin.versions.profiler import torch_profiler
 from hpu_attn.vllm_plugin.versions.workers import AnyReleaseWorker
@@ -114,7 +114,7 @@ class Worker(AnyReleaseWorker):
     def get_kv_cache_spec(self) -> dict[str, Any]:
         specs = specs_of(self.model.layers, self.options, translated.limits_of(self.vllm_config, 1))
         everywhere = dict(of_all_stages([*specs.items()]))
-        return vllm_specs(specs, frees_windows(self.vllm_config, everywhere))
+        return stage_specs(self.vllm_config, specs, everywhere)
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:

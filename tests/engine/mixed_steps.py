@@ -5,7 +5,7 @@ Each token's hidden state is held against the oracle's.
 
 import random
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest.mock import patch
 
 import numpy as np
@@ -19,7 +19,7 @@ from hpu_attn.engine import runner as runner_module
 from hpu_attn.engine.step import NewRequest, Step
 from tests.engine.tiny import BLOCK, GREEDY, VOCABULARY, runner_of
 
-LIMITS = Limits(6, 40, 32, 200, BLOCK, tokens_per_decode=3)
+LIMITS = Limits(6, 40, 32, 200, BLOCK)
 LONGEST_PROMPT = 24
 FLAGS = {"VLLM_ENABLE_BUCKETING": "true", "HPU_ATTN_PROFILE": "gaudi3"}
 # All that the steps should have had between them.
@@ -61,10 +61,11 @@ def buckets_for(contiguous):
     )
 
 
-def mixed_runner(model, flags=(), contiguous=False, **options):
+def mixed_runner(model, flags=(), contiguous=False, tokens_per_decode=3, **options):
     flags = FLAGS | {"VLLM_CONTIGUOUS_PA": str(contiguous)} | dict(flags)
     with patch.object(runner_module, "design_buckets", lambda *_: buckets_for(contiguous)):
-        return runner_of(model, flags, LIMITS, **options)
+        limits = replace(LIMITS, tokens_per_decode=tokens_per_decode)
+        return runner_of(model, flags, limits, **options)
 
 
 @dataclass
@@ -82,15 +83,14 @@ class MixedSteps:
 
     Args:
         windows: that of each block table.
-        is_recurrent: leaves out drafts, and requests that read what another writes in that step.
     """
 
-    def __init__(self, runner, model, windows=(None,), seed=0, is_recurrent=False):
+    def __init__(self, runner, model, windows=(None,), seed=0, has_drafts=True):
         self._runner = runner
         self._model = model
         self._windows = windows
         self._random = random.Random(seed)
-        self._is_recurrent = is_recurrent
+        self._has_drafts = has_drafts
         self._running = {}
         self._finished = []
         self._arrivals = 0
@@ -144,7 +144,7 @@ class MixedSteps:
         tokens = self._random.choices(range(VOCABULARY), k=length)
         request = Running(tokens, length, length + self._random.randint(1, 9), [])
         request.tables = [[] for _ in self._windows]
-        if step.new and not self._is_recurrent and self._random.random() < 0.6:
+        if step.new and self._random.random() < 0.6:
             self._share_prefix(request, step)
         elif self._random.random() < 0.2:
             request.tokens[0] = self._model.poison
@@ -172,7 +172,7 @@ class MixedSteps:
         if room == 0:
             return
         count = min(len(request.tokens) - request.computed, room, self._random.choice([3, 99]))
-        may_draft = len(request.tokens) > request.prompt_len and not self._is_recurrent
+        may_draft = len(request.tokens) > request.prompt_len and self._has_drafts
         if may_draft and room > 2 and self._random.random() < 0.2:
             likeliest = int(self._model.expected_logprobs(request.tokens)[-1].argmax())
             step.drafts[id] = [likeliest, self._random.randrange(VOCABULARY)]
@@ -188,13 +188,15 @@ class MixedSteps:
         for table, window in zip(request.tables, self._windows, strict=True):
             left = max(0, request.computed - window + 1) // BLOCK if window else 0
             table[:left] = [0] * left
-        held = {block for x in self._running.values() for table in x.tables for block in table}
-        free = sorted({*range(1, LIMITS.num_blocks)} - held)
+        free = sorted({*range(1, LIMITS.num_blocks)} - self._held_blocks())
         self._random.shuffle(free)
         count = max(0, -(-length // BLOCK) - len(request.tables[0]))
         added = [[free.pop() for _ in range(count)] for _ in self._windows]
         request.tables = [old + new for old, new in zip(request.tables, added, strict=True)]
         return added
+
+    def _held_blocks(self):
+        return {block for x in self._running.values() for table in x.tables for block in table}
 
     def _check_hidden_states(self, step):
         hidden_states = self._runner.passes.results["hidden_states"]

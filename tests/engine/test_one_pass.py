@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from tests.engine.mixed_steps import CASES, MixedSteps, mixed_runner
-from tests.engine.test_kinds import ShiftingModel
 from tests.engine.test_reading_once import MODELS, windows_of
-from tests.engine.tiny import FULL_LAYERS, TinyModel
+from tests.engine.tiny import TinyModel
 
 PORTABLE = {"HPU_ATTN_KERNEL": "portable"}
 WARMED = {"HPU_ATTN_GRAPHS": "true", "VLLM_FULL_WARMUP": "true"}
@@ -51,11 +50,3 @@ def test_graphs_serve_every_mix_without_the_models_code_or_a_compilation(kernel)
     with patch.object(model, "forward", side_effect=AssertionError):
         steps.run(STEPS)
     assert set(steps.cases) == CASES
-
-
-@pytest.mark.parametrize("flags", [{}, {"HPU_ATTN_GRAPHS": "true", "VLLM_SKIP_WARMUP": "true"}])
-def test_recurrent_state_shares_the_pass_and_a_late_capture_leaves_it_alone(flags):
-    model = ShiftingModel(FULL_LAYERS)
-    steps = MixedSteps(mixed_runner(model, flags), model, is_recurrent=True)
-    steps.run(STEPS)
-    assert set(steps.cases) == CASES - {"arrived with its prefix", "drafts beside a prompt"}

@@ -4,7 +4,7 @@ A step is one forward pass, which writes the K and V of all its tokens before an
 So the parts may run in any order, even where one request reads what another writes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -83,8 +83,16 @@ class Planner:
         if buckets.prompt_parts:
             self._prompt_parts = PromptBuckets(buckets.prompt_parts, time)
 
-    def plan(self, batch: Batch, decoding: Mask | None = None) -> StepPlan:
-        """`decoding` marks the sequences that decode: by default, the short chunks."""
+    def plan(
+        self,
+        batch: Batch,
+        decoding: Mask | None = None,
+        may_use: Callable[[PassShape], bool] = lambda bucket: True,
+    ) -> StepPlan:
+        """`decoding` marks the sequences that decode: by default, the short chunks.
+
+        `may_use` says whether a whole graph holds the step in the model's other layers too.
+        """
         if decoding is None:
             decoding = self._have_few_queries(batch)
         decodes = None
@@ -95,7 +103,7 @@ class Planner:
             prompts = PromptChunks.in_order(batch, Chunks.of(batch, (~decoding).nonzero()[0]))
 
         if self._buckets.cut:
-            choice = self._choose_pass(int(batch.query_lens.sum()), decodes, prompts)
+            choice = self._choose_pass(int(batch.query_lens.sum()), decodes, prompts, may_use)
         else:
             choice = self._choose_parts(decodes, prompts, bucket=None)
         prompt: Sequence[PartPlan] = [part.plan(batch) for part in choice.prompt]
@@ -112,14 +120,18 @@ class Planner:
         return StepPlan([], prompt, self._path_without_decodes, reason + ".", choice.bucket)
 
     def _choose_pass(
-        self, tokens: int, decodes: DecodeRows | None, prompts: PromptChunks | None
+        self,
+        tokens: int,
+        decodes: DecodeRows | None,
+        prompts: PromptChunks | None,
+        may_use: Callable[[PassShape], bool],
     ) -> _Choice:
         """A plain decode takes a whole graph. Any other step does if that is quicker than a cut."""
         cut_size = next(shape for shape in self._buckets.cut if shape.tokens >= tokens)
         most_tokens = float(padding.most_tokens(tokens, cut_size.tokens))
         if decodes and not prompts:
             whole = self._whole_decodes.choose_whole(decodes, most_tokens)
-            if whole:
+            if whole and may_use(PassShape.of(whole.parts[0].shape)):
                 return _Choice(whole, (), PassShape.of(whole.parts[0].shape))
 
         cut = self._choose_parts(decodes, prompts, cut_size)
@@ -129,7 +141,7 @@ class Planner:
                 break
             if tokens <= bucket.tokens <= most_tokens:
                 choice = _in_whole_graph(bucket, decodes, prompts)
-                if choice:
+                if choice and may_use(bucket):
                     return choice
         return cut
 

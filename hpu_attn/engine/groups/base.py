@@ -10,35 +10,24 @@ import torch
 from torch import Tensor
 
 from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.attention.planning.batch import Batch, Ints
 from hpu_attn.attention.planning.planner import PartPlan
-from hpu_attn.attention.planning.shapes import PassShape, Shape
+from hpu_attn.attention.planning.shapes import Buckets, PassShape, Shape
 from hpu_attn.attention.planning.step_time import StepTime
 from hpu_attn.device.cuts import CutLayer
 from hpu_attn.engine.context import ContextEntry
 from hpu_attn.engine.inputs import GroupInputs, PassInputs
 from hpu_attn.engine.options import Options
+from hpu_attn.ops.recurrent.planning import StateShape
+
+PartShape = Shape | StateShape
 
 
 class LayerSpec(Protocol):
     @property
     def window(self) -> int | None:
         """How many positions a token reads, its own included. None is all before it."""
-
-    @property
-    def block_bytes(self) -> int:
-        """What one block of this layer's cache costs."""
-
-
-class LayerCache(Protocol):
-    """One layer's blocks, and after them a scratch block that padding writes to."""
-
-    @property
-    def stored(self) -> tuple[Tensor, ...]:
-        """The tensors that hold the blocks."""
-
-    def move(self, run: Tensor) -> None:
-        """Copy the blocks in the first half of `run` onto those in its second half."""
 
 
 Spec = TypeVar("Spec", bound=LayerSpec, covariant=True)
@@ -76,6 +65,7 @@ class CacheSetup:
     widest: GroupLayout  # What this group reads decides a step's shapes.
     options: Options
     limits: Limits
+    num_rows: int  # how many requests may have a row of the token table at once
     time: StepTime
     dtype: torch.dtype  # of the model's activations
     saturated: Tensor  # An FP8 cache adds to this the number of values that it clamps.
@@ -91,6 +81,14 @@ class PassPlan(NamedTuple):
     batch: Batch  # the widest group's, over which the parts are planned
     step_indices: Ints  # which of the step's tokens each of the pass's is; -1 for padding
     is_bucketed: bool
+    rows: Ints  # each request's row of the token table
+
+
+class GroupPart(NamedTuple):
+    """One part of a cut pass, as one group runs it."""
+
+    shape: PartShape  # All groups of a kind name the same one, since they share its graph.
+    inputs: GroupInputs
 
 
 class NextTokens(NamedTuple):
@@ -105,15 +103,18 @@ class CacheGroup(ABC, Generic[OnHost, OnDevice]):
     """A subclass is a kind of group. It owns its layers' caches and plans what they read.
 
     A kind whose work follows from the number of tokens alone needs only the abstract methods. One
-    whose work follows the parts' shapes, as attention's does, also has `cut_layers` and the three
-    methods for parts. They serve a pass that is cut, whose own graph knows nothing of the parts.
+    whose work follows the requests' lengths also has `cut_layers`, `part_types` and the methods
+    for parts. They serve a pass that is cut, whose own graph knows nothing of the parts.
     """
 
+    # A kind that reads no blocks has its layers in one group, whatever tables they are in.
+    reads_blocks: ClassVar[bool] = True
+    part_types: ClassVar[tuple[type, ...]] = ()  # the classes of its parts' shapes
     cut_layers: Sequence[CutLayer] = ()
 
-    def __init__(self, layout: GroupLayout, caches: Mapping[str, LayerCache]) -> None:
+    def __init__(self, layout: GroupLayout, caches: Mapping[str, KVCache]) -> None:
         self.layout = layout
-        self.caches = caches  # by layer
+        self.caches = caches  # of its blocks, by layer
         self.entry: ContextEntry[Any] = ContextEntry()  # Its layers read `for_layers` here.
 
     @classmethod
@@ -132,6 +133,10 @@ class CacheGroup(ABC, Generic[OnHost, OnDevice]):
     def idle_inputs(self, shape: PassShape) -> OnHost:
         """Give the inputs of a bucket in which every token is padding, for warm-up."""
 
+    def holds(self, batch: Batch, shape: PassShape) -> bool:
+        """Whether its inputs for this whole graph hold the step. If not, another pass serves it."""
+        return True
+
     def advance(self, inputs: OnHost, next_tokens: NextTokens) -> OnHost | None:
         """Derive a steady decode's inputs from the last one's. None has the step planned anew."""
         return None
@@ -140,11 +145,15 @@ class CacheGroup(ABC, Generic[OnHost, OnDevice]):
         """Compute, on the device and once in a pass, what the layers find in their entry."""
         return inputs
 
-    def plan_part(self, batch: Batch, forward_pass: PassPlan, part: PartPlan) -> GroupInputs:
-        """Give the inputs for one part of a cut pass. Their shapes must follow from the part's."""
+    def part_shapes(self, buckets: Buckets) -> Sequence[PartShape]:
+        """Give the shapes of all parts that it may run at a cut, for warm-up."""
         return ()
 
-    def idle_part(self, shape: Shape) -> GroupInputs:
+    def plan_parts(self, batch: Batch, forward_pass: PassPlan) -> Sequence[GroupPart]:
+        """Give the parts of a cut pass, in order. Their inputs' shapes must follow from theirs."""
+        return ()
+
+    def idle_part(self, shape: Any) -> GroupInputs:
         """Give the inputs of such a part in which every token is padding, for warm-up."""
         return ()
 
@@ -167,10 +176,20 @@ def group_layouts(
     members: dict[tuple[type[CacheGroup], int, int | None], list[str]] = {}
     for table, names in enumerate(tables):
         for name in names:
-            key = (layers[name].kind, table, specs[name].window)
-            members.setdefault(key, []).append(name)
+            if layers[name].kind.reads_blocks:
+                key = (layers[name].kind, table, specs[name].window)
+                members.setdefault(key, []).append(name)
+    for name, layer in layers.items():
+        if not layer.kind.reads_blocks:
+            members.setdefault((layer.kind, 0, specs[name].window), []).append(name)
     layouts = [
         GroupLayout(kind, table, window, tuple(names))
         for (kind, table, window), names in members.items()
     ]
-    return sorted(layouts, key=lambda layout: -(layout.window or math.inf))
+    return sorted(layouts, key=_reach, reverse=True)
+
+
+def _reach(layout: GroupLayout) -> float:
+    if not layout.kind.reads_blocks:
+        return 0
+    return layout.window or math.inf

@@ -21,8 +21,8 @@ from hpu_attn.attention.planning.advancing import one_token_later
 from hpu_attn.attention.planning.batch import Array, Batch, PaddingIndex, ranges
 from hpu_attn.attention.planning.decode import DecodeIndex, DecodeShape
 from hpu_attn.attention.planning.planner import PartPlan
-from hpu_attn.attention.planning.prefill import PrefillIndex
-from hpu_attn.attention.planning.shapes import PassShape, Shape
+from hpu_attn.attention.planning.prefill import PrefillIndex, PrefillShape
+from hpu_attn.attention.planning.shapes import Buckets, PassShape, Shape
 from hpu_attn.attention.planning.step_time import GroupTime
 from hpu_attn.attention.planning.windows import plan_for_window
 from hpu_attn.config.errors import positive_float
@@ -33,6 +33,7 @@ from hpu_attn.engine.groups.base import (
     CacheGroup,
     CacheSetup,
     GroupLayout,
+    GroupPart,
     Layers,
     NextTokens,
     PassPlan,
@@ -105,6 +106,8 @@ class CutBuffers(NamedTuple):
 
 class PagedGroup(CacheGroup[PagedInputs[np.ndarray], PagedInputs[Tensor]]):
     """The widest group runs the parts as they are planned. Any other derives its plan from it."""
+
+    part_types = (DecodeShape, PrefillShape)
 
     def __init__(
         self, layout: GroupLayout, caches: Mapping[str, KVCache], setup: CacheSetup
@@ -187,7 +190,16 @@ class PagedGroup(CacheGroup[PagedInputs[np.ndarray], PagedInputs[Tensor]]):
         step_indices = whole.tokens.step_indices
         return AttentionMetadata(inputs.slots, tuple(parts), whole.padding, step_indices)
 
-    def plan_part(
+    def part_shapes(self, buckets: Buckets) -> list[Shape]:
+        return buckets.parts
+
+    def plan_parts(self, batch: Batch, forward_pass: PassPlan) -> list[GroupPart]:
+        return [
+            GroupPart(part.shape, self._part_inputs(batch, forward_pass, part))
+            for part in forward_pass.parts
+        ]
+
+    def _part_inputs(
         self, batch: Batch, forward_pass: PassPlan, part: PartPlan
     ) -> PartInputs[np.ndarray]:
         shape, index = self._shape_and_index(batch, forward_pass, part)

@@ -3,14 +3,20 @@
 import logging
 from collections.abc import Mapping
 from copy import copy
+from dataclasses import replace as changed
 from typing import Any
 
+import torch
 from vllm.config import VllmConfig
 from vllm.v1 import kv_cache_interface as interface
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from hpu_attn.attention.cache.specs import CacheSpec, can_share_caches
+from hpu_attn.config.errors import InputError
+from hpu_attn.engine.checkpoints import block_size_for
+from hpu_attn.engine.groups.base import LayerSpec
+from hpu_attn.engine.groups.recurrent import StateSpec
 from hpu_attn.vllm_plugin.versions import since
 from hpu_attn.vllm_plugin.versions.wrapping import replace
 
@@ -18,6 +24,34 @@ logger = logging.getLogger(__name__)
 LAYOUT = "LBNHC"  # By layer, block, token and head. From 0.30 vLLM asks, and counts bytes by it.
 NULL_BLOCK = 0  # It stands in a table for each block that has left the window.
 _RESERVED_BLOCKS = int(since("0.30"))  # From then on, vLLM's check of the size counts that block.
+
+
+def stage_specs(
+    config: VllmConfig, specs: Mapping[str, LayerSpec], everywhere: Mapping[str, LayerSpec]
+) -> dict[str, Any]:
+    """Describe a stage's layers, given those of all stages. It may grow the config's block size."""
+    attentions = _of_attention(everywhere)
+    states = [spec for spec in everywhere.values() if isinstance(spec, StateSpec)]
+    if not states:
+        return vllm_specs(_of_attention(specs), frees_windows(config, attentions))
+    if not attentions:
+        raise InputError("hpu_attn does not support a model that has only recurrent layers.")
+    pages = next(iter(attentions.values()))
+    if not config.cache_config.enable_prefix_caching:
+        # Only checkpoints lie in blocks. But vLLM wants a layer of every stage, so one stands in.
+        return vllm_specs(_of_attention(specs) or {next(iter(specs)): pages}, windows=False)
+
+    if pages.kv_lora_rank or not can_share_caches([*attentions.values()]):
+        raise InputError(
+            "Prefix caching keeps recurrent states in the blocks of attention layers, which must "
+            "be alike and not latent. Use --no-enable-prefix-caching."
+        )
+    pages = changed(pages, block_size=block_size_for(pages, states))
+    _grow_blocks(config, pages.block_size)
+    return {
+        name: _checkpoints(pages) if isinstance(spec, StateSpec) else _translated(pages, None)
+        for name, spec in specs.items()
+    }
 
 
 def frees_windows(config: VllmConfig, specs: Mapping[str, CacheSpec]) -> bool:
@@ -60,6 +94,44 @@ def narrowest_window(config: KVCacheConfig) -> int | None:
         if window := getattr(spec, "sliding_window", None):
             windows.append(window)
     return min(windows, default=None)
+
+
+def _of_attention(specs: Mapping[str, LayerSpec]) -> dict[str, CacheSpec]:
+    return {name: spec for name, spec in specs.items() if isinstance(spec, CacheSpec)}
+
+
+def _grow_blocks(config: VllmConfig, block_size: int) -> None:
+    """vLLM's engine core takes the size from the specs, and so needs no word of this."""
+    scheduling = config.scheduler_config
+    limits = {
+        "--max-num-batched-tokens": scheduling.max_num_batched_tokens,
+        "--max-num-scheduled-tokens": scheduling.max_num_scheduled_tokens,
+        "--long-prefill-token-threshold": scheduling.long_prefill_token_threshold,
+    }
+    for flag, tokens in limits.items():
+        if tokens and tokens < block_size and not since("0.30"):
+            raise InputError(
+                f"{flag} {tokens} is below this model's block of {block_size} tokens, and vLLM "
+                "before 0.30 computes its prompts in whole blocks. Raise it, or use "
+                "--no-enable-prefix-caching."
+            )
+    if block_size != config.cache_config.block_size:
+        logger.info("Blocks have %d tokens, so that one holds a recurrent state.", block_size)
+    config.cache_config.block_size = block_size
+    config.cache_config.mamba_block_size = block_size
+
+
+def _checkpoints(pages: CacheSpec) -> Any:
+    """To vLLM a recurrent layer's state is exactly as large as a block of attention."""
+    sizes = {
+        "block_size": pages.block_size,
+        "shapes": ((pages.block_bytes,),),
+        "dtypes": (torch.uint8,),
+    }
+    if since("0.35"):
+        spec = interface.MambaSpec(**sizes)
+        return managers.MambaManager.layer_config(spec, enable_prefix_caching=True)
+    return interface.MambaSpec(**sizes, mamba_cache_mode="align")
 
 
 def _translated(spec: CacheSpec, window: int | None) -> Any:

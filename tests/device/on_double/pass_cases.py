@@ -11,9 +11,9 @@ from hpu_attn.device.cuts import Cut
 from hpu_attn.device.graphs.parts import at_cuts
 from tests.device.on_double.engines import count_launches, greedy_sampler_only
 from tests.doubles.stand_in import DEVICE
+from tests.engine.hybrid import HybridModel, HybridSteps, hybrid_runner
 from tests.engine.mixed_steps import CASES, MixedSteps, mixed_runner
-from tests.engine.test_kinds import ShiftingModel
-from tests.engine.tiny import FULL_LAYERS, TinyModel
+from tests.engine.tiny import TinyModel
 
 LIKE_LAYERS = dict.fromkeys("abc", (4, 2, None))
 SHARING_A_CACHE = {"chunked": (4, 2, 9), "b": (4, 2, None)}
@@ -95,13 +95,13 @@ def test_layers_that_share_a_cache_are_cut_within_one_graph_of_the_whole_model()
 if machine.lazy:
 
     def test_late_captures_and_graphs_that_give_way_leave_recurrent_state_alone():
-        model = ShiftingModel(FULL_LAYERS)
-        needed = mixed_runner(model)._graphs._budget.used
-        runner = mixed_runner(model, SKIPPING)
+        model = HybridModel()
+        needed = hybrid_runner(model)._graphs._budget.used
+        runner = hybrid_runner(model, SKIPPING)
         budget = runner._graphs._budget
         budget.limit = needed * 2 // 3
         with patch.object(budget, "remove", wraps=budget.remove) as remove:
-            MixedSteps(runner, model, seed=1, is_recurrent=True).run(STEPS)
+            HybridSteps(runner, model, seed=1).run(STEPS)
         assert remove.called
 
     def test_the_double_frees_a_result_that_the_next_graph_would_read():
