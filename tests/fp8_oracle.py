@@ -20,8 +20,9 @@ QWEN3_MOE = {"kind": "qwen3_moe", "head_dim": 16, "moe_intermediate_size": 32}
 QWEN3_MOE |= {"num_experts": 4, "num_experts_per_tok": 2, "norm_topk_prob": True}
 _QUANTIZED = re.compile(r"(.*\.(?:\w+_proj\w*|w[123]))\.weight")
 _STACKED = re.compile(r"(.*_moe\.(?:input|output)_linear)\.weight")  # Granite's experts
-_CUT_BY_COLUMN = ("o_proj", "down_proj", "w2")  # under tensor parallelism
+_CUT_BY_COLUMN = ("o_proj", "out_proj", "down_proj", "w2")  # under tensor parallelism
 _JOINED = r"(q|k|v|q_a|kv_a)_proj(_with_mqa)?$|(gate|up)_proj$"
+_JOINED_IN_GATED_DELTA = (r"in_proj_(qkv|z)$", r"in_proj_[ab]$")
 _NEAR = 1e-5  # Of a row's peak. Float32 sums in another order differ by less.
 
 
@@ -165,7 +166,11 @@ class Checkpoint:
         joined = re.search(_JOINED, name)
         stem = name[: joined.start()] if joined else None
         pattern = re.escape(stem) + f"({_JOINED})" if joined else re.escape(name)
-        return self._round_input(inputs[0][0], pattern, self._cuts(name))[None]
+        for pair in _JOINED_IN_GATED_DELTA:
+            if found := re.search(pair, name):
+                pattern = re.escape(name[: found.start()]) + pair
+        rounded = self._round_input(inputs[0].flatten(0, -2), pattern, self._cuts(name))
+        return rounded.view(inputs[0].shape)
 
     def _experts(self, name, module, x, chosen, weights):
         result = torch.zeros_like(x)
@@ -210,7 +215,8 @@ class Checkpoint:
         """[tokens, vocabulary]. The numbers in `flipped` are rounded to their other neighbour."""
         from transformers import DynamicCache
 
-        self._flipped, self._ties, cache = flipped, {}, DynamicCache()
+        self._flipped, self._ties = flipped, {}
+        cache = DynamicCache() if self.form.kv else None
 
         def rounded(keys, values, layer, *_, **others):  # [1, heads, tokens, head_size]
             return [

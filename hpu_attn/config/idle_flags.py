@@ -79,7 +79,7 @@ _DROPPED = {
     "only the text of multimodal models is served": """
         VLLM_MULTIMODAL_BUCKETS VLLM_MULTIMODAL_RESOLUTIONS VLLM_FP32_SOFTMAX_VISION
         VLLM_MM_WARMUP_OUTSIDE_COMPILE_ONLY""",
-    "state-space and hybrid models are not served": """
+    "recurrent layers run on programs of our own, with float32 state": """
         VLLM_COMPACT_GDN VLLM_GDN_COMPUTE_FP32 VLLM_GDN_EXACT_SOLVE VLLM_GDN_LEGACY_PHASE_B
         VLLM_MAMBA_USE_PYTORCH VLLM_MAMBA_USE_SELECTIVE_STATE_UPDATE_REF_PT VLLM_USE_HYBRID_CACHE
         VLLM_USE_NAIVE_MAMBA_CACHE_SHARING""",

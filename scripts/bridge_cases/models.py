@@ -20,6 +20,7 @@ from tests.device.on_double.engines import (
 from tests.device.on_double.ranks import MixedWorker, two_ranks_on_double
 from tests.doubles.bridge_worker import BridgeWorker
 from tests.fp8_oracle import CT, QWEN3_MOE, Checkpoint, Format
+from tests.hybrids import TWO_LAYERS, save_hybrid
 from tests.mixtures import save_mixture
 from tests.models import random_prompts, reference_logprobs, reference_model, save_tiny_model
 
@@ -106,6 +107,8 @@ _GEMMA_3 = partial(
     head_dim=16,
     sliding_window=5,
 )
+_QWEN3_NEXT = partial(save_hybrid, family="Qwen3-Next", **TWO_LAYERS)
+_GRANITE_H = partial(save_hybrid, family="Granite 4.0-H", **TWO_LAYERS)
 CASES = {
     "Llama in bfloat16": bfloat16_llama,
     "whole and cut mixed steps, by layer": partial(mixed_steps, save_tiny_model, BY_LAYER),
@@ -123,4 +126,6 @@ CASES = {
     "windows, by layer": partial(one_rank, _GEMMA_3, BY_LAYER),
     "windows, as one graph": partial(one_rank, _GEMMA_3, ONE_GRAPH),
     "tensor-parallel windows, as one graph": partial(two_ranks, _GEMMA_3, ONE_GRAPH),
+    "hybrid with Gated DeltaNet": partial(one_rank, _QWEN3_NEXT, BY_LAYER),
+    "tensor-parallel hybrid with Mamba-2": partial(two_ranks, _GRANITE_H, BY_LAYER),
 }

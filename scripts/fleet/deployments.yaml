@@ -107,15 +107,12 @@ models:
     sizes:
       {num_hidden_layers: 64, hidden_size: 5120, intermediate_size: 17408, num_attention_heads: 24,
        num_key_value_heads: 4, linear_num_value_heads: 48, max_position_embeddings: 262144}
-    tiny: &hybrid
-      {layer_types: [linear_attention, full_attention], linear_num_key_heads: 2,
-       linear_num_value_heads: 4, linear_key_head_dim: 16, linear_value_head_dim: 16}
   Qwen3.5-35B-A3B:
     type: qwen3_5_moe
     billions: 35
     sizes:
       {num_hidden_layers: 40, hidden_size: 2048, num_experts: 256, max_position_embeddings: 262144}
-    tiny: *hybrid
+    tiny: &whole_blocks {moe_intermediate_size: 32, shared_expert_intermediate_size: 32}
   Qwen3.5-122B-A10B:
     type: qwen3_5_moe
     billions: 122
@@ -123,20 +120,20 @@ models:
       {num_hidden_layers: 48, hidden_size: 3072, num_attention_heads: 32, num_experts: 256,
        moe_intermediate_size: 1024, shared_expert_intermediate_size: 1024,
        linear_num_value_heads: 64, max_position_embeddings: 262144}
-    tiny: *hybrid
+    tiny: *whole_blocks
   Qwen3.5-397B-A17B:
     type: qwen3_5_moe
     billions: 397
     sizes:
       {<<: *qwen3_5_large, num_hidden_layers: 60, hidden_size: 4096, num_experts: 512,
        num_experts_per_tok: 10}
-    tiny: *hybrid
+    tiny: *whole_blocks
   Qwen3-Next-80B-A3B:
     type: qwen3_next
     billions: 80
     sizes:
       {num_hidden_layers: 48, hidden_size: 2048, num_experts: 512, max_position_embeddings: 262144}
-    tiny: *hybrid
+    tiny: *whole_blocks
 
 # A row takes `images` if its flags allow any. `buckets` stands for the variables
 # VLLM_<name>_BUCKET_MIN, _STEP and _MAX. `cache_tokens` is what vllm-gaudi's log gave on the cards.

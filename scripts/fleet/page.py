@@ -8,8 +8,6 @@ from scripts.sweep.trial import Outcome
 
 # Words of a refusal, and the cause that the page gives for it.
 _CAUSES = {
-    "state-space or hybrid": "hybrid layers",
-    "Qwen3_5": "hybrid layers",
     "pooling": "pooling",
     "mxfp4": "MXFP4",
     "kv_sharing": "layers that share a cache",

@@ -6,8 +6,8 @@ from pathlib import Path
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 # Words of a refusal, and the cause that the page gives for it.
 _CAUSES = {
-    "state-space or hybrid": "State-space or hybrid layers",
-    "Qwen3_5": "State-space or hybrid layers",
+    "without attention": "No attention layers",
+    "recurrent layers": "Recurrent layers that we have not held against transformers",
     "multimodal model": "A multimodal class",
     "own class of expert": "Its experts, [from vLLM 0.30](#other-releases-of-vllm)",
     "sparse MLA": "Sparse MLA",

@@ -25,6 +25,10 @@ SIZES = {
     **_each("kv_lora_rank q_lora_rank", 24),
     **_each("qk_nope_head_dim v_head_dim", 16),
     "qk_rope_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
     "num_key_value_heads": 2,
     "n_group": 2,
     "topk_group": 1,
@@ -41,9 +45,12 @@ SIZES = {
 
 _LATENT = {"num_key_value_heads": 4, "head_dim": 8}
 _MIXED = {"layer_types": ["sliding_attention", "full_attention"]}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 8, "mamba_chunk_size": 16}
 _GRANITE = {"attention_multiplier": 0.2}
 _QWEN_ROPE = {"rope_type": "default", "rope_theta": 1000.0, "mrope_section": [2, 3, 3]}
 _QWEN3_ROPE = _QWEN_ROPE | {"mrope_section": [4, 2, 2], "mrope_interleaved": True}
+_QWEN3_5_ROPE = _QWEN3_ROPE | {"mrope_section": [1, 1, 0]}  # A quarter of each head is rotated.
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": POSITIONS // 4}
 _YARN |= {"rope_theta": 1000.0, "beta_fast": 32.0, "beta_slow": 1.0}
 _HUNYUAN_ROPE = {"rope_type": "dynamic", "alpha": 10.0, "factor": 1.0, "rope_theta": 100.0}
@@ -72,6 +79,7 @@ FAMILY_SETTINGS = {
     "gptj": {"rotary_dim": 8},
     "granite": _GRANITE,
     "granitemoe": _GRANITE,
+    "granitemoehybrid": _GRANITE | _HYBRID | _MAMBA | {"position_embedding_type": "rope"},
     "granitemoeshared": _GRANITE,
     "hunyuan_v1_dense": {"rope_parameters": _HUNYUAN_ROPE},
     "hunyuan_v1_moe": {"rope_parameters": _HUNYUAN_ROPE},
@@ -85,6 +93,9 @@ FAMILY_SETTINGS = {
     "phi3": {"original_max_position_embeddings": POSITIONS // 2},
     "qwen2_5_vl_text": {"rope_parameters": _QWEN_ROPE},
     "qwen2_vl_text": {"rope_parameters": _QWEN_ROPE},
+    "qwen3_5_moe_text": _HYBRID | {"rope_parameters": _QWEN3_5_ROPE},
+    "qwen3_5_text": _HYBRID | {"rope_parameters": _QWEN3_5_ROPE},
+    "qwen3_next": _HYBRID,
     "qwen3_vl_moe_text": {"rope_parameters": _QWEN3_ROPE},
     "qwen3_vl_text": {"rope_parameters": _QWEN3_ROPE},
     "vaultgemma": {"attn_logit_softcapping": 2.0},

@@ -62,6 +62,8 @@ class Family:
             noise = torch.randn(tensor.shape, generator=generator) / 4
             is_about_one = tensor.dim() <= 1 and bool((tensor == 1).all())
             tensor.copy_(noise + 1 if is_about_one else noise)
+            if name.endswith(".A_log"):  # Otherwise a recurrent state fades within a few tokens.
+                tensor.copy_(noise - 5)
         return _with_publishers_scale(model).eval()
 
     def save(self, folder, settings=None):

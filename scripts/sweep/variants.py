@@ -11,6 +11,8 @@ from scripts.sweep.tiny import field_names
 from scripts.sweep.trial import logprobs_of
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
+_RECURRENT = "linear_attention"
+_HYBRID_LAYERS = [[_FULL, _RECURRENT], [_RECURRENT, _RECURRENT], [_FULL, _FULL]]
 _ACTIVATIONS = ["silu", "gelu", "gelu_pytorch_tanh"]
 # For these the type does not suggest a value. Each that transformers accepts is tried.
 _BY_NAME = {
@@ -38,6 +40,8 @@ _BY_NAME = {
     "expert_selection_fn": ["softmax", "sigmoid"],
     "shared_expert_combination_strategy": ["average", "sum"],
     "gating": ["per-element"],
+    "position_embedding_type": ["nope"],
+    "time_step_limit": [(0.5, 1.0)],
 }
 # They name tokens, or steer only the initial weights, training or the form of the output.
 _IDLE = ("token_id", "init", "drop", "use_cache", "output_router", "aux_loss", "summary_")
@@ -136,6 +140,8 @@ def _other_values(config, name, model):
     if name in config.attribute_map or isinstance(getattr(type(config), name, None), property):
         return []
     values = _BY_NAME.get(name) or _values_by_type(config, name, present)
+    if name == "layer_types" and _RECURRENT in (present or ()):
+        values = _HYBRID_LAYERS
     return [(f"{name}={value}", value) for value in values if value != present]
 
 

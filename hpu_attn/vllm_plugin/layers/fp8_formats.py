@@ -56,8 +56,9 @@ class Fp8Format(_LatentScales, Fp8Config):
             return _unquantized(layer)
         if self.is_checkpoint_fp8_serialized:
             return _quantized(layer, self.activation_scheme, self.weight_block_size)
-        # A router is small, and its rounding would change which experts a token gets.
-        if prefix.endswith((".gate", ".router")):
+        # A router is small, and its rounding would change which experts a token gets. So are
+        # the gates of Gated DeltaNet, whose errors would add up in the state.
+        if prefix.endswith((".gate", ".router", ".in_proj_ba")):
             return _unquantized(layer)
         return _quantized(layer, "dynamic", converts=True)
 

@@ -1,6 +1,5 @@
 """One of vLLM's models, as the engine sees a model."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from vllm.sequence import IntermediateTensors
 from hpu_attn.config.errors import InputError
 from hpu_attn.device.hpu_layers import has_fused_layers
 from hpu_attn.engine.adapters import Adapters
-from hpu_attn.engine.groups.paged import AttentionLayer
+from hpu_attn.engine.groups.base import Layers
 from hpu_attn.engine.model import Activations
 from hpu_attn.engine.options import Options
 from hpu_attn.vllm_plugin.layers import transformers_code
@@ -31,14 +30,17 @@ from hpu_attn.vllm_plugin.layers.latent import absorb_latents
 from hpu_attn.vllm_plugin.layers.linears import pack_linears
 from hpu_attn.vllm_plugin.layers.loading import load_whole_model
 from hpu_attn.vllm_plugin.layers.model_size import measure
+from hpu_attn.vllm_plugin.layers.recurrent import RecurrentMixer
 from hpu_attn.vllm_plugin.layers.rotary_tables import building_tables_on_host, tabulate_rotations
 from hpu_attn.vllm_plugin.layers.trial import (
     TRIAL_TOKENS,
     attention_without_caches,
     check_position_tables,
+    recurrence_without_state,
     refusing_by_name,
 )
 from hpu_attn.vllm_plugin.lora.linears import AdaptedModel, watching_linears
+from hpu_attn.vllm_plugin.translation.families import is_of_hybrid_family
 from hpu_attn.vllm_plugin.versions import models, patches
 from hpu_attn.vllm_plugin.versions.attention_kinds import chunk_size_of
 from hpu_attn.vllm_plugin.versions.patch_record import When
@@ -65,13 +67,20 @@ class VllmModel:
             attentions = _checked_attentions(config)
             patches.make_parameters_plain(self.module)
             absorb_latents(self.module)
+            mixers = get_layers_from_vllm_config(config, RecurrentMixer)
+            for mixer in mixers.values():
+                mixer.build_layer(self.dtype)
             use_kv_scales(attentions.values())
             self.size = measure(self.module, config)
             self.fused_all_reduces = fuse_all_reduces(self.module, not compiles)
             self.fp8_all_reduces = 0 if config.lora_config else round_in_all_reduces(self.module)
             if not options.graphs:  # A packed weight cannot be traced.
                 pack_linears(self.module, device)
-            with attention_without_caches(attentions), watching_linears(self.module, config) as ran:
+            with (
+                attention_without_caches(attentions),
+                recurrence_without_state(mixers.values()),
+                watching_linears(self.module, config) as ran,
+            ):
                 self._tried = self._trial()
         self.lora: AdaptedModel | None = None
         self.adapters: Adapters | None = None
@@ -80,9 +89,7 @@ class VllmModel:
             self.adapters = self.lora.adapters
         _check_ranks_for_the_pool(config, self.module)
         transformers_code.take_scales(attentions.values())
-        self.layers: Mapping[str, AttentionLayer] = {
-            name: attention.impl.layer for name, attention in attentions.items()
-        }
+        self.layers = _engine_layers(config)
         calibrate_kv_scales(self, options, config)
         if options.graphs and device.graphs.by_default:
             for attention in attentions.values():
@@ -137,6 +144,8 @@ class VllmModel:
 
 def _load(config: VllmConfig) -> nn.Module:
     models.forget_rotary_embeddings()
+    if is_of_hybrid_family(config.model_config):
+        apply(When.HYBRID_LOADS)
     with set_current_vllm_config(config):
         if not config.model_config.using_transformers_backend():
             return load_whole_model(config)
@@ -152,7 +161,7 @@ def _divide_into_graphs(model: nn.Module, config: VllmConfig, options: Options) 
     graphs = options.device.graphs
     regions = _regions(model)
     if config.parallel_config.tensor_parallel_size == 1:  # Otherwise its all-reduces launch it.
-        graphs.launch_after(region for region in regions if _attentions(region))
+        graphs.launch_after(region for region in regions if _keeps_something(region))
     if not (options.graphs and graphs.compile_regions):
         return
     if regions and options.settings.compile_by_layer:
@@ -175,6 +184,15 @@ def _checked_attentions(config: VllmConfig) -> dict[str, Any]:
     return layers
 
 
+def _engine_layers(config: VllmConfig) -> Layers:
+    """Give the engine's layer within each module that keeps something, in the model's order."""
+    modules = get_layers_from_vllm_config(config, Attention | RecurrentMixer)
+    return {
+        name: module.layer if isinstance(module, RecurrentMixer) else module.impl.layer
+        for name, module in modules.items()
+    }
+
+
 def _check_ranks_for_the_pool(config: VllmConfig, model: nn.Module) -> None:
     """The pool takes tensor ranks beyond the configuration's KV heads for copies of the others."""
     named = config.model_config.get_total_num_kv_heads()
@@ -188,8 +206,8 @@ def _check_ranks_for_the_pool(config: VllmConfig, model: nn.Module) -> None:
             )
 
 
-def _attentions(module: nn.Module) -> list[Any]:
-    return [inner for inner in module.modules() if isinstance(inner, Attention)]
+def _keeps_something(module: nn.Module) -> bool:
+    return any(isinstance(inner, Attention | RecurrentMixer) for inner in module.modules())
 
 
 def _regions(model: nn.Module) -> list[nn.Module]:
@@ -200,7 +218,7 @@ def _regions(model: nn.Module) -> list[nn.Module]:
     """
 
     def is_stack(module: nn.Module) -> bool:
-        return isinstance(module, nn.ModuleList) and bool(_attentions(module))
+        return isinstance(module, nn.ModuleList) and _keeps_something(module)
 
     bodies = [module for module in model.modules() if any(map(is_stack, module.children()))]
     return [

@@ -103,6 +103,20 @@ class TextModel(nn.Module, SupportsLoRA, SupportsPP):
             yield _LM_HEAD, found[_EMBEDDING]
 
 
+class HybridTextModel(TextModel):
+    """That of Qwen3.5. vLLM asks the class whether a model has recurrent layers."""
+
+    is_hybrid: ClassVar = True
+    packed_modules_mapping: ClassVar = TextModel.packed_modules_mapping | {
+        "in_proj_qkvz": ["in_proj_qkv", "in_proj_z"],
+        "in_proj_ba": ["in_proj_b", "in_proj_a"],
+    }
+    # The head that predicts further tokens serves only speculation.
+    hf_to_vllm_mapper = TextModel.hf_to_vllm_mapper | WeightsMapper(
+        orig_to_new_prefix={"mtp.": None}
+    )
+
+
 def _text_config(model: Any) -> Any:
     text = deepcopy(model.hf_text_config)
     text.architectures = [TEXT_ARCHITECTURES[model.architecture]]

@@ -1,7 +1,7 @@
 """One short forward pass at start-up, so that no model fails at its first request instead."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hpu_attn.config.errors import InputError
+from hpu_attn.ops.recurrent.states import StateSize
 
 TRIAL_TOKENS = 2
 _LEARNED_POSITIONS = ("wpe", "embed_positions")
@@ -76,3 +77,19 @@ def attention_without_caches(attentions: Mapping[str, Any]) -> Iterator[None]:
     finally:
         for attention in attentions.values():
             del attention.impl.forward
+
+
+@contextmanager
+def recurrence_without_state(mixers: Collection[Any]) -> Iterator[None]:
+    """Within it the engine's layer of each `RecurrentMixer` gives zeros."""
+
+    def run(size: StateSize, inputs: Tensor, gates: Tensor) -> Tensor:
+        return inputs.new_zeros(len(inputs), size.heads, size.value_size)
+
+    for mixer in mixers:
+        mixer.layer.run = partial(run, mixer.layer.rule.size)
+    try:
+        yield
+    finally:
+        for mixer in mixers:
+            del mixer.layer.run

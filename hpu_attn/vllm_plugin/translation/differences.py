@@ -3,6 +3,7 @@
 `scripts/sweep` finds them. For each, the table has the values under which the two agree.
 """
 
+import math
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
@@ -17,6 +18,10 @@ _USUAL_HEADS: _Agreeing = {"head_dim": lambda text: [text.hidden_size // text.nu
 # vLLM's LongRoPE pairs channels in NeoX's way, whatever the model does.
 _NO_LONGROPE: _Agreeing = {"rope_type": ["default", "linear", "dynamic", "llama3", "yarn"]}
 _COHERE: _Agreeing = _NO_BIAS | _SILU | {"tie_word_embeddings": [True]}
+# vLLM reads the last two for other models, and neither transformers nor our layer does.
+_GATED_DELTA: _Agreeing = (
+    _NO_BIAS | _SILU | {"output_gate_type": ["silu", "swish"], "linear_allow_neg_eigval": [False]}
+)
 
 
 def _mscale_in_a_pair(text: Any) -> list[float]:
@@ -110,6 +115,9 @@ _AGREEING: dict[str, _Agreeing] = {
         "mscale_all_dim": [],
     },
     "GraniteMoeForCausalLM": _NO_BIAS | _SILU | _USUAL_HEADS,
+    "GraniteMoeHybridForCausalLM": _SILU
+    | _USUAL_HEADS
+    | {"time_step_limit": [(0, math.inf), [0, math.inf]]},
     "GraniteMoeSharedForCausalLM": _NO_BIAS | _USUAL_HEADS,
     "HunYuanMoEV1ForCausalLM": {"moe_topk": _several_experts},
     "Jais2ForCausalLM": {"hidden_act": ["relu2"]},
@@ -134,6 +142,9 @@ _AGREEING: dict[str, _Agreeing] = {
     | {"layer_types": lambda text: [["full_attention"] * text.num_hidden_layers]},
     "Qwen3ForCausalLM": _NO_BIAS | {"layer_types": _layers_of_one_type},
     "Qwen3MoeForCausalLM": _NO_BIAS | _SILU,
+    "Qwen3NextForCausalLM": _GATED_DELTA,
+    "Qwen3_5ForCausalLM": _GATED_DELTA,
+    "Qwen3_5MoeForCausalLM": _GATED_DELTA,
     "SeedOssForCausalLM": {"attention_out_bias": [False], "mlp_bias": [False]},
     "StableLmForCausalLM": _SILU,
 }

@@ -25,7 +25,11 @@ TEXT_ARCHITECTURES = {
     "Qwen2_5_VLForConditionalGeneration": "Qwen2ForCausalLM",
     "Qwen3VLForConditionalGeneration": "Qwen3ForCausalLM",
     "Qwen3VLMoeForConditionalGeneration": "Qwen3MoeForCausalLM",
+    "Qwen3_5ForConditionalGeneration": "Qwen3_5ForCausalLM",
+    "Qwen3_5MoeForConditionalGeneration": "Qwen3_5MoeForCausalLM",
 }
+# The text models whose recurrent layers are ours. No flag lets another hybrid through.
+HYBRIDS = _causal("GraniteMoeHybrid Qwen3_5 Qwen3_5Moe Qwen3Next")
 # These hold with --model-impl transformers too.
 BY_EITHER_CODE = _causal(
     "Apertus Arcee BitNet Cohere Cohere2 Cwm Ernie4_5 Exaone4 Gemma Gemma2 Gemma3 Glm Glm4 "
@@ -37,13 +41,18 @@ BY_DEFAULT_CODE = _causal(
     "Glm4Moe Glm4MoeLite GPTJ GPTNeoX GptOss GraniteMoe GraniteMoeShared HunYuanMoEV1 HyperCLOVAX "
     "Laguna Llama4 Mellum MiniCPM3 MiniMaxM2 Mixtral Mpt MPT Nemotron Olmoe Qwen2Moe Qwen3Moe "
     "StableLm"
-) | {"GPT2LMHeadModel", *TEXT_ARCHITECTURES}
+) | {"GPT2LMHeadModel", *HYBRIDS, *TEXT_ARCHITECTURES}
 VERIFIED = BY_EITHER_CODE | BY_DEFAULT_CODE
 
 _ANYWAY = (
     "HPU_ATTN_ALLOW_UNVERIFIED_MODEL=true turns this check off; the model may then give wrong "
     "tokens or fail to load."
 )
+
+
+def is_of_hybrid_family(model: "ModelConfig") -> bool:
+    name = model.architectures[0]
+    return TEXT_ARCHITECTURES.get(name, name) in HYBRIDS
 
 
 def check_family(model: "ModelConfig", allows_unverified: bool) -> None:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.settings import Settings
-from hpu_attn.vllm_plugin.translation import experts, pool
-from hpu_attn.vllm_plugin.translation.families import check_family
+from hpu_attn.vllm_plugin.translation import experts, hybrids, pool
+from hpu_attn.vllm_plugin.translation.families import check_family, is_of_hybrid_family
 from hpu_attn.vllm_plugin.translation.lora import lora_features
 from hpu_attn.vllm_plugin.translation.quantization import check_quantization
 from hpu_attn.vllm_plugin.translation.rope import limit_length
@@ -51,7 +51,10 @@ def _kinds_of_model(model: "ModelConfig") -> Iterator[tuple[str, object]]:
     yield "multimodal models", model.is_multimodal_model
     yield "encoder-decoder models", model.is_encoder_decoder
     yield f"encoder or {model.runner_type} models", model.runner_type != "generate"
-    yield "state-space or hybrid models", model.is_hybrid or model.is_attention_free
+    layer_types = set(getattr(text, "layer_types", None) or ())
+    only_recurrent = bool(layer_types) and layer_types <= {"linear_attention", "mamba"}
+    yield "state-space models without attention", model.is_attention_free or only_recurrent
+    yield "the recurrent layers of this hybrid", model.is_hybrid and not is_of_hybrid_family(model)
     is_causal = getattr(text, "is_causal", True)
     # Gemma 4's "vision" concerns only the tokens of an image.
     sees_ahead = getattr(text, "use_bidirectional_attention", None) not in (None, False, "vision")
@@ -75,6 +78,7 @@ def _features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
     parallel = config.parallel_config
     yield from lora_features(config)
     yield from options.missing_features(config)
+    yield from hybrids.missing_features(config)
     yield "prompt embeddings (--enable-prompt-embeds)", model.enable_prompt_embeds
     yield "sleep mode (--enable-sleep-mode)", model.enable_sleep_mode
     custom = model.logits_processors or entry_points(group="vllm.logits_processors")

@@ -32,6 +32,10 @@ def mend_modules(module: nn.Module, model: Any) -> None:
         return
     if text.model_type == "laguna":
         replace(module, "load_weights", _with_router_biases(module, module.load_weights))  # type: ignore
+    if text.model_type == "granitemoehybrid":
+        from hpu_attn.vllm_plugin.versions.granite import mend_granite
+
+        mend_granite(module)
     if text.model_type == "apertus" and text.hidden_act == "xielu":
         for activation in _modules_named(module, "act_fn"):  # vLLM keeps it in bfloat16.
             activation.to(model.dtype)

@@ -8,7 +8,7 @@ from typing import Any
 from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.translation.families import VERIFIED
 from hpu_attn.vllm_plugin.translation.support import check_model, check_window
-from hpu_attn.vllm_plugin.versions import multimodal, since
+from hpu_attn.vllm_plugin.versions import hybrids, multimodal, since
 from hpu_attn.vllm_plugin.versions.mends import note_mends
 from hpu_attn.vllm_plugin.versions.restating import restate_config
 from hpu_attn.vllm_plugin.versions.target_checks import require
@@ -37,6 +37,8 @@ def create_checked_config(create: Callable[[Any], Any], arguments: Any) -> Any:
     note_mends(model)
     check_window(model, arguments.disable_sliding_window)
     check_model(model)
+    if model.is_hybrid:
+        hybrids.settle_arguments(arguments)
     return model
 
 

@@ -4,15 +4,20 @@ import logging
 from typing import Any, NoReturn
 
 from hpu_attn.config.errors import InputError
-from hpu_attn.vllm_plugin.translation.families import TEXT_ARCHITECTURES
+from hpu_attn.vllm_plugin.translation.families import HYBRIDS, TEXT_ARCHITECTURES
 from hpu_attn.vllm_plugin.translation.validation import RequestError
 
-_TEXT_MODEL = "hpu_attn.vllm_plugin.layers.text_model:TextModel"
+_TEXT_MODELS = "hpu_attn.vllm_plugin.layers.text_model"
 
 
 def register_text_models(registry: Any) -> None:
     for architecture in TEXT_ARCHITECTURES:
-        registry.register_model(architecture, _TEXT_MODEL)
+        registry.register_model(architecture, _class_for(architecture))
+
+
+def _class_for(architecture: str) -> str:
+    is_hybrid = TEXT_ARCHITECTURES[architecture] in HYBRIDS
+    return f"{_TEXT_MODELS}:HybridTextModel" if is_hybrid else f"{_TEXT_MODELS}:TextModel"
 
 
 def choose_text_model(model: Any, arguments: Any) -> None:
@@ -30,7 +35,7 @@ def choose_text_model(model: Any, arguments: Any) -> None:
             f"hpu_attn does not support multimodal inputs, which {name} takes. Serve a checkpoint "
             "like this with --language-model-only, which loads its text model alone."
         )
-    model.model_class_overrides = {name: _TEXT_MODEL} | model.model_class_overrides
+    model.model_class_overrides = {name: _class_for(name)} | model.model_class_overrides
 
 
 def _allows_no_media(model: Any, arguments: Any) -> bool:
@@ -66,4 +71,4 @@ def hide_missing_decoder(record: logging.LogRecord) -> bool:
 
 
 def hide_replaced_class(record: logging.LogRecord) -> bool:
-    return _TEXT_MODEL not in record.getMessage()
+    return _TEXT_MODELS not in record.getMessage()

@@ -31,6 +31,7 @@ class When(Enum):
     LORA_IS_ENABLED = auto()
     QUANTIZATION_IS_CHOSEN = auto()
     MODEL_LOADS = auto()
+    HYBRID_LOADS = auto()
     TRANSFORMERS_CODE_LOADS = auto()
 
     # The module that `by` names makes these, since only it has the object or knows the moment.

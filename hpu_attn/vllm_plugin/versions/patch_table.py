@@ -205,6 +205,12 @@ PATCHES: dict[When, list[Patch]] = {
             "reduce do not apply.",
             since="0.35",
         ),
+        Patch(
+            Way.EDIT,
+            "vllm:ModelRegistry",
+            "versions.hybrids:register_qwen3_5",
+            "vLLM's module for Qwen3.5 imports its image code, and with it torchvision.",
+        ),
     ],
     When.ENGINE_IS_CONFIGURED: [
         Patch(
@@ -558,6 +564,20 @@ PATCHES: dict[When, list[Patch]] = {
             "It wraps the backend to rewrite each step's metadata, which our layers do not read.",
         ),
     ],
+    When.HYBRID_LOADS: [
+        Patch(
+            Way.REPLACE,
+            "vllm.model_executor.models.qwen3_next:QwenGatedDeltaNetAttention",
+            "layers.gated_delta:GatedDeltaNet",
+            "vLLM's class runs a GPU's kernels, over state that its own runner keeps.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "vllm.model_executor.models.granitemoehybrid:MambaMixer2",
+            "layers.mamba:Mamba2",
+            "vLLM's class runs a GPU's kernels, and cannot divide FP8 scales among tensor ranks.",
+        ),
+    ],
     When.TRANSFORMERS_CODE_LOADS: [
         Patch(
             Way.REPLACE,
@@ -744,6 +764,13 @@ PATCHES: dict[When, list[Patch]] = {
             "Module.load_weights",
             "layers.tied_head",
             "vLLM drops a tied LM head, even one that differs from the embedding.",
+        ),
+        Patch(
+            Way.REPLACE,
+            ["GraniteMoeHybridForCausalLM.load_weights", "PPMissingLayer.forward"],
+            "versions.granite",
+            "vLLM would load and run the layers of other stages, and each tensor rank needs its "
+            "copy of Mamba's one group.",
         ),
         Patch(
             Way.REPLACE,

@@ -12,6 +12,7 @@ from hpu_attn.tools.doctor.recipe import review
 from hpu_attn.tools.doctor.recipe.files import read_recipe
 from hpu_attn.tools.doctor.recipe.serve_flags import RULES, judge_flag, parse_flags
 from hpu_attn.vllm_plugin import vocabulary
+from tests.hybrids import save_hybrid
 
 EXAMPLES = """
 -q inc
@@ -112,7 +113,13 @@ def test_each_model_at_hand_gets_the_verdict_of_start_up(parser, tiny_model, tmp
     config |= {"model_type": "custom", "auto_map": {"AutoConfig": "code.Config"}}
     (custom / "config.json").write_text(json.dumps(config))
     (custom / "code.py").write_text(f"open('{tmp_path}/ran', 'w')")
+    hybrid = save_hybrid(tmp_path / "hybrid")
+    ngram = """-sc '{"method": "ngram", "num_speculative_tokens": 3}'"""
     expected = {
+        f"vllm serve {hybrid} --mamba-ssm-cache-dtype float32": ("served", "accepts"),
+        f"vllm serve {hybrid} --mamba-cache-dtype float16": ("refused", "--mamba-cache-dtype"),
+        f"vllm serve {hybrid} {ngram}": ("refused", "--speculative-config"),
+        f"vllm serve {llama} {ngram}": ("served", "accepts"),
         f"vllm serve {llama}": ("served", "accepts"),
         f"vllm serve {llama} --max-model-len 999999": ("refused", "max_model_len"),
         f"vllm serve --model {llama} -tp 3": ("refused", "tensor parallel"),

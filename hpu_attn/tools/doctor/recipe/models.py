@@ -18,7 +18,13 @@ _MODEL_FLAGS = (
     *("--max-num-seqs", "--max-num-batched-tokens", "--no-enable-chunked-prefill"),
     *("--tensor-parallel-size", "--pipeline-parallel-size", "--enable-expert-parallel"),
     *("--moe-backend", "--expert-placement-strategy", "--enable-lora", "--max-lora-rank"),
+    *("--no-enable-prefix-caching", "--disable-hybrid-kv-cache-manager", "--prefix-match-unit"),
+    *("--mamba-cache-mode", "--mamba-cache-dtype", "--mamba-ssm-cache-dtype", "--mamba-block-size"),
+    *("--enable-mamba-cache-stochastic-rounding", "--enable-mamba-fine-grained-prefix-cache"),
+    *("--enable-mamba-shared-prefix-checkpoint", "--use-replayssm"),
 )
+# It stands for a recipe's speculation, whose own settings may name a model on another host.
+_SPECULATION = '--speculative-config={"method": "ngram", "num_speculative_tokens": 1}'
 _MODEL_VARIABLES = ("HPU_ATTN_ALLOW_UNVERIFIED_MODEL", "VLLM_ALLOW_LONG_MAX_MODEL_LEN")
 
 
@@ -44,6 +50,8 @@ def trial_of(
         is_known = not any(UNKNOWN in value for value in flag.values[:1])
         if flag.name == "--revision" and flag.values:
             revision = flag.values[0]
+        elif flag.name == "--speculative-config" and flag.name not in refused_flags:
+            words.append(_SPECULATION)
         elif flag.name in _MODEL_FLAGS and flag.name not in refused_flags and is_known:
             words += flag.words()[:2]
     folder = local_folder(model, revision, _hub_caches(flags, variables))
