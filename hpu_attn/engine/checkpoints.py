@@ -16,7 +16,9 @@ from typing_extensions import NamedTuple
 from hpu_attn.attention.cache.specs import CacheSpec
 from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.attention.planning.batch import Array, Ints, ceil_div
+from hpu_attn.config.errors import InputError
 from hpu_attn.device.graphs.graph_set import Graph
+from hpu_attn.device.uploads import uploaded
 from hpu_attn.engine import state_pages
 from hpu_attn.engine.groups.base import CacheSetup
 from hpu_attn.engine.groups.recurrent import RecurrentLayer, StateSpec, recurrent_layers
@@ -85,6 +87,28 @@ class Checkpoints:
 
     def graphs(self) -> list[Graph]:
         return [self._saving, self._restoring] if self._tables else []
+
+    def check(self) -> None:
+        """Try a checkpoint in the scratch block, since a device might round what it only copies.
+
+        Parts of a state are NaN or subnormal when they are taken as the cache's type.
+        """
+        if not self._tables or self._pages[0].key.is_meta:
+            return
+        stored = self._tables[0].layers[0].cache.recurrent
+        index = uploaded(self._idle(), stored.device)
+        generator = torch.Generator().manual_seed(0)
+        state = torch.randn(1, *stored.shape[1:], generator=generator).to(stored.dtype)
+        stored.index_copy_(0, index.row, state.to(stored.device))
+        self._save(index)
+        stored.index_copy_(0, index.row, torch.zeros_like(state).to(stored.device))
+        self._pages[0].move(torch.tensor([self._scratch_block] * 2).to(stored.device))
+        self._restore(index)
+        if not torch.equal(stored.index_select(0, index.row).cpu(), state):
+            raise InputError(
+                f"A recurrent state does not return unchanged from a cache of "
+                f"{self._pages[0].layout.dtype} on this device. Use --no-enable-prefix-caching."
+            )
 
     def restore(self, scheduled: ScheduledStep) -> None:
         """Give each request that starts from a hit the states at the end of that hit."""

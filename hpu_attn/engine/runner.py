@@ -166,6 +166,7 @@ class Runner:
 
     def warm_up(self, graph_bytes: int) -> None:
         """Compile all that a step can run, and capture as much of it as `graph_bytes` hold."""
+        self.caches.checkpoints.check()
         if not (self.buckets and isinstance(self._graphs, GraphSet)):
             return
         if not self._options.settings.skip_warmup:  # What runs outside the graphs compiles too.

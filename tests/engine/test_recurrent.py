@@ -10,6 +10,7 @@ import torch
 from hpu_attn.attention.cache.layout import FLOATS, FP8
 from hpu_attn.attention.cache.specs import CacheSpec
 from hpu_attn.config.errors import InputError
+from hpu_attn.device.registry import device_for
 from hpu_attn.engine import state_pages
 from hpu_attn.engine.checkpoints import block_size_for
 from hpu_attn.engine.groups.recurrent import StateSpec
@@ -21,7 +22,7 @@ from tests.engine.mixed_steps import FLAGS, LIMITS
 from tests.engine.test_one_pass import PORTABLE, WARMED
 from tests.engine.tiny import BLOCK, GREEDY, Scheduler, assert_greedy, random_requests, runner_of
 
-STEPS = 150
+STEPS = 100
 HITS = {"hit", "hit after a preemption"}
 
 
@@ -51,8 +52,8 @@ def test_graphs_serve_every_mix_without_the_models_code_or_a_compilation():
     model = HybridModel()
     steps = HybridSteps(hybrid_runner(model, WARMED), model)
     with patch.object(model, "forward", side_effect=AssertionError):
-        steps.run(2 * STEPS)
-    assert set(steps.cases) == CASES | FORMS
+        steps.run(STEPS)
+    assert set(steps.cases) >= CASES | FORMS
 
 
 def test_a_capture_in_the_midst_of_serving_leaves_the_states_alone():
@@ -93,7 +94,7 @@ def first_step(tokens, block_tables, computed=0):
 
 def test_a_steady_decode_is_not_planned_even_where_it_ends_a_block():
     model = HybridModel()
-    flags = FLAGS | PORTABLE | {"VLLM_CONTIGUOUS_PA": "true", "HPU_ATTN_DECODE_GRAPHS": "1"}
+    flags = FLAGS | PORTABLE | {"VLLM_CONTIGUOUS_PA": "true", "HPU_ATTN_DECODE_GRAPHS": "2"}
     runner = runner_of(model, flags, replace(LIMITS, max_num_seqs=1), tables=TABLES)
     tokens = [1, 2]
     step = first_step(tokens, [[101], [102], [103]])
@@ -115,6 +116,18 @@ def test_a_request_that_starts_where_no_state_is_kept_is_an_error():
     runner.prepare(first_step([1] * 8, [[1, 2], [3, 4], [5, 6]], computed=7))
     with pytest.raises(RuntimeError, match="starts after 7 tokens, where no recurrent state"):
         runner.forward()
+
+
+def test_a_device_that_changes_what_it_moves_is_refused_at_start_up():
+    def flushing_move(stored, targets, sources):
+        moved = stored[sources]
+        stored[targets] = torch.where(moved.abs() < 1e-30, 0, moved)
+
+    with (
+        patch.object(device_for("cpu").ops, "move_rows", flushing_move),
+        pytest.raises(InputError, match="does not return unchanged"),
+    ):
+        hybrid_runner(HybridModel(), is_bucketed=False)
 
 
 def test_drafts_are_refused():

@@ -914,6 +914,12 @@ PATCHES: dict[When, list[Patch]] = {
         Patch(
             Way.OVERRIDE,
             "Scheduler._update_request_as_session",
+            "versions.scheduler",
+            "A session of a hybrid model has to go on from a checkpoint of its recurrent states.",
+        ),
+        Patch(
+            Way.OVERRIDE,
+            "Scheduler._update_request_as_session",
             "versions.queues_0_26",
             "A session's new input must replace its last sampled token, and must be checked.",
             before="0.35",

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from vllm.v1.core.sched import async_scheduler, scheduler
-from vllm.v1.request import Request
+from vllm.v1.request import Request, StreamingUpdate
 
 from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.versions import since
@@ -32,6 +32,13 @@ class Scheduler(PoolScheduler, QueueScheduler):
         for table in cache.get_block_ids(request.request_id):
             cache.evict_blocks(set(table[computed:]))
         super()._preempt_request(request, *args, **kwargs)
+
+    def _update_request_as_session(self, session: Request, update: StreamingUpdate) -> Any:
+        """The workers take the next input as a new request, which has no recurrent state yet."""
+        result = super()._update_request_as_session(session, update)
+        if self.vllm_config.model_config.is_hybrid and session.num_computed_tokens:
+            self._release_session(session)
+        return result
 
 
 @overrides()

@@ -14,7 +14,7 @@ _IDLE = RequestStatus.WAITING_FOR_STREAMING_REQ
 _READY = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 
 
-@overrides(adds=["_waiting_requests", "_make_room"])
+@overrides(adds=["_waiting_requests", "_make_room", "_release_session"])
 class SessionScheduler(FailureScheduler):
     """vLLM lets a session keep its blocks and count as running while its client is silent."""
 
@@ -58,8 +58,11 @@ class SessionScheduler(FailureScheduler):
         states = (_IDLE,) if self.running else (_IDLE, *_READY)
         candidates = [session for session in self._sessions if session.status in states]
         if holders := [session for session in candidates if session.num_computed_tokens]:
-            session = min(holders, key=attrgetter("arrival_time"))
-            self._free_request_blocks(session)
-            self._inflight_prefills.discard(session)
-            self.reset_preempted_req_ids.add(session.request_id)
-            session.num_computed_tokens = 0
+            self._release_session(min(holders, key=attrgetter("arrival_time")))
+
+    def _release_session(self, session: Request) -> None:
+        """Take its blocks, so that it starts anew or from a prefix hit."""
+        self._free_request_blocks(session)
+        self._inflight_prefills.discard(session)
+        self.reset_preempted_req_ids.add(session.request_id)
+        session.num_computed_tokens = 0

@@ -11,6 +11,7 @@ from hpu_attn.device.cuts import Cut
 from hpu_attn.device.graphs.parts import at_cuts
 from tests.device.on_double.engines import count_launches, greedy_sampler_only
 from tests.doubles.stand_in import DEVICE
+from tests.engine import hybrid
 from tests.engine.hybrid import HybridModel, HybridSteps, hybrid_runner
 from tests.engine.mixed_steps import CASES, MixedSteps, mixed_runner
 from tests.engine.tiny import TinyModel
@@ -89,6 +90,18 @@ def test_layers_that_share_a_cache_are_cut_within_one_graph_of_the_whole_model()
     steps = MixedSteps(runner, model, windows=[9, None])
     steps.run(STEPS)
     assert set(steps.cases) == CASES
+    assert machine.copied_inputs == machine.eager_nodes == []
+
+
+def test_states_and_their_checkpoints_are_right_and_nothing_compiles_late():
+    model = HybridModel()
+    runner = hybrid_runner(model, WARMED, contiguous=True, max_capture_size=4096)
+    warm = machine.calls.copy()
+    steps = HybridSteps(runner, model)
+    steps.run(STEPS)
+    assert set(steps.cases) >= hybrid.CASES | hybrid.FORMS
+    served = machine.calls - warm
+    assert served["capture"] == served["compile"] == 0
     assert machine.copied_inputs == machine.eager_nodes == []
 
 
