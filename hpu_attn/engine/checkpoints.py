@@ -95,15 +95,16 @@ class Checkpoints:
         """
         if not self._tables or self._pages[0].key.is_meta:
             return
-        stored = self._tables[0].layers[0].cache.recurrent
+        layers = self._tables[0].layers[:1]
+        stored = layers[0].cache.recurrent
         index = uploaded(self._idle(), stored.device)
         generator = torch.Generator().manual_seed(0)
         state = torch.randn(1, *stored.shape[1:], generator=generator).to(stored.dtype)
         stored.index_copy_(0, index.row, state.to(stored.device))
-        self._save(index)
+        self._save_layers(layers, index.row, index.slots[0])
         stored.index_copy_(0, index.row, torch.zeros_like(state).to(stored.device))
         self._pages[0].move(torch.tensor([self._scratch_block] * 2).to(stored.device))
-        self._restore(index)
+        self._restore_layers(layers, index.row, index.slots[0])
         if not torch.equal(stored.index_select(0, index.row).cpu(), state):
             raise InputError(
                 f"A recurrent state does not return unchanged from a cache of "
@@ -147,26 +148,31 @@ class Checkpoints:
         return CopyIndex(np.array([row]), tuple(slots))
 
     def _save(self, index: CopyIndex[Tensor]) -> None:
-        """A table's layers are packed together, which takes fewer operators."""
-        page_words = _page_words(self._pages[0])
-        capacity = state_pages.capacity(page_words)
         for table, slots in zip(self._tables, index.slots, strict=True):
-            states = [_read_state(layer, index.row, capacity) for layer in table.layers]
-            keys, values = state_pages.to_pages(torch.cat(states), page_words)
-            for place, cache in enumerate(self._pages[: len(states)]):
-                cache.device.ops.copy_rows(cache.key, slots, _as_rows_of(cache.key, keys[place]))
-                cache.device.ops.copy_rows(
-                    cache.value, slots, _as_rows_of(cache.value, values[place])
-                )
+            self._save_layers(table.layers, index.row, slots)
 
     def _restore(self, index: CopyIndex[Tensor]) -> None:
         for table, slots in zip(self._tables, index.slots, strict=True):
-            caches = self._pages[: len(table.layers)]
-            keys = torch.cat([_read_words(cache.key, slots) for cache in caches])
-            values = torch.cat([_read_words(cache.value, slots) for cache in caches])
-            states = state_pages.from_pages(keys, values)
-            for place, layer in enumerate(table.layers):
-                _write_state(layer, index.row, states[place])
+            self._restore_layers(table.layers, index.row, slots)
+
+    def _save_layers(self, layers: Sequence[RecurrentLayer], row: Tensor, slots: Tensor) -> None:
+        """A table's layers are packed together, which takes fewer operators."""
+        page_words = _page_words(self._pages[0])
+        capacity = state_pages.capacity(page_words)
+        states = torch.cat([_read_state(layer, row, capacity) for layer in layers])
+        keys, values = state_pages.to_pages(states, page_words)
+        for place, cache in enumerate(self._pages[: len(layers)]):
+            copy_rows = cache.device.ops.copy_rows
+            copy_rows(cache.key, slots, _as_rows_of(cache.key, keys[place]))
+            copy_rows(cache.value, slots, _as_rows_of(cache.value, values[place]))
+
+    def _restore_layers(self, layers: Sequence[RecurrentLayer], row: Tensor, slots: Tensor) -> None:
+        caches = self._pages[: len(layers)]
+        keys = torch.cat([_read_words(cache.key, slots) for cache in caches])
+        values = torch.cat([_read_words(cache.value, slots) for cache in caches])
+        states = state_pages.from_pages(keys, values)
+        for place, layer in enumerate(layers):
+            _write_state(layer, row, states[place])
 
 
 def _state_tables(setup: CacheSetup) -> list[_StateTable]:
