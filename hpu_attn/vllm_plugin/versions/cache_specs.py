@@ -118,7 +118,6 @@ def _grow_blocks(config: VllmConfig, block_size: int) -> None:
     if block_size != config.cache_config.block_size:
         logger.info("Blocks have %d tokens, so that one holds a recurrent state.", block_size)
     config.cache_config.block_size = block_size
-    config.cache_config.mamba_block_size = block_size
 
 
 def _checkpoints(pages: CacheSpec) -> Any:
