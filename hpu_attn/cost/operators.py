@@ -26,7 +26,7 @@ _GROUPS = [
     (_FLOAT, "abs addmm baddbmm bmm mm exp gelu mean native_layer_norm neg reciprocal rsqrt tanh"),
     (_FLOAT, "scatter_add scatter_reduce index_reduce rms_norm rotary_pos_embedding"),
     (_WIDE | _INT, "floor_divide remainder new_full nan_to_num"),
-    (_WIDE, "addcmul exp2 linear matmul sigmoid silu softplus sdpa_recomp_fwd"),
+    (_WIDE, "exp2 linear matmul sigmoid silu softplus sdpa_recomp_fwd"),
     (_WIDE | _FP8, "cast_to_fp8_v2 fp8_gemm_v2"),
     (_WIDE | _INT, "block_softmax_adjustment argmax gather sort topk"),
     (_WIDE | _FP8 | _INT, "mixture_of_experts"),

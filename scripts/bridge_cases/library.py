@@ -4,11 +4,16 @@ import os
 from functools import partial
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
 from hpu_attn import CacheLayout, KVCache, PagedAttention
 from hpu_attn.attention.cache.layout import FP8
+from hpu_attn.ops.recurrent.kernel import RecurrentKernel
+from hpu_attn.ops.recurrent.planning import ScanShape, StateDecodeShape
 from scripts.bridge_cases.findings import run_compiled
+from tests.doubles.stand_in import DEVICE
+from tests.ops import recurrences
 
 BLOCK_SIZE, BLOCKS, HEADS, KV_HEADS, HEAD_SIZE = 128, 64, 8, 2, 128
 FEW_GRAPHS = {"HPU_ATTN_DECODE_GRAPHS": "4", "HPU_ATTN_PROMPT_GRAPHS": "4"}
@@ -52,6 +57,26 @@ def cache_write(dtype: torch.dtype) -> None:
     assert torch.equal(compiled.value.float(), eager.value.float())
 
 
+def recurrent_layer(kind: str) -> None:
+    """A decode and a scan in one graph, against the recurrence in float64."""
+    layer = recurrences.Layer.random(kind)
+    scratch = recurrences.SCRATCH
+    decodes, prompts, num_tokens = recurrences.random_step(np.random.default_rng(0), longest=150)
+    plans = [
+        StateDecodeShape(len(decodes.lengths) + 1).plan(decodes, scratch),
+        ScanShape.of(prompts, layer.size.history).plan(prompts, scratch),
+    ]
+    inputs, gates = layer.random_tokens(num_tokens)
+    cache = layer.random_cache(scratch + 1)
+    expected, next_cache = layer.expected(inputs, gates, cache, recurrences.both(decodes, prompts))
+    steering = recurrences.steering(plans, num_tokens)
+    kernel = RecurrentKernel(layer.rule(), DEVICE)
+    output = torch.empty(expected.shape)
+    DEVICE.graphs.capture(lambda: output.copy_(kernel.run(inputs, gates, cache, *steering)))
+    recurrences.assert_close(output, expected)
+    recurrences.assert_same_states(cache, next_cache)
+
+
 def _cache(dtype: torch.dtype) -> KVCache:
     return KVCache(CacheLayout(BLOCKS, BLOCK_SIZE, KV_HEADS, HEAD_SIZE, dtype, device="hpu"))
 
@@ -91,3 +116,4 @@ CASES = {
         "cache write": cache_write,
     }.items()
 }
+CASES |= {f"recurrence of {kind}": partial(recurrent_layer, kind) for kind in recurrences.KINDS}

@@ -5,7 +5,7 @@ import pytest
 from tests.doubles.processes import run_python
 
 # The device's cases read our log, which vLLM takes over once a later file imports it.
-_MODELS = ["expert", "fp8", "kind", "hybrid", "lora"]
+_MODELS = ["expert", "fp8", "kind", "hybrid", "lora", "scan"]
 IN_BOTH_MODES = [
     "device",
     "pass",

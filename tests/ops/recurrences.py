@@ -1,5 +1,6 @@
 """Random recurrent layers, and their recurrence token by token in float64."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -7,11 +8,16 @@ import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
+from hpu_attn.device.uploads import uploaded
+from hpu_attn.ops.recurrent.kernel import RecurrentKernel
 from hpu_attn.ops.recurrent.planning import ZERO_STATE, Runs, result_rows
 from hpu_attn.ops.recurrent.rules import GatedDeltaNet, Mamba2
 from hpu_attn.ops.recurrent.states import StateCache, StateSize
 
 KINDS = ["gated_delta_net", "mamba2"]
+SCRATCH = 40  # the last block of the tests' caches
+QWEN_27B = StateSize(key_heads=16, heads=48, key_size=128, value_size=128, conv_width=4)
+GRANITE_MICRO = StateSize(key_heads=1, heads=64, key_size=128, value_size=64, conv_width=4)
 SMALL = StateSize(key_heads=2, heads=6, key_size=8, value_size=12, conv_width=4)
 
 
@@ -39,16 +45,18 @@ class Layer(NamedTuple):
             skip=torch.randn(size.heads),
         )
 
-    def rule(self, device="cpu"):
+    @property
+    def num_gates(self):
+        return self.size.heads * (1 if self.kind == "mamba2" else 2)
+
+    def rule(self):
         shared = (self.conv_weight, self.conv_bias, -self.a_log.exp(), self.dt_bias)
-        shared = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), shared)
         if self.kind == "mamba2":
-            return Mamba2(self.size, *shared, self.skip.to(device))
+            return Mamba2(self.size, *shared, self.skip)
         return GatedDeltaNet(self.size, *shared)
 
     def random_tokens(self, count):
-        gates = self.size.heads * (1 if self.kind == "mamba2" else 2)
-        return torch.randn(count, self.size.channels), torch.randn(count, gates)
+        return torch.randn(count, self.size.channels), torch.randn(count, self.num_gates)
 
     def random_cache(self, blocks):
         size = self.size
@@ -121,7 +129,51 @@ def runs_of(*runs):
     return Runs._make(np.array(runs, np.int64).reshape(-1, 4).T)
 
 
-def uploaded(plans, num_tokens, device="cpu"):
+def random_step(rng, longest):
+    """Return decodes, prompts and the number of tokens. Gaps between the runs are padding."""
+    blocks = iter(rng.permutation(SCRATCH).tolist())
+    decodes = []
+    prompts = []
+    first = 0
+    for is_decode in rng.permutation([True, False, False, *(rng.random(4) < 0.5)]):
+        first += rng.integers(2)
+        write = next(blocks)
+        read = rng.choice([write, next(blocks), write if is_decode else ZERO_STATE])
+        length = 1 if is_decode else rng.choice([1, 2, longest, *rng.integers(1, longest, 2)])
+        (decodes if is_decode else prompts).append((first, length, read, write))
+        first += length
+    return runs_of(*decodes), runs_of(*prompts), first + 1
+
+
+def both(decodes, prompts):
+    return Runs._make(np.concatenate([decodes, prompts], 1))
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    error = (actual.double() - expected).abs().max()
+    assert error <= tolerance * expected.abs().max()
+
+
+def assert_same_states(cache, expected, tolerance=2e-5):
+    assert_close(cache.recurrent[:SCRATCH], expected.recurrent[:SCRATCH], tolerance)
+    assert torch.equal(cache.conv[:SCRATCH].double(), expected.conv[:SCRATCH])
+
+
+def meta_program(layer, shapes, device):
+    """Make a call of these parts in bfloat16, on a device without data. Return its cache too."""
+    where = device.torch_device
+    plans = [shape.plan(Runs.none(), SCRATCH) for shape in shapes]
+    tokens = sum(shape.tokens for shape in shapes)
+    inputs = torch.empty(tokens, layer.size.channels, dtype=torch.bfloat16, device=where)
+    gates = inputs.new_empty(tokens, layer.num_gates)
+    cache = StateCache.zeros(SCRATCH + 1, layer.size, torch.bfloat16, torch.float32, where)
+    # Fake tensors cannot be copied to a card, so these are made there.
+    on_device = tree_map_only(torch.Tensor, partial(torch.empty_like, device=where), layer)
+    kernel = RecurrentKernel(on_device.rule(), device)
+    return partial(kernel.run, inputs, gates, cache, *steering(plans, tokens, where)), cache
+
+
+def steering(plans, num_tokens, device="cpu"):
     """Return the last two arguments of the kernel's `run`."""
     on_host = ([plan.part_index for plan in plans], result_rows(plans, num_tokens))
-    return tree_map_only(np.ndarray, lambda array: torch.tensor(array).to(device), on_host)
+    return uploaded(on_host, device)

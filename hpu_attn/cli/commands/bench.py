@@ -16,7 +16,16 @@ from hpu_attn.tools.bench.table import conclusion, heading, suite_table
 from hpu_attn.tools.bench.verdict import verdicts
 
 _DEFAULT_SUITES = ("reference", "plan", "memory", "sweep")
-_OTHER_SUITES = ("floors", "prefill", "scaling", "writes", "prefixes", "drafts", "windows")
+_OTHER_SUITES = (
+    "floors",
+    "prefill",
+    "scaling",
+    "writes",
+    "prefixes",
+    "drafts",
+    "windows",
+    "recurrent",
+)
 ESTIMATED_SUITES = ("launch", "steps", "sampler", "peer")  # No card has confirmed their times.
 _VLLM_SUITES = ("placement", "serving", "perplexity")
 _DRIFT_PERCENT = 15

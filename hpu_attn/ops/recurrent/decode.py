@@ -45,6 +45,7 @@ def _step(terms: Terms, state: Tensor, has_delta_rule: bool) -> tuple[Tensor, Te
     else:
         from_state = (query[:, :, None] @ state).squeeze(3) * decay
     update = value * strength
-    result = torch.addcmul(from_state, (query * key).sum(-1, keepdim=True), update)
-    state = torch.addcmul(state * decay[..., None], key[..., None], update[..., None, :])
+    result = from_state + (query * key).sum(-1, keepdim=True) * update
+    # This is elementwise, so a compiler can fuse it. As a product it would be written out.
+    state = state * decay[..., None] + key[..., None] * update[..., None, :]
     return result.flatten(1, 2), state.flatten(1, 2)

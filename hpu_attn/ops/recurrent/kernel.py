@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from hpu_attn.device.base import Device
+from hpu_attn.device.cpu import CpuDevice
 from hpu_attn.ops.recurrent.decode import decode
+from hpu_attn.ops.recurrent.in_place import advance_in_place
 from hpu_attn.ops.recurrent.planning import ScanIndex, StateIndex
 from hpu_attn.ops.recurrent.rules import Rule
 from hpu_attn.ops.recurrent.scan import joined, scan
@@ -18,6 +20,7 @@ class RecurrentKernel:
 
     def __init__(self, rule: Rule, device: Device) -> None:
         self.rule = rule
+        self._in_place = isinstance(device, CpuDevice)
 
     def run(
         self,
@@ -39,7 +42,10 @@ class RecurrentKernel:
                 inputs do, with zeros for padding. Without it they lie as in the parts, end to end,
                 and those of padding may be anything.
         """
-        results = self._advance(inputs, gates, cache, parts)
+        if self._in_place:
+            results = [advance_in_place(self.rule, inputs, gates, cache, index) for index in parts]
+        else:
+            results = self._advance(inputs, gates, cache, parts)
         if result_rows is None:
             return joined(results)
         results.append(results[0].new_zeros(1, *results[0].shape[1:]))
@@ -54,9 +60,8 @@ class RecurrentKernel:
         recurrents = []
         for index in parts:
             states = cache.read(index.read_blocks)
-            if index.is_fresh is not None:
-                states = states.zero_where(index.is_fresh)
             if isinstance(index, ScanIndex):
+                states = states.zero_where(index.is_fresh)
                 result, states = scan(self.rule, inputs, gates, states, index)
             else:
                 result, states = decode(self.rule, inputs, gates, states, index)

@@ -16,9 +16,7 @@ CHUNK_SIZE = 64
 class Runs(NamedTuple):
     """Each run is consecutive tokens of one sequence, which take its state from block to block.
 
-    No run reads a block that another writes, with one exception. To leave a state in the midst of
-    a prompt, give the prompt as two neighbouring runs, of which the second reads what the first
-    writes.
+    No run reads or writes a block that another writes.
     """
 
     first_tokens: Ints  # rows of the layer's input
@@ -40,7 +38,6 @@ class StateDecodeIndex(NamedTuple, Generic[Array]):
     tokens: Array  # rows of the layer's input
     read_blocks: Array
     write_blocks: Array
-    is_fresh: Array | None  # whether the row begins from zero, in a shape in which it may
 
 
 class ScanIndex(NamedTuple, Generic[Array]):
@@ -74,35 +71,26 @@ class StatePlan(NamedTuple):
 
 @dataclass(frozen=True, order=True)
 class StateDecodeShape:
-    """Runs of one token, each in a row."""
+    """Runs of one token, each in a row. One that begins from zero needs a scan."""
 
     rows: int
-    # Whether a row may begin from zero, as a prompt of one token does. It costs one more operator
-    # over all the states.
-    may_start: bool = False
 
     @property
     def tokens(self) -> int:
         return self.rows
 
     def holds(self, runs: Runs) -> bool:
-        has_fresh = (runs.read_blocks == ZERO_STATE).any()
-        if has_fresh and not self.may_start:
-            return False
-        return len(runs.lengths) <= self.rows and bool((runs.lengths == 1).all())
+        is_decode = (runs.lengths == 1) & (runs.read_blocks != ZERO_STATE)
+        return len(runs.lengths) <= self.rows and bool(is_decode.all())
 
     def plan(self, runs: Runs, scratch_block: int) -> StatePlan:
         """Put run i into row i."""
         _check_holds(self, runs)
         token_indices = _padded(runs.first_tokens, self.rows, -1)
-        read_blocks = _padded(runs.read_blocks, self.rows, scratch_block)
-        is_fresh = read_blocks == ZERO_STATE
-        read_blocks[is_fresh] = scratch_block
         index = StateDecodeIndex(
             tokens=token_indices.clip(min=0),
-            read_blocks=read_blocks,
+            read_blocks=_padded(runs.read_blocks, self.rows, scratch_block),
             write_blocks=_padded(runs.write_blocks, self.rows, scratch_block),
-            is_fresh=is_fresh if self.may_start else None,
         )
         return StatePlan(self, index, token_indices)
 
@@ -177,28 +165,23 @@ class ScanShape:
         is_real = _padded(tokens < stops[chunk_runs, None], self.chunks, False)
         tokens = _padded(np.minimum(tokens, stops[chunk_runs, None] - 1), self.chunks, 0)
 
-        heads = _heads(runs)
-        is_start = first_tokens == runs.first_tokens[heads[chunk_runs]]
+        is_start = _padded(first_tokens == runs.first_tokens[chunk_runs], self.chunks, True)
+        chunk_runs = _padded(chunk_runs, self.chunks, 0)
         read_blocks = _padded(runs.read_blocks, self.runs, ZERO_STATE)
         is_fresh = read_blocks == ZERO_STATE
         read_blocks[is_fresh] = scratch_block
 
-        # A history lies before a token of the run `heads`, or of one that goes on from it.
-        history_heads = np.concatenate(
-            [_padded(heads[chunk_runs], self.chunks, 0), _padded(heads, self.runs, 0)]
-        )
-        history_stops = np.concatenate(
-            [_padded(first_tokens, self.chunks, 0), _padded(stops, self.runs, 0)]
-        )
+        history_runs = np.concatenate([chunk_runs, np.arange(self.runs)])[:, None]
+        history_stops = np.concatenate([tokens[:, 0], _padded(stops, self.runs, 0)])
         history_tokens = history_stops[:, None] + np.arange(-self.history, 0)
-        offsets = history_tokens - _padded(runs.first_tokens, self.runs, 0)[history_heads, None]
-        history_rows = history_heads[:, None] * self.history + offsets + self.history
+        offsets = history_tokens - _padded(runs.first_tokens, self.runs, 0)[history_runs]
+        history_rows = (history_runs + 1) * self.history + offsets
 
         index = ScanIndex(
             tokens=tokens,
             is_real=is_real,
-            chunk_runs=_padded(chunk_runs, self.chunks, 0),
-            is_start=_padded(is_start, self.chunks, True),
+            chunk_runs=chunk_runs,
+            is_start=is_start,
             read_blocks=read_blocks,
             write_blocks=_padded(runs.write_blocks, self.runs, scratch_block),
             is_fresh=is_fresh,
@@ -230,13 +213,6 @@ def result_rows(plans: Sequence[StatePlan], num_tokens: int) -> Ints:
     rows = np.full(num_tokens, len(token_indices))
     rows[token_indices[is_real]] = is_real.nonzero()[0]
     return rows
-
-
-def _heads(runs: Runs) -> Ints:
-    """For each run, return the one whose cached state it goes on from: itself or an earlier one."""
-    heads = np.arange(len(runs.lengths))
-    heads[1:][runs.read_blocks[1:] == runs.write_blocks[:-1]] = 0
-    return np.maximum.accumulate(heads)
 
 
 def _check_holds(shape: StateShape, runs: Runs) -> None:

@@ -65,13 +65,12 @@ class Rule(ABC):
         The last tap has the tokens themselves, and each other the tokens before those of the next.
         """
         weights = self.conv_weight.unbind()
-        if self.conv_bias is None:
-            total = taps[0] * weights[0]
-        else:
-            total = torch.addcmul(self.conv_bias, taps[0], weights[0])
+        total = taps[0] * weights[0]
         for tap, weight in zip(taps[1:], weights[1:], strict=True):
-            total = torch.addcmul(total, tap, weight)
-        return functional.silu(total)
+            total += tap * weight
+        if self.conv_bias is not None:
+            total += self.conv_bias
+        return functional.silu(total, inplace=True)
 
     @abstractmethod
     def terms(self, convolved: Tensor, gates: Tensor) -> Terms:
@@ -136,4 +135,4 @@ class Mamba2(Rule):
         )
 
     def finish(self, result: Tensor, terms: Terms) -> Tensor:
-        return torch.addcmul(result, terms.value, self.skip[:, None])
+        return result + terms.value * self.skip[:, None]

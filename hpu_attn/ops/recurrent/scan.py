@@ -14,19 +14,34 @@ from hpu_attn.ops.recurrent.states import States
 _TILE_TOKENS = 2048  # So many are worked on at once, which bounds the temporaries.
 
 
+class Decays(NamedTuple):
+    """How much of the state is left from one point of a chunk to another."""
+
+    from_start: Tensor  # [..., chunk_size, 1]: from before the chunk to each token
+    to_end: Tensor  # [..., chunk_size, 1]: from each token to the last
+    between: Tensor  # [..., chunk_size, chunk_size]: from a column's token to a row's; else 1
+
+    @classmethod
+    def of(cls, log_decay: Tensor) -> "Decays":
+        """`log_decay` is [..., chunk_size, 1]."""
+        positions = torch.arange(log_decay.shape[-2], device=log_decay.device)
+        # Each span has a sum of its own. A difference of two running sums would lose the small
+        # decays that follow a large one.
+        between = torch.where(positions[:, None] > positions, log_decay, 0).cumsum(-2).exp()
+        return cls(log_decay.cumsum(-2).exp(), between[..., -1, :, None], between)
+
+
 class _Chunks(NamedTuple):
     """What follows from a chunk's tokens alone. Each field begins with [chunks, heads].
 
-    From a state S, the chunk's updates are `updates - recall @ S`. Its results are then
-    `query @ S + scores @ updates`, and its last state is `decay * S + key @ updates`.
+    From a state S, the chunk's results are `reader @ S + results`, and its last state is
+    `transition @ S + added`.
     """
 
-    updates: Tensor  # [chunk_size, value_size]
-    recall: Tensor | None  # [chunk_size, key_size], with the delta rule
-    query: Tensor  # [chunk_size, key_size]
-    scores: Tensor  # [chunk_size, chunk_size]
-    key: Tensor  # [key_size, chunk_size]
-    decay: Tensor  # [1, 1]
+    reader: Tensor  # [chunk_size, key_size]
+    results: Tensor  # [chunk_size, value_size]
+    transition: Tensor  # [key_size, key_size]. Without the delta rule it is a factor, as [1, 1].
+    added: Tensor  # [key_size, value_size]
 
 
 def scan(
@@ -44,16 +59,12 @@ def scan(
         terms = chunk_terms(
             rule, inputs, gates, before_chunks[tile], index.tokens[tile], index.is_real[tile]
         )
-        chunks = _within_chunks(terms, chunk_size, rule.has_delta_rule)
-        first_states = states.recurrent.index_select(0, index.chunk_runs[tile])
-        result, ends = _across_chunks(chunks, state, first_states, index.is_start[tile])
-        results.append(rule.finish(result, terms).to(inputs.dtype))
-
-        state = ends[-1]
-        # A run that ends in a later tile takes a wrong state here, and its own there.
-        last_chunks = index.last_chunks - first
-        ends = ends.index_select(0, last_chunks.clamp(0, len(ends) - 1))
-        last_states = torch.where((last_chunks >= 0)[:, None, None, None], ends, last_states)
+        result, state, run_ends = _scan_tile(rule, terms, state, states.recurrent, index, tile)
+        results.append(result.to(inputs.dtype))
+        if first:
+            has_ended = index.last_chunks < first
+            run_ends = torch.where(has_ended[:, None, None, None], last_states, run_ends)
+        last_states = run_ends
     return joined(results), States(after_runs, last_states)
 
 
@@ -92,6 +103,12 @@ def chunk_terms(
     )
 
 
+def causal(scores: Tensor) -> Tensor:
+    """Zero what lies above the diagonal, where a query would meet a later key."""
+    positions = torch.arange(scores.shape[-1], device=scores.device)
+    return torch.where(positions[:, None] >= positions, scores, 0)
+
+
 def invert_unit_lower(matrix: Tensor) -> Tensor:
     """Invert the identity plus what lies below the diagonal of each matrix in [n, size, size].
 
@@ -118,60 +135,76 @@ def _corners(positions: Tensor, block_size: int) -> Tensor:
     return (blocks[:, None] == blocks + 1) & (blocks % 2 == 0)
 
 
-def _within_chunks(terms: Terms, chunk_size: int, has_delta_rule: bool) -> _Chunks:
-    key_heads = terms.key.shape[1]
+def _scan_tile(
+    rule: Rule,
+    terms: Terms,
+    state: Tensor,
+    run_states: Tensor,
+    index: ScanIndex[Tensor],
+    tile: slice,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Go on from `state`, or from one of `run_states` where a run starts.
+
+    Returns:
+        The results, as [tokens, heads, value_size]; the state after the tile; and each run's last
+        state, which is right for the runs that end in this tile.
+    """
+    is_start = index.is_start[tile]
+    num_chunks = len(is_start)
+    chunks = _within_chunks(terms, num_chunks, rule.has_delta_rule)
+    first_states = run_states.index_select(0, index.chunk_runs[tile])
+    starts = []
+    ends = []
+    for i in range(num_chunks):
+        state = torch.where(is_start[i], first_states[i], state)
+        starts.append(state)
+        if rule.has_delta_rule:
+            state = torch.baddbmm(chunks.added[i], chunks.transition[i], state)
+        else:
+            state = chunks.added[i] + chunks.transition[i] * state
+        ends.append(state)
+    result = torch.baddbmm(
+        chunks.results.flatten(0, 1), chunks.reader.flatten(0, 1), joined(starts)
+    )
+    result = result.unflatten(0, (num_chunks, -1)).transpose(1, 2).flatten(0, 1)
+    last_chunks = (index.last_chunks - tile.start).clamp(0, num_chunks - 1)
+    run_ends = joined(ends).unflatten(0, (num_chunks, -1)).index_select(0, last_chunks)
+    return rule.finish(result, terms), state, run_ends
+
+
+def _within_chunks(terms: Terms, num_chunks: int, has_delta_rule: bool) -> _Chunks:
+    key_heads, key_size = terms.key.shape[1:]
 
     def by_head(tensor: Tensor) -> Tensor:
         """Turn [tokens, heads, size] into [chunks, key_heads, heads of each, chunk_size, size]."""
-        by_chunk = tensor.unflatten(0, (-1, chunk_size)).transpose(1, 2)
+        by_chunk = tensor.unflatten(0, (num_chunks, -1)).transpose(1, 2)
         return by_chunk.unflatten(1, (key_heads, -1))
 
     query = by_head(terms.query)
     key = by_head(terms.key)
     strength = by_head(terms.strength[..., None])
-    log_decay = by_head(terms.log_decay[..., None]).cumsum(3)  # since the chunk's start
-    from_start = log_decay.exp()
-    to_end = (log_decay[..., -1:, :] - log_decay).exp()
-    positions = torch.arange(chunk_size, device=key.device)
-    # Above the diagonal the differences are positive, and may overflow.
-    between = torch.where(positions[:, None] >= positions, (log_decay - log_decay.mT).exp(), 0)
+    from_start, to_end, between = Decays.of(by_head(terms.log_decay[..., None]))
+    scores = causal(query @ key.mT) * between
+    decayed_keys = (key * to_end).mT
+    reader = query * from_start
+    transition = from_start[..., -1:, :]
 
-    updates = (by_head(terms.value) * strength).flatten(1, 2)
-    recall = None
     if has_delta_rule:
-        # Each update depends on those before it in the chunk, by a triangular system.
-        overlaps = (key @ key.mT * strength * between).flatten(1, 2)
-        inverse = invert_unit_lower(overlaps.flatten(0, 1)).view(overlaps.shape)
-        updates = inverse @ updates
-        recall = inverse @ (key * (strength * from_start)).flatten(1, 2)
+        # Each update depends on those before it, by a triangular system. From a state S, the
+        # solution is `updates - recall @ S`.
+        system = key @ key.mT * strength * between
+        inverse = invert_unit_lower(system.flatten(0, 2)).view(system.shape) * strength.mT
+        updates = inverse @ by_head(terms.value)
+        recall = (inverse * from_start.mT) @ key
+        positions = torch.arange(key_size, device=key.device)
+        reader = reader - scores @ recall
+        transition = torch.where(positions[:, None] == positions, transition, 0)
+        transition = transition - decayed_keys @ recall
+    else:
+        updates = by_head(terms.value) * strength
     return _Chunks(
-        updates=updates,
-        recall=recall,
-        query=(query * from_start).flatten(1, 2),
-        scores=(query @ key.mT * between).flatten(1, 2),
-        key=(key * to_end).flatten(1, 2).mT,
-        decay=from_start[..., -1:, :].flatten(1, 2),
+        reader=reader.flatten(1, 2),
+        results=(scores @ updates).flatten(1, 2),
+        transition=transition.flatten(1, 2),
+        added=(decayed_keys @ updates).flatten(1, 2),
     )
-
-
-def _across_chunks(
-    chunks: _Chunks, state: Tensor, first_states: Tensor, is_start: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Return the results, as [tokens, heads, value_size], and the state after each chunk."""
-    from_states = []
-    all_updates = []
-    ends = []
-    for i in range(len(first_states)):
-        state = torch.where(is_start[i], first_states[i], state)
-        from_states.append(state)
-        updates = chunks.updates[i]
-        if chunks.recall is not None:
-            updates = torch.baddbmm(updates, chunks.recall[i], state, alpha=-1)
-        all_updates.append(updates)
-        state = torch.baddbmm(state * chunks.decay[i], chunks.key[i], updates)
-        ends.append(state)
-    from_state = chunks.query.flatten(0, 1) @ torch.cat(from_states)
-    result = torch.baddbmm(from_state, chunks.scores.flatten(0, 1), torch.cat(all_updates))
-    by_chunk = (len(first_states), -1)
-    result = result.unflatten(0, by_chunk).transpose(1, 2).flatten(0, 1)
-    return result, torch.cat(ends).unflatten(0, by_chunk)

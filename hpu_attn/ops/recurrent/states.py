@@ -60,7 +60,7 @@ class States(NamedTuple):
 
 
 class StateCache:
-    """One layer's states, one in each block. A cache that stores them otherwise is a subclass."""
+    """One layer's states, one in each block."""
 
     def __init__(self, conv: Tensor, recurrent: Tensor) -> None:
         self.conv = conv

@@ -10,6 +10,7 @@ from hpu_attn.tools.bench.mixed_steps import steps
 from hpu_attn.tools.bench.placement import placement
 from hpu_attn.tools.bench.planning import plan
 from hpu_attn.tools.bench.prefill import memory, prefill, scaling
+from hpu_attn.tools.bench.recurrent import recurrent
 from hpu_attn.tools.bench.results import Row
 from hpu_attn.tools.bench.sampling import sampler
 from hpu_attn.tools.bench.serving import perplexity, serving
@@ -30,6 +31,7 @@ SUITES: dict[str, Callable[[Harness], Iterator[Row]]] = {
         prefixes,
         drafts,
         windows,
+        recurrent,
         launch,
         steps,
         sampler,

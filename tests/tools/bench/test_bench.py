@@ -22,7 +22,7 @@ from tests.peers import model
 FORMAT_1 = Path(__file__).parents[2] / "fixtures/results_format_1.json"
 ONE_SHAPE = ["--batch-sizes=1", "--contexts=128"]
 LIBRARY_SUITES = ["reference", "plan", "memory", "sweep", "prefill", "scaling", "writes"]
-LIBRARY_SUITES += ["prefixes", "drafts", "windows", "floors"]
+LIBRARY_SUITES += ["prefixes", "drafts", "windows", "floors", "recurrent"]
 
 
 def test_a_generations_script_on_the_cpu_is_labelled_saved_and_drawn(tmp_path, capsys):
