@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hpu_attn.config.errors import InputError
 from hpu_attn.device.uploads import uploaded
 from hpu_attn.ops.recurrent.kernel import RecurrentKernel
-from hpu_attn.ops.recurrent.planning import Runs, ScanShape, StateDecodeShape
+from hpu_attn.ops.recurrent.planning import CHUNK_SIZE, Runs, ScanShape, StateDecodeShape
 from hpu_attn.ops.recurrent.rules import GatedDeltaNet, Mamba2, Rule
 from hpu_attn.ops.recurrent.states import StateCache, StateSize
 from hpu_attn.tools.bench.harness import Harness, check_result
@@ -21,7 +21,7 @@ from hpu_attn.tools.bench.results import Row
 _QWEN = StateSize(key_heads=16, heads=48, key_size=128, value_size=128, conv_width=4)
 _GRANITE = StateSize(key_heads=1, heads=64, key_size=128, value_size=64, conv_width=4)
 _QUICK = StateSize(key_heads=2, heads=4, key_size=16, value_size=16, conv_width=4)
-_CONTEXT = 8  # tokens of each sequence that come before the timed ones
+_CONTEXT = 4  # tokens of each sequence that come before the timed ones
 _TOLERANCE = 1e-4
 
 
@@ -84,7 +84,6 @@ class TransformersLayer:
             mamba_d_state=size.key_size,
             mamba_d_head=size.value_size,
             mamba_d_conv=size.conv_width,
-            mamba_chunk_size=64,  # Granite's own 256 makes it slower, and takes 8 MiB a token.
         )
         module = granite.GraniteMoeHybridMambaLayer(config, layer_idx=0)
         return cls(module, Mamba2(size, *_parameters(module), module.D), size.heads)
@@ -105,6 +104,8 @@ class TransformersLayer:
             module.in_proj_b.result, module.in_proj_a.result = gates.chunk(2, 2)
         else:
             module.in_proj.result = torch.cat([norm_gate, inputs, gates], 2)
+            # Its work and memory for each token grow with this, which Granite sets to 256.
+            module.chunk_size = min(inputs.shape[1], CHUNK_SIZE)
         return lambda: module(norm_gate, cache).reshape(-1, size.heads, size.value_size)
 
 
