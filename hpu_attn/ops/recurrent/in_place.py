@@ -11,10 +11,11 @@ from hpu_attn.device.custom_ops import define_operator
 from hpu_attn.ops.recurrent.decode import decode_terms
 from hpu_attn.ops.recurrent.planning import ZERO_STATE, ScanIndex, StateDecodeIndex, StateIndex
 from hpu_attn.ops.recurrent.rules import Rule, Terms
-from hpu_attn.ops.recurrent.scan import Decays, causal, chunk_terms, histories, joined
+from hpu_attn.ops.recurrent.scan import Decays, causal, chunk_taps, chunk_terms, histories
 from hpu_attn.ops.recurrent.states import StateCache
 
 _TILE_NUMBERS = 2**19  # So many values are worked on at once, which stay in the CPU's caches.
+_MOST_TOKENS = 32  # A longer chunk is cut, since the work within it grows with its square.
 
 
 def advance_in_place(
@@ -70,15 +71,23 @@ def _scan(
     chunk_reads = index.read_blocks.masked_fill(index.is_fresh, ZERO_STATE)[index.chunk_runs]
     chunk_writes = index.write_blocks[index.chunk_runs]
     steering = torch.stack([index.is_real[:, 0], index.is_start, is_end, chunk_reads, chunk_writes])
-    results = []
+    results = inputs.new_empty(num_chunks, chunk_size, size.heads, size.value_size)
     for first in range(0, num_chunks, chunks_in_tile):
         tile = slice(first, first + chunks_in_tile)
-        terms = chunk_terms(
-            rule, inputs, gates, before_chunks[tile], index.tokens[tile], index.is_real[tile]
-        )
+        tokens = index.tokens[tile]
+        convolved = _convolve(rule, chunk_taps(inputs, before_chunks[tile], tokens))
+        terms = chunk_terms(rule, convolved, gates, tokens, index.is_real[tile])
         result = _scan_chunks(stored, state, steering[:, tile], *terms, rule.has_delta_rule)
-        results.append(rule.finish(result, terms).to(inputs.dtype))
-    return joined(results), after_runs
+        results[tile] = rule.finish(result, terms).unflatten(0, tokens.shape)
+    return results.flatten(0, 1), after_runs
+
+
+def _convolve(rule: Rule, taps: list[Tensor]) -> Tensor:
+    """Do what `Rule.convolve` does without temporaries, by an operator that suits no Gaudi."""
+    total = taps[0] * rule.conv_weight[0]
+    for tap, weight in zip(taps[1:], rule.conv_weight[1:], strict=True):
+        total.addcmul_(tap, weight)
+    return rule.activate(total)
 
 
 def _run_decode_rows(
@@ -129,18 +138,21 @@ def _run_scan_chunks(
 ) -> Tensor:
     """`state` carries a run from one call to the next, in the layout that `_scan_chunk` names."""
     stored = stored.unflatten(1, (len(state), -1)).transpose(2, 3)
-    result = value.new_zeros(value.shape)
+    result = value.new_empty(value.shape)
     chunk_size = len(value) // steering.shape[1]
     for i, (is_real, is_start, is_end, read, write) in enumerate(steering.t().tolist()):
         if not is_real:
+            result[i * chunk_size :] = 0
             break
         if is_start and read == ZERO_STATE:
             state.zero_()
         elif is_start:
             state.copy_(stored[read])
-        rows = slice(i * chunk_size, (i + 1) * chunk_size)
-        terms = Terms(query[rows], key[rows], value[rows], log_decay[rows], strength[rows])
-        _scan_chunk(terms, state, has_delta_rule, result[rows])
+        stop = (i + 1) * chunk_size
+        for first in range(i * chunk_size, stop, _MOST_TOKENS):
+            rows = slice(first, min(first + _MOST_TOKENS, stop))
+            terms = Terms(query[rows], key[rows], value[rows], log_decay[rows], strength[rows])
+            _scan_chunk(terms, state, has_delta_rule, result[rows])
         if is_end:
             stored[write] = state
     return result

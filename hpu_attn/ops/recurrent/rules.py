@@ -68,6 +68,10 @@ class Rule(ABC):
         total = taps[0] * weights[0]
         for tap, weight in zip(taps[1:], weights[1:], strict=True):
             total += tap * weight
+        return self.activate(total)
+
+    def activate(self, total: Tensor) -> Tensor:
+        """Add the bias to the sum of the convolution's taps, and apply SiLU, both in place."""
         if self.conv_bias is not None:
             total += self.conv_bias
         return functional.silu(total, inplace=True)

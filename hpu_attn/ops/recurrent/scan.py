@@ -56,9 +56,9 @@ def scan(
     chunks_in_tile = max(1, _TILE_TOKENS // chunk_size)
     for first in range(0, num_chunks, chunks_in_tile):
         tile = slice(first, first + chunks_in_tile)
-        terms = chunk_terms(
-            rule, inputs, gates, before_chunks[tile], index.tokens[tile], index.is_real[tile]
-        )
+        tokens = index.tokens[tile]
+        convolved = rule.convolve(chunk_taps(inputs, before_chunks[tile], tokens))
+        terms = chunk_terms(rule, convolved, gates, tokens, index.is_real[tile])
         result, state, run_ends = _scan_tile(rule, terms, state, states.recurrent, index, tile)
         results.append(result.to(inputs.dtype))
         if first:
@@ -83,16 +83,19 @@ def histories(inputs: Tensor, cached: Tensor, index: ScanIndex[Tensor]) -> tuple
     return rows[:num_chunks], rows[num_chunks:]
 
 
-def chunk_terms(
-    rule: Rule, inputs: Tensor, gates: Tensor, history: Tensor, tokens: Tensor, is_real: Tensor
-) -> Terms:
-    """Return the terms of [chunks, chunk_size] tokens. Padding leaves the state as it is."""
+def chunk_taps(inputs: Tensor, history: Tensor, tokens: Tensor) -> list[Tensor]:
+    """Return what `Rule.convolve` takes, for [chunks, chunk_size] tokens."""
     chunk_size = tokens.shape[1]
     latest = inputs.index_select(0, tokens.flatten()).unflatten(0, tokens.shape)
     window = torch.cat([history.to(latest.dtype), latest], 1).float()
-    taps = [window[:, tap : tap + chunk_size] for tap in range(rule.size.conv_width)]
-    convolved = rule.convolve(taps).flatten(0, 1)
-    terms = rule.terms(convolved, gates.index_select(0, tokens.flatten()).float())
+    return [window[:, tap : tap + chunk_size] for tap in range(history.shape[1] + 1)]
+
+
+def chunk_terms(
+    rule: Rule, convolved: Tensor, gates: Tensor, tokens: Tensor, is_real: Tensor
+) -> Terms:
+    """Return the terms of [chunks, chunk_size] tokens. Padding leaves the state as it is."""
+    terms = rule.terms(convolved.flatten(0, 1), gates.index_select(0, tokens.flatten()).float())
     is_real = is_real.reshape(-1, 1)
     return Terms(
         query=terms.query,
