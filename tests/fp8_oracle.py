@@ -191,7 +191,7 @@ class Checkpoint:
         assert bool(static) == (self.form.inputs == "static")
         shares = []
         for share in x.chunk(cuts, -1):
-            peak = share.abs().amax(-1, keepdim=True)
+            peak = share.abs().amax(-1, keepdim=True).clamp(min=1e-30)  # The pad token is zeros.
             scale = max(static) * self._shrinks if static else peak / self._maximum
             shares.append(self._round(share, scale, positions))
         return torch.cat(shares, -1)

@@ -22,7 +22,7 @@ from scripts.sweep.trial import Outcome
 WEIGHTS = "model.safetensors"
 _BLOCK = (8, 24)
 _IN_A_LAYER = re.compile(r".*\.\d+\..*\.weight|.*\.experts\.(gate_up|down)_proj")
-_ROUTER = re.compile(r"(gate|router(\.\w+)?)\.weight$")
+_UNQUANTIZED = re.compile(r"(gate|router(\.\w+)?|conv1d)\.weight$")
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def quantize(plain, home, layout, also=()):
     dequantized = load_file(Path(plain, WEIGHTS))
     stored = dict(dequantized)
     for name, weight in dequantized.items():
-        is_linear = _IN_A_LAYER.fullmatch(name) and not _ROUTER.search(name)
+        is_linear = _IN_A_LAYER.fullmatch(name) and not _UNQUANTIZED.search(name)
         if weight.dim() not in (2, 3) or not (is_linear or name.endswith(also)):
             continue
         if config["model_type"] == "gpt2":  # It has Conv1D layers, which no tool quantizes.

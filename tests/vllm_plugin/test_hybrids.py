@@ -1,5 +1,6 @@
 """Models with Gated DeltaNet or Mamba-2 layers, through vLLM, against transformers."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -130,7 +131,8 @@ def test_ranks_give_the_logprobs_of_transformers(engine, hybrid, family, changes
 def test_fp8_weights_give_the_logprobs_of_transformers(
     engine, hybrid, tmp_path, family, form, ranks
 ):
-    checkpoint = Checkpoint(tmp_path, form, ranks=ranks, plain=hybrid(family, **TWO_LAYERS))
+    plain = hybrid(family, **TWO_LAYERS)
+    checkpoint = Checkpoint(tmp_path, form, ranks=ranks, keeps_blocks=True, plain=plain)
     with engine(checkpoint.folder, tensor_parallel_size=ranks) as running:
         checkpoint.check(running, PROMPTS[:2], count=4)
 
@@ -183,12 +185,20 @@ def test_a_missing_tensor_is_named(engine, hybrid, tmp_path, family, tensor, nam
         pass
 
 
-def test_a_multimodal_checkpoints_text_is_served_without_its_head_for_drafts(engine, tmp_path):
-    def add_head(tensors):
+def test_qwen3_5_is_served_with_a_tower_stacked_experts_and_a_head_for_drafts(engine, tmp_path):
+    def as_published(tensors):
         tensors["mtp.fc.weight"] = torch.zeros(64, 128)
+        for layer in range(2):
+            experts = f"model.language_model.layers.{layer}.mlp.experts"
+            gate, up, down = (
+                torch.stack([tensors.pop(f"{experts}.{n}.{part}_proj.weight") for n in range(8)])
+                for part in ("gate", "up", "down")
+            )
+            tensors[f"{experts}.gate_up_proj"] = torch.cat([gate, up], 1)
+            tensors[f"{experts}.down_proj"] = down
 
     whole = Family("qwen3_5_moe").save(tmp_path / "whole")
-    model = edited(whole, tmp_path, add_head)
+    model = edited(whole, tmp_path, as_published)
     with engine(model, language_model_only=True, max_model_len=48) as running:
         check_prompt_logprobs(running, whole, PROMPTS[1])
 
@@ -229,3 +239,15 @@ def test_no_flag_lets_another_hybrid_through(tmp_path, monkeypatch, model_type):
     family.save_config(tmp_path)
     with pytest.raises(InputError, match=f"recurrent layers.*{family.architecture}"):
         EngineArgs(str(tmp_path), skip_tokenizer_init=True).create_engine_config()
+
+
+def test_granite_is_served_as_its_publisher_describes_it(engine, hybrid, tmp_path):
+    """transformers saves other names for the layers, and has other defaults."""
+    published = {"position_embedding_type": "nope", "tie_word_embeddings": True}
+    model = edited(hybrid("Granite 4.0-H", **published), tmp_path, lambda tensors: None)
+    config = json.loads(Path(model, "config.json").read_text())
+    config["layer_types"] = ["mamba", "attention"] * 2
+    del config["time_step_limit"]
+    Path(model, "config.json").write_text(json.dumps(config))
+    with engine(model) as running:
+        check_with_hits(running, model)

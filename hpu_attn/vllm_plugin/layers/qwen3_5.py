@@ -50,7 +50,6 @@ class Qwen3_5(nn.Module, SupportsPP):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         self.config = config = vllm_config.model_config.hf_text_config
-        _describe_as_qwen3_next(config)
         self.model = _Layers(vllm_config=vllm_config, prefix=maybe_prefix(prefix, "model"))
         self.lm_head: Any = PPMissingLayer()
         if get_pp_group().is_last_rank:
@@ -80,14 +79,3 @@ class Qwen3_5(nn.Module, SupportsPP):
         if self.config.tie_word_embeddings:  # `check_tied_head` has compared a stored one.
             weights = ((name, weight) for name, weight in weights if name != "lm_head.weight")
         return AutoWeightsLoader(self).load_weights(weights, mapper=self.hf_to_vllm_mapper)
-
-
-def _describe_as_qwen3_next(config: Any) -> None:
-    """Set the fields that Qwen3-Next's layers read, to what transformers has built into Qwen3.5."""
-    if config.model_type == "qwen3_5_text":
-        config.num_experts = 0
-    config.decoder_sparse_step = 1
-    config.mlp_only_layers = []
-    config.norm_topk_prob = True
-    # A text token has the same position in time, height and width, so M-RoPE is plain RoPE.
-    config.rope_parameters.pop("mrope_section", None)

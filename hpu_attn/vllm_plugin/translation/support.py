@@ -53,8 +53,10 @@ def _kinds_of_model(model: "ModelConfig") -> Iterator[tuple[str, object]]:
     yield f"encoder or {model.runner_type} models", model.runner_type != "generate"
     layer_types = set(getattr(text, "layer_types", None) or ())
     only_recurrent = bool(layer_types) and layer_types <= {"linear_attention", "mamba"}
-    yield "state-space models without attention", model.is_attention_free or only_recurrent
-    yield "the recurrent layers of this hybrid", model.is_hybrid and not is_of_hybrid_family(model)
+    if model.is_hybrid and not is_of_hybrid_family(model):
+        yield "the recurrent layers of this hybrid", True
+    else:
+        yield "state-space models without attention", model.is_attention_free or only_recurrent
     is_causal = getattr(text, "is_causal", True)
     # Gemma 4's "vision" concerns only the tokens of an image.
     sees_ahead = getattr(text, "use_bidirectional_attention", None) not in (None, False, "vision")

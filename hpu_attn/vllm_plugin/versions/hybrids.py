@@ -3,7 +3,7 @@
 from typing import Any
 
 from hpu_attn.config.errors import InputError
-from hpu_attn.vllm_plugin.versions import since
+from hpu_attn.vllm_plugin.versions.wrapping import replace
 
 _QWEN3_5 = "hpu_attn.vllm_plugin.layers.qwen3_5:Qwen3_5"
 # The fields of EngineArgs that say how state is kept, and the values that we serve. A field that
@@ -44,6 +44,5 @@ def settle_arguments(arguments: Any) -> None:
             "hpu_attn does not support --no-enable-chunked-prefill with a hybrid model's prefix "
             "caching, which ends chunks at blocks. Leave it out, or add --no-enable-prefix-caching."
         )
-    if not since("0.30"):
-        arguments.enable_prefix_caching = True
-        arguments.mamba_cache_mode = "align"
+    replace(arguments, "enable_prefix_caching", True)
+    replace(arguments, "mamba_cache_mode", "align")

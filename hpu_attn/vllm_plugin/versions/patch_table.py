@@ -591,6 +591,13 @@ PATCHES: dict[When, list[Patch]] = {
         # The configuration
         Patch(
             Way.REPLACE,
+            ["EngineArgs.enable_prefix_caching", "EngineArgs.mamba_cache_mode"],
+            "versions.hybrids",
+            "A hybrid's prefix caching would be off, and Granite's would keep every block's state.",
+            before="0.30",
+        ),
+        Patch(
+            Way.REPLACE,
             ["CompilationConfig.mode", "CompilationConfig.cudagraph_mode"],
             "platform",
             "Our runner has its own graphs.",

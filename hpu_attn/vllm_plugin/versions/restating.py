@@ -194,6 +194,16 @@ def _restate_qwen3_vl_moe(model: Any) -> None:
         note_correction(model, "norm_topk_prob")
 
 
+def _restate_qwen3_5(model: Any) -> None:
+    """We build it from Qwen3-Next's layers, which read what transformers has built in for it."""
+    text = model.hf_text_config
+    text.update({"decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": True})
+    if text.model_type == "qwen3_5_text":
+        text.update({"num_experts": 0})
+    # A text token has the same position in time, height and width, so M-RoPE is plain RoPE.
+    text.rope_parameters.pop("mrope_section", None)
+
+
 _RESTATEMENTS: dict[str, Callable[[Any], None]] = {
     "afmoe": _restate_afmoe,
     "cohere2": _restate_cohere_2,
@@ -202,5 +212,7 @@ _RESTATEMENTS: dict[str, Callable[[Any], None]] = {
     "llama4_text": _restate_llama_4,
     "mellum": _restate_mellum,
     "ministral3": _restate_ministral,
+    "qwen3_5_moe_text": _restate_qwen3_5,
+    "qwen3_5_text": _restate_qwen3_5,
     "qwen3_vl_moe_text": _restate_qwen3_vl_moe,
 }

@@ -13,11 +13,7 @@ from tests.engines import check_greedy, vllm_metric
 from tests.hybrids import HYBRIDS, TWO_LAYERS, save_hybrid
 from tests.models import random_prompts
 
-ON_DEMAND = {
-    "VLLM_SKIP_WARMUP": "true",
-    "HPU_ATTN_DECODE_GRAPHS": "1",
-    "HPU_ATTN_PROMPT_GRAPHS": "1",
-}
+ON_DEMAND = {"VLLM_SKIP_WARMUP": "true", "VLLM_CONTIGUOUS_PA": str(machine.lazy)}
 OPTIONS = {"dtype": "float32", "kv_cache_memory_bytes": 2**19}
 
 
