@@ -41,6 +41,11 @@ def block_hashes(parent: str, tokens: Sequence[int], block_size: int) -> Iterato
         yield parent
 
 
+def state_hash(block_hash: str) -> str:
+    """Names the recurrent states that follow a block's last token."""
+    return hashlib.sha256(bytes.fromhex(block_hash) + b"state").hexdigest()
+
+
 @dataclass(frozen=True)
 class KeySpace:
     """All that two engines must agree on to share blocks."""
@@ -51,7 +56,7 @@ class KeySpace:
     block_size: int
     kv_heads: int  # of the whole model
     tp_size: int
-    stage_layers: tuple[int, ...]  # how many layers each pipeline stage has
+    stage_layers: tuple[int, ...]  # how many layers with K and V each pipeline stage has
     layerwise: bool
 
     @property
@@ -67,17 +72,41 @@ class KeySpace:
     def keys_of_rank(self, block_hash: str, pp_rank: int, tp_rank: int) -> list[str]:
         """One key, or one for each of the stage's layers in order."""
         head_rank = tp_rank // (self.tp_size // self.head_ranks)
-        return self._keys(block_hash, pp_rank, head_rank)
+        return self._keys(block_hash, self.stage_layers, pp_rank, head_rank)
 
     def keys_of_block(self, block_hash: str) -> list[str]:
-        ranks = product(range(len(self.stage_layers)), range(self.head_ranks))
-        return [key for rank in ranks for key in self._keys(block_hash, *rank)]
+        return self._keys_of_all_ranks(block_hash, self.stage_layers, self.head_ranks)
 
-    def _keys(self, block_hash: str, pp_rank: int, head_rank: int) -> list[str]:
-        first = sum(self.stage_layers[:pp_rank])
-        layers = range(first, first + self.stage_layers[pp_rank]) if self.layerwise else ["all"]
+    def _keys_of_all_ranks(
+        self, block_hash: str, stage_layers: Sequence[int], head_ranks: int
+    ) -> list[str]:
+        ranks = product(range(len(stage_layers)), range(head_ranks))
+        return [key for rank in ranks for key in self._keys(block_hash, stage_layers, *rank)]
+
+    def _keys(
+        self, block_hash: str, stage_layers: Sequence[int], pp_rank: int, head_rank: int
+    ) -> list[str]:
+        if not stage_layers[pp_rank]:
+            return []
+        first = sum(stage_layers[:pp_rank])
+        layers = range(first, first + stage_layers[pp_rank]) if self.layerwise else ["all"]
         return [f"hpu_attn:{self.name}:{pp_rank}:{head_rank}:{i}:{block_hash}" for i in layers]
 
     @cached_property
     def name(self) -> str:
         return digest_of(asdict(self))[:32]
+
+
+@dataclass(frozen=True)
+class HybridSpace(KeySpace):
+    """That of a model with recurrent layers. No two tensor ranks hold the same states."""
+
+    state_layers: tuple[int, ...]  # how many recurrent layers each pipeline stage has
+    state_dtypes: tuple[str, ...]  # of the tensors of one layer's state
+
+    def state_keys_of_rank(self, block_hash: str, pp_rank: int, tp_rank: int) -> list[str]:
+        """One key, or one for each of the stage's recurrent layers in order."""
+        return self._keys(state_hash(block_hash), self.state_layers, pp_rank, tp_rank)
+
+    def state_keys_of_block(self, block_hash: str) -> list[str]:
+        return self._keys_of_all_ranks(state_hash(block_hash), self.state_layers, self.tp_size)

@@ -20,6 +20,7 @@ class Label:
     tp_size: int
     stage_layers: tuple[int, ...]
     layerwise: bool
+    state_dtypes: tuple[str, ...] = ()  # of a model with recurrent layers
     is_empty: bool = False  # A search has found no entry; see `earlier_spaces.py`.
 
 

@@ -13,10 +13,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from hpu_attn.pool.block import Block, Locate
-from hpu_attn.pool.entry import decode
+from hpu_attn.pool.block import Block, Locate, Stagings
 from hpu_attn.pool.header import EntryError
-from hpu_attn.pool.staging import Staging
 from hpu_attn.pool.store import Store, StoreError
 from hpu_attn.pool.tally import Tally
 
@@ -40,10 +38,10 @@ class Loads:
     """Each is known by a ticket. Faults go to the tally, and never to the caller."""
 
     def __init__(
-        self, store: Store, staging: Staging, locate: Locate, pp_rank: int, tp_rank: int
+        self, store: Store, stagings: Stagings, locate: Locate, pp_rank: int, tp_rank: int
     ) -> None:
         self._store = store
-        self._staging = staging
+        self._stagings = stagings
         self._locate = locate
         self._pp_rank = pp_rank
         self._tp_rank = tp_rank
@@ -54,7 +52,7 @@ class Loads:
         return len(self._loads)
 
     def start(self, ticket: int, blocks: Sequence[Block]) -> None:
-        self._loads[ticket] = _Load(blocks, deque(self._staging.batches(len(blocks))))
+        self._loads[ticket] = _Load(blocks, deque(self._stagings.batches(blocks)))
 
     def cancel(self, ticket: int) -> None:
         """Nothing more of it is written."""
@@ -66,7 +64,7 @@ class Loads:
         """Copy in what has arrived: one batch, and more for up to `seconds`.
 
         With `waits`, that time is also spent waiting for the store. Returns how many leading blocks
-        are in the caches, for each load that has ended.
+        are in the caches or are none of this rank's, for each load that has ended.
         """
         ended = {}
         deadline = time.monotonic() + seconds
@@ -81,9 +79,11 @@ class Loads:
             staged, batch_tally = future.result()
             tally.add(batch_tally)
             count = piece.start + len(staged)
-            self._staging.write(self._locate(load.blocks[piece.start : count]), staged)
-            if count < piece.stop or count == len(load.blocks):
-                ended[ticket] = count
+            staging = self._stagings.of(load.blocks[piece.start])
+            staging.write(self._locate(load.blocks[piece.start : count]), staged)
+            has_failed = count < piece.stop
+            if has_failed or not (load.fetching or load.unfetched):
+                ended[ticket] = count if has_failed else len(load.blocks)
                 self.cancel(ticket)
             if time.monotonic() >= deadline:
                 self._fetch_ahead()
@@ -108,7 +108,8 @@ class Loads:
 
     def _fetch(self, batch: Sequence[Block]) -> tuple[Tensor, Tally]:
         """The blocks before the first that is lost."""
-        staged = self._staging.empty(len(batch))
+        staging = self._stagings.of(batch[0])
+        staged = staging.empty(len(batch))
         tally = Tally()
         count = 0
         parts_by_block = [
@@ -121,7 +122,7 @@ class Loads:
                 for key, part in parts:
                     if (entry := next(entries)) is None:
                         raise EntryError("was evicted between its lookup and its load")
-                    decode(key, entry, part, self._staging.kv_lora_rank)
+                    staging.decode(key, entry, part)
                     tally.counts["loaded_bytes"] += len(entry)
                 count += 1
         except (StoreError, EntryError) as error:

@@ -5,11 +5,12 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from itertools import compress
 from typing import NamedTuple
 
 from hpu_attn.pool.batcher import Batcher
 from hpu_attn.pool.earlier_spaces import EarlierSpaces
-from hpu_attn.pool.keys import KeySpace
+from hpu_attn.pool.keys import HybridSpace, KeySpace
 from hpu_attn.pool.labels import label_of
 from hpu_attn.pool.stamps import Clock
 from hpu_attn.pool.store import Stamps, Store, StoreError, Usage
@@ -36,6 +37,33 @@ def hit_tokens(
     """Where the run of held blocks from `first_block` ends. One token is always left to compute."""
     end = next((i for i in range(first_block, len(held)) if not held[i]), len(held))
     return min(max(end, first_block) * block_size, num_tokens - 1)
+
+
+def held_states(store: Store, spaces: dict[str, KeySpace | None]) -> set[str]:
+    """Of these blocks, by hash, those whose recurrent states the space that holds them has too."""
+    keys = {
+        hash: space.state_keys_of_block(hash)
+        for hash, space in spaces.items()
+        if isinstance(space, HybridSpace)
+    }
+    if not keys:
+        return set()
+    return set(compress(keys, store.holds(list(keys.values()))))
+
+
+class Answer(NamedTuple):
+    blocks: Held
+    states: frozenset[int] = frozenset()  # the numbers of the held blocks whose states are held
+
+    def before(self, number: int) -> "Answer":
+        """Forget this block and those after it."""
+        states = frozenset(held for held in self.states if held < number)
+        return Answer(self.blocks[:number], states)
+
+    def last_state(self, first_block: int, end_block: int) -> int:
+        """Count the blocks up to the last state in this range. Without any, give `first_block`."""
+        ends = (number + 1 for number in self.states if first_block <= number < end_block)
+        return max(ends, default=first_block)
 
 
 class _Question(NamedTuple):
@@ -72,12 +100,12 @@ class Lookups:
         """Those that a lookup asks about now."""
         return [*self._spaces, *self._earlier.to_ask]
 
-    def ask(self, hashes: Sequence[str]) -> tuple[Future[Held], int]:
+    def ask(self, hashes: Sequence[str]) -> tuple[Future[Answer], int]:
         """Also gives the sequence's stamp. The future may end with a StoreError."""
         stamp = self._clock.draw(len(hashes))
         if not hashes:  # A short prompt need not wait for anything.
-            answered: Future[Held] = Future()
-            answered.set_result([])
+            answered: Future[Answer] = Future()
+            answered.set_result(Answer([]))
             return answered, stamp
         keys_per_block = sum(len(space.keys_of_block("")) for space in self.spaces)
         answer = self._asking.submit(_Question([*hashes], stamp), len(hashes) * keys_per_block)
@@ -91,20 +119,26 @@ class Lookups:
         self._asking.close()
         self._promoting.close()
 
-    def _look_up(self, questions: list[_Question]) -> list[Held]:
+    def _look_up(self, questions: list[_Question]) -> list[Answer]:
         distinct = [*{hash: None for question in questions for hash in question.hashes}]
         held = dict(zip(distinct, held_blocks(self._store, self.spaces, distinct), strict=True))
-        stamps = {
-            key: question.stamp - number
-            for question in questions
-            for number, hash in enumerate(question.hashes)
-            if (space := held[hash])
-            for key in space.keys_of_block(hash)
-        }
+        with_states = held_states(self._store, held)
+        stamps = {}
+        answers = []
+        for question in questions:
+            states = set()
+            for number, hash in enumerate(question.hashes):
+                space = held[hash]
+                keys = space.keys_of_block(hash) if space else []
+                if isinstance(space, HybridSpace) and hash in with_states:
+                    keys += space.state_keys_of_block(hash)
+                    states.add(number)
+                stamps.update(dict.fromkeys(keys, question.stamp - number))
+            answers.append(Answer([held[hash] for hash in question.hashes], frozenset(states)))
         if len(self._promoting) < _MOST_PROMOTIONS_WAITING:
             with _as_housekeeping(RuntimeError):  # Python is exiting.
                 self._promoting.submit(stamps, len(stamps))
-        return [[held[hash] for hash in question.hashes] for question in questions]
+        return answers
 
     def _promote(self, batches: list[Stamps]) -> list[None]:
         pairs = sorted((stamp, key) for stamps in batches for key, stamp in stamps.items())

@@ -8,14 +8,14 @@ from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from itertools import accumulate
 from typing import NamedTuple
 
 from torch import Tensor
 
 from hpu_attn.pool.batcher import Batcher
-from hpu_attn.pool.block import Block, Locate
-from hpu_attn.pool.entry import encode
-from hpu_attn.pool.staging import BATCH_BYTES, Staging
+from hpu_attn.pool.block import Block, Locate, Stagings
+from hpu_attn.pool.staging import BATCH_BYTES
 from hpu_attn.pool.store import Store, StoreError
 from hpu_attn.pool.tally import Tally
 
@@ -33,7 +33,7 @@ class Saves:
     def __init__(
         self,
         store: Store,
-        staging: Staging,
+        stagings: Stagings,
         locate: Locate,
         pp_rank: int,
         tp_rank: int,
@@ -41,11 +41,12 @@ class Saves:
     ) -> None:
         """`max_pending` bounds the bytes that wait for the store."""
         self._store = store
-        self._staging = staging
+        self._stagings = stagings
         self._locate = locate
         self._pp_rank = pp_rank
         self._tp_rank = tp_rank
-        self._room = max(max_pending // staging.block_bytes, 1)  # in blocks
+        largest = max(staging.block_bytes for staging in stagings if staging)
+        self._room = max(max_pending, largest)  # in bytes
         self._writer = Batcher(self._write, BATCH_BYTES)
         self._steps: deque[deque[tuple[Sequence[Save], Future[Tally]]]] = deque()
         self._unbroken: dict[str, bool] = {}  # by request
@@ -55,20 +56,25 @@ class Saves:
         due = [
             (id, block)
             for id, block in saves
-            if block.space.saves(self._tp_rank, block.number)
+            if self._stagings.holds(block)
+            and block.is_saved_by(self._tp_rank)
             and self._unbroken.setdefault(id, True)
         ]
-        accepted = due[: self._room]
-        dropped = due[self._room :]
+        bytes_so_far = accumulate(self._size_of([save]) for save in due)
+        count = sum(size <= self._room for size in bytes_so_far)
+        accepted = due[:count]
+        dropped = due[count:]
         if dropped:
             self._unbroken |= {id: False for id, _ in dropped}
             tally.fault(StoreError("It takes saves too slowly, so some are dropped (max_pending)"))
-        self._room -= len(accepted)
+        self._room -= self._size_of(accepted)
         self._steps.append(deque())
-        for piece in self._staging.batches(len(accepted)):
+        blocks = [block for _, block in accepted]
+        for piece in self._stagings.batches(blocks):
             batch = accepted[piece]
-            copy = self._staging.read(self._locate([block for _, block in batch]))
-            size = len(batch) * self._staging.block_bytes
+            staging = self._stagings.of(blocks[piece.start])
+            copy = staging.read(self._locate(blocks[piece]))
+            size = self._size_of(batch)
             self._steps[-1].append((batch, self._writer.submit(_Batch(batch, copy), size)))
 
     def collect(self, tally: Tally, seconds: float = 0) -> int:
@@ -80,7 +86,7 @@ class Saves:
             batches = self._steps[0]
             while batches and batches[0][1].done():
                 saves, future = batches.popleft()
-                self._room += len(saves)
+                self._room += self._size_of(saves)
                 tally.add(future.result())
             if batches:
                 break
@@ -96,6 +102,9 @@ class Saves:
         """Waits for the saves that are under way."""
         self._writer.close()
 
+    def _size_of(self, saves: Sequence[Save]) -> int:
+        return sum(self._stagings.of(block).block_bytes for _, block in saves)
+
     def _write(self, batches: list[_Batch]) -> list[Tally]:
         entries = {}
         stamps: dict[str, int] = {}
@@ -103,7 +112,7 @@ class Saves:
         for saves, on_the_host in batches:
             for (_, block), tensor in zip(saves, on_the_host(), strict=True):
                 for key, part in block.parts(tensor, self._pp_rank, self._tp_rank):
-                    entries[key] = encode(key, part)
+                    entries[key] = self._stagings.of(block).encode(key, part)
                     stamps[key] = max(block.stamp, stamps.get(key, 0))
         try:
             tally.counts["evictions"] += self._store.put(entries, stamps)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.config.errors import InputError
+from hpu_attn.pool import entry
+from hpu_attn.pool.store import Data
 
 BATCH_BYTES = 2**24
 _MOST_BLOCKS = 16
@@ -28,7 +30,6 @@ class Staging:
         self._layout = layout
         self._device = caches[0].device
         self._stored = [tensor for cache in caches for tensor in cache.stored]
-        self.kv_lora_rank = layout.kv_lora_rank
         self._tensors_per_layer = len(caches[0].stored)
         if len({cache.layout.kv_lora_rank for cache in caches}) > 1:
             raise InputError("The KV pool cannot hold layers whose latents differ. Use no pool.")
@@ -50,6 +51,12 @@ class Staging:
 
     def empty(self, count: int) -> Tensor:
         return torch.empty((count, *self._shape), dtype=self._layout.dtype, device="cpu")
+
+    def encode(self, key: str, layers: Tensor) -> bytearray:
+        return entry.encode(key, layers)
+
+    def decode(self, key: str, stored: Data, layers: Tensor) -> None:
+        entry.decode(key, stored, layers, self._layout.kv_lora_rank)
 
     @torch.inference_mode()
     def read(self, physical: Sequence[Physical]) -> Callable[[], list[Tensor]]:

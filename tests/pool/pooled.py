@@ -83,9 +83,10 @@ def spaces_of(config, **loaded):
     """The key spaces of an engine with this configuration, without a load of its weights."""
     from hpu_attn.vllm_plugin.connector.checkpoint import PinnedCheckpoint
     from hpu_attn.vllm_plugin.connector.identity import key_spaces
-    from hpu_attn.vllm_plugin.connector.messages import Loaded
+    from hpu_attn.vllm_plugin.connector.messages import Loaded, StageLayers
 
     usual = {"foreign_code": frozenset(), "precision": Precision.EXACT, "kv_scales": {}}
+    usual["layers"] = StageLayers(config.model_config.get_total_num_hidden_layers(), 0, ())
     rank = Loaded(PinnedCheckpoint(config).identify(), **usual | loaded)
     return key_spaces(config, False, [rank])
 

@@ -1,11 +1,11 @@
 # Every setting of ours and of the tested versions of vLLM, by what it means for the pool's key.
-# When a test names a new one, read what it does. If it changes K or V, add it to
+# When a test names a new one, read what it does. If it changes K, V or a state, add it to
 # hpu_attn/vllm_plugin/connector/identity.py, so that it enters only where it is not at its default.
 #
 #   in_key     The key holds it, or what it leads to.
 #   refused    Start-up refuses the values that would matter.
 #   rounding   It changes only the last bits, as the other requests of a batch do too.
-#   no_effect  K and V do not depend on it, or it serves only what hpu_attn never runs.
+#   no_effect  K, V and states do not depend on it, or it serves only what hpu_attn never runs.
 #   by_field   A group of settings with a section of its own.
 
 Settings:
@@ -76,7 +76,8 @@ ModelConfig:
 
 CacheConfig:
   in_key:
-    block_size cache_dtype kv_sharing_fast_prefill sliding_window
+    block_size cache_dtype kv_sharing_fast_prefill mamba_cache_dtype mamba_ssm_cache_dtype
+    sliding_window
   refused:
     calculate_kv_scales is_attention_free kv_cache_dtype_skip_layers kv_offloading_size
     sliding_window_cache_dtype
@@ -85,8 +86,8 @@ CacheConfig:
     effective_attention_block_size enable_extensible_kv_cache enable_mamba_fine_grained_prefix_cache
     enable_mamba_shared_prefix_checkpoint enable_prefix_caching gpu_memory_utilization
     hash_block_size kv_cache_layout kv_cache_max_concurrency kv_cache_memory_bytes
-    kv_cache_size_tokens kv_offloading_backend mamba_block_size mamba_cache_dtype mamba_cache_mode
-    mamba_page_size_padded mamba_ssm_cache_dtype num_cpu_blocks num_gpu_blocks
+    kv_cache_size_tokens kv_offloading_backend mamba_block_size mamba_cache_mode
+    mamba_page_size_padded num_cpu_blocks num_gpu_blocks
     num_gpu_blocks_override prefix_cache_retention_interval prefix_caching_hash_algo
     prefix_match_unit replayssm_buffer_len skip_page_size_padded swa_bounded_replay
     use_kda_recoverssm use_replayssm user_specified_block_size user_specified_mamba_block_size

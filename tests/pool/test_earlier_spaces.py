@@ -72,7 +72,7 @@ def look_up(pool, store, spaces_left):
         eventually(lambda: len(lookups.spaces) == spaces_left)
         with pool.counting(operations):
             answer, _ = lookups.ask(HASHES)
-            held = answer.result()
+            held = answer.result().blocks
             lookups.close()
     return held, len(operations)
 

@@ -62,7 +62,7 @@ def test_show_verify_and_purge(url, capsys):
         assert "entries" in progress
         assert run("verify", url)["damaged"] == 0
 
-        later = entries[keys[4]][:8] + b"\2" + entries[keys[4]][9:]
+        later = entries[keys[4]][:8] + b"\3" + entries[keys[4]][9:]
         damaged = [entries[keys[0]][:-1], b"", entries[keys[9]], encode(keys[3], BLOCK / 0)]
         put(store, dict(zip(keys, [*damaged, later], strict=False)))
         result = run("verify", url, status=1)

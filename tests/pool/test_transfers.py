@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from hpu_attn import CacheLayout, KVCache
 from hpu_attn.attention.cache.layout import FLOATS, FP8
-from hpu_attn.pool.block import Block
+from hpu_attn.pool.block import Block, Stagings
 from hpu_attn.pool.keys import KeySpace
 from hpu_attn.pool.loads import Loads
 from hpu_attn.pool.saves import Saves
@@ -50,8 +50,8 @@ class Gated(Entries):
 class Rank:
     def __init__(self, store, staging, space, max_pending):
         self.physical, self._space = [*range(BLOCKS)], space
-        self.loads = Loads(store, staging, self._locate, 0, 0)
-        self.saves = Saves(store, staging, self._locate, 0, 0, max_pending)
+        self.loads = Loads(store, Stagings(staging), self._locate, 0, 0)
+        self.saves = Saves(store, Stagings(staging), self._locate, 0, 0, max_pending)
 
     def blocks(self, ids):
         return [Block(self._space, f"{i:02x}", i, (id,), 100 - i) for i, id in enumerate(ids)]

@@ -72,6 +72,8 @@ def _as_json(holding: Holding, action: str) -> dict[str, Any]:
     layout = asdict(holding.label) if holding.label else {}
     layout.pop("format", None)
     layout.pop("is_empty", None)
+    if not layout.get("state_dtypes"):
+        layout.pop("state_dtypes", None)
     counts = vars(holding) | {"damaged": holding.faults.total()}
     return {
         "model": layout.pop("model", None),
@@ -115,4 +117,5 @@ def _layout(layout: dict[str, Any] | None) -> str:
         return ""
     ranks = f"TP {layout['tp_size']}, PP {len(layout['stage_layers'])}"
     layerwise = ", layerwise" if layout["layerwise"] else ""
-    return f"{layout['cache_dtype']}, blocks of {layout['block_size']}, {ranks}{layerwise}"
+    states = ", with recurrent states" if "state_dtypes" in layout else ""
+    return f"{layout['cache_dtype']}, blocks of {layout['block_size']}, {ranks}{layerwise}{states}"

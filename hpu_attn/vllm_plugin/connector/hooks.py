@@ -19,6 +19,7 @@ from hpu_attn.vllm_plugin.connector.stats import Exporter, Totals
 from hpu_attn.vllm_plugin.connector.worker import WorkerHalf
 from hpu_attn.vllm_plugin.versions import since
 from hpu_attn.vllm_plugin.versions.cache_specs import narrowest_window
+from hpu_attn.vllm_plugin.versions.pool import state_tables
 from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 logger = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 @overrides(adds=[] if since("0.27") else ["requires_kv_delivery"])
 class PoolConnector(KVConnectorBase_V1, SupportsHMA):
-    """An entry holds a block of every layer, whichever block tables those layers have."""
+    """An entry holds a block of every layer of its kind, whichever block tables those have."""
 
     scheduler_half: SchedulerHalf
     _worker: WorkerHalf
@@ -37,7 +38,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         self._address = parse_address(self._kv_transfer_config.kv_connector_extra_config["url"])
         if role == KVConnectorRole.SCHEDULER:
             self.scheduler_half = SchedulerHalf(
-                vllm_config, self._address, narrowest_window(kv_cache_config)
+                vllm_config, self._address, narrowest_window(kv_cache_config), state_tables(kv_cache_config)
             )
 
     def shutdown(self) -> None:

@@ -6,7 +6,7 @@ stored entries go on hitting. `tests/pool/settings.yaml` classes every setting a
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,11 @@ from hpu_attn.attention.cache.fp8 import fp8_max
 from hpu_attn.attention.cache.layout import FP8
 from hpu_attn.config.settings import Precision, Settings
 from hpu_attn.engine.options import Options
-from hpu_attn.pool.keys import KeySpace, digest_of
+from hpu_attn.pool.keys import HybridSpace, KeySpace, digest_of
 from hpu_attn.pool.weights import repository_of
 from hpu_attn.vllm_plugin.connector.checkpoint import Checkpoint, Fields, model_fields
 from hpu_attn.vllm_plugin.connector.code import library_versions
-from hpu_attn.vllm_plugin.connector.messages import Loaded
+from hpu_attn.vllm_plugin.connector.messages import Loaded, StageLayers
 from hpu_attn.vllm_plugin.platform import DEVICE
 from hpu_attn.vllm_plugin.translation.config import options_of
 from hpu_attn.vllm_plugin.translation.quantization import has_fp8_blocks, keeps_fp8_blocks
@@ -68,6 +68,9 @@ def key_spaces(config: VllmConfig, layerwise: bool, ranks: Sequence[Loaded]) -> 
         for weights in checkpoint.released_weights:
             models.append(common | {"weights": weights, "config": _as_loaded(config)})
     spaces = (_space(config, options, digest_of(model), layerwise) for model in models)
+    if any(rank.layers.with_states for rank in ranks):  # The first release served no such model.
+        stages = [rank.layers for rank in ranks[:: config.parallel_config.tensor_parallel_size]]
+        return [_with_states(next(spaces), stages)]
     return list(dict.fromkeys(spaces))
 
 
@@ -98,6 +101,15 @@ def _space(config: VllmConfig, options: Options, digest: str, layerwise: bool) -
         tp_size=config.parallel_config.tensor_parallel_size,
         stage_layers=tuple(len(range(*get_pp_indices(layers, i, stages))) for i in range(stages)),
         layerwise=layerwise,
+    )
+
+
+def _with_states(space: KeySpace, stages: Sequence[StageLayers]) -> HybridSpace:
+    space = replace(space, stage_layers=tuple(stage.with_kv for stage in stages))
+    return HybridSpace(
+        **asdict(space),
+        state_layers=tuple(stage.with_states for stage in stages),
+        state_dtypes=max(stage.state_dtypes for stage in stages),  # A stage may have none.
     )
 
 

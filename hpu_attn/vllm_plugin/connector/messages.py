@@ -18,6 +18,14 @@ from hpu_attn.vllm_plugin.connector.checkpoint import Checkpoint
 from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 
+class StageLayers(NamedTuple):
+    """The layers of a pipeline stage, by what they keep."""
+
+    with_kv: int
+    with_states: int
+    state_dtypes: tuple[str, ...]  # of the tensors of one layer's state
+
+
 @overrides()
 @dataclass(frozen=True)
 class Loaded(KVConnectorHandshakeMetadata):
@@ -27,6 +35,7 @@ class Loaded(KVConnectorHandshakeMetadata):
     foreign_code: frozenset[str]
     precision: Precision
     kv_scales: dict[str, tuple[float, float]]  # by layer, where start-up chose others than 1
+    layers: StageLayers
 
 
 class LoadOrder(NamedTuple):

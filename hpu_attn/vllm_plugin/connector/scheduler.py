@@ -9,6 +9,7 @@ import logging
 import multiprocessing
 import time
 from collections import OrderedDict
+from collections.abc import Collection
 from concurrent.futures import wait
 from dataclasses import dataclass
 from itertools import count, islice
@@ -22,7 +23,7 @@ from hpu_attn.attention.planning.batch import ceil_div
 from hpu_attn.pool.address import Address
 from hpu_attn.pool.block import Block
 from hpu_attn.pool.connection import connect
-from hpu_attn.pool.lookup import Lookups, hit_tokens
+from hpu_attn.pool.lookup import Answer, Lookups
 from hpu_attn.pool.saves import Save
 from hpu_attn.pool.store import StoreError
 from hpu_attn.pool.tally import Alarm, Tally
@@ -30,7 +31,7 @@ from hpu_attn.vllm_plugin.connector.identity import key_spaces, model_name, spac
 from hpu_attn.vllm_plugin.connector.messages import Loaded, LoadOrder, Orders, Receipt
 from hpu_attn.vllm_plugin.connector.sequence import PooledSequence
 from hpu_attn.vllm_plugin.translation.tenants import sole_tenant
-from hpu_attn.vllm_plugin.versions.pool import resumed_ids
+from hpu_attn.vllm_plugin.versions.pool import end_a_chunk_at, resumed_ids
 
 logger = logging.getLogger(__name__)
 _ANSWER_SECONDS = 1.0  # An older answer is asked for again, and stands until the new one comes.
@@ -52,8 +53,11 @@ class SchedulerHalf:
 
     _lookups: Lookups
 
-    def __init__(self, config: Any, address: Address, window: int | None) -> None:
+    def __init__(
+        self, config: Any, address: Address, window: int | None, state_tables: Collection[int]
+    ) -> None:
         """`window` is the narrowest from which blocks are freed."""
+        self._state_tables = state_tables
         self._window = window
         self._ranks = config.parallel_config.world_size
         self._store = connect(address)
@@ -85,7 +89,8 @@ class SchedulerHalf:
         self._someone_waits = False
         self._saving_steps = 0
         self._reported_saves = 0  # Each rank reports each of those steps.
-        self._ordered: OrderedDict[str, tuple[int, int]] = OrderedDict()  # by hash: step and stamp
+        # The step and the stamp of each save, by its block's hash and whether it is of states.
+        self._ordered: OrderedDict[tuple[str, bool], tuple[int, int]] = OrderedDict()
         self.tally = Tally()
 
     def start(self, ranks: list[Loaded]) -> None:
@@ -106,7 +111,8 @@ class SchedulerHalf:
 
     def add(self, request: Request) -> None:
         space = self._salted_space if request.cache_salt else self._unsalted_space
-        sequence = self._sequences[request.request_id] = PooledSequence(request, space)
+        sequence = PooledSequence(request, space, self._state_tables)
+        self._sequences[request.request_id] = sequence
         self._queue[sequence] = None
         if len(self._queue) <= self._looked_ahead:
             self._ask(sequence)
@@ -133,13 +139,14 @@ class SchedulerHalf:
         # Prompt logprobs need every token computed. A failed load is not tried twice.
         scores = request.sampling_params.skip_reading_prefix_cache
         if not self._loads_allowed or scores or sequence.load_failed:
+            self._have_the_missing_state_computed(sequence)
             return 0
         arriving = self._hashes_in_flight.intersection(sequence.hashes[first : first + 1])
         if self._shares_blocks and arriving:
             self._someone_waits = True  # It will find the other request's copy in the cache.
             return None
-        hit = hit_tokens(sequence.held, self._size, request.num_tokens, first)
-        tokens = max(0, hit - cached_tokens)
+        tokens = max(0, sequence.tokens_in_pool(first) - cached_tokens)
+        self._have_the_missing_state_computed(sequence)
         # A load that overtook a waiting request could hold the very blocks that it needs.
         return None if tokens and self._someone_waits else tokens
 
@@ -148,6 +155,7 @@ class SchedulerHalf:
         self._leave_the_queue(sequence)
         sequence.tables = tables
         sequence.offered_blocks = 0
+        sequence.offered_state = -1
         sequence.answer_expires = 0.0
         sequence.waits_with_a_load = bool(loaded_tokens)
         if loaded_tokens:
@@ -155,6 +163,8 @@ class SchedulerHalf:
             ticket = next(self._tickets)
             numbers = range(first, first + ceil_div(loaded_tokens, self._size))
             blocks = [block for block in map(sequence.block, numbers) if max(block.ids) >= 0]
+            if self._state_tables:
+                blocks.append(sequence.block(numbers[-1], is_state=True))
             self._loads[ticket] = _Load(sequence, blocks, len(blocks), self._ranks)
             self._new_loads[request.request_id] = LoadOrder(ticket, blocks)
             self._hashes_in_flight.update(block.hash for block in blocks)
@@ -212,6 +222,11 @@ class SchedulerHalf:
             self._lookups.close()
         self._store.close()
 
+    def _have_the_missing_state_computed(self, sequence: PooledSequence) -> None:
+        """It is then saved, so that the next request with this prefix hits all of it."""
+        if sequence.missing_state and self._saves_allowed:
+            end_a_chunk_at(sequence.request, sequence.missing_state)
+
     def _ask(self, sequence: PooledSequence) -> None:
         """Start a lookup if one is due, unless the store already has its share of them."""
         due = not sequence.load_failed and time.monotonic() >= sequence.answer_expires
@@ -229,7 +244,7 @@ class SchedulerHalf:
         try:
             sequence.held = sequence.lookup.result()
         except StoreError as error:
-            sequence.held = []
+            sequence.held = Answer([])
             tally = Tally()
             tally.fault(error)
             self._record(tally)
@@ -263,11 +278,12 @@ class SchedulerHalf:
         for id, tokens in output.num_scheduled_tokens.items():
             sequence = self._sequences[id]
             for block in sequence.blocks_to_save(tokens, self._window):
-                step, stamp = self._ordered.get(block.hash, (-1, 0))
+                name = block.hash, block.is_state
+                step, stamp = self._ordered.get(name, (-1, 0))
                 if step >= sequence.saves_before_answer:  # What follows must stand below it.
                     sequence.stamp = min(sequence.stamp, stamp + block.number)
                 else:
-                    self._ordered[block.hash] = self._saving_steps, block.stamp
+                    self._ordered[name] = self._saving_steps, block.stamp
                     saves.append((id, block))
         while len(self._ordered) > _SAVES_REMEMBERED:
             self._ordered.popitem(last=False)
@@ -275,11 +291,18 @@ class SchedulerHalf:
 
     def _complete(self, ticket: int) -> list[int]:
         load = self._end(ticket)
-        self.tally.counts["hit_blocks"] += load.loaded
-        if failed := load.blocks[load.loaded :]:
-            load.sequence.load_failed = True
+        sequence = load.sequence
+        failed = load.blocks[load.loaded :]
+        if not self._state_tables:
+            self.tally.counts["hit_blocks"] += load.loaded
+        elif failed:  # K and V are of no use without the states.
+            sequence.missing_state = (load.blocks[-1].number + 1) * self._size
+        else:
+            self.tally.counts["hit_blocks"] += sum(not block.is_state for block in load.blocks)
+        if failed:
+            sequence.load_failed = True
             # So what is computed again replaces the entries.
-            load.sequence.held = (load.sequence.held or [])[: failed[0].number]
+            sequence.held = (sequence.held or Answer([])).before(failed[0].number)
         return [id for block in failed for id in block.ids if id >= 0]
 
     def _cancel(self, sequence: PooledSequence) -> None:

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from vllm.distributed import get_pp_group, get_tp_group
 
-from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.config.errors import InputError
 from hpu_attn.engine.caches import Caches
 from hpu_attn.pool.address import Address
-from hpu_attn.pool.block import Block
+from hpu_attn.pool.block import Block, Stagings
 from hpu_attn.pool.connection import connect
 from hpu_attn.pool.loads import Loads
 from hpu_attn.pool.saves import Saves
 from hpu_attn.pool.staging import Staging
 from hpu_attn.vllm_plugin.connector.messages import Orders, Receipt
+from hpu_attn.vllm_plugin.connector.states import StateStaging
 
 _SHARE_FOR_LOADS = 0.05  # of a step's time, to copy blocks in beyond the first batch
 _LONGEST_STEP = 1.0  # seconds. A longer time since the last step was mostly idle.
@@ -35,14 +35,19 @@ class WorkerHalf:
         self._store = connect(address)
         self._caches = caches
         table_of = {name: table for table, layers in enumerate(caches.tables) for name in layers}
-        self._tables = [table_of[name] for name in caches.by_layer]
-        paged = [cache for cache in caches.by_layer.values() if isinstance(cache, KVCache)]
-        assert len(paged) == len(caches.by_layer), "An entry of the pool holds only K and V."
-        staging = Staging(paged)
-        staging.warm_up()
+        with_states = [name for name in caches.by_layer if name in caches.checkpoints.caches]
+        with_kv = [name for name in caches.by_layer if name not in with_states]
+        self._kv_tables = [table_of[name] for name in with_kv]
+        self._state_tables = [table_of[name] for name in with_states]
+        stagings = Stagings(
+            kv=Staging([caches.by_layer[name] for name in with_kv]) if with_kv else None,
+            states=StateStaging(caches) if with_states else None,
+        )
+        for staging in filter(None, stagings):
+            staging.warm_up()
         ranks = get_pp_group().rank_in_group, get_tp_group().rank_in_group
-        self._loads = Loads(self._store, staging, self._locate, *ranks)
-        self._saves = Saves(self._store, staging, self._locate, *ranks, address.max_pending)
+        self._loads = Loads(self._store, stagings, self._locate, *ranks)
+        self._saves = Saves(self._store, stagings, self._locate, *ranks, address.max_pending)
         self._last_step = time.monotonic()
         self.receipt = Receipt()
 
@@ -77,6 +82,7 @@ class WorkerHalf:
         """What a window no longer needs goes to the scratch block, which follows the others."""
         if not blocks:
             return []
-        ids = np.array([block.ids for block in blocks])[:, self._tables]
+        tables = self._state_tables if blocks[0].is_state else self._kv_tables
+        ids = np.array([block.ids for block in blocks])[:, tables]
         physical = self._caches.physical
         return np.where(ids < 0, len(physical), physical[ids]).tolist()

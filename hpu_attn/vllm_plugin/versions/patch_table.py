@@ -676,6 +676,21 @@ PATCHES: dict[When, list[Patch]] = {
         ),
         Patch(
             Way.REPLACE,
+            "Scheduler.has_mamba_layers",
+            "versions.pool",
+            "With a connector, vLLM counts cached K and V as a hit though their recurrent state is "
+            "gone. It expects the connector to supply that, which the pool may not hold.",
+            before="0.30",
+        ),
+        Patch(
+            Way.REPLACE,
+            "Request.shared_prefix_boundary",
+            "versions.pool",
+            "vLLM computes a recurrent state only at the end of a chunk, and does not know where "
+            "the pool lacks one.",
+        ),
+        Patch(
+            Way.REPLACE,
             "Scheduler.kv_holding_waiting",
             "versions.queues_0_35",
             "vLLM stops at the first request with blocks that does not fit, and only the oldest "

@@ -3,13 +3,16 @@
 from collections.abc import Collection
 from typing import Any
 
+from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.kv_cache_interface import KVCacheConfig, MambaSpec
 from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.request import RequestStatus
+from vllm.v1.request import Request, RequestStatus
 
 from hpu_attn.vllm_plugin.versions import since
+from hpu_attn.vllm_plugin.versions.cache_specs import narrowest_window
 from hpu_attn.vllm_plugin.versions.outputs import append_outputs
 from hpu_attn.vllm_plugin.versions.wrapping import overrides, replace
 
@@ -19,6 +22,33 @@ _Outputs = dict[int, EngineCoreOutputs]  # by client
 def resumed_ids(output: SchedulerOutput) -> Collection[str]:
     """Of the requests that vLLM counts as known. From 0.35, one that resumes counts as new."""
     return () if since("0.35") else output.scheduled_cached_reqs.resumed_req_ids
+
+
+def state_tables(config: KVCacheConfig) -> list[int]:
+    """Give the numbers of the block tables that hold checkpoints of recurrent states."""
+    numbers = []
+    for number, group in enumerate(config.kv_cache_groups):
+        if since("0.35"):
+            holds_states = isinstance(group.manager_config.params, managers.MambaManager.Params)
+        else:
+            holds_states = isinstance(group.kv_cache_spec, MambaSpec)
+        if holds_states:
+            numbers.append(number)
+    return numbers
+
+
+def keeps_part_of_a_load(config: KVCacheConfig) -> bool:
+    """Whether a request can go on from the first block that failed to load.
+
+    Otherwise it starts again from nothing, since a load has only the windows and the recurrent
+    states of its own end.
+    """
+    return not (narrowest_window(config) or state_tables(config))
+
+
+def end_a_chunk_at(request: Request, position: int) -> None:
+    """Have vLLM stop a prompt at this end of a block, as it does where prompts part in its cache."""
+    replace(request, "shared_prefix_boundary", max(position, request.shared_prefix_boundary))
 
 
 @overrides(adds=["_after_the_saves"])
@@ -31,6 +61,7 @@ class PoolScheduler(Scheduler):
         self._held_outputs: _Outputs = {}
         replace(self, "defer_block_free", False)
         replace(self, "defer_async_loads", False)
+        replace(self, "has_mamba_layers", False)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         if self._pool:

@@ -9,7 +9,7 @@ from vllm.v1.core.sched.request_queue import FCFSRequestQueue, RequestQueue, cre
 from vllm.v1.request import Request, RequestStatus, StreamingUpdate
 
 from hpu_attn.vllm_plugin.versions.adapter_limit import AdapterScheduler
-from hpu_attn.vllm_plugin.versions.cache_specs import narrowest_window
+from hpu_attn.vllm_plugin.versions.pool import keeps_part_of_a_load
 from hpu_attn.vllm_plugin.versions.wrapping import overrides, replace
 
 
@@ -57,11 +57,8 @@ class QueueScheduler(AdapterScheduler):
     def _update_requests_with_invalid_blocks(
         self, requests: Iterable[Request], invalid_block_ids: set[int], *args: Any, **kwargs: Any
     ) -> tuple[set[str], int, set[int]]:
-        """With a window, a request whose load failed starts again from nothing.
-
-        vLLM would go on from the first block that failed, though its window was not loaded.
-        """
-        if not narrowest_window(self.kv_cache_config):
+        """vLLM would always go on from the first block that failed to load."""
+        if keeps_part_of_a_load(self.kv_cache_config):
             return super()._update_requests_with_invalid_blocks(
                 requests, invalid_block_ids, *args, **kwargs
             )

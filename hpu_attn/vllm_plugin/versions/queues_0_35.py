@@ -8,7 +8,7 @@ from vllm.v1.core.sched.request_queue import SchedulingPolicy, create_request_qu
 from vllm.v1.request import Request, StreamingUpdate
 
 from hpu_attn.vllm_plugin.versions.adapter_limit import AdapterScheduler
-from hpu_attn.vllm_plugin.versions.cache_specs import narrowest_window
+from hpu_attn.vllm_plugin.versions.pool import keeps_part_of_a_load
 from hpu_attn.vllm_plugin.versions.wrapping import overrides, replace
 
 
@@ -27,11 +27,8 @@ class QueueScheduler(AdapterScheduler):
         return chain(self.waiting, self.kv_holding_waiting, self.async_kv_waiting)
 
     def _handle_invalid_blocks(self, invalid_block_ids: set[int], *args: Any) -> set[str]:
-        """With a window, a request whose load failed starts again from nothing.
-
-        vLLM would go on from the first block that failed, though its window was not loaded.
-        """
-        if not narrowest_window(self.kv_cache_config):
+        """vLLM would always go on from the first block that failed to load."""
+        if keeps_part_of_a_load(self.kv_cache_config):
             return super()._handle_invalid_blocks(invalid_block_ids, *args)
         ids = (request.request_id for request in self.kv_holding_waiting)
         tables = self.kv_cache_manager.get_block_ids
