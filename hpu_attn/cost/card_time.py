@@ -76,11 +76,15 @@ class CardTime:
 
         Under torch.compile a graph is a layer, so the cut also leaves two halves to launch. In lazy
         mode one layer's second half and the next one's first are launched together, unless an
-        all-reduce lies between them.
+        all-reduce lies between them. It is cut at each recurrent layer too, which runs a decode
+        and a scan however many parts attention has.
         """
         layers = sum(group.layers for group in self.model.attention)
         halves = 0 if self.is_lazy and not self.model.all_reduces else 1
-        return layers * (parts + halves) * self.launch
+        launches = layers * (parts + halves)
+        if self.model.recurrent:
+            launches = launches + self.model.recurrent.layers * (2 + halves)
+        return launches * self.launch
 
     @property
     def launch(self) -> float:

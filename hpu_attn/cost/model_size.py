@@ -35,6 +35,21 @@ class AttentionSize:
 
 
 @dataclass(frozen=True)
+class RecurrentSize:
+    """The layers that keep a state for each sequence, such as Gated DeltaNet and Mamba-2."""
+
+    layers: _Layers
+    key_heads: _Size
+    heads: _Size
+    key_size: _Size
+    value_size: _Size
+    state_bytes: _Amount  # of one sequence in one layer
+    has_delta_rule: bool
+    chunk_size: _Size  # in which prompts are scanned
+    scan_runs: _Size  # how many prompts a scan has room for, where they lie end to end
+
+
+@dataclass(frozen=True)
 class Weights:
     """Some matrices that a token is multiplied by."""
 
@@ -69,6 +84,7 @@ class ModelSize:
     tensor_ranks: _Size = 1
     all_reduces: _Count = 0  # in one pass
     sent_bytes: _Amount = 0  # for each token, to the next stage of a pipeline
+    recurrent: RecurrentSize | None = None
 
 
 # It stands in where no model is named, as when a recipe's graphs are counted.

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hpu_attn.attention.buckets.limits import Limits
-from hpu_attn.cost.model_size import AttentionSize, ModelSize
+from hpu_attn.cost.model_size import AttentionSize, ModelSize, RecurrentSize
 from hpu_attn.engine.groups.base import GroupLayout
 from hpu_attn.engine.groups.paged import attention_layers
+from hpu_attn.engine.groups.recurrent import SCAN_RUNS, recurrent_layers
 from hpu_attn.engine.model import Model
 from hpu_attn.engine.options import Options
+from hpu_attn.ops.recurrent.planning import CHUNK_SIZE
 
 # The steps of a model without attention are planned too, for this one, which costs next to nothing.
 _NO_ATTENTION = AttentionSize(
@@ -19,7 +21,7 @@ _NO_ATTENTION = AttentionSize(
 def size_of(
     model: Model, layouts: Sequence[GroupLayout], options: Options, limits: Limits
 ) -> ModelSize:
-    """Add the attention of each cache group to what the model says of its weights."""
+    """Add the layers of each cache group to what the model says of its weights."""
     attentions = attention_layers(model.layers)
     groups = []
     for layout in layouts:
@@ -29,4 +31,24 @@ def size_of(
         cache_layout = layer.spec(options, limits).layout(1, options.device.torch_device)
         size = layer.kernel_for(cache_layout, options).size
         groups.append(replace(size, layers=len(layout.layers), window=layout.window))
-    return replace(model.size, attention=tuple(groups) or (_NO_ATTENTION,))
+    attention = tuple(groups) or (_NO_ATTENTION,)
+    return replace(model.size, attention=attention, recurrent=_recurrent_size(model, limits))
+
+
+def _recurrent_size(model: Model, limits: Limits) -> RecurrentSize | None:
+    """The first recurrent layer stands for all."""
+    layers = list(recurrent_layers(model.layers).values())
+    if not layers:
+        return None
+    spec = layers[0].state_spec
+    return RecurrentSize(
+        layers=len(layers),
+        key_heads=spec.size.key_heads,
+        heads=spec.size.heads,
+        key_size=spec.size.key_size,
+        value_size=spec.size.value_size,
+        state_bytes=spec.state_bytes,
+        has_delta_rule=layers[0].rule.has_delta_rule,
+        chunk_size=CHUNK_SIZE,
+        scan_runs=min(SCAN_RUNS, limits.max_num_seqs),
+    )

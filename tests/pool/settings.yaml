@@ -76,11 +76,10 @@ ModelConfig:
 
 CacheConfig:
   in_key:
-    block_size cache_dtype kv_sharing_fast_prefill mamba_cache_dtype mamba_ssm_cache_dtype
-    sliding_window
+    block_size cache_dtype kv_sharing_fast_prefill sliding_window
   refused:
     calculate_kv_scales is_attention_free kv_cache_dtype_skip_layers kv_offloading_size
-    sliding_window_cache_dtype
+    mamba_cache_dtype mamba_ssm_cache_dtype sliding_window_cache_dtype
   no_effect:
     _block_size_resolved _extensible_kv_cache_resolved cache_hit_alignment_tokens
     effective_attention_block_size enable_extensible_kv_cache enable_mamba_fine_grained_prefix_cache

@@ -15,6 +15,7 @@ from hpu_attn.attention.planning.shapes import PassShape, Shape
 from hpu_attn.config.profiles import Profile
 from hpu_attn.cost.card_time import CardTime, Numbers
 from hpu_attn.cost.model_size import AttentionSize, ModelSize
+from hpu_attn.cost.recurrent_time import RecurrentTime
 
 # The bytes that a decode's softmax moves for each query head: for each key, and for each number of
 # the query and of the result that an entry has.
@@ -208,7 +209,10 @@ class GroupTime:
 
 @dataclass(frozen=True)
 class StepTime:
-    """The time of a model's steps. A shape is that of the group of the widest window."""
+    """The time of a model's steps. A shape is that of the group of the widest window.
+
+    The time of a part includes what the recurrent layers do for the same tokens.
+    """
 
     card: CardTime
     block_size: int
@@ -234,7 +238,7 @@ class StepTime:
         time = self.widest.decode(rows, sliced, gathered, queries, shared)
         for group in self.groups[1:]:
             time = time + group.narrowed_decode(rows, sliced + gathered, queries, shared)
-        return time
+        return time + self._states_in_decode(rows, sliced + gathered, queries)
 
     def prefill(
         self, rows: Numbers, queries: Numbers, context: Numbers, packed: Numbers = False
@@ -243,14 +247,16 @@ class StepTime:
         time = self.widest.prefill(rows, queries, context, packed)
         for group in self.groups[1:]:
             time = time + group.prefill(rows, queries, group.visible_context(context), packed)
-        return time
+        return time + self._states_in_prefill(rows, queries, packed)
 
     def of_part(self, shape: Shape) -> float:
         """The attention of one part, in all layers and without a launch."""
         time = self.widest.of(shape)
         for group in self.groups[1:]:
             time += group.of(group.narrowed(shape))
-        return time
+        if isinstance(shape, PrefillShape):
+            return time + float(self._states_in_prefill(shape.rows, shape.queries, shape.packed))
+        return time + float(self._states_in_decode(shape.rows, shape.entries, shape.queries))
 
     @cached_property
     def part_launch(self) -> float:
@@ -271,3 +277,20 @@ class StepTime:
         if not shape.is_cut:
             return self.of_bucket(shape)
         return self.of_bucket(shape) + sum(self.of_part(part) + self.part_launch for part in parts)
+
+    def _states_in_decode(self, rows: Numbers, entries: Numbers, queries: Numbers) -> Numbers:
+        """A decode without entries, or with several queries to a row, serves prompts."""
+        size = self.card.model.recurrent
+        if size is None:
+            return 0.0
+        time = RecurrentTime(self.card, size)
+        serves_prompts = np.logical_or(entries == 0, queries > 1)
+        scan = time.scan(rows * queries, size.scan_runs)
+        return np.where(serves_prompts, scan, time.decode(rows))
+
+    def _states_in_prefill(self, rows: Numbers, queries: Numbers, packed: Numbers) -> Numbers:
+        size = self.card.model.recurrent
+        if size is None:
+            return 0.0
+        runs = np.where(packed, size.scan_runs, rows)
+        return RecurrentTime(self.card, size).scan(rows * queries, runs)
