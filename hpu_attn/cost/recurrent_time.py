@@ -17,7 +17,7 @@ _RUN_PASSES = 11
 # How often a scan passes over a float32 key and value for each head and token.
 _PASSES_WITH_DELTA_RULE = 66
 _PASSES_WITHOUT = 25
-_PRODUCTS_OF_THE_INVERSE = 20  # each of two square matrices of a chunk's size
+_PRODUCTS_OF_THE_INVERSE = 10  # each of two square matrices of a chunk's size
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,10 @@ class RecurrentTime:
         with_keys = size.chunk_size * size.key_size
         with_values = size.chunk_size * size.value_size
         of_key_head = with_keys
-        of_head = 2 * with_state + with_values
+        of_head: float = 2 * with_state + with_values
         if size.has_delta_rule:
             of_key_head += with_keys
-            of_head += with_state + with_keys + with_values
+            of_head += 2 * with_keys + with_values
+            of_head += size.key_size**2 * (1 + size.value_size / size.chunk_size)  # transitions
             of_head += _PRODUCTS_OF_THE_INVERSE * size.chunk_size**2
         return float(size.key_heads * of_key_head + size.heads * of_head)

@@ -32,6 +32,7 @@ from hpu_attn.vllm_plugin import metrics
 from hpu_attn.vllm_plugin.connector.checkpoint import Checkpoint, PinnedCheckpoint
 from hpu_attn.vllm_plugin.connector.code import foreign_code
 from hpu_attn.vllm_plugin.connector.messages import Loaded
+from hpu_attn.vllm_plugin.connector.states import stage_layers
 from hpu_attn.vllm_plugin.layers.model import VllmModel
 from hpu_attn.vllm_plugin.lora.registry import Outcome
 from hpu_attn.vllm_plugin.parallel import VllmRanks, of_all_stages, open_collectives
@@ -253,6 +254,7 @@ class Worker(AnyReleaseWorker):
             foreign_code=foreign_code(self.model.module),
             precision=self.options.precision,
             kv_scales=calibrated_scales(self.model.layers),
+            layers=stage_layers(self.model.layers),
         )
         return {divmod(self.rank, self.parallel_config.tensor_parallel_size): loaded}
 

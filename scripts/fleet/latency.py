@@ -58,6 +58,7 @@ class Trial:
             with dry_run(config_of(flags, profile), profile, memory_of(profile)) as run:
                 self._stages = planning_of(run)
                 self._longest_chunk = run.limits.longest_chunk
+                self._chunk_unit = run.chunk_unit
 
     def compare(self, profile):
         """The buckets stay those of the shipped profile."""
@@ -65,7 +66,7 @@ class Trial:
         for stage in self._stages:
             card = replace(stage.time.card, profile=profile)
             stages.append(stage._replace(time=StepTime(card, stage.time.block_size)))
-        timer = StepTimer(stages, self._longest_chunk)
+        timer = StepTimer(stages, self._longest_chunk, self._chunk_unit)
         measured = self.measured
         comparisons = []
         for batch, actual in measured.step_ms.items():

@@ -12,6 +12,7 @@ TESTS = Path(__file__).parents[1]
 DIGESTS = {
     "fixtures/buckets_format_1.json": "637a2a9d53e50cadd006740921bf760f",
     "fixtures/buckets_format_2.json": "228a86cb9147a981cc3511995926b9e2",
+    "fixtures/pool_entry_format_2.kv": "905ab000b8e4f80b886fccca4e9db63d",
     "fixtures/pool_format_1": "ae2c1ded67aef74bde3f07e6b828e2cd",
     "fixtures/pool_in_redis_format_1.json": "d4dcaae4e6aaf921eda779ee21e5511c",
     "fixtures/profile_format_1.yaml": "5115bfec2e02be1ee463b05d612e9969",

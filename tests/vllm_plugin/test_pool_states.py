@@ -10,7 +10,7 @@ from tests.engines import GRAPHS_ON_DEMAND, counters, vllm_metric
 from tests.hybrids import TWO_LAYERS, save_hybrid
 from tests.models import random_prompts, reference_logprobs, reference_model
 from tests.pool.pooled import entry_files, flip_last_byte, pool
-from tests.redis_server import RedisServer
+from tests.redis_server import RedisServer, eventually
 
 SIZE = 16
 # A step computes two blocks. So the pool gets LONG's states after 32, 64 and 80 tokens.

@@ -50,7 +50,7 @@ from hpu_attn.ops.recurrent.rules import Rule
 from hpu_attn.ops.recurrent.states import StateCache, StateSize
 
 # A padded scan has room for so many prompts. Each costs a state's read and write, used or not.
-_SCAN_RUNS = 4
+SCAN_RUNS = 4
 # At a cut, a longer scan is several calls. Its graph grows with each chunk.
 _MOST_CHUNKS = 32
 _LEAST_CHUNKS = 2
@@ -234,7 +234,7 @@ class RecurrentGroup(CacheGroup[StateInputs[np.ndarray], StateInputs[Tensor]]):
         prompt = shape.prompt
         if prompt is None:
             return None
-        runs = _SCAN_RUNS
+        runs = SCAN_RUNS
         if isinstance(prompt, PrefillShape) and not prompt.packed:
             runs = prompt.rows
         runs = min(runs, self._max_num_seqs)
@@ -322,7 +322,7 @@ def _decode_parts(limits: Limits) -> list[StateDecodeShape]:
 
 
 def _scan_parts(limits: Limits, history: int) -> list[ScanShape]:
-    most_runs = min(_SCAN_RUNS, limits.max_num_seqs)
+    most_runs = min(SCAN_RUNS, limits.max_num_seqs)
     in_a_step = ceil_div(limits.max_num_batched_tokens, CHUNK_SIZE) + most_runs - 1
     return [
         ScanShape(chunks, min(chunks, most_runs), history, CHUNK_SIZE)

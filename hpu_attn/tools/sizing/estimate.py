@@ -149,7 +149,7 @@ def _with_details(
 
 
 def _latency(run: DryRun, context: int) -> Latency:
-    timer = StepTimer(planning_of(run), run.limits.longest_chunk)
+    timer = StepTimer(planning_of(run), run.limits.longest_chunk, run.chunk_unit)
     return Latency(
         context=context,
         first_token_ms=timer.first_token(context),

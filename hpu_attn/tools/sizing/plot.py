@@ -16,7 +16,14 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _SUFFIXES = (".png", ".svg", ".pdf")
-_COLOURS = {"weights": "C0", "largest_step": "C1", "graphs": "C4", "cache": "C2", "unused": "0.9"}
+_COLOURS = {
+    "weights": "C0",
+    "largest_step": "C1",
+    "graphs": "C4",
+    "cache": "C2",
+    "states": "C8",
+    "unused": "0.9",
+}
 
 
 def check_file(file: Path) -> None:
@@ -57,7 +64,7 @@ def _draw_memory(found: Estimate, axes: "Axes") -> None:
     axes.set_yticks(stages, [f"stage {i}" if len(stages) > 1 else "" for i in stages])
     axes.set(xlabel="Estimated memory of each card, GiB", xlim=(0, 1.02 * max(total, left.max())))
     axes.invert_yaxis()
-    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=6, frameon=False, fontsize=9)
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=7, frameon=False, fontsize=9)
 
 
 def _draw_speeds(found: Estimate, axes: "Axes") -> None:

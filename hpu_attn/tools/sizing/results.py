@@ -16,10 +16,12 @@ class CardMemory:
     largest_step: int  # with the engine's buffers
     graphs: int
     cache: int
+    states: int = 0  # of the running requests, in recurrent layers
 
     @property
     def unused(self) -> int:
-        return max(0, self.total - self.weights - self.largest_step - self.graphs - self.cache)
+        used = self.weights + self.largest_step + self.graphs + self.cache + self.states
+        return max(0, self.total - used)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ _SHARES = {
     "largest_step": "largest step",
     "graphs": "graphs",
     "cache": "KV cache",
+    "states": "states",
     "unused": "unused",
 }
 
@@ -61,7 +62,8 @@ def verdict(found: Estimate) -> str:
 def shares_of(found: Estimate) -> dict[str, str]:
     """Name the parts of a card's memory. A start that stops short finds only some of them."""
     if found.fits:
-        return _SHARES
+        has_states = any(card.states for card in found.memory)
+        return {share: name for share, name in _SHARES.items() if share != "states" or has_states}
     first_card = found.memory[0]
     return {
         share: name
@@ -83,7 +85,7 @@ def _memory(found: Estimate) -> str:
 def _cache(cache: Cache) -> str:
     title = f"KV cache: {cache.blocks:,} blocks of {cache.block_size} tokens in {cache.dtype}"
     if cache.block_tables > 1:
-        title += f", in {cache.block_tables} block tables"
+        title += f", in {cache.block_tables} block tables. vLLM counts {cache.tokens:,} tokens"
     rows: list[_Row] = [
         {"context": fit.context, "sequences that fit": fit.in_cache, "that may run": fit.running}
         for fit in cache.sequences

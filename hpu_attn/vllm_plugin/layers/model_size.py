@@ -21,17 +21,22 @@ from hpu_attn.cost.expert_gathering import most_gathered_biased_tokens, most_gat
 from hpu_attn.cost.model_size import ExpertsSize, ModelSize, Weights
 from hpu_attn.device.hpu_layers import has_fused_layers
 from hpu_attn.vllm_plugin.layers.experts import Mixture
+from hpu_attn.vllm_plugin.layers.mamba import Mamba2
+from hpu_attn.vllm_plugin.layers.recurrent import RecurrentMixer
 
 # MiniMax normalises its queries and keys over all ranks' heads, with one all-reduce for the two.
 _NORM_OVER_RANKS = "MiniMaxText01RMSNormTP"
 
 
 def measure(model: Any, config: VllmConfig) -> ModelSize:
-    """Give the size without attention. Call it before all-reduces are fused or linears packed."""
+    """Give the size without attention and states.
+
+    Call it before all-reduces are fused or linears packed.
+    """
     modules = list(model.modules())
     dtype = config.model_config.dtype
     tensor_ranks = config.parallel_config.tensor_parallel_size
-    layers = sum(isinstance(module, Attention) for module in modules)
+    layers = sum(isinstance(module, Attention | RecurrentMixer) for module in modules)
     linears = [module for module in modules if isinstance(module, LinearBase | nn.Linear)]
     lm_head = Weights()
     sent_bytes = 0
@@ -85,6 +90,8 @@ def _all_reduces(modules: Sequence[Any]) -> int:
             count += module.reduce_results and module.tp_size > 1
         elif isinstance(module, Mixture):
             count += module.sums_ranks
+        elif isinstance(module, Mamba2):  # Its norm is over the heads of all ranks.
+            count += 1
         elif type(module) is VocabParallelEmbedding:
             count += 1
     return count

@@ -30,12 +30,18 @@ from hpu_attn.device.registry import device_for
 from hpu_attn.engine.counters import Counters
 from hpu_attn.engine.groups.base import specs_of
 from hpu_attn.engine.groups.paged import AttentionLayer
+from hpu_attn.engine.groups.recurrent import RecurrentLayer, recurrent_layers
 from hpu_attn.engine.step import Step
 from hpu_attn.vllm_plugin import platform, worker
+from hpu_attn.vllm_plugin.layers.recurrent import RecurrentMixer
 from hpu_attn.vllm_plugin.translation import config as translated
 from hpu_attn.vllm_plugin.versions import dry_start
 from hpu_attn.vllm_plugin.versions.cache_specs import narrowest_window
+from hpu_attn.vllm_plugin.versions.pool import state_tables
 from hpu_attn.vllm_plugin.versions.wrapping import overrides, replaced
+
+# A table of recurrent states holds the blocks of a request's last token and of its next.
+_WINDOW_OF_STATES = 2
 
 
 class Shares(NamedTuple):
@@ -45,6 +51,7 @@ class Shares(NamedTuple):
     largest_step: int
     graphs: int
     cache: int
+    states: int
 
 
 def config_of(flags: list[str], profile: Profile, tensor_ranks: int | None = None) -> VllmConfig:
@@ -76,6 +83,7 @@ def dry_run(config: VllmConfig, profile: Profile, memory: int) -> Iterator["DryR
 class DryRun:
     limits: Limits  # These are set if the model fits.
     windows: list[int | None]  # for each block table, if it frees the blocks that leave one
+    chunk_unit: int  # A prompt's chunks are multiples of this, but for its last.
 
     def __init__(self, config: VllmConfig, stages: list["Stage"]) -> None:
         self.config = config
@@ -100,10 +108,8 @@ class DryRun:
             return
         self.shortage = self._overflow("The weights, the largest step and a cache of that size")
         self.limits = translated.limits_of(self.config, caches.num_blocks)
-        frees = narrowest_window(caches) is not None
-        layouts = [group.layout for stage in self.stages for group in stage.runner.caches.groups]
-        by_table = {layout.table: layout.window for layout in layouts}
-        self.windows = [by_table[i] if frees else None for i in range(len(by_table))]
+        self.windows = self._windows(caches)
+        self.chunk_unit = self.limits.block_size if state_tables(caches) else 1
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
         results = []
@@ -111,6 +117,16 @@ class DryRun:
             with stage.entered():
                 results.append(getattr(stage, method)(*args, **kwargs))
         return results
+
+    def _windows(self, caches: KVCacheConfig) -> list[int | None]:
+        windows: list[int | None] = [None] * len(caches.kv_cache_groups)
+        if narrowest_window(caches):
+            for stage in self.stages:
+                for group in stage.runner.caches.groups:
+                    windows[group.layout.table] = group.layout.window
+        for table in state_tables(caches):
+            windows[table] = _WINDOW_OF_STATES
+        return windows
 
     def _specs(self) -> list[Any]:
         """What the stages would tell each other of their layers."""
@@ -136,6 +152,7 @@ class Stage(worker.Worker):
         self.number = number
         self.card = card
         self._cache_bytes = 0
+        self._state_bytes = 0
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -175,21 +192,33 @@ class Stage(worker.Worker):
         caches = self.runner.caches.by_layer.values()
         stored = [tensor for cache in caches for tensor in cache.stored]
         self._cache_bytes = bytes_of(stored)
-        self.card.meter.name("cache", stored)
+        states = []
+        for layer in recurrent_layers(self.model.layers).values():
+            states += [layer.cache.conv, layer.cache.recurrent]
+        self._state_bytes = bytes_of(states)
+        self.card.meter.name("cache", [*stored, *states])
 
     def _new_counters(self) -> Counters:
         return Counters()  # No server reads them.
 
     def shares(self) -> Shares:
         memory = self.card.memory
-        left = memory.total - memory.weights - memory.largest_step - self._cache_bytes
-        graphs = max(0, min(self._graph_bytes, left))
-        return Shares(memory.weights, memory.largest_step, graphs, self._cache_bytes)
+        shares = Shares(
+            weights=memory.weights,
+            largest_step=memory.largest_step,
+            graphs=0,
+            cache=self._cache_bytes,
+            states=self._state_bytes,
+        )
+        left = memory.total - sum(shares)
+        return shares._replace(graphs=max(0, min(self._graph_bytes, left)))
 
     def count(self, step: Step) -> Cost:
         """Run a step. Its cost is that of its forward passes, the LM head and the sampler."""
         self.card.meter.real_tokens = int(step.num_scheduled_tokens.sum())
-        with self.entered(), torch.inference_mode():
+        # The requests stand for running ones, which need no states from a checkpoint.
+        as_running = patch.object(self.runner.caches.checkpoints, "restore")
+        with self.entered(), torch.inference_mode(), as_running:
             self.runner.prepare(step)
             cost = self.card.meter.measure(self.runner.forward)
             cost.add(self.card.meter.measure(self.runner.sample))
@@ -199,28 +228,29 @@ class Stage(worker.Worker):
 def _count_like_layers_once(model: nn.Module, meter: Meter) -> None:
     """Shapes are worked out in Python, which would take minutes for all layers and steps."""
 
-    def run(forward: Any, build: int, attentions: list[Any], *args: Any, **kwargs: Any) -> Any:
+    def run(forward: Any, build: int, cached: list[Any], *args: Any, **kwargs: Any) -> Any:
         given = tuple(map(_described, tree_leaves((args, kwargs))))
-        plans = tuple(_plan_of(attention) for attention in attentions)
+        plans = tuple(_plan_of(layer) for layer in cached)
         return meter.once((build, given, plans), partial(forward, *args, **kwargs))
 
     builds: dict[object, int] = {}
     stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     for stack in stacks:
         for layer in stack:
-            attentions = [
-                part.impl.layer for part in layer.modules() if isinstance(part, Attention)
-            ]
-            if attentions:
+            cached = [part.impl.layer for part in layer.modules() if isinstance(part, Attention)]
+            cached += [part.layer for part in layer.modules() if isinstance(part, RecurrentMixer)]
+            if cached:
                 build = builds.setdefault(_build_of(layer), len(builds))
-                layer.forward = partial(run, layer.forward, build, attentions)
+                layer.forward = partial(run, layer.forward, build, cached)
 
 
-def _plan_of(attention: AttentionLayer) -> object:
-    shapes = tuple(part.shape for part in attention.entry.read().parts)
-    at_cut: list[Any] = attention.cut.programs  # Each is bound, last of all, to its arguments.
-    cut_shapes = tuple(program.args[-1].record.part.shape for program in at_cut)
-    return attention.kernel.scoring.window, shapes, cut_shapes
+def _plan_of(layer: AttentionLayer | RecurrentLayer) -> object:
+    at_cut: list[Any] = layer.cut.programs  # Each is bound, last of all, to its arguments.
+    records = [program.args[-1].record for program in at_cut]
+    if isinstance(layer, RecurrentLayer):
+        return tuple(map(_described, tree_leaves((layer.entry.read(), records))))
+    shapes = tuple(part.shape for part in layer.entry.read().parts)
+    return layer.kernel.scoring.window, shapes, tuple(record.part.shape for record in records)
 
 
 def _build_of(layer: nn.Module) -> object:
