@@ -38,3 +38,19 @@
   context: 256
   step_ms: {1: 31.3, 4: 35.3, 8: 36.5}
   first_token_s: {128: 0.04, 120000: 194}
+# These hybrids ran under torch.compile. Their first token is the time to a needle's short answer.
+- name: Qwen3.5-27B-FP8
+  context: 256
+  step_ms: {1: 21.2, 32: 55.6}
+  first_token_s: {65000: 32.5, 131000: 72.5, 244000: 212}
+- name: Qwen3.8-27B
+  context: 256
+  step_ms: {1: 27.5, 4: 34.1}
+  first_token_s: {65000: 33, 131000: 83, 244000: 230.5}
+- name: Qwen3.6-35B-A3B-FP8
+  context: 256
+  step_ms: {1: 13.4, 2: 20.2, 4: 23.5, 8: 37.7}
+- name: Qwen3.5-122B-A10B-FP8
+  context: 256
+  step_ms: {1: 22.8, 16: 50.8}
+  first_token_s: {65000: 20.5, 131000: 28.5, 244000: 69}

@@ -120,8 +120,9 @@ def test_the_pool_commands_show_verify_and_purge_states(tmp_path, capsys):
         return capsys.readouterr().out
 
     url = str(tmp_path)
+    [other] = SPACE.state_keys_of_rank("00", pp_rank=0, tp_rank=0)
     with opened(url) as store:
-        put(store, {KEY: FORMAT_2, SPACE.state_keys_of_block("00")[0]: FORMAT_2})
+        put(store, {KEY: FORMAT_2, other: encode_states(other, as_bytes(), TENSORS)[:-1]})
         store.label({SPACE.name: label_of(SPACE, "owner/hybrid")})
     assert "TP 2, PP 2, with recurrent states" in run("show", url)
     verified = json.loads(run("verify", url, "--json", status=1))

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from hpu_attn.config.errors import InputError
 from hpu_attn.pool.header import STATE_FORMAT, opened
 from hpu_attn.pool.keys import block_hashes, first_parent, state_hash
 from tests.engines import GRAPHS_ON_DEMAND, counters, vllm_metric
@@ -61,7 +60,8 @@ def files_at(folder, tokens, of_states):
     [("Qwen3.5", "redis"), ("Qwen3-Next", "layerwise"), ("Granite 4.0-H", "folder")],
 )
 def test_a_second_engine_goes_on_from_the_last_state(engine, tmp_path, family, store):
-    model = save_hybrid(tmp_path / "model", family)
+    smaller = {"mamba_d_state": 4} if family == "Granite 4.0-H" else {}  # It fits a block.
+    model = save_hybrid(tmp_path / "model", family, **smaller)
     with RedisServer(tmp_path) as server:
         url = f"file://{tmp_path}/pool?layerwise={store == 'layerwise'}"
         arguments = BLOCKS | pool(server.url if store == "redis" else url)
@@ -175,7 +175,7 @@ def test_each_rank_has_its_own_states_and_a_stage_may_lack_a_kind(engine, tmp_pa
 
 def test_the_pool_is_refused_without_prefix_caching(engine, model, tmp_path):
     with (
-        pytest.raises(InputError, match="KV pool .* without prefix caching"),
+        pytest.raises(ValueError, match=r"KV pool .* without prefix caching"),
         engine(model, enable_prefix_caching=False, **pool(tmp_path)),
     ):
         pass

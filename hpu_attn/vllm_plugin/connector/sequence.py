@@ -96,7 +96,9 @@ class PooledSequence:
             if beyond or position > self.request.num_tokens or number <= self.offered_state:
                 continue
             self.offered_state = number
-            if not (self.held and number in self.held.states):
+            is_in_pool = self.held and number in self.held.states
+            is_in_cache = all(self.tables[i][number] != NULL_BLOCK for i in self.state_tables)
+            if is_in_cache and not is_in_pool:
                 yield self.block(number, is_state=True)
 
     def _holder(self, number: int) -> KeySpace | None:
