@@ -52,6 +52,7 @@ class Card(MetaDevice):
         memory_class = _HostMemory if is_host(profile) else _Memory
         self.memory = memory_class(memory, self.meter)
         self.graphs = _Graphs(by_default=not is_host(profile))
+        self.graphs.lends_memory = not (is_host(profile) or self.runtime.lazy)
 
     def load(self, weights: Sequence[Tensor]) -> None:
         self.memory.weights = bytes_of(weights)
@@ -84,9 +85,18 @@ class _Memory(Memory):
         self.largest_step = self._meter.measure(program).peak_bytes
         return self.largest_step
 
+    def usable(
+        self, largest_step: Program, utilization: float, least: int, stand_ins: int = 0
+    ) -> int:
+        usable = super().usable(largest_step, utilization, least, stand_ins)
+        self.largest_step -= stand_ins
+        return usable
+
 
 class _HostMemory(_Memory):
-    def usable(self, largest_step: Program, utilization: float, least: int) -> int:
+    def usable(
+        self, largest_step: Program, utilization: float, least: int, stand_ins: int = 0
+    ) -> int:
         as_on_host = device_for("cpu").memory.usable(largest_step, utilization, least)
         return min(as_on_host, int(self.state().free * utilization))  # The weights come first.
 

@@ -50,7 +50,9 @@ class _Memory(Memory):
         program()
         return max(0, _kilobytes("/proc/self/status", "VmHWM") - before)
 
-    def usable(self, largest_step: Program, utilization: float, least: int) -> int:
+    def usable(
+        self, largest_step: Program, utilization: float, least: int, stand_ins: int = 0
+    ) -> int:
         # The host's memory is shared with everything else, so take a modest amount. That needs no
         # profiling run, which would take a CPU many seconds.
         return min(max(2**30, 2 * least), int(self.state().free * utilization))

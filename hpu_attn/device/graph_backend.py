@@ -32,6 +32,8 @@ class GraphBackend:
     by_default = False  # whether the device serves from graphs unless it is told not to
     # Whether each graph holds memory of its own, so that a budget can stop further captures.
     holds_memory = True
+    # Whether the graphs need their share of memory only for compiled code, and so can lend some.
+    lends_memory = False
     # Whether a graph holds some activations of every layer, so that long prompts are left out.
     keeps_activations = False
     # Makes each module a graph of its own, which those of the same class and shapes share. Only a

@@ -134,6 +134,7 @@ class LazyGraphs(_HpuGraphs):
 class CompiledGraphs(_HpuGraphs):
     name = "torch.compile"
     holds_memory = False  # A recipe takes its memory whether or not we keep a graph for it.
+    lends_memory = True
 
     def __init__(self, runtime: HpuRuntime) -> None:
         super().__init__(runtime)

@@ -26,8 +26,13 @@ class Memory:
         """Run `program`, and return the most bytes that it held beyond those in use before."""
         raise NotImplementedError("This device does not track its peak memory.")
 
-    def usable(self, largest_step: Program, utilization: float, least: int) -> int:
-        """Bytes for the cache and the graphs, given that the cache needs `least` to be of use."""
+    def usable(
+        self, largest_step: Program, utilization: float, least: int, stand_ins: int = 0
+    ) -> int:
+        """Bytes for the cache and the graphs, given that the cache needs `least` to be of use.
+
+        `stand_ins` are bytes that the program allocates in the cache's stead, and no step needs.
+        """
         # Read first: the runtime keeps a step's workspace, which the peak counts already.
         free = self.state().free
-        return max(0, int((free - self.peak(largest_step)) * utilization))
+        return max(0, int((free - self.peak(largest_step) + stand_ins) * utilization))

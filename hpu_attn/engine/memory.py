@@ -52,10 +52,11 @@ def divide_memory(
     run_largest_steps = partial(_run_largest_steps, model, options, limits, sampling, ranks)
     state_bytes = running_state_bytes(model, limits)
     least_bytes = least_blocks * block_bytes + state_bytes
-    usable = memory.usable(run_largest_steps, utilization, least_bytes)
+    # The trial has the states of one request, and those for padding.
+    trial_state_bytes = running_state_bytes(model, replace(limits, max_num_seqs=1))
+    usable = memory.usable(run_largest_steps, utilization, least_bytes, trial_state_bytes)
     graph_bytes = int(usable * options.settings.graph_reserved_mem) if options.graphs else 0
-    if not options.device.graphs.holds_memory:
-        # Such graphs need their share only for compiled code, so the states may have half of it.
+    if options.device.graphs.lends_memory:  # The states may have half of their share.
         graph_bytes -= min(state_bytes, graph_bytes // 2)
     # One block is the caches' scratch.
     return usable - graph_bytes - state_bytes - block_bytes, graph_bytes

@@ -46,7 +46,7 @@
 - name: Qwen3.8-27B
   context: 256
   step_ms: {1: 27.5, 4: 34.1}
-  first_token_s: {65000: 33, 131000: 83, 244000: 230.5}
+  first_token_s: {65000: 33, 131000: 83, 244000: 230}
 - name: Qwen3.6-35B-A3B-FP8
   context: 256
   step_ms: {1: 13.4, 2: 20.2, 4: 23.5, 8: 37.7}

@@ -8,6 +8,7 @@ import pytest
 
 from hpu_attn.config.profiles import load_profile
 from hpu_attn.cost.model_size import LLAMA_3_8B, ExpertsSize, Weights
+from tests.hybrids import HYBRIDS
 from tests.mixtures import MIXTURES
 from tests.tools.sizing.configs import save_config
 
@@ -68,3 +69,16 @@ def test_a_gaudi_runs_every_one_of_gpt_osss_experts(tiny_model):
     kind, changes = MIXTURES["gpt-oss"]
     with started(tiny_model(kind, **changes), "--dtype=bfloat16") as [card]:
         assert card.model.experts.runs_every_expert
+
+
+@pytest.mark.parametrize(("family", "all_reduces"), [("Qwen3.5", 2 * 4), ("Granite 4.0-H", 10)])
+def test_recurrent_layers_are_counted_with_their_share_of_a_state(tiny_model, family, all_reduces):
+    """Each of Mamba's two layers has a third all-reduce, in its norm. The embedding has one."""
+    kind, changes = HYBRIDS[family]
+    changes = changes | {"num_local_experts": 0} if family == "Granite 4.0-H" else changes
+    with started(tiny_model(kind, **changes), "-tp=2", "--dtype=bfloat16") as [card]:
+        size = card.model.recurrent
+        assert (card.model.layers, size.layers, card.model.all_reduces) == (4, 2, all_reduces + 1)
+        channels = 2 * size.key_heads * 8 + size.heads * 16
+        assert size.heads == (2 if size.has_delta_rule else 4)
+        assert size.state_bytes == size.heads * 8 * 16 * 4 + 3 * channels * 2

@@ -20,7 +20,9 @@ class StagePlanning(NamedTuple):
 class StepTimer:
     """Plans each step as the stages' runners do, and prices it. Nothing else runs beside it."""
 
-    def __init__(self, stages: Sequence[StagePlanning], longest_chunk: int, chunk_unit: int = 1) -> None:
+    def __init__(
+        self, stages: Sequence[StagePlanning], longest_chunk: int, chunk_unit: int = 1
+    ) -> None:
         """All chunks of a prompt but its last end at multiples of `chunk_unit`, where they can."""
         self._stages = [(stage.time, Planner(*stage)) for stage in stages]
         self._longest_chunk = longest_chunk

@@ -38,7 +38,10 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         self._address = parse_address(self._kv_transfer_config.kv_connector_extra_config["url"])
         if role == KVConnectorRole.SCHEDULER:
             self.scheduler_half = SchedulerHalf(
-                vllm_config, self._address, narrowest_window(kv_cache_config), state_tables(kv_cache_config)
+                vllm_config,
+                self._address,
+                narrowest_window(kv_cache_config),
+                state_tables(kv_cache_config),
             )
 
     def shutdown(self) -> None:

@@ -13,9 +13,12 @@ from hpu_attn.config.profiles import load_profile
 from hpu_attn.cost.card_time import CardTime
 from hpu_attn.cost.meter import Meter
 from hpu_attn.cost.model_size import LLAMA_3_8B
+from scripts.fleet.full_size import full_size_flags
+from scripts.fleet.table import deployments
 from tests.attention_kinds import KINDS
 from tests.engines import counters, greedy
 from tests.families import FAMILIES
+from tests.hybrids import HYBRIDS
 from tests.mixtures import MIXTURES
 from tests.models import random_prompts
 from tests.tools.sizing.configs import save_config
@@ -29,7 +32,8 @@ ONE_STEP = ("--contexts", "128", "--batch-sizes", "1", "--max-num-seqs", "1")
 
 def flags_of(arguments):
     return [
-        f"--{name}" if value is True else f"--{name}={value}" for name, value in arguments.items()
+        {"True": f"--{name}", "False": f"--no-{name}"}.get(str(value), f"--{name}={value}")
+        for name, value in arguments.items()
     ]
 
 
@@ -66,6 +70,8 @@ def stored_bytes(tensors):
         pytest.param(KINDS["DeepSeek V3 with q_lora_rank"], {}, id="MLA"),
         pytest.param(MIXTURES["Mixtral"], {"quantization": "fp8"}, id="FP8 experts"),
         pytest.param(("llama", {}), {"kv_cache_dtype": "fp8", "enable_lora": True}, id="FP8, LoRA"),
+        pytest.param(HYBRIDS["Qwen3.5"], {"max_num_batched_tokens": 64}, id="checkpoints"),
+        pytest.param(HYBRIDS["Granite 4.0-H"], {"enable_prefix_caching": False}, id="states"),
     ],
 )
 def test_blocks_weights_and_buckets_are_a_real_engines(engine, tiny_model, family, arguments):
@@ -131,9 +137,38 @@ def test_llama_3_8b_is_sized_as_worked_by_hand(tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
-def test_counting_like_layers_once_changes_no_count(tiny_model):
-    kind, changes = MIXTURES["gpt-oss"]  # Its windows alternate.
-    flags = tiny_model(kind, **changes, num_hidden_layers=4), "--memory-gib=0.1", *flags_of(LIMITS)
+def test_qwen3_5_27b_in_fp8_has_at_least_the_fleets_cache_on_one_gaudi_2():
+    """The fleet's figure is the one in vLLM's log, with the recipe's flags."""
+    row = deployments()["Qwen3.5-27B-FP8"]
+    with full_size_flags(row) as flags:
+        assert os.environ["VLLM_GRAPH_RESERVED_MEM"] == "0.3"
+        assert flags[flags.index("--gpu-memory-utilization") + 1] == "0.85"
+        assert "--enable-prefix-caching" in flags
+        status, found = plan(*flags, "--contexts=19000", "--batch-sizes=1", env={})
+    [memory] = found["memory"]
+    cache = found["cache"]
+    assert (status, found["profile"], found["quantization"]) == (0, "gaudi2", "fp8")
+    assert cache["tokens"] >= 623_359
+    state = 48 * (48 * 128 * 128 * 4 + 3 * 10240 * 2)
+    assert memory["states"] == (32 + 1) * state
+    assert memory["cache"] == (cache["blocks"] + 1) * 896 * 64 * 1024
+    assert sum(memory.values()) - memory["total"] < memory["total"]
+    # A sequence has 22 blocks of K and V, and one in each of the three tables of states.
+    assert cache["sequences"][0]["in_cache"] == (cache["blocks"] - 1) // (22 + 3)
+    decode = found["steps"][0]
+    of_attention = decode["blocks_read"] * 896 * 64 * 1024
+    of_states = 2 * decode["padded_tokens"] * state
+    assert decode["cache_bytes"] == pytest.approx(of_attention + of_states, rel=1e-3)
+
+
+# gpt-oss's windows alternate.
+@pytest.mark.parametrize(
+    "family", [MIXTURES["gpt-oss"], HYBRIDS["Qwen3.5"]], ids=["windows", "states"]
+)
+def test_counting_like_layers_once_changes_no_count(tiny_model, family):
+    kind, changes = family
+    model = tiny_model(kind, **changes | {"num_hidden_layers": 4})
+    flags = model, "--memory-gib=0.1", *flags_of(LIMITS | {"max_num_batched_tokens": 64})
     _, once = plan(*flags, "--contexts=200", "--batch-sizes=8")
     with patch.object(Meter, "once", lambda self, key, part: part()):
         _, each = plan(*flags, "--contexts=200", "--batch-sizes=8")

@@ -19,12 +19,12 @@ PROFILE = replace(
 )
 
 
-def timer_of(*layers_of_stages):
+def timer_of(*layers_of_stages, chunk_unit=1):
     stages = []
     for layers in layers_of_stages:
         model = ModelSize((AttentionSize(layers, 4, 4, 8, 8, 128),), layers)
         stages.append(StagePlanning(StepTime(CardTime(PROFILE, model), 16), None, None))
-    return StepTimer(stages, longest_chunk=100)
+    return StepTimer(stages, longest_chunk=100, chunk_unit=chunk_unit)
 
 
 def test_a_step_goes_through_every_stage():
@@ -34,6 +34,13 @@ def test_a_step_goes_through_every_stage():
 @pytest.mark.parametrize(("prompt_len", "chunks"), [(1, 1), (100, 1), (101, 2), (350, 4)])
 def test_the_first_token_waits_for_every_chunk(prompt_len, chunks):
     assert timer_of(3).first_token(prompt_len) == pytest.approx(3 * chunks)
+
+
+@pytest.mark.parametrize(
+    ("unit", "prompt_len", "chunks"), [(64, 65, 2), (64, 256, 4), (128, 256, 4)]
+)
+def test_a_hybrids_chunks_end_with_its_blocks(unit, prompt_len, chunks):
+    assert timer_of(3, chunk_unit=unit).first_token(prompt_len) == pytest.approx(3 * chunks)
 
 
 @pytest.mark.parametrize("stages", [(2, 5), (5, 2)])
