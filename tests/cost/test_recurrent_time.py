@@ -51,13 +51,13 @@ def time_of(layer, **rates):
 @torch.inference_mode()
 def counted(layer, shape):
     kind, size = LAYERS[layer]
-    parameters = Layer.random(kind, size)
-    kernel = RecurrentKernel(parameters.rule("meta"), device_for("meta"))
+    with torch.device("meta"):
+        parameters = Layer.random(kind, size)
+        inputs, gates = parameters.random_tokens(shape.tokens)
+    kernel = RecurrentKernel(parameters.rule(), device_for("meta"))
     cache = StateCache.zeros(33, size, torch.bfloat16, torch.float32, "meta")
     index = shape.idle_index(scratch_block=32)
     index = tree_map_only(np.ndarray, lambda array: torch.from_numpy(array).to("meta"), index)
-    with torch.device("meta"):
-        inputs, gates = parameters.random_tokens(shape.tokens)
     inputs = inputs.bfloat16()
     return measure(lambda: kernel.run(inputs, gates, cache, [index]))
 

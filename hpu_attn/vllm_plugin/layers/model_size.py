@@ -85,13 +85,12 @@ def _lm_head(modules: Sequence[nn.Module]) -> nn.Module:
 
 def _all_reduces(modules: Sequence[Any]) -> int:
     count = sum(type(module).__name__ == _NORM_OVER_RANKS for module in modules) // 2
+    count += sum(isinstance(module, Mamba2) for module in modules)  # Its norm is over all ranks.
     for module in modules:
         if isinstance(module, RowParallelLinear):
             count += module.reduce_results and module.tp_size > 1
         elif isinstance(module, Mixture):
             count += module.sums_ranks
-        elif isinstance(module, Mamba2):  # Its norm is over the heads of all ranks.
-            count += 1
         elif type(module) is VocabParallelEmbedding:
             count += 1
     return count

@@ -47,7 +47,7 @@ def keeps_part_of_a_load(config: KVCacheConfig) -> bool:
 
 
 def end_a_chunk_at(request: Request, position: int) -> None:
-    """Have vLLM stop a prompt at this end of a block, as it does where prompts part in its cache."""
+    """Have vLLM stop a prompt at this end of a block, as it does where cached prompts part."""
     replace(request, "shared_prefix_boundary", max(position, request.shared_prefix_boundary))
 
 
