@@ -12,11 +12,11 @@ from hpu_attn.cost.model_size import RecurrentSize
 
 # How often a part passes over each sequence's state. It reads and writes the cache once, and the
 # other passes are over its copy.
-_DECODE_PASSES = 9.4
-_RUN_PASSES = 11
+_DECODE_PASSES = 11.4
+_RUN_PASSES = 8
 # How often a scan passes over a float32 key and value for each head and token.
-_PASSES_WITH_DELTA_RULE = 66
-_PASSES_WITHOUT = 25
+_PASSES_WITH_DELTA_RULE = 74
+_PASSES_WITHOUT = 30
 _PRODUCTS_OF_THE_INVERSE = 10  # each of two square matrices of a chunk's size
 
 

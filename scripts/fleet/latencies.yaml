@@ -47,7 +47,7 @@
   context: 256
   step_ms: {1: 27.5, 4: 34.1}
   first_token_s: {65000: 33, 131000: 83, 244000: 230}
-- name: Qwen3.6-35B-A3B-FP8
+- name: Qwen3.6-35B-A3B-FP8 # measured without prefix caching
   context: 256
   step_ms: {1: 13.4, 2: 20.2, 4: 23.5, 8: 37.7}
 - name: Qwen3.5-122B-A10B-FP8
