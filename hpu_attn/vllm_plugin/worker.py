@@ -25,7 +25,7 @@ from hpu_attn.device import habana, host_threads, recipe_cache
 from hpu_attn.engine.counters import Counters
 from hpu_attn.engine.groups.base import specs_of
 from hpu_attn.engine.kv_scales import calibrated_scales
-from hpu_attn.engine.memory import divide_memory
+from hpu_attn.engine.memory import divide_memory, running_state_bytes
 from hpu_attn.engine.runner import Runner
 from hpu_attn.engine.step import StepOutput
 from hpu_attn.vllm_plugin import metrics
@@ -119,13 +119,20 @@ class Worker(AnyReleaseWorker):
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
-        """Bytes for the cache: what is left beside the largest step and the graphs."""
+        """Bytes for the cache: what is left beside the largest step, the graphs and the states."""
+        limits = translated.limits_of(self.vllm_config, 1)
+        if state_bytes := running_state_bytes(self.model, limits):
+            logger.info(
+                "Recurrent states take %.2f GiB beside the cache, for --max-num-seqs %d.",
+                state_bytes / 2**30,
+                limits.max_num_seqs,
+            )
         if self.cache_config.kv_cache_memory_bytes:
             return self.cache_config.kv_cache_memory_bytes
         cache_bytes, self._graph_bytes = divide_memory(
             self.model,
             self.options,
-            translated.limits_of(self.vllm_config, 1),
+            limits,
             translated.sampler_config_of(self.vllm_config),
             VllmRanks(self.rank),
             memory_utilization(self.vllm_config),

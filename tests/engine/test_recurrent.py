@@ -10,10 +10,15 @@ import torch
 from hpu_attn.attention.cache.layout import FLOATS, FP8
 from hpu_attn.attention.cache.specs import CacheSpec
 from hpu_attn.config.errors import InputError
+from hpu_attn.config.settings import Settings
 from hpu_attn.device.registry import device_for
 from hpu_attn.engine import state_pages
 from hpu_attn.engine.checkpoints import block_size_for
 from hpu_attn.engine.groups.recurrent import StateSpec
+from hpu_attn.engine.memory import divide_memory
+from hpu_attn.engine.model import Ranks
+from hpu_attn.engine.options import Options
+from hpu_attn.engine.sampling import SamplerConfig
 from hpu_attn.engine.step import NewRequest, Step
 from hpu_attn.ops.recurrent.states import StateSize
 from tests.engine import tiny
@@ -128,6 +133,27 @@ def test_a_device_that_changes_what_it_moves_is_refused_at_start_up():
         pytest.raises(InputError, match="does not return unchanged"),
     ):
         hybrid_runner(HybridModel(), is_bucketed=False)
+
+
+@pytest.mark.parametrize(
+    ("holds_memory", "max_num_seqs", "graph_bytes"),
+    [(True, 4, 10_000), (False, 4, 10_000 - 5 * 624), (False, 19, 5_000)],
+)
+def test_running_states_take_at_most_half_the_share_of_graphs_that_hold_no_memory(
+    holds_memory, max_num_seqs, graph_bytes
+):
+    """A request's states have 3 x (16 + 36) x 4 = 624 bytes, and a block 4 x 16 x 4 = 256."""
+    device = device_for("cpu")
+    flags = {"HPU_ATTN_GRAPHS": "true", "VLLM_GRAPH_RESERVED_MEM": "0.1"}
+    options = Options.of(device, Settings.from_env(flags), torch.float32)
+    limits = replace(LIMITS, max_num_seqs=max_num_seqs)
+    sampling = SamplerConfig(tiny.VOCABULARY, max_num_seqs)
+    with (
+        patch.object(device.memory, "usable", return_value=100_000),
+        patch.object(device.graphs, "holds_memory", holds_memory),
+    ):
+        found = divide_memory(HybridModel(), options, limits, sampling, Ranks(), 1.0)
+    assert found == (100_000 - graph_bytes - (max_num_seqs + 1) * 624 - 256, graph_bytes)
 
 
 def test_drafts_are_refused():
