@@ -25,6 +25,7 @@ from hpu_attn.engine.groups.recurrent import RecurrentLayer, StateSpec, recurren
 from hpu_attn.engine.programs import Graphs
 from hpu_attn.engine.requests import Request, ScheduledStep
 from hpu_attn.engine.state_pages import WORD_BYTES
+from hpu_attn.ops.recurrent.planning import CHUNK_SIZE
 
 
 class CopyIndex(NamedTuple, Generic[Array]):
@@ -44,11 +45,16 @@ def holds_state(pages: CacheSpec, state: StateSpec) -> bool:
 
 
 def block_size_for(pages: CacheSpec, states: Sequence[StateSpec]) -> int:
-    """Give the least multiple of this cache's block size at which a block holds each state."""
-    grown = pages
-    while not all(holds_state(grown, state) for state in states):
-        grown = replace(grown, block_size=grown.block_size + pages.block_size)
-    return grown.block_size
+    """Give the least multiple of this cache's block size at which a block holds each state.
+
+    A block that is longer than a scan's chunk holds whole chunks, which would otherwise shrink.
+    """
+    block_size = pages.block_size
+    while not all(holds_state(replace(pages, block_size=block_size), state) for state in states):
+        block_size += pages.block_size
+    while block_size > CHUNK_SIZE and block_size % CHUNK_SIZE:
+        block_size += pages.block_size
+    return block_size
 
 
 class Checkpoints:
@@ -176,10 +182,9 @@ class Checkpoints:
 
 
 def _state_tables(setup: CacheSetup) -> list[_StateTable]:
-    """Without prefix caching there is one block table, which is that of attention."""
-    layers = recurrent_layers(setup.layers)
-    if len(setup.tables) == 1:
+    if not setup.has_checkpoints:
         return []
+    layers = recurrent_layers(setup.layers)
     return [
         _StateTable(number, [layers[name] for name in names])
         for number, names in enumerate(setup.tables)

@@ -1,10 +1,7 @@
 """A small model with recurrent layers, and seeded steps with hits, preemptions and aborts."""
 
-from unittest.mock import patch
-
 import torch
 
-from hpu_attn.engine.groups import recurrent
 from hpu_attn.engine.groups.recurrent import RecurrentLayer
 from hpu_attn.engine.step import NewRequest
 from hpu_attn.ops.recurrent.states import StateSize
@@ -14,7 +11,6 @@ from tests.engine.tiny import BLOCK, GREEDY, VOCABULARY, WIDTH, TinyModel, runne
 from tests.ops.recurrences import Layer
 
 SIZE = StateSize(key_heads=1, heads=2, key_size=2, value_size=4, conv_width=4)
-CHUNK_SIZE = 4  # so that these short prompts have several chunks
 ATTENTION = {"attention": (4, 2, None)}
 RULES = {"delta": "gated_delta_net", "mamba": "mamba2", "last": "gated_delta_net"}
 # The second table has more layers than attention has caches, as a pipeline's stage may.
@@ -95,13 +91,10 @@ def tables_of(model):
 
 def hybrid_runner(model, flags=(), contiguous=False, is_bucketed=True, prefix_caching=True, **more):
     tables = tables_of(model) if prefix_caching else ()
-    with patch.object(recurrent, "CHUNK_SIZE", CHUNK_SIZE):
-        if is_bucketed:
-            return mixed_runner(
-                model, flags, contiguous, tokens_per_decode=1, tables=tables, **more
-            )
-        flags = dict(flags) | {"VLLM_CONTIGUOUS_PA": str(contiguous)}
-        return runner_of(model, flags, LIMITS, tables=tables, **more)
+    if is_bucketed:
+        return mixed_runner(model, flags, contiguous, tokens_per_decode=1, tables=tables, **more)
+    flags = dict(flags) | {"VLLM_CONTIGUOUS_PA": str(contiguous)}
+    return runner_of(model, flags, LIMITS, tables=tables, **more)
 
 
 class HybridSteps(MixedSteps):
@@ -156,7 +149,8 @@ class HybridSteps(MixedSteps):
         elif self._hits and self._random.random() < 0.4:
             prefix = list(self._random.choice(list(self._hits)))[: 4 * BLOCK]
         elif self._random.random() < 0.25:
-            prefix = [self._model.poison]
+            prefix = self._random.choices(range(VOCABULARY), k=self._random.choice([0, 5, 9]))
+            prefix.append(self._model.poison)
         length = self._random.choice([1, 2, 5, 7, 8, 11, 24 - len(prefix)])
         tokens = prefix + self._random.choices(range(VOCABULARY), k=length)
         if len(tokens) == 1:
@@ -172,6 +166,16 @@ class HybridSteps(MixedSteps):
             if tables := self._hits.get(tuple(request.tokens[:length])):
                 request.computed = length
                 request.tables = [list(table) for table in tables]
+
+    def _clean_length(self, request):
+        return super()._clean_length(request) if self._prefix_caching else 0
+
+    def _most_tokens(self, request):
+        """A chunk that begins within a block ends with it."""
+        most = super()._most_tokens(request)
+        if self._prefix_caching and request.computed % BLOCK:
+            return min(most, -request.computed % BLOCK)
+        return most
 
     def _held_blocks(self):
         cached = {block for tables in self._hits.values() for table in tables for block in table}

@@ -171,7 +171,7 @@ class MixedSteps:
         room = self._room(step)
         if room == 0:
             return
-        count = min(len(request.tokens) - request.computed, room, self._random.choice([3, 99]))
+        count = min(len(request.tokens) - request.computed, room, self._most_tokens(request))
         may_draft = len(request.tokens) > request.prompt_len and self._has_drafts
         if may_draft and room > 2 and self._random.random() < 0.2:
             likeliest = int(self._model.expected_logprobs(request.tokens)[-1].argmax())
@@ -195,6 +195,13 @@ class MixedSteps:
         request.tables = [old + new for old, new in zip(request.tables, added, strict=True)]
         return added
 
+    def _clean_length(self, request):
+        """Another request may hit the whole blocks before a NaN."""
+        return request.tokens.index(self._model.poison) // BLOCK * BLOCK
+
+    def _most_tokens(self, request):
+        return self._random.choice([3, 99])
+
     def _held_blocks(self):
         return {block for x in self._running.values() for table in x.tables for block in table}
 
@@ -204,11 +211,12 @@ class MixedSteps:
         by_request = hidden_states[: sum(counts)].split(counts)
         for id, found in zip(step.request_ids, by_request, strict=True):
             request = self._running[id]
-            if request.is_poisoned:
-                continue
             tokens = [*request.tokens, *step.drafts.get(id, [])][: request.computed + len(found)]
-            expected = self._model.expected_hidden(tokens)[request.computed :]
-            torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)
+            if request.is_poisoned:
+                tokens = tokens[: self._clean_length(request)]
+            if len(tokens) > request.computed:
+                expected = self._model.expected_hidden(tokens)[request.computed :]
+                torch.testing.assert_close(found[: len(expected)], expected, atol=2e-3, rtol=0)
 
     def _note_cases(self, step, planned):
         shape = planned.shape

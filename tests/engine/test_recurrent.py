@@ -174,7 +174,8 @@ def test_any_bits_return_from_the_pages_and_v_is_small_in_every_type(page_words)
         assert value.view(dtype).float().abs().max() < 2
 
 
-def test_a_block_of_qwen3_5_27b_has_896_tokens():
-    # 6 x 128 tokens hold 3 MiB, and a state has 3 MiB and 60 KiB.
+@pytest.mark.parametrize("asked", [16, 128])
+def test_a_block_of_qwen3_5_27b_has_896_tokens(asked):
+    # A state has 3,132 KiB, and a token 4 KiB of which 13/14 count. So it takes 844 tokens.
     state = StateSpec(StateSize(16, 48, 128, 128, 4), torch.bfloat16, torch.float32)
-    assert block_size_for(CacheSpec(128, 4, 256, torch.bfloat16), [state]) == 896
+    assert block_size_for(CacheSpec(asked, 4, 256, torch.bfloat16), [state]) == 896

@@ -70,6 +70,11 @@ class CacheSetup:
     dtype: torch.dtype  # of the model's activations
     saturated: Tensor  # An FP8 cache adds to this the number of values that it clamps.
 
+    @property
+    def has_checkpoints(self) -> bool:
+        """Whether recurrent layers have block tables of their own, as with prefix caching."""
+        return len(self.tables) > 1
+
 
 class PassPlan(NamedTuple):
     """Which tokens a step's forward pass computes, and how they are laid out."""

@@ -4,6 +4,7 @@ A running request's state lies at its row of the token table, and a last row tak
 So this group reads no block. With prefix caching, `engine/checkpoints.py` copies states to blocks.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic
@@ -132,12 +133,12 @@ class RecurrentGroup(CacheGroup[StateInputs[np.ndarray], StateInputs[Tensor]]):
             _give_buffers(layers, setup)
         limits = setup.limits
         self._history = layers[0].rule.size.history
-        self._chunk_size = CHUNK_SIZE
+        self._chunk_size = _chunk_size(setup)
         self._max_num_seqs = limits.max_num_seqs
         self._scratch_row = setup.num_rows
         self._padding_row = limits.max_num_batched_tokens + 1  # of a part, in `StateBuffers`
         self._decode_parts = _decode_parts(limits)
-        self._scan_parts = _scan_parts(limits, self._history)
+        self._scan_parts = _scan_parts(limits, self._history, self._chunk_size)
 
     @classmethod
     def create(cls, layouts: Sequence[GroupLayout], setup: CacheSetup) -> list["RecurrentGroup"]:
@@ -311,6 +312,17 @@ def _give_buffers(layers: Iterable[RecurrentLayer], setup: CacheSetup) -> None:
         layer.buffers = by_form[form]
 
 
+def _chunk_size(setup: CacheSetup) -> int:
+    """With prefix caching no chunk may lie in two blocks.
+
+    A NaN spoils the earlier tokens of its chunk too. In an earlier block they would be cached under
+    a prefix without that NaN. A prompt's tokens pass a block's end only if they began at one.
+    """
+    if not setup.has_checkpoints:
+        return CHUNK_SIZE
+    return math.gcd(CHUNK_SIZE, setup.limits.block_size)
+
+
 def _halvings(largest: int, least: int) -> list[int]:
     """Sizes in order up to `largest`, each about twice the one before, and none below `least`."""
     return [size for size in geometric_sizes(largest, 2) if size >= min(least, largest)]
@@ -321,11 +333,11 @@ def _decode_parts(limits: Limits) -> list[StateDecodeShape]:
     return [StateDecodeShape(rows) for rows in _halvings(most_rows, _LEAST_ROWS)]
 
 
-def _scan_parts(limits: Limits, history: int) -> list[ScanShape]:
+def _scan_parts(limits: Limits, history: int, chunk_size: int) -> list[ScanShape]:
     most_runs = min(SCAN_RUNS, limits.max_num_seqs)
-    in_a_step = ceil_div(limits.max_num_batched_tokens, CHUNK_SIZE) + most_runs - 1
+    in_a_step = ceil_div(limits.max_num_batched_tokens, chunk_size) + most_runs - 1
     return [
-        ScanShape(chunks, min(chunks, most_runs), history, CHUNK_SIZE)
+        ScanShape(chunks, min(chunks, most_runs), history, chunk_size)
         for chunks in _halvings(min(in_a_step, _MOST_CHUNKS), _LEAST_CHUNKS)
     ]
 
