@@ -110,10 +110,10 @@ class HybridSteps(MixedSteps):
 
     def _schedule(self):
         preempted = []
-        if len(self._running) > 1 and self._random.random() < 0.15:
+        if len(self._running) > 1 and self._random.random() < 0.2:
             id = self._random.choice(list(self._running))
             request = self._running.pop(id)
-            if self._random.random() < 0.3:
+            if self._random.random() < 0.5:
                 self._finished.append(id)
                 self.cases["aborted"] += 1
             else:
@@ -142,6 +142,8 @@ class HybridSteps(MixedSteps):
         step.block_tables[id] = [list(table) for table in request.tables]
 
     def _new_request(self, step):
+        if self._arrivals == 1:  # It runs alone, so its tokens lie as in a prompt's part.
+            return Running(self._random.choices(range(VOCABULARY), k=7), 7, 12, [])
         prefix = []
         if step.new and self._random.random() < 0.4:
             prefix = step.histories[list(step.new)[-1]][: 2 * BLOCK]
@@ -172,7 +174,7 @@ class HybridSteps(MixedSteps):
 
     def _most_tokens(self, request):
         """A chunk that begins within a block ends with it."""
-        most = super()._most_tokens(request)
+        most = super()._most_tokens(request) if self._arrivals > 1 else request.prompt_len
         if self._prefix_caching and request.computed % BLOCK:
             return min(most, -request.computed % BLOCK)
         return most

@@ -39,7 +39,7 @@ def test_every_token_is_right_in_every_padded_form_of_pass(way):
     with patch.object(model, "forward", wraps=model.forward) as forward:
         steps.run(STEPS)
     assert forward.call_count == STEPS
-    assert set(steps.cases) >= CASES | FORMS - {"tokens as in a prompt's part"}
+    assert set(steps.cases) >= CASES | FORMS
     counters = runner.report()["counters"]
     assert counters["late_compilations"] == 0
     assert way != "contiguous" or counters["block_copies"] > 0

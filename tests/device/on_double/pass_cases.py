@@ -110,7 +110,7 @@ if machine.lazy:
         needed = hybrid_runner(model)._graphs._budget.used
         runner = hybrid_runner(model, SKIPPING)
         budget = runner._graphs._budget
-        budget.limit = needed * 2 // 3
+        budget.limit = needed // 3
         with patch.object(budget, "remove", wraps=budget.remove) as remove:
             HybridSteps(runner, model, seed=1).run(STEPS)
         assert remove.called
