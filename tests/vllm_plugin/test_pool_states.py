@@ -91,6 +91,27 @@ def test_an_entry_holds_transformers_state_whatever_the_cache(engine, model, tmp
     torch.testing.assert_close(recurrent, expected_recurrent.flatten(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("cache_dtype", ["auto", "fp8"])
+def test_in_bfloat16_a_load_gives_exactly_a_local_hits_logprobs(
+    engine, model, tmp_path, cache_dtype
+):
+    from vllm import SamplingParams
+
+    arguments = {"block_size": 64, "max_num_batched_tokens": 64} | pool(tmp_path)
+    params = SamplingParams(temperature=0, max_tokens=4, logprobs=5)
+    with engine(model, dtype="bfloat16", kv_cache_dtype=cache_dtype, **arguments) as running:
+
+        def run():
+            [result] = running.llm.generate({"prompt_token_ids": LONG}, params, use_tqdm=False)
+            return result.num_cached_tokens, result.outputs[0].logprobs
+
+        run()
+        from_cache = run()
+        assert running.llm.reset_prefix_cache()
+        assert run() == from_cache
+        assert (from_cache[0], running.pool_counters()["hit_blocks"]) == (64, 1)
+
+
 def test_a_hit_ends_at_a_state_and_the_missing_one_is_then_saved(engine, model, tmp_path):
     with engine(model, **BLOCKS, **pool(tmp_path)) as running:
         hit(running, model, LONG)

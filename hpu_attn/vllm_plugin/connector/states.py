@@ -11,7 +11,12 @@ from hpu_attn.config.errors import InputError
 from hpu_attn.engine import state_pages
 from hpu_attn.engine.caches import Caches
 from hpu_attn.engine.groups.base import Layers
-from hpu_attn.engine.groups.recurrent import RecurrentGroup, StateSpec, recurrent_layers
+from hpu_attn.engine.groups.recurrent import (
+    RecurrentGroup,
+    RecurrentLayer,
+    StateSpec,
+    recurrent_layers,
+)
 from hpu_attn.pool.entry import StateTensor, decode_states, encode_states
 from hpu_attn.pool.staging import Staging
 from hpu_attn.pool.store import Data
@@ -24,7 +29,8 @@ class StateStaging(Staging):
     def __init__(self, caches: Caches) -> None:
         [group] = [group for group in caches.groups if isinstance(group, RecurrentGroup)]
         super().__init__([caches.by_layer[name] for name in group.layout.layers])
-        specs = {layer.state_spec for layer in group.cut_layers}
+        layers = [layer for layer in group.cut_layers if isinstance(layer, RecurrentLayer)]
+        specs = {layer.state_spec for layer in layers}
         if len(specs) > 1:
             raise InputError("The KV pool cannot hold layers whose states differ. Use no pool.")
         self._tensors = _tensors_of(specs.pop())
