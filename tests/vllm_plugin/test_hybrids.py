@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.versions import since
 from scripts.sweep.tiny import Family
-from tests.engines import GRAPHS_ON_DEMAND, check_prompt_logprobs, vllm_metric
+from tests.engines import GRAPHS_ON_DEMAND, check_prompt_logprobs
 from tests.fp8_oracle import CT, Checkpoint, Format
 from tests.hybrids import HYBRIDS, TWO_LAYERS, save_hybrid
 from tests.models import random_prompts, reference_logprobs, reference_model
@@ -33,7 +33,7 @@ def hybrid(tmp_path_factory):
     return folder
 
 
-def errors_of(engine, model):
+def errors_of(engine, model, least_cached=0):
     """Give the errors of the likeliest logprobs of each new token."""
     from vllm import SamplingParams
 
@@ -41,6 +41,7 @@ def errors_of(engine, model):
     inputs = [{"prompt_token_ids": prompt} for prompt in PROMPTS]
     errors = []
     for result in engine.llm.generate(inputs, params, use_tqdm=False):
+        assert result.num_cached_tokens >= least_cached
         [output] = result.outputs
         tokens = [*result.prompt_token_ids, *output.token_ids[:-1]]
         expected = reference_logprobs(model, tokens)[-NEW_TOKENS:]
@@ -51,9 +52,7 @@ def errors_of(engine, model):
 
 def check_with_hits(engine, model):
     assert errors_of(engine, model).max() < 2e-3
-    hits = vllm_metric(engine, "vllm:prefix_cache_hits")
-    assert errors_of(engine, model).max() < 2e-3
-    assert vllm_metric(engine, "vllm:prefix_cache_hits") > hits
+    assert errors_of(engine, model, least_cached=1).max() < 2e-3
 
 
 @pytest.mark.parametrize("family", HYBRIDS)
