@@ -11,8 +11,10 @@ from hpu_attn.config.profiles import Profile
 from hpu_attn.config.settings import Precision
 from hpu_attn.device.base import Device
 from hpu_attn.device.graphs.static_inputs import StaticInputs
+from hpu_attn.ops.recurrent.rules import GatedDeltaNet, Mamba2
 from hpu_attn.tools.doctor import expert_checks, layer_checks
 from hpu_attn.tools.doctor.attention_checks import PATHS, SPECIAL_CASES, AttentionChecks
+from hpu_attn.tools.doctor.recurrent_checks import check_recurrence
 from hpu_attn.tools.doctor.sampler_check import check_sampler
 from hpu_attn.tools.doctor.trials import CheckFailure, Mode
 
@@ -46,6 +48,8 @@ def _checks_of_a_card(mode: Mode, profile: Profile) -> Iterator[Check]:
     yield "late copies", partial(_check_late_copies, mode)
     yield "norms", partial(layer_checks.check_norms, mode)
     yield "rotary", partial(layer_checks.check_rotary, mode)
+    yield "Gated DeltaNet", partial(check_recurrence, mode, GatedDeltaNet)
+    yield "Mamba-2", partial(check_recurrence, mode, Mamba2)
     if profile.fp8_max is None:  # The first Gaudi has neither FP8 nor an operator for experts.
         return
     yield "FP8 products", partial(layer_checks.check_fp8_products, mode, profile.fp8_max)

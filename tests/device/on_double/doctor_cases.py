@@ -13,6 +13,7 @@ from hpu_attn.attention.kernels import precision
 from hpu_attn.cli.main import main
 from hpu_attn.config.profiles import load_profile
 from hpu_attn.config.settings import Precision
+from hpu_attn.ops.recurrent.states import StateCache
 from hpu_attn.tools.doctor import collective, layer_checks, report
 from hpu_attn.tools.doctor.self_check import self_checks
 from hpu_attn.tools.doctor.trials import CheckFailure
@@ -22,6 +23,7 @@ from tests.doubles.stand_in import DEVICE
 in_lazy_mode = pytest.mark.skipif(not machine.lazy, reason="Compiling every check takes seconds.")
 OF_A_CARD = {"sampler", "late copies", "shared blocks", "sinks", "hidden piece of a prompt"}
 OF_A_CARD |= {"norms", "rotary", "FP8 products", "experts", "FP8 experts"}
+OF_A_CARD |= {"Gated DeltaNet", "Mamba-2"}
 
 
 @pytest.fixture
@@ -191,7 +193,7 @@ MACHINES = {
             "mixture_of_experts.fp8_fused_weights": one_inner_scale_too_small,
             "sigmoid": lambda sigmoid, x: sigmoid(x / 2),
         },
-        {"dominant keys", "rotary", "FP8 experts", "experts with biases"},
+        {"dominant keys", "rotary", "FP8 experts", "experts with biases", "Gated DeltaNet"},
     ),
 }
 
@@ -230,6 +232,15 @@ def test_an_event_that_does_not_wait_for_its_copy_fails(monkeypatch):
     with pytest.raises(CheckFailure, match="were not that step's"):
         dict(checks)["late copies"]()
     hpu.synchronize()
+
+
+@in_lazy_mode
+@pytest.mark.parametrize("name", ["Gated DeltaNet", "Mamba-2"])
+def test_a_card_that_drops_the_write_of_a_state_fails(monkeypatch, name):
+    monkeypatch.setattr(StateCache, "write", lambda *_: None)
+    checks = self_checks(DEVICE, load_profile("gaudi2"), "portable", Precision.DEFAULT, True)
+    with pytest.raises(CheckFailure, match="for the decode after a prompt"):
+        dict(checks)[name]()
 
 
 @in_lazy_mode
