@@ -7,7 +7,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 # Words of a refusal, and the cause that the page gives for it.
 _CAUSES = {
     "without attention": "No attention layers",
-    "recurrent layers": "Recurrent layers that we have not held against transformers",
+    "recurrent layers": "A hybrid other than [those that are served](#hybrid-models)",
     "multimodal model": "A multimodal class",
     "own class of expert": "Its experts, [from vLLM 0.30](#other-releases-of-vllm)",
     "sparse MLA": "Sparse MLA",

@@ -202,6 +202,18 @@ def test_qwen3_5_is_served_with_a_tower_stacked_experts_and_a_head_for_drafts(en
         check_prompt_logprobs(running, whole, PROMPTS[1])
 
 
+@pytest.mark.parametrize(
+    ("given", "sequences"),
+    [({}, 32), ({"max_num_seqs": 100}, 100), ({"max_num_batched_tokens": 16}, 16)],
+)
+def test_a_hybrid_caches_prefixes_and_keeps_32_states_by_default(hybrid, given, sequences):
+    from vllm import EngineArgs
+
+    config = EngineArgs(hybrid("Qwen3.5"), skip_tokenizer_init=True, **given).create_engine_config()
+    assert config.cache_config.enable_prefix_caching
+    assert config.scheduler_config.max_num_seqs == sequences
+
+
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
 REFUSED = {
     "--speculative-config": {"speculative_config": NGRAM},

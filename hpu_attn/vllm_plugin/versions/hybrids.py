@@ -6,6 +6,8 @@ from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.versions.wrapping import replace
 
 _QWEN3_5 = "hpu_attn.vllm_plugin.layers.qwen3_5:Qwen3_5"
+# Each has room for its states, running or not. For Qwen3.5-27B, vLLM's 256 would take 37 GiB.
+_DEFAULT_SEQUENCES = 32
 # The fields of EngineArgs that say how state is kept, and the values that we serve. A field that
 # is unset, or that this release of vLLM lacks, asks for nothing.
 _SERVED_VALUES = {
@@ -28,7 +30,7 @@ def register_qwen3_5(registry: Any) -> None:
 
 
 def settle_arguments(arguments: Any) -> None:
-    """Check a hybrid's EngineArgs, and give them the defaults that they have from vLLM 0.30."""
+    """Check a hybrid's EngineArgs, and set the defaults that differ from vLLM's."""
     for name, served in _SERVED_VALUES.items():
         value = getattr(arguments, name, None)
         if value and value not in served:
@@ -37,6 +39,9 @@ def settle_arguments(arguments: Any) -> None:
             raise InputError(
                 f"hpu_attn does not support {given} with a hybrid model. Leave it out."
             )
+    if arguments.max_num_seqs is None:
+        most_tokens = arguments.max_num_batched_tokens or _DEFAULT_SEQUENCES
+        arguments.max_num_seqs = min(_DEFAULT_SEQUENCES, most_tokens)
     if arguments.enable_prefix_caching is False:
         return
     if arguments.enable_chunked_prefill is False:
