@@ -136,11 +136,11 @@ def test_a_device_that_changes_what_it_moves_is_refused_at_start_up():
 
 
 @pytest.mark.parametrize(
-    ("holds_memory", "max_num_seqs", "graph_bytes"),
-    [(True, 4, 10_000), (False, 4, 10_000 - 5 * 624), (False, 19, 5_000)],
+    ("lends_memory", "max_num_seqs", "graph_bytes"),
+    [(False, 4, 10_000), (True, 4, 10_000 - 5 * 624), (True, 19, 5_000)],
 )
-def test_running_states_take_at_most_half_the_share_of_graphs_that_hold_no_memory(
-    holds_memory, max_num_seqs, graph_bytes
+def test_running_states_take_at_most_half_the_share_of_graphs_that_lend_memory(
+    lends_memory, max_num_seqs, graph_bytes
 ):
     """A request's states have 3 x (16 + 36) x 4 = 624 bytes, and a block 4 x 16 x 4 = 256."""
     device = device_for("cpu")
@@ -150,7 +150,7 @@ def test_running_states_take_at_most_half_the_share_of_graphs_that_hold_no_memor
     sampling = SamplerConfig(tiny.VOCABULARY, max_num_seqs)
     with (
         patch.object(device.memory, "usable", return_value=100_000),
-        patch.object(device.graphs, "holds_memory", holds_memory),
+        patch.object(device.graphs, "lends_memory", lends_memory),
     ):
         found = divide_memory(HybridModel(), options, limits, sampling, Ranks(), 1.0)
     assert found == (100_000 - graph_bytes - (max_num_seqs + 1) * 624 - 256, graph_bytes)
