@@ -1,4 +1,4 @@
-"""One token for each of many sequences."""
+"""Advances the states of many sequences by one token each."""
 
 import torch
 from torch import Tensor

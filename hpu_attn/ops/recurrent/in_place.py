@@ -14,7 +14,7 @@ from hpu_attn.ops.recurrent.rules import Rule, Terms
 from hpu_attn.ops.recurrent.scan import Decays, causal, chunk_taps, chunk_terms, histories
 from hpu_attn.ops.recurrent.states import StateCache
 
-_TILE_NUMBERS = 2**19  # So many values are worked on at once, which stay in the CPU's caches.
+_TILE_NUMBERS = 2**19  # So many inputs are worked on at once, which stay in the CPU's caches.
 _MOST_TOKENS = 32  # A longer chunk is cut, since the work within it grows with its square.
 
 
@@ -57,16 +57,10 @@ def _scan(
     num_chunks, chunk_size = index.tokens.shape
     history = torch.where(index.is_fresh[:, None, None], 0, history)
     before_chunks, after_runs = histories(inputs, history, index)
-    chunk_numbers = chunk_size * rule.size.channels
-    chunks_in_tile = max(1, _TILE_NUMBERS // chunk_numbers)
     size = rule.size
-    state = torch.empty(
-        size.key_heads,
-        size.key_size,
-        size.heads // size.key_heads,
-        size.value_size,
-        dtype=torch.float32,
-    )
+    chunks_in_tile = max(1, _TILE_NUMBERS // (chunk_size * size.channels))
+    state_shape = (size.key_heads, size.key_size, size.heads // size.key_heads, size.value_size)
+    state = torch.empty(state_shape, dtype=torch.float32)
     is_end = index.last_chunks[index.chunk_runs] == torch.arange(num_chunks)
     chunk_reads = index.read_blocks.masked_fill(index.is_fresh, ZERO_STATE)[index.chunk_runs]
     chunk_writes = index.write_blocks[index.chunk_runs]
@@ -109,9 +103,8 @@ def _run_decode_rows(
     updates = value[:, :, None] * strength
     recall = key * strength
     result = torch.empty_like(updates)
-    for row, (read, write) in enumerate(
-        zip(read_blocks.tolist(), write_blocks.tolist(), strict=True)
-    ):
+    blocks = zip(read_blocks.tolist(), write_blocks.tolist(), strict=True)
+    for row, (read, write) in enumerate(blocks):
         state = stored[write].float()  # This is a copy only if the cache has another dtype.
         if read != write:
             state.copy_(stored[read])

@@ -1,6 +1,4 @@
-"""Prompts, in chunks. Within a chunk all is matrix products, and only the state goes from one to
-the next.
-"""
+"""Scans prompts by matrix products. Only the state goes from one chunk of tokens to the next."""
 
 from typing import NamedTuple
 
@@ -25,7 +23,7 @@ class Decays(NamedTuple):
     def of(cls, log_decay: Tensor) -> "Decays":
         """`log_decay` is [..., chunk_size, 1]."""
         positions = torch.arange(log_decay.shape[-2], device=log_decay.device)
-        # Each span has a sum of its own. A difference of two running sums would lose the small
+        # Each span is summed by itself. A difference of two running sums would lose the small
         # decays that follow a large one.
         between = torch.where(positions[:, None] > positions, log_decay, 0).cumsum(-2).exp()
         return cls(log_decay.cumsum(-2).exp(), between[..., -1, :, None], between)
@@ -116,9 +114,9 @@ def invert_unit_lower(matrix: Tensor) -> Tensor:
     """Invert the identity plus what lies below the diagonal of each matrix in [n, size, size].
 
     Each round doubles the size of the inverted blocks on the diagonal, since the inverse of
-    [[A, 0], [C, D]] has -inv(D) @ C @ inv(A) in its corner. So every number on the way is an entry
-    of the result. A series in the matrix's powers would need fewer products, but for repeated keys
-    its terms reach 1e17 before they cancel.
+    [[A, 0], [C, D]] has -inv(D) @ C @ inv(A) in its corner. Those entries are final, and so they
+    are small. A series in the matrix's powers is exact only on paper: for repeated keys its terms
+    reach 1e17 before they cancel.
     """
     size = matrix.shape[-1]
     positions = torch.arange(size, device=matrix.device)

@@ -116,8 +116,8 @@ def recurrent(harness: Harness) -> Iterator[Row]:
     torch.manual_seed(0)
     decodes = [_Step(1, 1), _Step(8, 1), _Step(32, 1)]
     cases = [
-        ("qwen3.5-27b", TransformersLayer.gated_delta_net, _QWEN, [256, 2048]),
-        ("granite-4.0-h-micro", TransformersLayer.mamba2, _GRANITE, [256]),
+        ("qwen3.5-27b", TransformersLayer.gated_delta_net, _QWEN, [64, 256, 2048]),
+        ("granite-4.0-h-micro", TransformersLayer.mamba2, _GRANITE, [64, 256]),
     ]
     for model, make_layer, size, prompts in cases:
         steps = [*decodes, *(_Step(1, tokens) for tokens in prompts)]
