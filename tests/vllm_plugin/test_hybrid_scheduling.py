@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from hpu_attn.config.errors import InputError
 from hpu_attn.engine.groups.recurrent import recurrent_layers
 from hpu_attn.vllm_plugin.versions import since
-from tests.engines import check_greedy, counters, greedy, vllm_metric
+from tests.engines import check_greedy, counters, vllm_metric
 from tests.hybrids import TWO_LAYERS, save_hybrid
 from tests.models import assert_greedy, random_prompts, reference_logprobs
 from tests.vllm_plugin.test_requests import Core
@@ -151,7 +151,7 @@ def test_hits_preemptions_aborts_and_nan_change_no_logprob(engine, model, way):
 
 
 def test_steps_that_are_shorter_than_a_block_are_right_or_refused(engine, model):
-    options = LIMITS | {"max_num_batched_tokens": 7, "disable_log_stats": False}
+    options = LIMITS | {"max_num_batched_tokens": 7}
     if not since("0.30"):
         message = "--max-num-batched-tokens 7 is below this model's block of 16 tokens"
         with pytest.raises(InputError, match=message), engine(model, **options):
@@ -165,9 +165,11 @@ def test_steps_that_are_shorter_than_a_block_are_right_or_refused(engine, model)
 
 @pytest.mark.parametrize("cache_dtype", ["auto", "fp8"])
 def test_a_hit_restores_every_bit_from_a_narrow_cache(engine, model, cache_dtype):
+    from vllm import SamplingParams
+
     [prompt] = random_prompts([70])
     prompt = [token % POISON for token in prompt]
-    options = LIMITS | {"max_num_batched_tokens": 64, "disable_log_stats": False}
+    options = LIMITS | {"max_num_batched_tokens": 64}
     with engine(model, dtype="bfloat16", kv_cache_dtype=cache_dtype, **options) as running:
         worker = running.llm.llm_engine.model_executor.driver_worker.worker
         caches = [layer.cache for layer in recurrent_layers(worker.model.layers).values()]
@@ -175,9 +177,10 @@ def test_a_hit_restores_every_bit_from_a_narrow_cache(engine, model, cache_dtype
         for _ in range(2):
             for cache in caches:
                 cache.recurrent.fill_(torch.nan)
-            greedy(running, [prompt], 1)
+            inputs = {"prompt_token_ids": prompt}
+            [result] = running.llm.generate(inputs, SamplingParams(max_tokens=1), use_tqdm=False)
             last_states.append([cache.recurrent[0].clone() for cache in caches])
-        assert vllm_metric(running, "vllm:prefix_cache_hits") > 0
+        assert result.num_cached_tokens > 0
         torch.testing.assert_close(last_states[1], last_states[0], atol=0, rtol=0)
 
 
