@@ -49,8 +49,16 @@ def tiny_checkpoint(row, home, ranks, dtype):
     if row.weights == "bfloat16":
         return Unquantized(plain, load(plain))
     form = replace(_FP8[row.weights], block=_TINY_BLOCK)
+    # With expert parallelism a rank holds whole experts, and so rounds whole rows.
+    expert_ranks = 1 if "--enable-expert-parallel" in row.flags else ranks
     checkpoint = Checkpoint(
-        home, form, maximum=_GAUDI_2_FP8_MAX, ranks=ranks, plain=plain, load=load
+        home,
+        form,
+        maximum=_GAUDI_2_FP8_MAX,
+        ranks=ranks,
+        expert_ranks=expert_ranks,
+        plain=plain,
+        load=load,
     )
     if form.inputs == "static":
         _name_scales_as_mistral_does(checkpoint.folder)
