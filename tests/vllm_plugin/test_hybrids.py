@@ -19,6 +19,8 @@ from tests.models import random_prompts, reference_logprobs, reference_model
 PROMPTS = random_prompts([1, 9, 50, 23], shared=35)
 NEW_TOKENS = 8
 TOP = 5
+# Qwen leaves these unquantized, and so does --quantization fp8.
+GATES = tuple(f"model.layers.0.linear_attn.in_proj_{gate}" for gate in "ab")
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +124,8 @@ def test_ranks_give_the_logprobs_of_transformers(engine, hybrid, family, changes
     ("family", "form", "ranks"),
     [
         ("Qwen3.5", Format("fp8", "tensor", "static"), 1),
-        ("Qwen3.5-MoE", Format("fp8", "block", block=(16, 16)), 1),
+        ("Qwen3.5", Format(None, ignore=GATES), 1),
+        ("Qwen3.5-MoE", Format("fp8", "block", ignore=GATES, block=(16, 16)), 1),
         ("Qwen3-Next", Format(CT, "channel"), 1),
         ("Granite 4.0-H", Format(CT, "channel", inputs=None), 2),
     ],
@@ -132,7 +135,7 @@ def test_fp8_weights_give_the_logprobs_of_transformers(
 ):
     plain = hybrid(family, **TWO_LAYERS)
     checkpoint = Checkpoint(tmp_path, form, ranks=ranks, keeps_blocks=True, plain=plain)
-    with engine(checkpoint.folder, tensor_parallel_size=ranks) as running:
+    with engine(checkpoint.folder, tensor_parallel_size=ranks, **checkpoint.arguments) as running:
         checkpoint.check(running, PROMPTS[:2], count=4)
 
 
