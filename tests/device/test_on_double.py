@@ -5,30 +5,17 @@ import pytest
 from tests.doubles.processes import run_python
 
 # The device's cases read our log, which vLLM takes over once a later file imports it.
-_MODELS = ["expert", "fp8", "kind", "hybrid", "lora", "scan"]
-IN_BOTH_MODES = [
-    "device",
-    "pass",
-    "doctor",
-    "engine",
-    "precision",
-    "fused_softmax",
-    "bench",
-    "layer",
-    "rotary",
-    *_MODELS,
-    "parallel",
-]
+PARTS = ["device", "pass", "doctor", "engine", "precision", "fused_softmax", "bench"]
+MODELS = ["layer", "rotary", "expert", "fp8", "kind", "hybrid", "lora", "scan", "parallel"]
+# Under torch.compile they take two processes, so that neither comes near a test's time limit.
+RUNS = {
+    "torch.compile": ("0", ["attention", "sharing", *PARTS]),
+    "torch.compile, models": ("0", MODELS),
+    "lazy": ("1", [*PARTS, *MODELS, "lazy", "multimodal", "programs", "profiler"]),
+}
 
 
-@pytest.mark.parametrize(
-    ("lazy", "files"),
-    [
-        ("0", ["attention", "sharing", *IN_BOTH_MODES]),
-        ("1", [*IN_BOTH_MODES, "lazy", "multimodal", "programs", "profiler"]),
-    ],
-    ids=["torch.compile", "lazy"],
-)
+@pytest.mark.parametrize(("lazy", "files"), RUNS.values(), ids=RUNS)
 def test_the_cases_pass_on_the_double(tmp_path, lazy, files):
     paths = [f"tests/device/on_double/{name}_cases.py" for name in files]
     options = [
