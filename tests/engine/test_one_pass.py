@@ -24,8 +24,8 @@ def test_the_model_runs_once_in_a_step_and_every_token_is_right(name, way):
     runner = mixed_runner(model, flags, contiguous=way == "contiguous", tables=tables)
     steps = MixedSteps(runner, model, windows_of(layers, tables), seed=len(name + way))
     with patch.object(model, "forward", wraps=model.forward) as forward:
-        steps.run(STEPS)
-    assert forward.call_count == STEPS
+        steps.run(2 * STEPS)
+    assert forward.call_count == 2 * STEPS
     assert set(steps.cases) >= CASES - {"tokens as in a prompt's part"}
     assert runner.report()["counters"]["late_compilations"] == 0
 

@@ -82,8 +82,8 @@ def test_a_package_that_a_models_code_lacks_is_named(tmp_path, monkeypatch):
 
 
 def test_no_install_is_advised_for_a_family_that_is_not_served(tmp_path):
-    with pytest.raises(InputError, match=r"not support.*Qwen3_5For") as refusal:
-        configure(save_config(tmp_path, "qwen3_5_text", "Qwen3_5ForCausalLM"))
+    with pytest.raises(InputError, match=r"Glm4vFor") as refusal:
+        configure(save_config(tmp_path, "glm4v", "Glm4vForConditionalGeneration"))
     assert not re.search("torchvision|Install|--model-impl", str(refusal.value))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
-from vllm.model_executor.models.utils import PPMissingLayer, is_pp_missing_parameter
+from vllm.model_executor.models.utils import PPMissingLayer
 
 from hpu_attn.vllm_plugin.versions.wrapping import replace
 
@@ -21,8 +21,11 @@ def mend_granite(model: Any) -> None:
 
 
 def _for_this_rank(model: Any, weights: _Weights) -> Iterator[tuple[str, Tensor]]:
+    # Not by vLLM's is_pp_missing_parameter, which keeps its answers by the id of a model.
+    absent = [name for name, module in model.named_modules() if isinstance(module, PPMissingLayer)]
+    of_other_stages = tuple(f"{name}." for name in absent)
     for name, stored in weights:
-        if is_pp_missing_parameter(name, model):
+        if name.startswith(of_other_stages):
             continue
         layer, is_of_mixer, within_mixer = name.partition(".mamba.")
         if is_of_mixer:
