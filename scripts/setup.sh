@@ -12,16 +12,27 @@ extras=${1:-plots,redis}
 is_current() { [[ -f .venv/$1.stamp && $(<".venv/$1.stamp") == "$(cat "${@:2}" | cksum)" ]]; }
 mark_current() { cat "${@:2}" | cksum >".venv/$1.stamp"; }
 
-if ! is_current vllm scripts/install_vllm.sh; then
+has_habana() { "$base" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("habana_frameworks"))'; }
+
+if [[ ! -x $python ]]; then
     echo "Setting up .venv. The first time takes a few minutes."
-    [[ -x $python ]] || "$base" -m venv .venv
-    if "$base" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("habana_frameworks"))'; then
+    "$base" -m venv .venv
+fi
+
+# The tests of images need a torchvision that was built for their torch. Habana's images have one.
+if [[ $extras == dev ]] && ! is_current images scripts/setup.sh && ! has_habana; then
+    $python -m pip install --quiet torch==2.14.1 torchvision==0.29.1
+    mark_current images scripts/setup.sh
+fi
+
+if ! is_current vllm scripts/install_vllm.sh; then
+    if has_habana; then
         # Habana's torch cannot be had from PyPI, so .venv sees the host's packages after its own.
         # --system-site-packages would miss them where the host's Python is itself a venv.
         packages=$($python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
         "$base" -c 'import site; print(f"import site; [*map(site.addsitedir, {site.getsitepackages()})]")' \
             >"$packages/habana.pth"
-    else
+    elif ! $python -m pip show --quiet torch 2>/dev/null; then
         $python -m pip install --quiet torch==2.13.0
     fi
     scripts/install_vllm.sh $python
