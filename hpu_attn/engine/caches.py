@@ -34,9 +34,11 @@ class Caches:
         caches = {name: cache for group in self.groups for name, cache in group.caches.items()}
         self.checkpoints = Checkpoints(setup, list(caches.values()), graphs, self.to_physical)
         caches.update(self.checkpoints.caches)
-        # Without prefix caching a recurrent layer has no blocks, and is not among these.
+        # A layer that reads another's cache is not among these. Nor is a recurrent layer without
+        # prefix caching, which has no blocks.
         self.by_layer = {name: caches[name] for name in setup.layers if name in caches}
-        self._distinct = list(dict.fromkeys(self.by_layer.values()))  # Layers may share a cache.
+        storages = [storage for cache in self.by_layer.values() for storage in cache.storages]
+        self.storages = list(dict.fromkeys(storages))  # Layers may share them.
         self._graphs = graphs
         self._counters = counters
         self._remaps = setup.options.remaps_blocks
@@ -89,12 +91,12 @@ class Caches:
 
     def graphs(self) -> list[Graph]:
         graphs = self.checkpoints.graphs()
-        if self._remaps and self._distinct:
+        if self._remaps and self.storages:
             graphs += [self._graph(size) for size in reversed(MOVE_SIZES)]
         return graphs
 
     def _move(self, moves: Moves) -> None:
-        if len(moves.sources) == 0 or not self._distinct:
+        if len(moves.sources) == 0 or not self.storages:
             return
         for run in in_fixed_sizes(moves, self._scratch_block):
             self._graphs.run(self._graph(len(run) // 2), run)
@@ -102,7 +104,7 @@ class Caches:
 
     def _graph(self, size: int) -> Graph:
         def program(run: Tensor) -> None:
-            for cache in self._distinct:
+            for cache in self.storages:
                 cache.move(run)
 
         def idle_inputs() -> Ints:

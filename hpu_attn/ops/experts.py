@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, silu
+from torch.nn.functional import linear
 
 from hpu_attn.device.custom_ops import define_operator
 from hpu_attn.device.hpu_layers import has_fused_layers, hpu_ops
 from hpu_attn.ops.biased_experts import BiasedExperts, clamped_swiglu
+from hpu_attn.ops.gating import gated
 
 # Takes x [tokens, hidden], and the experts' ids and weights [tokens, top_k]. Gives the weighted sum
 # of the results of those experts that this rank holds. Each format of weights has its own.
@@ -36,18 +37,22 @@ def mix(
 
 
 def unquantized_products(
-    gate_up: Tensor, down: Tensor, first: int, biases: tuple[Tensor, Tensor] | None = None
+    gate_up: Tensor,
+    down: Tensor,
+    first: int,
+    biases: tuple[Tensor, Tensor] | None = None,
+    activation: str = "silu",
 ) -> Products:
     """For the experts from id `first` on: [experts, 2 * inner, hidden], [experts, hidden, inner].
 
-    Without biases, an expert's gate rows precede its up rows, and the activation is SwiGLU. With
+    Without biases, an expert's gate rows precede its up rows, and `activation` gates them. With
     them the rows alternate, and it is gpt-oss's clamped SwiGLU.
     """
     if not has_fused_layers(gate_up.device):
-        return _Portable(gate_up, down, first, biases)
+        return _Portable(gate_up, down, first, biases, activation)
     if biases:
         return BiasedExperts(gate_up, down, first, biases)
-    return _OnGaudi(gate_up, down, first)
+    return _OnGaudi(gate_up, down, first, activation)
 
 
 def sum_of_chosen(
@@ -69,13 +74,13 @@ def sum_of_chosen(
 
 
 class _OnGaudi:
-    def __init__(self, gate_up: Tensor, down: Tensor, first: int) -> None:
+    def __init__(self, gate_up: Tensor, down: Tensor, first: int, activation: str) -> None:
         # The operator takes a tensor for each expert. Within a graph, these views could be copies.
         self._arguments = {
             "w12": gate_up.unbind(),
             "w3": down.unbind(),
             "permuted_weights": True,
-            "activation": "silu",
+            "activation": activation,
             "experts_min": first,
             "experts_max": first + len(down) - 1,
         }
@@ -87,13 +92,19 @@ class _OnGaudi:
 
 class _Portable:
     def __init__(
-        self, gate_up: Tensor, down: Tensor, first: int, biases: tuple[Tensor, Tensor] | None
+        self,
+        gate_up: Tensor,
+        down: Tensor,
+        first: int,
+        biases: tuple[Tensor, Tensor] | None,
+        activation: str,
     ) -> None:
         self._weights = (gate_up, down, *(biases or (None, None)))
+        self._activation = activation
         self._first = first
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        return _EXPERTS(x, ids - self._first, weights, *self._weights)
+        return _EXPERTS(x, ids - self._first, weights, *self._weights, self._activation)
 
 
 def _one_by_one(
@@ -104,11 +115,11 @@ def _one_by_one(
     down: Tensor,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    activation: str,
 ) -> Tensor:
     def expert(number: int, rows: Tensor) -> Tensor:
         if gate_up_bias is None or down_bias is None:
-            gate, up = linear(rows, gate_up[number]).chunk(2, -1)
-            return linear(silu(gate) * up, down[number])
+            return linear(gated(linear(rows, gate_up[number]), activation), down[number])
         inner = clamped_swiglu(linear(rows, gate_up[number], gate_up_bias[number]))
         return linear(inner, down[number], down_bias[number])
 

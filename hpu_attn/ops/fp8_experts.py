@@ -1,17 +1,17 @@
-"""SwiGLU experts with FP8 weights. A Gaudi gathers them or calls Habana's operator."""
+"""Gated experts with FP8 weights. A Gaudi gathers them or calls Habana's operator."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
 from hpu_attn.cost.expert_gathering import most_gathered_tokens
 from hpu_attn.device.custom_ops import define_operator
 from hpu_attn.device.hpu_layers import has_fused_layers, hpu_ops
 from hpu_attn.ops.experts import Products, sum_of_chosen
 from hpu_attn.ops.fp8 import Fp8Weight, fp8_linear, row_scales, to_fp8
+from hpu_attn.ops.gating import gated
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +24,7 @@ class Fp8Experts:
     inner_scales: Tensor | None  # [experts]
     maximum: float | None  # as for `fp8_linear`
     first: int
+    activation: str = "silu"  # as for `gated`
 
     def products(self) -> Products:
         return _OnGaudi(self) if has_fused_layers(self.down.values.device) else self._portable
@@ -31,7 +32,14 @@ class Fp8Experts:
     def _portable(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         scales = self.input_scale, self.inner_scales
         return _EXPERTS(
-            x, ids - self.first, weights, *self.gate_up, *self.down, *scales, self.maximum
+            x,
+            ids - self.first,
+            weights,
+            *self.gate_up,
+            *self.down,
+            *scales,
+            self.maximum,
+            self.activation,
         )
 
 
@@ -50,7 +58,7 @@ class _OnGaudi:
         }
         if experts.inner_scales is not None:
             self._lists["d_scale_intermediate_hidden_states"] = experts.inner_scales.unbind()
-        self._fixed: dict[str, Any] = {"permuted_weights": True, "activation": "silu"}
+        self._fixed: dict[str, Any] = {"permuted_weights": True, "activation": experts.activation}
         last = experts.first + len(experts.down.values) - 1
         self._fixed |= {"experts_min": experts.first, "experts_max": last}
 
@@ -85,8 +93,8 @@ def _by_gathered_experts(
     rows = inputs[:, None].expand(*ids.shape, -1).flatten(0, 1)
 
     gate_up = _gathered(experts.gate_up, chosen)
-    gate, up = _row_by_row(rows, gate_up, experts.input_scale, experts.maximum).chunk(2, -1)
-    inner = (silu(gate) * up).to(inputs.dtype)
+    gate_and_up = _row_by_row(rows, gate_up, experts.input_scale, experts.maximum)
+    inner = gated(gate_and_up, experts.activation).to(inputs.dtype)
     inner_scales = experts.inner_scales
     if inner_scales is not None:
         inner_scales = inner_scales.index_select(0, chosen)[:, None]
@@ -130,13 +138,14 @@ def _one_by_one(
     input_scale: Tensor | None,
     inner_scales: Tensor | None,
     maximum: float | None,
+    activation: str,
 ) -> Tensor:
     def expert(number: int, rows: Tensor) -> Tensor:
         weight = Fp8Weight(gate_up[number], gate_up_scale[number], gate_up_width)
-        gate, up = fp8_linear(rows, weight, input_scale, maximum, x.dtype).chunk(2, -1)
+        inner = gated(fp8_linear(rows, weight, input_scale, maximum, x.dtype), activation)
         weight = Fp8Weight(down[number], down_scale[number], down_width)
         scale = None if inner_scales is None else inner_scales[number]
-        return fp8_linear(silu(gate) * up, weight, scale, maximum, x.dtype)
+        return fp8_linear(inner, weight, scale, maximum, x.dtype)
 
     return sum_of_chosen(expert, len(down), x, ids, weights)
 

@@ -17,6 +17,7 @@ class Routing:
     groups: int = 1  # The experts form equal groups, and a token chooses within its best ones.
     kept_groups: int = 1
     correction: Tensor | None = None  # [experts]. It shifts the choice, but not the weights.
+    expert_scales: Tensor | None = None  # [experts]. Each multiplies its expert's final weight.
 
     def choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """From [tokens, experts], the int64 ids and the float32 weights, both [tokens, top_k]."""
@@ -32,6 +33,9 @@ class Routing:
         weights = scores.gather(1, ids)
         if self.renormalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)  # Sigmoids can all be 0.
+        if self.expert_scales is not None:
+            scales = self.expert_scales.float().index_select(0, ids.flatten())
+            weights = weights * scales.view(ids.shape)
         return ids, weights * self.scale
 
     def _within_best_groups(self, merits: Tensor) -> Tensor:

@@ -29,11 +29,13 @@ class Staging:
         layout = max(layouts, key=attrgetter("block_elements"))
         self._layout = layout
         self._device = caches[0].device
-        self._stored = [tensor for cache in caches for tensor in cache.stored]
-        self._tensors_per_layer = len(caches[0].stored)
+        self._caches = caches
+        self._tensors_per_layer = 1 if layout.kv_lora_rank else 2
         if len({cache.layout.kv_lora_rank for cache in caches}) > 1:
             raise InputError("The KV pool cannot hold layers whose latents differ. Use no pool.")
-        self._widths = [cache.layout.block_elements for cache in caches for _ in cache.stored]
+        self._widths = [
+            cache.layout.block_elements for cache in caches for _ in range(self._tensors_per_layer)
+        ]
         self._is_uniform = len(set(self._widths)) == 1
         self._shape = (
             len(caches),
@@ -42,7 +44,7 @@ class Staging:
             layout.num_kv_heads,
             layout.head_size,
         )
-        self.block_bytes = len(self._stored) * layout.block_elements * layout.dtype.itemsize
+        self.block_bytes = len(self._widths) * layout.block_elements * layout.dtype.itemsize
         self._wide = min(max(BATCH_BYTES // self.block_bytes, 1), _MOST_BLOCKS)
 
     def batches(self, count: int) -> Iterator[slice]:
@@ -79,8 +81,11 @@ class Staging:
             slots = self._slots(physical[run])
             staged = self._unpadded(blocks[run]).to(self._layout.device)
             parts = staged.split(self._widths, 1)
-            for stored, targets, rows in zip(self._stored, slots, parts, strict=True):
-                self._device.ops.copy_rows(stored, targets, rows.reshape(-1, *stored.shape[1:]))
+            for i, cache in enumerate(self._caches):
+                shape = (-1, cache.layout.num_kv_heads, cache.layout.head_size)
+                of_layer = parts[i * self._tensors_per_layer : (i + 1) * self._tensors_per_layer]
+                tokens = [part.reshape(shape) for part in of_layer]
+                cache.store_plain(tokens[0], tokens[-1], slots[i])
             self._device.runtime.launch()
 
     def warm_up(self) -> None:
@@ -95,8 +100,9 @@ class Staging:
         slots = self._slots(physical)
         count = len(physical)
         rows = [
-            stored.index_select(0, sources).view(count, -1)
-            for stored, sources in zip(self._stored, slots, strict=True)
+            tokens.view(count, -1)
+            for cache, sources in zip(self._caches, slots, strict=True)
+            for tokens in cache.read(sources)
         ]
         return torch.cat(rows, 1)
 
@@ -120,15 +126,14 @@ class Staging:
         return [*self.batches(wide), *(slice(i, i + 1) for i in range(wide, count))]
 
     def _slots(self, physical: Sequence[Physical]) -> list[Tensor]:
-        """For each stored tensor. Layers with the same blocks have one upload."""
+        """For each layer. Layers with the same blocks have one upload."""
         size = self._layout.block_size
         num_layers = self._shape[0]
         table = np.broadcast_to(np.array(physical).T, (num_layers, len(physical)))
+        table = table * np.array([[cache.block_stride] for cache in self._caches])
         blocks_by_layer = [tuple(blocks) for blocks in table.tolist()]
         uploaded = {}
         for blocks in set(blocks_by_layer):
             slots = np.add.outer(np.multiply(blocks, size), range(size)).ravel()
             uploaded[blocks] = torch.from_numpy(slots).to(self._layout.device)
-        return [
-            uploaded[blocks] for blocks in blocks_by_layer for _ in range(self._tensors_per_layer)
-        ]
+        return [uploaded[blocks] for blocks in blocks_by_layer]

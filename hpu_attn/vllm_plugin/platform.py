@@ -87,11 +87,12 @@ class HpuAttnPlatform(Platform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         if vllm_config.model_config is None:
             return
-        from hpu_attn.vllm_plugin.versions import engine_patches
+        from hpu_attn.vllm_plugin.versions import engine_patches, gemma4
         from hpu_attn.vllm_plugin.versions.restating import withhold_unused_window
 
         check_config(vllm_config)
         withhold_unused_window(vllm_config)
+        gemma4.withhold_fast_prefill(vllm_config)
         if _ON_GAUDI and vllm_config.model_config.dtype == torch.float16:
             raise InputError("hpu_attn does not run float16 models on a Gaudi. Use bfloat16.")
         if transfer := vllm_config.kv_transfer_config:

@@ -147,14 +147,6 @@ def test_a_model_that_would_fail_in_its_first_step_is_refused(
         pass
 
 
-def test_layers_that_share_a_cache_are_refused(engine, tiny_model):
-    kind, changes = FAMILIES["Gemma 4"]
-    sharing = {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
-    model = tiny_model(kind, **changes | sharing | {"layer_types": changes["layer_types"] * 2})
-    with pytest.raises(InputError, match=r"^Gemma4ForCausalLM .*kv_sharing"), engine(model):
-        pass
-
-
 def test_a_scaling_of_logits_that_vllm_would_ignore_is_refused(engine, tiny_model):
     with (
         pytest.raises(InputError, match=r"^GraniteForCausalLM .*logits_scaling.*--model-impl vllm"),

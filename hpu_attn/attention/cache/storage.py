@@ -45,6 +45,8 @@ class KVCache:
     values that were clamped: one for each token and KV head.
     """
 
+    block_stride = 1  # Only in a `ReshapedCache` may the blocks that are used lie apart.
+
     def __init__(
         self,
         layout: CacheLayout,
@@ -73,9 +75,13 @@ class KVCache:
         shape = (layout.num_slots + layout.block_size, layout.num_kv_heads, layout.head_size)
         # A cache made in inference mode could not be written outside it.
         with torch.inference_mode(False):
-            self.key = torch.zeros(shape, dtype=layout.dtype, device=layout.device)
+            self._key = torch.zeros(shape, dtype=layout.dtype, device=layout.device)
             self._value = None if layout.kv_lora_rank else torch.zeros_like(self.key)
             self.saturated = torch.zeros(1, dtype=torch.int32, device=layout.device)
+
+    @property
+    def key(self) -> Tensor:
+        return self._key
 
     @property
     def value(self) -> Tensor:
@@ -86,7 +92,20 @@ class KVCache:
     @property
     def stored(self) -> tuple[Tensor, ...]:
         """The tensors that hold memory: K and V, or a latent cache's K alone."""
-        return (self.key,) if self._value is None else (self.key, self._value)
+        return (self.key,) if self.layout.kv_lora_rank else (self.key, self.value)
+
+    @property
+    def storages(self) -> tuple["KVCache", ...]:
+        """The caches that hold this one's memory."""
+        return (self,)
+
+    def split_by_heads(self) -> tuple["KVCache", ...]:
+        """Give the caches that a kernel can read, which hold equal shares of the KV heads."""
+        return (self,)
+
+    def read(self, slots: Tensor) -> list[Tensor]:
+        """Copy these slots of each of the `stored` tensors."""
+        return [stored.index_select(0, slots) for stored in self.stored]
 
     def by_block(self, stored: Tensor) -> Tensor:
         """View K or V as [blocks, block_size, kv_heads, head_size]."""
@@ -96,7 +115,7 @@ class KVCache:
         """Return a cache over the same memory with other scales, which may be on the device."""
         other = copy(self)
         other.key_scale = key_scale
-        other.value_scale = key_scale if self._value is None else value_scale
+        other.value_scale = key_scale if self.layout.kv_lora_rank else value_scale
         return other
 
     def write(self, key: Tensor, value: Tensor | None, slot_mapping: ArrayLike) -> None:
@@ -156,7 +175,7 @@ class KVCache:
             value = quantise(value, self.value_scale, self._fp8_max)
         if rank:
             key = torch.cat([value, key], -1)
-        if key.numel() >= _GROUPED_FROM and key.itemsize < 4 and is_compiled(self.key):
+        if self._is_faster_in_groups(key):
             self.store_grouped(key, value, slots)
         else:
             self.store_plain(key, value, slots)
@@ -176,6 +195,9 @@ class KVCache:
         """Copy tokens that `store` has prepared, one by one."""
         for tokens, stored in zip((key, value), self.stored, strict=False):
             self.device.ops.copy_rows(stored, slots, tokens)
+
+    def _is_faster_in_groups(self, key: Tensor) -> bool:
+        return key.numel() >= _GROUPED_FROM and key.itemsize < 4 and is_compiled(self.key)
 
     def _count_saturated(self, key: Tensor, value: Tensor, slots: Tensor, maximum: float) -> None:
         is_real = slots < self.layout.num_slots

@@ -112,13 +112,18 @@ class PagedGroup(CacheGroup[PagedInputs[np.ndarray], PagedInputs[Tensor]]):
     def __init__(
         self, layout: GroupLayout, caches: Mapping[str, KVCache], setup: CacheSetup
     ) -> None:
-        super().__init__(layout, {name: caches[name] for name in layout.layers})
+        super().__init__(layout, {name: caches[name] for name in layout.layers if name in caches})
         attentions = attention_layers(setup.layers)
         self._layers = [attentions[name] for name in layout.layers]
         self.cut_layers = self._layers
-        for name in layout.layers:
-            attentions[name].attach(caches[name], self.entry, setup.options)
-        size = replace(self._layers[0].kernel.size, window=layout.window)
+        for name, layer in zip(layout.layers, self._layers, strict=True):
+            source = layer.source or name
+            cache = attentions[source].with_scales(caches[source], setup.options)
+            layer.attach(cache, self.entry, setup.options)
+        cache = self._layers[0].cache
+        size = replace(
+            self._layers[0].kernel_for(cache.layout, setup.options).size, window=layout.window
+        )
         time = GroupTime(setup.time.card, size, setup.limits.block_size)
         # Every step asks again, for one of a few buckets. Exact shapes are countless.
         self._narrowed = lru_cache(maxsize=4096)(time.narrowed)
@@ -127,7 +132,8 @@ class PagedGroup(CacheGroup[PagedInputs[np.ndarray], PagedInputs[Tensor]]):
         self._is_chunked = any(layer.chunk_size for layer in self._layers)
         self._dtype = setup.dtype
         self._block_size = setup.limits.block_size
-        self._scratch_slot = setup.limits.num_blocks * setup.limits.block_size
+        self._block_stride = cache.block_stride
+        self._scratch_slot = cache.layout.num_slots
         self._padding_row = setup.limits.max_num_batched_tokens + 1  # of a part, in `CutBuffers`
 
     @classmethod
@@ -144,6 +150,7 @@ class PagedGroup(CacheGroup[PagedInputs[np.ndarray], PagedInputs[Tensor]]):
         return [cls(layout, caches, setup) for layout in layouts]
 
     def plan(self, batch: Batch, forward_pass: PassPlan) -> PagedInputs[np.ndarray]:
+        batch = self._in_cache(batch)
         _, slots = batch.positions_and_slots()
         slots = np.append(slots, self._scratch_slot)  # for the index -1 of padding
         shapes = []
@@ -194,10 +201,17 @@ class PagedGroup(CacheGroup[PagedInputs[np.ndarray], PagedInputs[Tensor]]):
         return buckets.parts
 
     def plan_parts(self, batch: Batch, forward_pass: PassPlan) -> list[GroupPart]:
+        batch = self._in_cache(batch)
         return [
             GroupPart(part.shape, self._part_inputs(batch, forward_pass, part))
             for part in forward_pass.parts
         ]
+
+    def _in_cache(self, batch: Batch) -> Batch:
+        """Number the blocks as these layers' caches do. The widest group's are never changed."""
+        if self._block_stride == 1:
+            return batch
+        return replace(batch, blocks=batch.blocks * self._block_stride)
 
     def _part_inputs(
         self, batch: Batch, forward_pass: PassPlan, part: PartPlan
@@ -267,6 +281,7 @@ class AttentionLayer(CachedLayer[CacheSpec]):
     alibi_slopes: Sequence[float] | None = None
     logit_softcap: float | None = None
     sinks: Tensor | None = None
+    source: str | None = None  # an earlier layer, whose keys and values this one reads as its own
     # Only an FP8 cache has scales. A layer has one of these at most, and else its scales are 1.
     checkpoint_scales: KvScales | None = None
     calibrated_scales: KvScales | None = None  # These are for the device's range already.
@@ -289,20 +304,26 @@ class AttentionLayer(CachedLayer[CacheSpec]):
             options.cache_dtype,
             window,
             self.kv_lora_rank,
+            self.source,
         )
 
     def attach(
         self, cache: KVCache, entry: ContextEntry[AttentionMetadata], options: Options
     ) -> None:
         """Call it once the weights are loaded, since the sinks are among them."""
-        self.kernel = self.kernel_for(cache.layout, options)
-        self.cache = self._scaled(cache, options)
+        self.cache = cache
+        self._caches_by_heads = cache.split_by_heads()
+        self.kernel = self.kernel_for(self._caches_by_heads[0].layout, options)
+        # A graph that read the source's name could serve no layer with another.
+        self._writes_cache = self.source is None
         self.entry = entry
         self.cut = Cut(options.device.graphs.at_cut)
 
     def kernel_for(self, layout: CacheLayout, options: Options) -> Kernel:
+        """The kernel serves those of the layer's heads whose keys lie in a cache of `layout`."""
+        heads = self.num_heads * layout.num_kv_heads // self.num_kv_heads
         scoring = Scoring.checked(
-            self.num_heads,
+            heads,
             torch.device(layout.device),
             scale=self.scale,
             sliding_window=self.chunk_size or self.sliding_window,
@@ -311,23 +332,38 @@ class AttentionLayer(CachedLayer[CacheSpec]):
             sinks=self.sinks,
             chunked=self.chunk_size is not None,
         )
-        return Kernel(options.kernel, layout, self.num_heads, scoring, options.arithmetic)
+        return Kernel(options.kernel, layout, heads, scoring, options.arithmetic)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """All are [tokens, heads or kv_heads, size]. A latent cache does not read `value`."""
+    def attend(self, query: Tensor, key: Tensor | None, value: Tensor | None) -> Tensor:
+        """All are [tokens, heads or kv_heads, size]. A latent cache does not read `value`.
+
+        A layer with a `source` reads only the query.
+        """
         metadata = self.entry.read()
-        self.cache.store(key, value, metadata.slots)
+        if self._writes_cache:
+            assert key is not None
+            assert value is not None
+            self.cache.store(key, value, metadata.slots)
         if not metadata.parts:
             return self._attend_at_cut(query, metadata.step_indices)
         if metadata.padding is None:
-            return self.kernel.run(query, self.cache, metadata.parts)
+            return self._attend_parts(query, metadata.parts)
         return self._attend_by_index(query, metadata.parts, metadata.padding)
 
     def run_part(self, arguments: PartMetadata) -> None:
         """Attend for one part of a cut pass, whose queries are in the buffer."""
         query = self.cut_buffers.queries.index_select(0, arguments.buffer_rows)
-        output = self.kernel.attend(query, self.cache, arguments.part).output
+        output = self._attend_parts(query, [arguments.part])
         self.cut_buffers.outputs.index_copy_(0, arguments.buffer_rows, output)
+
+    def _attend_parts(self, query: Tensor, parts: Sequence[Part]) -> Tensor:
+        """The query has the parts' tokens end to end."""
+        caches = self._caches_by_heads
+        if len(caches) == 1:
+            return self.kernel.run(query, caches[0], parts)
+        queries = query.chunk(len(caches), 1)
+        outputs = [self.kernel.run(queries[i], cache, parts) for i, cache in enumerate(caches)]
+        return torch.cat(outputs, 1)
 
     def _attend_at_cut(self, query: Tensor, step_indices: Tensor) -> Tensor:
         buffers = self.cut_buffers
@@ -341,11 +377,12 @@ class AttentionLayer(CachedLayer[CacheSpec]):
         queries = query.index_select(0, padding.pad).split([part.shape.tokens for part in parts])
         outputs = []
         for i, part in enumerate(parts):
-            outputs.append(self.kernel.attend(queries[i], self.cache, part).output)
+            outputs.append(self._attend_parts(queries[i], [part]))
         outputs.append(query.new_zeros(1, *outputs[0].shape[1:]))  # for the pass's padding
         return torch.cat(outputs).index_select(0, padding.unpad)
 
-    def _scaled(self, cache: KVCache, options: Options) -> KVCache:
+    def with_scales(self, cache: KVCache, options: Options) -> KVCache:
+        """Give the cache with the scales by which this layer writes it."""
         if cache.layout.dtype != FP8:
             return cache
         scales = self.calibrated_scales
@@ -360,7 +397,7 @@ class AttentionLayer(CachedLayer[CacheSpec]):
         if options.kernel == "fused":
             return cache.scaled(scales.key, scales.value)
         # As numbers they would be constants, and each layer would need a graph of its own.
-        device = cache.key.device
+        device = cache.layout.device
         return cache.scaled(
             torch.tensor(scales.key).to(device), torch.tensor(scales.value).to(device)
         )

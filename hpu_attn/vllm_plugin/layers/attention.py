@@ -31,7 +31,6 @@ class LayerAttention(AttentionImpl):
     ) -> None:
         if attn_type != AttentionType.DECODER:
             raise InputError(f"hpu_attn does not support {attn_type} attention.")
-        others["kv_sharing_target_layer_name"] = kv_sharing_target_layer_name
         if unknown := [name for name, value in others.items() if value is not None]:
             raise InputError(f"hpu_attn does not support attention with {', '.join(unknown)}.")
         self.num_heads = num_heads
@@ -49,14 +48,15 @@ class LayerAttention(AttentionImpl):
             alibi_slopes=alibi_slopes,
             logit_softcap=logits_soft_cap or None,
             sinks=sinks,
+            source=kv_sharing_target_layer_name,
         )
 
     def forward(
         self,
         layer: torch.nn.Module,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         kv_cache: Tensor,
         attn_metadata: None,
         output: Tensor,
@@ -68,8 +68,8 @@ class LayerAttention(AttentionImpl):
     def forward_unnamed(
         self,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         output_shape: Any = None,
         output_dtype: torch.dtype | None = None,
     ) -> Tensor:
@@ -77,8 +77,9 @@ class LayerAttention(AttentionImpl):
         if output_shape is not None or output_dtype is not None:
             raise InputError("hpu_attn does not support attention with an output of another form.")
         query = query.reshape(len(query), -1, self.head_size)
-        key = key.reshape(len(key), -1, self.head_size)
-        value = value.reshape(len(value), self.num_kv_heads, -1)
+        if key is not None and value is not None:
+            key = key.reshape(len(key), -1, self.head_size)
+            value = value.reshape(len(value), self.num_kv_heads, -1)
         return self.layer.attend(query, key, value).flatten(1)
 
 

@@ -17,11 +17,13 @@ from hpu_attn.config.errors import InputError
 from hpu_attn.device.registry import device_for
 from hpu_attn.ops.experts import mix, unquantized_products
 from hpu_attn.ops.routing import Routing
+from hpu_attn.vllm_plugin.versions import gemma4
 from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 # These routers differ only in which options they have.
 _TOP_K_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
 _LLAMA_4_ROUTING = "Llama4MoE.custom_routing_function"
+_ROUTINGS = (*_TOP_K_ROUTERS, _LLAMA_4_ROUTING, *gemma4.ROUTING_FUNCTIONS)
 
 
 @cache  # vLLM refuses a second registration.
@@ -74,7 +76,11 @@ class UnquantizedExperts(UnquantizedFusedMoEMethod):
     def process_weights_after_loading(self, layer: Any) -> None:
         biases = (layer.w13_bias.data, layer.w2_bias.data) if self.moe.has_bias else None
         layer.products = unquantized_products(
-            layer.w13_weight.data, layer.w2_weight.data, first_expert(layer), biases
+            layer.w13_weight.data,
+            layer.w2_weight.data,
+            first_expert(layer),
+            biases,
+            activation_of(layer),
         )
 
     def apply_monolithic(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -87,7 +93,20 @@ def first_expert(layer: Any) -> int:
     return 0 if layer.expert_map is None else layer.expert_map.tolist().index(0)
 
 
+def activation_of(layer: Any) -> str:
+    """What gates these routed experts if they have no biases, by its name in `ops.gating`."""
+    return "gelu" if layer.moe_config.activation.value == "gelu_tanh" else "silu"
+
+
+def _routing_name(router: Any) -> str:
+    function = getattr(router, "custom_routing_function", None)
+    return getattr(function, "__qualname__", type(router).__name__)
+
+
 def _routing_of(router: Any) -> Routing:
+    if _routing_name(router) in gemma4.ROUTING_FUNCTIONS:
+        scales = gemma4.expert_scales_of(router.custom_routing_function)
+        return Routing(router.top_k, expert_scales=scales)
     if type(router).__name__ not in _TOP_K_ROUTERS:  # Llama 4's
         return Routing(router.top_k, sigmoid=True, renormalize=False)
     return Routing(
@@ -105,9 +124,8 @@ def _unsupported(layer: Any) -> Iterator[tuple[str, object]]:
     """Each thing that we lack, and whether the layer has it."""
     config = layer.moe_config
     router = layer.router
-    function = getattr(router, "custom_routing_function", None)
-    name = getattr(function, "__qualname__", type(router).__name__)
-    yield f"routing by {name}", name not in (*_TOP_K_ROUTERS, _LLAMA_4_ROUTING)
+    name = _routing_name(router)
+    yield f"routing by {name}", name not in _ROUTINGS
     scoring = getattr(router, "scoring_func", "softmax")
     yield f"{scoring} scores", scoring not in ("softmax", "sigmoid")
     yield "routing by token id", getattr(router, "_hash_indices_table", None) is not None
@@ -118,7 +136,7 @@ def _unsupported(layer: Any) -> Iterator[tuple[str, object]]:
     biased = config.has_bias
     yield (
         f"{activation} and {'' if biased else 'no '}biases",
-        activation != ("swigluoai" if biased else "silu"),
+        activation not in (["swigluoai"] if biased else ["silu", "gelu_tanh"]),
     )
     yield f"swiglu_limit={config.swiglu_limit}", config.swiglu_limit
     # Some of vLLM's models then expect a result that is scaled down against overflow, and some not.

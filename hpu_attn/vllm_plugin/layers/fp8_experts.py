@@ -11,7 +11,7 @@ from hpu_attn.attention.cache.layout import FP8
 from hpu_attn.config.errors import InputError
 from hpu_attn.ops.fp8 import Fp8Weight
 from hpu_attn.ops.fp8_experts import Fp8Experts
-from hpu_attn.vllm_plugin.layers.experts import UnquantizedExperts, first_expert
+from hpu_attn.vllm_plugin.layers.experts import UnquantizedExperts, activation_of, first_expert
 from hpu_attn.vllm_plugin.layers.fp8_scheme import (
     Scheme,
     StoredWeights,
@@ -92,7 +92,13 @@ class Fp8ExpertsMethod(UnquantizedExperts):
         gate_up = self._served(layer, "w13")
         down = self._served(layer, "w2")
         layer.products = Fp8Experts(
-            gate_up, down, input_scale, inner_scales, scheme.input_maximum, first_expert(layer)
+            gate_up,
+            down,
+            input_scale,
+            inner_scales,
+            scheme.input_maximum,
+            first_expert(layer),
+            activation_of(layer),
         ).products()
 
     def _served(self, layer: Any, name: str) -> Fp8Weight:

@@ -66,7 +66,8 @@ def attention_without_caches(attentions: Mapping[str, Any]) -> Iterator[None]:
         calls[name] += 1
         if calls[name] > 1:  # The second call would overwrite the first one's keys and values.
             raise InputError(f"It calls {name} twice in one forward pass.")
-        if any(x is None or len(x) != TRIAL_TOKENS for x in tensors[:3]):
+        needed = tensors[:1] if layer.impl.layer.source else tensors[:3]
+        if any(x is None or len(x) != TRIAL_TOKENS for x in needed):
             raise InputError(f"It does not give {name} one query, key and value for each token.")
         return output.zero_()
 

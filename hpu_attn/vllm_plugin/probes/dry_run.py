@@ -189,7 +189,7 @@ class Stage(worker.Worker):
         settings = replace(self.options.settings, skip_warmup=False)
         self.options = replace(self.options, graphs=self.options.bucketing, settings=settings)
         super().initialize_from_config(kv_cache_configs[self.number])
-        caches = self.runner.caches.by_layer.values()
+        caches = self.runner.caches.storages
         stored = [tensor for cache in caches for tensor in cache.stored]
         self._cache_bytes = bytes_of(stored)
         states = []

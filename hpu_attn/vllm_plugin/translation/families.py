@@ -55,6 +55,12 @@ def is_of_hybrid_family(model: "ModelConfig") -> bool:
     return TEXT_ARCHITECTURES.get(name, name) in HYBRIDS
 
 
+def needs_one_stage(model: "ModelConfig") -> bool:
+    """A later stage cannot read an earlier one's cache, and vLLM drops its per-layer inputs."""
+    fields = ("num_kv_shared_layers", "hidden_size_per_layer_input")
+    return any(getattr(model.hf_text_config, name, None) for name in fields)
+
+
 def check_family(model: "ModelConfig", allows_unverified: bool) -> None:
     name = model.architectures[0]
     ignored = ignored_fields(TEXT_ARCHITECTURES.get(name, name), model.hf_text_config)

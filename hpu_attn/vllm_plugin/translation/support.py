@@ -7,7 +7,11 @@ from typing import TYPE_CHECKING
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.settings import Settings
 from hpu_attn.vllm_plugin.translation import experts, hybrids, pool
-from hpu_attn.vllm_plugin.translation.families import check_family, is_of_hybrid_family
+from hpu_attn.vllm_plugin.translation.families import (
+    check_family,
+    is_of_hybrid_family,
+    needs_one_stage,
+)
 from hpu_attn.vllm_plugin.translation.lora import lora_features
 from hpu_attn.vllm_plugin.translation.quantization import check_quantization
 from hpu_attn.vllm_plugin.translation.rope import limit_length
@@ -95,6 +99,10 @@ def _features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
     offload = config.offload_config
     yield "weight offloading", offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
     yield "data parallelism (run one server per replica)", parallel.data_parallel_size > 1
+    yield (
+        "pipeline parallelism with per-layer inputs or layers that share a cache",
+        parallel.pipeline_parallel_size > 1 and needs_one_stage(model),
+    )
     context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
     yield "context parallelism", context_ranks > 1
     yield from experts.missing_features(config)

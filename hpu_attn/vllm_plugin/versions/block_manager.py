@@ -53,7 +53,7 @@ def scheduler(limits: Limits, prefix_caching: bool) -> Any:
 
 
 def _one_layer(num_blocks: int, block_size: int) -> interface.KVCacheConfig:
-    layers = vllm_specs({"layer": CacheSpec(block_size, 1, 1, torch.bfloat16)}, windows=False)
+    layers = vllm_specs({"layer": CacheSpec(block_size, 1, 1, torch.bfloat16)})
     if since("0.35"):
         group = interface.KVCacheGroup.from_layers(layers)
     else:

@@ -12,7 +12,7 @@ from vllm.v1 import kv_cache_interface as interface
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from hpu_attn.attention.cache.specs import CacheSpec, can_share_caches
+from hpu_attn.attention.cache.specs import CacheSpec, are_alike, can_share_caches
 from hpu_attn.config.errors import InputError
 from hpu_attn.engine.checkpoints import block_size_for
 from hpu_attn.engine.groups.base import LayerSpec
@@ -23,6 +23,7 @@ from hpu_attn.vllm_plugin.versions.wrapping import replace
 logger = logging.getLogger(__name__)
 LAYOUT = "LBNHC"  # By layer, block, token and head. From 0.30 vLLM asks, and counts bytes by it.
 NULL_BLOCK = 0  # It stands in a table for each block that has left the window.
+_AND = " and "  # It joins the names of layers that vLLM takes for one.
 _RESERVED_BLOCKS = int(since("0.30"))  # From then on, vLLM's check of the size counts that block.
 
 
@@ -33,15 +34,16 @@ def stage_specs(
     attentions = _of_attention(everywhere)
     states = [spec for spec in everywhere.values() if isinstance(spec, StateSpec)]
     if not states:
-        return vllm_specs(_of_attention(specs), frees_windows(config, attentions))
+        page = _largest(attentions) if frees_windows(config, attentions) else None
+        return vllm_specs(_of_attention(specs), page)
     if not attentions:
         raise InputError("hpu_attn does not support a model that has only recurrent layers.")
     pages = next(iter(attentions.values()))
     if not config.cache_config.enable_prefix_caching:
         # Only checkpoints lie in blocks. But vLLM wants a layer of every stage, so one stands in.
-        return vllm_specs(_of_attention(specs) or {next(iter(specs)): pages}, windows=False)
+        return vllm_specs(_of_attention(specs) or {next(iter(specs)): pages})
 
-    if pages.kv_lora_rank or not can_share_caches([*attentions.values()]):
+    if pages.kv_lora_rank or not are_alike(attentions.values()):
         raise InputError(
             "Prefix caching keeps recurrent states in the blocks of attention layers, which must "
             "be alike and not latent. Use --no-enable-prefix-caching."
@@ -58,11 +60,11 @@ def frees_windows(config: VllmConfig, specs: Mapping[str, CacheSpec]) -> bool:
     """Whether these layers, which are those of all stages, get a block table for each window."""
     if config.scheduler_config.disable_hybrid_kv_cache_manager:
         return False
-    if not can_share_caches([*specs.values()]):
+    if not can_share_caches(specs.values()):
         return False
     if not (given := config.cache_config.num_gpu_blocks_override):
         return True
-    groups = _blocks_of_longest_sequence(config, vllm_specs(specs, True))
+    groups = _blocks_of_longest_sequence(config, vllm_specs(specs, _largest(specs)))
     if given < (needed := sum(groups) + _RESERVED_BLOCKS) and len(groups) > 1:
         logger.warning(
             "Windowed layers keep whole sequences, since --num-gpu-blocks-override %d is too few "
@@ -74,16 +76,12 @@ def frees_windows(config: VllmConfig, specs: Mapping[str, CacheSpec]) -> bool:
     return True
 
 
-def vllm_specs(specs: Mapping[str, CacheSpec], windows: bool) -> dict[str, Any]:
-    """Without `windows` all layers keep whole sequences, and so have one block table."""
-    return {
-        name: _translated(spec, spec.window if windows else None) for name, spec in specs.items()
-    }
-
-
 def tables_of(config: KVCacheConfig) -> list[list[str]]:
     """This rank's layers in each block table."""
-    return [group.layer_names for group in config.kv_cache_groups]
+    return [
+        [name for joined in group.layer_names for name in joined.split(_AND)]
+        for group in config.kv_cache_groups
+    ]
 
 
 def narrowest_window(config: KVCacheConfig) -> int | None:
@@ -94,6 +92,39 @@ def narrowest_window(config: KVCacheConfig) -> int | None:
         if window := getattr(spec, "sliding_window", None):
             windows.append(window)
     return min(windows, default=None)
+
+
+def vllm_specs(specs: Mapping[str, CacheSpec], page: CacheSpec | None = None) -> dict[str, Any]:
+    """Without `page` all layers keep whole sequences, and so have one block table.
+
+    With it windows are freed, for which vLLM needs layers of one size. So each is said to have that
+    of `page`, and as many full layers as fill it count as one. A layer that reads another's cache
+    goes with that one.
+    """
+    members: dict[str, list[str]] = {}  # by the first of the layers that count as one
+    first_of: dict[str, str] = {}
+    unfilled = ""  # the first of the full layers whose page has room left
+    free_width = 0
+    for name, spec in specs.items():
+        if spec.source:
+            first_of[name] = first_of[spec.source]
+        elif page and spec.window is None:
+            if free_width == 0:
+                unfilled = name
+                free_width = page.width
+            first_of[name] = unfilled
+            free_width -= spec.width
+        else:
+            first_of[name] = name
+        members.setdefault(first_of[name], []).append(name)
+    return {
+        _AND.join(names): _translated(page or specs[first], specs[first].window if page else None)
+        for first, names in members.items()
+    }
+
+
+def _largest(specs: Mapping[str, CacheSpec]) -> CacheSpec:
+    return max(specs.values(), key=lambda spec: spec.block_bytes)
 
 
 def _of_attention(specs: Mapping[str, LayerSpec]) -> dict[str, CacheSpec]:

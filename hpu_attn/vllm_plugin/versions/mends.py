@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hpu_attn.vllm_plugin.versions import gemma4, since
 from hpu_attn.vllm_plugin.versions.corrections import note_correction
 from hpu_attn.vllm_plugin.versions.target_checks import require
 from hpu_attn.vllm_plugin.versions.wrapping import replace
@@ -32,6 +33,8 @@ def mend_modules(module: nn.Module, model: Any) -> None:
         return
     if text.model_type == "laguna":
         replace(module, "load_weights", _with_router_biases(module, module.load_weights))  # type: ignore
+    if text.model_type == "gemma4_text" and not since("0.30"):
+        gemma4.allow_missing_shared_weights(module)
     if text.model_type == "granitemoehybrid":
         from hpu_attn.vllm_plugin.versions.granite import mend_granite
 

@@ -624,6 +624,12 @@ PATCHES: dict[When, list[Patch]] = {
         ),
         Patch(
             Way.REPLACE,
+            "CacheConfig.kv_sharing_fast_prefill",
+            "versions.gemma4",
+            "With it Gemma 4 writes buffers through views, and skips tokens only in vLLM's runner.",
+        ),
+        Patch(
+            Way.REPLACE,
             "CacheConfig.num_gpu_blocks",
             "worker",
             "A worker's copy of the configuration must learn how many blocks the engine has "
@@ -799,6 +805,13 @@ PATCHES: dict[When, list[Patch]] = {
             "LagunaForCausalLM.load_weights",
             "versions.mends",
             "vLLM's loader passes over Laguna's router bias in silence.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "Gemma4ForCausalLM.load_weights",
+            "versions.gemma4",
+            "vLLM has K and V weights in layers that read another's cache, and transformers none.",
+            before="0.30",
         ),
         Patch(
             Way.REPLACE,

@@ -4,6 +4,8 @@ How the real kernel combines rows is not published. This one takes the worst cas
 matrix of weights, in which one token's NaN reaches all the others.
 """
 
+from functools import partial
+
 import torch
 
 from habana_frameworks import machine
@@ -44,14 +46,17 @@ def _mixture(x, ids, weights, w12, w3, permuted, activate, first, last):
     return total.to(x.dtype)
 
 
+def gated(both, activation):
+    gate, up = both.chunk(2, -1)
+    if activation == "gelu":  # vllm-gaudi notes that the kernel has this approximation.
+        return torch.nn.functional.gelu(gate, approximate="tanh") * up
+    return getattr(torch.nn.functional, activation)(gate) * up
+
+
 def _fused_weights(x, ids, weights, w12, w3, permuted, activation, first, last):
     if activation not in ("gelu", "relu", "silu"):
         raise RuntimeError(f"mixture_of_experts has no activation {activation}.")
-
-    def activate(both):
-        gate, up = both.chunk(2, -1)
-        return getattr(torch.nn.functional, activation)(gate) * up
-
+    activate = partial(gated, activation=activation)
     return _mixture(x, ids, weights, w12, w3, permuted, activate, first, last)
 
 

@@ -7,6 +7,7 @@ scale of its own between the two products; Habana does not say.
 import torch
 
 from habana_frameworks import machine
+from habana_frameworks.torch._expert_kernels import gated
 
 FP8 = torch.float8_e4m3fn
 _SCHEMA = (
@@ -19,7 +20,7 @@ _SCHEMA = (
 def _static(x, ids, weights, w12, w3, scale, inner_scales, w12_scales, w3_scales, *others):
     permuted, activation, first, last = others
     assert machine.generation > 1, "The first Gaudi has no FP8."
-    assert (permuted, activation, ids.dtype) == (True, "silu", torch.int64)
+    assert (permuted, ids.dtype) == (True, torch.int64)
     assert all(factor.dtype == FP8 for factor in (x, *w12, *w3))
     assert len(w12) == last - first + 1, "The range of experts is inclusive."
     pairs = zip((*w12, *w3), (*w12_scales, *w3_scales), strict=True)
@@ -33,8 +34,7 @@ def _static(x, ids, weights, w12, w3, scale, inner_scales, w12_scales, w3_scales
         return numbers.float().masked_fill(numbers.float().abs() > most, torch.nan)
 
     for i, inner_scale in enumerate(inner_scales):
-        gate, up = (read(x) @ read(w12[i]).T * scale * w12_scales[i]).chunk(2, -1)
-        inner = torch.nn.functional.silu(gate) * up
+        inner = gated(read(x) @ read(w12[i]).T * scale * w12_scales[i], activation)
         if inner_scale is None:
             inner_scale = (inner.abs().amax(-1, keepdim=True) + 1e-12) / most
         inner = (inner / inner_scale).clamp(-most, most).to(FP8)
