@@ -6,7 +6,9 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
+_NUMBERS = (np.ndarray, torch.Tensor)
+
 
 def uploaded(tree: Any, device: torch.device) -> Any:
-    """The same tuples and dicts, with a tensor for each array."""
-    return tree_map_only(np.ndarray, lambda x: torch.from_numpy(x).to(device), tree)
+    """The same tuples and dicts, with a tensor on the device for each array or tensor."""
+    return tree_map_only(_NUMBERS, lambda numbers: torch.as_tensor(numbers).to(device), tree)

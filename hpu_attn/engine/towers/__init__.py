@@ -1,0 +1,1 @@
+"""Runs a model's vision tower, which turns an image into embeddings."""
