@@ -17,6 +17,7 @@ from hpu_attn.device.graphs.parts import PartWork
 from hpu_attn.engine.adapters import AdapterSlots
 from hpu_attn.engine.context import ForwardContext
 from hpu_attn.engine.groups.base import CacheGroup, PartShape
+from hpu_attn.engine.images import ImageCache
 from hpu_attn.engine.inputs import GroupInputs, PassInputs
 from hpu_attn.engine.model import Model
 from hpu_attn.engine.options import Options
@@ -68,6 +69,12 @@ class Forward:
         if model.adapters:
             self.adapter_slots = AdapterSlots(model.adapters, table)
             entries.append(model.adapters.entry)
+        self.images = None
+        if model.images:
+            device = options.device.torch_device
+            step_tokens = limits.max_num_batched_tokens
+            self.images = ImageCache(model.images, step_tokens, model.dtype, device)
+            entries.append(model.images.entry)
         self._context = ForwardContext(entries)
 
     def graph(self, shape: PassShape) -> Graph:
@@ -151,6 +158,8 @@ class Forward:
             values.append(group.for_layers(group_inputs, inputs))
         if self.adapter_slots:
             values.append(self.adapter_slots.mask(inputs.tokens.table_offsets))
+        if self.images:
+            values.append(self.images.inputs(inputs.tokens.step_indices))
         return values
 
 

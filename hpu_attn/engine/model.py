@@ -8,6 +8,7 @@ from torch import Tensor
 from hpu_attn.cost.model_size import ModelSize
 from hpu_attn.engine.adapters import Adapters
 from hpu_attn.engine.groups.base import Layers
+from hpu_attn.engine.images import Images
 
 Activations = dict[str, Tensor]  # each is [tokens, ...]
 
@@ -17,6 +18,7 @@ class Model(Protocol):
 
     dtype: torch.dtype
     adapters: Adapters | None  # with LoRA
+    images: Images | None  # if it takes any
     size: ModelSize  # without attention, which the engine adds for each cache group
 
     @property

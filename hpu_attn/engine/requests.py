@@ -8,7 +8,7 @@ import numpy as np
 
 from hpu_attn.attention.planning.batch import Ints, ceil_div, first_visible
 from hpu_attn.engine.sampling import Logprobs, SamplingParams
-from hpu_attn.engine.step import BlockIds, Step
+from hpu_attn.engine.step import BlockIds, Image, Step
 from hpu_attn.engine.token_table import TokenRun
 
 _NO_ROW = -1
@@ -30,6 +30,7 @@ class Request:
     adapter: str | None
     # [tables, blocks], in the scheduler's ids. Those that have left a table's window mean nothing.
     block_table: Ints
+    images: Sequence[Image] = ()
     row: int = _NO_ROW  # in the token table; a preempted request has none
     scored_pieces: list[ScoredPiece] | None = None  # a list while it owes its prompt's logprobs
 
@@ -120,6 +121,8 @@ class Requests:
             if new.params.prompt_logprobs is not None:
                 request.scored_pieces = []
             self._by_id[id] = request
+        for id, images in step.images.items():
+            self._by_id[id].images = images
 
     def _schedule(self, step: Step, requests: list[Request]) -> ScheduledStep:
         rows = np.array([request.row for request in requests], np.int64)

@@ -126,7 +126,11 @@ class Runner:
     def prepare(self, step: Step) -> None:
         """Afterwards the blocks lie where this step will use them, so the KV pool may load."""
         with self._clock.running():
-            self._scheduled = self._steady.advance(step) or self._update(step)
+            steady = self._steady.advance(step)
+            self._scheduled = steady or self._update(step)
+            if self.passes.images:
+                self.passes.images.free(step.freed_images)
+                self.passes.images.prepare(self._scheduled, is_steady=steady is not None)
         if step.finished and not step.request_ids:  # No step may follow for long.
             self._saturation.catch_up()
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from hpu_attn.attention.planning.batch import Ints
 from hpu_attn.engine.sampling import SamplingParams
@@ -13,6 +14,20 @@ from hpu_attn.engine.sampling import SamplingParams
 # A list of block ids for each of a request's block tables. The lists are equally long.
 BlockIds = Sequence[Sequence[int]]
 TokenIds = Sequence[int]
+
+
+class Image(NamedTuple):
+    """One image of a prompt."""
+
+    key: str  # Images with the same one have the same embeddings.
+    positions: Ints  # of the tokens that take its embeddings, in order
+    fields: Mapping[str, Tensor]  # what the processor has made of it, on the host
+    columns: int = 0  # With M-RoPE its tokens are a grid, row by row, with so many in each.
+
+    def tokens_within(self, start: int, stop: int) -> slice:
+        """Which of its tokens lie from position `start` up to `stop`."""
+        first, end = self.positions.searchsorted([start, stop]).tolist()
+        return slice(first, end)
 
 
 class NewRequest(NamedTuple):
@@ -34,6 +49,8 @@ class Step:
     # A request that starts or resumes brings all its blocks and all its tokens.
     block_tables: Mapping[str, BlockIds] = field(default_factory=dict)
     histories: Mapping[str, TokenIds] = field(default_factory=dict)
+    images: Mapping[str, Sequence[Image]] = field(default_factory=dict)  # in the prompt's order
+    freed_images: Collection[str] = ()  # the keys of those whose embeddings may go
     # A running request brings the blocks that it has gained.
     added_blocks: Mapping[str, BlockIds] = field(default_factory=dict)
     # The KV pool starts to fill these in this step. One that a table's window has passed is -1.

@@ -19,7 +19,7 @@ from hpu_attn.vllm_plugin.translation.config import options_of
 from hpu_attn.vllm_plugin.translation.quantization import choose_cache_dtype
 from hpu_attn.vllm_plugin.translation.scheduling import choose_scheduling
 from hpu_attn.vllm_plugin.translation.support import check_config
-from hpu_attn.vllm_plugin.versions import check_version, multimodal, patches, pool_arguments
+from hpu_attn.vllm_plugin.versions import check_version, patches, pool_arguments
 from hpu_attn.vllm_plugin.versions.patch_record import When
 from hpu_attn.vllm_plugin.versions.server import arguments
 from hpu_attn.vllm_plugin.versions.wrapping import apply, overrides, replace
@@ -124,8 +124,6 @@ class HpuAttnPlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        if processed_inputs.get("type") == "multimodal":
-            multimodal.refuse_media()
         validation.check_params(params)
 
     @classmethod

@@ -33,15 +33,11 @@ def test_text_matches_transformers(engine, tmp_path, family):
     check_text(engine, save_multimodal_model(tmp_path, family))
 
 
-def test_limits_of_0_on_all_that_a_model_takes_choose_its_text_model(engine, tmp_path):
+@pytest.mark.parametrize("limit", [0, {"count": 0}])
+def test_a_limit_of_0_images_chooses_the_text_model(engine, tmp_path, limit):
     model = save_multimodal_model(tmp_path, "Qwen3-VL")
-    for limits in ({"image": 0}, {"image": 1, "video": 0}):
-        with (
-            pytest.raises(InputError, match="--language-model-only"),
-            engine(model, limit_mm_per_prompt=limits),
-        ):
-            pass
-    with engine(model, limit_mm_per_prompt={"image": 0, "video": {"count": 0}}) as running:
+    with engine(model, limit_mm_per_prompt={"image": limit}) as running:
+        assert not running.llm.model_config.is_multimodal_model
         check_greedy(running, model, PROMPTS[:2])
 
 
@@ -114,7 +110,6 @@ def test_an_image_is_a_mistake_of_the_client_and_the_engine_goes_on(engine, tmp_
 @pytest.mark.parametrize(
     ("text", "arguments", "message"),
     [
-        ("mistral", {"language_model_only": False}, "Mistral3For.*with --language-model-only"),
         ("mistral", {"model_impl": "transformers"}, "multimodal.*Use --model-impl vllm"),
         ("mixtral", {}, "Mistral3For.*has experts"),
     ],

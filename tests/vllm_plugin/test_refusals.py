@@ -35,7 +35,7 @@ def save_config(folder, kind, architecture, **changes):
     [
         ("deepseek_v32", "DeepseekV32ForCausalLM", "sparse MLA"),
         ("whisper", "WhisperForConditionalGeneration", "multimodal"),
-        ("gemma3", "Gemma3ForConditionalGeneration", "multimodal"),  # It imports torchvision.
+        ("llava", "LlavaForConditionalGeneration", "multimodal"),
         ("bert", "BertModel", "encoder"),
         ("mamba2", "Mamba2ForCausalLM", "state-space"),
     ],

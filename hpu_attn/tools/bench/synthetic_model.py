@@ -12,6 +12,7 @@ from hpu_attn.cost.model_size import ModelSize, Weights
 from hpu_attn.device.hpu_layers import has_fused_layers, rms_norm
 from hpu_attn.engine.adapters import Adapters
 from hpu_attn.engine.groups.paged import AttentionLayer
+from hpu_attn.engine.images import Images
 from hpu_attn.engine.model import Activations
 from hpu_attn.engine.options import Options
 from hpu_attn.tools.bench.cases import Model
@@ -106,6 +107,7 @@ class SyntheticModel:
 
     dtype = torch.bfloat16
     adapters: Adapters | None = None
+    images: Images | None = None
 
     def __init__(self, architecture: Architecture, weights: HostWeights, options: Options) -> None:
         where = options.device.torch_device

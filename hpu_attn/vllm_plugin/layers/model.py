@@ -15,6 +15,7 @@ from hpu_attn.config.errors import InputError
 from hpu_attn.device.hpu_layers import has_fused_layers
 from hpu_attn.engine.adapters import Adapters
 from hpu_attn.engine.groups.base import Layers
+from hpu_attn.engine.images import ImageInputs, Images
 from hpu_attn.engine.model import Activations
 from hpu_attn.engine.options import Options
 from hpu_attn.vllm_plugin.layers import transformers_code
@@ -25,6 +26,7 @@ from hpu_attn.vllm_plugin.layers.all_reduce import (
 )
 from hpu_attn.vllm_plugin.layers.experts import register_experts
 from hpu_attn.vllm_plugin.layers.fused import register_fused_layers
+from hpu_attn.vllm_plugin.layers.image_model import ImageModel, VllmTower
 from hpu_attn.vllm_plugin.layers.kv_scales import calibrate_kv_scales, use_kv_scales
 from hpu_attn.vllm_plugin.layers.latent import absorb_latents
 from hpu_attn.vllm_plugin.layers.linears import pack_linears
@@ -41,7 +43,7 @@ from hpu_attn.vllm_plugin.layers.trial import (
 )
 from hpu_attn.vllm_plugin.lora.linears import AdaptedModel, watching_linears
 from hpu_attn.vllm_plugin.translation.families import is_of_hybrid_family
-from hpu_attn.vllm_plugin.versions import models, patches
+from hpu_attn.vllm_plugin.versions import models, multimodal, patches
 from hpu_attn.vllm_plugin.versions.attention_kinds import chunk_size_of
 from hpu_attn.vllm_plugin.versions.patch_record import When
 from hpu_attn.vllm_plugin.versions.wrapping import apply
@@ -63,7 +65,10 @@ class VllmModel:
             with building_tables_on_host(self._where):
                 self.module: Any = _load(config)
             tabulate_rotations(self.module, config.model_config, self._where)
-            check_position_tables(self.module, config.model_config.max_model_len)
+            self.images = _images_of(self.module, config)
+            text_model = self.module.language_model if self.images else self.module
+            for part in (text_model, self.module.merge) if self.images else (text_model,):
+                check_position_tables(part, config.model_config.max_model_len)
             attentions = _checked_attentions(config)
             patches.make_parameters_plain(self.module)
             absorb_latents(self.module)
@@ -71,11 +76,11 @@ class VllmModel:
             for mixer in mixers.values():
                 mixer.build_layer(self.dtype)
             use_kv_scales(attentions.values())
-            self.size = measure(self.module, config)
+            self.size = measure(text_model, config)
             self.fused_all_reduces = fuse_all_reduces(self.module, not compiles)
             self.fp8_all_reduces = 0 if config.lora_config else round_in_all_reduces(self.module)
             if not options.graphs:  # A packed weight cannot be traced.
-                pack_linears(self.module, device)
+                pack_linears(text_model, device)
             with (
                 attention_without_caches(attentions),
                 recurrence_without_state(mixers.values()),
@@ -128,6 +133,9 @@ class VllmModel:
     def _trial(self) -> Activations:
         """Run a few tokens through this stage, and check that its results fit what follows."""
         numbers = torch.arange(TRIAL_TOKENS).to(self._where)
+        if self.images:
+            no_image = torch.zeros(1, self.module.width, dtype=self.dtype).to(self._where)
+            self.images.entry.value = ImageInputs.of_text(TRIAL_TOKENS, no_image)
         results = self.forward(numbers, numbers, self._received(TRIAL_TOKENS))
         if get_pp_group().is_last_rank:
             given = {"logits": self.logits(results["hidden_states"])}
@@ -156,6 +164,13 @@ def _load(config: VllmConfig) -> nn.Module:
     return model
 
 
+def _images_of(model: nn.Module, config: VllmConfig) -> Images | None:
+    if not isinstance(model, ImageModel):
+        return None
+    tower = VllmTower(model, config) if model.towers else None
+    return Images(tower, multimodal.encoder_cache_tokens(config), model.entry)
+
+
 def _divide_into_graphs(model: nn.Module, config: VllmConfig, options: Options) -> None:
     """Tell the device where one layer ends, so that like layers can share what is compiled."""
     graphs = options.device.graphs
@@ -165,6 +180,8 @@ def _divide_into_graphs(model: nn.Module, config: VllmConfig, options: Options) 
     if not (options.graphs and graphs.compile_regions):
         return
     if regions and options.settings.compile_by_layer:
+        if isinstance(model, ImageModel):
+            regions += model.merge.children()
         graphs.compile_regions(regions)
     else:
         copy_summed_embeddings(model)

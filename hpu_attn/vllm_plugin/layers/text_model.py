@@ -18,7 +18,7 @@ from hpu_attn.vllm_plugin.translation.families import TEXT_ARCHITECTURES
 Weights = Iterable[tuple[str, Tensor]]
 
 _TOWERS = (
-    *("vision_tower", "vision_model", "visual", "multi_modal_projector"),
+    *("vision_tower", "vision_model", "visual", "multi_modal_projector", "connector"),
     *("audio_tower", "embed_audio", "embed_vision"),
     *("vision_encoder", "vision_language_adapter", "patch_merger", "pre_mm_projector_norm"),
 )
@@ -38,7 +38,8 @@ class TextModel(nn.Module, SupportsLoRA, SupportsPP):
     # The rules apply in this order, and None leaves a weight out.
     hf_to_vllm_mapper = WeightsMapper(
         orig_to_new_prefix={f"{top}{tower}.": None for top in ("", "model.") for tower in _TOWERS}
-        | {"model.language_model.": "language_model.model.", "model.": "language_model.model."}
+        | {f"model.{name}.": "language_model.model." for name in ("language_model", "text_model")}
+        | {"model.": "language_model.model."}
         | {f"{part}.": f"language_model.{part}." for part in _TEXT_PARTS}
     )
 

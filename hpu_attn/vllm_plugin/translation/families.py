@@ -14,10 +14,12 @@ def _causal(names: str) -> frozenset[str]:
     return frozenset(f"{name}ForCausalLM" for name in names.split())
 
 
-# The checkpoints that --language-model-only serves, and vLLM's class for the text model of each.
+# The multimodal checkpoints that are served, and vLLM's class for the text model of each.
 TEXT_ARCHITECTURES = {
     "Gemma3ForConditionalGeneration": "Gemma3ForCausalLM",
     "Gemma4ForConditionalGeneration": "Gemma4ForCausalLM",
+    "Glm4vMoeForConditionalGeneration": "Glm4MoeForCausalLM",
+    "Idefics3ForConditionalGeneration": "LlamaForCausalLM",
     "Llama4ForConditionalGeneration": "Llama4ForCausalLM",
     "Mistral3ForConditionalGeneration": "MistralForCausalLM",
     "PixtralForConditionalGeneration": "MistralForCausalLM",  # Mistral 3 in Mistral's own format
@@ -27,6 +29,7 @@ TEXT_ARCHITECTURES = {
     "Qwen3VLMoeForConditionalGeneration": "Qwen3MoeForCausalLM",
     "Qwen3_5ForConditionalGeneration": "Qwen3_5ForCausalLM",
     "Qwen3_5MoeForConditionalGeneration": "Qwen3_5MoeForCausalLM",
+    "SmolVLMForConditionalGeneration": "LlamaForCausalLM",
 }
 # The text models whose recurrent layers are ours. No flag lets another hybrid through.
 HYBRIDS = _causal("GraniteMoeHybrid Qwen3_5 Qwen3_5Moe Qwen3Next")

@@ -52,7 +52,6 @@ def _kinds_of_model(model: "ModelConfig") -> Iterator[tuple[str, object]]:
     """Each kind that we cannot serve, and whether the model is of it."""
     text = model.hf_text_config
     yield "sparse MLA, as in DeepSeek V3.2", hasattr(text, "index_topk")
-    yield "multimodal models", model.is_multimodal_model
     yield "encoder-decoder models", model.is_encoder_decoder
     yield f"encoder or {model.runner_type} models", model.runner_type != "generate"
     layer_types = set(getattr(text, "layer_types", None) or ())

@@ -67,7 +67,8 @@ def check_message(request: "EngineCoreRequest") -> None:
     try:
         # The prompt is checked apart, since some releases send it as an array.
         msgspec.msgpack.decode(_encode(request.prompt_token_ids), type=list[int])
-        _decoder().decode(_encode(msgspec.structs.replace(request, prompt_token_ids=None)))
+        rest = msgspec.structs.replace(request, prompt_token_ids=None, mm_features=None)
+        _decoder().decode(_encode(rest))
     except msgspec.ValidationError as error:
         raise RequestError(f"The request has a value of the wrong type. {error}.") from None
     except (OverflowError, UnicodeError):

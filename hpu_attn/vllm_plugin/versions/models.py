@@ -19,6 +19,7 @@ _LLAMAS = ("LlamaForCausalLM", "Phi3ForCausalLM", "Qwen2ForCausalLM")
 
 def create_checked_config(create: Callable[[Any], Any], arguments: Any) -> Any:
     """Create the ModelConfig, and correct and check it before vLLM derives anything from it."""
+    multimodal.choose_classes(arguments)
     try:
         model = create(arguments)
     except _ClassError as error:
@@ -32,7 +33,7 @@ def create_checked_config(create: Callable[[Any], Any], arguments: Any) -> Any:
             f"its sizes layer by layer, which vLLM {version('vllm')} cannot read. Install "
             "'transformers<5.15', and use a config.json without per_layer_config."
         ) from error
-    multimodal.choose_text_model(model, arguments)
+    multimodal.keep_chosen_class(model, arguments)
     restate_config(model)
     note_mends(model)
     check_window(model, arguments.disable_sliding_window)
@@ -103,11 +104,14 @@ def run_in_this_process(fn: Callable[[], object]) -> object:
 
 @cache
 def inspect_class(model_arch: str, model: Any) -> Any:
+    is_ours = multimodal.is_our_image_class(model)
+    if is_ours and (reason := multimodal.missing_extra(model_arch)):
+        raise _ClassError(reason)
     try:
         found = model.inspect_model_cls()
     except ImportError as error:
         raise _ClassError(_why_not_imported(model_arch, error)) from error
-    if found.supports_multimodal:
+    if found.supports_multimodal and not is_ours:
         raise _ClassError(multimodal.why_refused(model_arch))
     return found
 
@@ -115,7 +119,7 @@ def inspect_class(model_arch: str, model: Any) -> Any:
 def _why_not_imported(architecture: str, error: ImportError) -> str:
     from vllm.model_executor.models.registry import _MULTIMODAL_MODELS, _VLLM_MODELS
 
-    if architecture in _MULTIMODAL_MODELS:
+    if architecture in _MULTIMODAL_MODELS and architecture not in VERIFIED:
         return multimodal.why_refused(architecture)
     if architecture in _VLLM_MODELS and architecture not in VERIFIED:
         # Installing what it imports would only lead to the next refusal.

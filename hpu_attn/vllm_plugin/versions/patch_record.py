@@ -32,6 +32,7 @@ class When(Enum):
     QUANTIZATION_IS_CHOSEN = auto()
     MODEL_LOADS = auto()
     HYBRID_LOADS = auto()
+    MISTRALS_IMAGE_CODE_LOADS = auto()
     TRANSFORMERS_CODE_LOADS = auto()
 
     # The module that `by` names makes these, since only it has the object or knows the moment.

@@ -141,28 +141,22 @@ PATCHES: dict[When, list[Patch]] = {
             "to load its image processor.",
         ),
         Patch(
-            Way.EDIT,
-            "vllm:ModelRegistry",
-            "versions.multimodal:register_text_models",
-            "Of a multimodal checkpoint we build only the text model.",
-        ),
-        Patch(
-            Way.REPLACE,
+            Way.WRAP,
             "vllm.renderers.base:BaseRenderer._process_multimodal",
-            "versions.multimodal:refuse_media",
+            "versions.multimodal:refuse_media_without_towers",
             "vLLM would answer a request with an image that the checkpoint is not multimodal.",
         ),
         Patch(
-            Way.REPLACE,
+            Way.WRAP,
             "vllm.entrypoints.chat_utils:BaseMultiModalItemTracker._validate_add",
-            "versions.multimodal:refuse_media",
+            "versions.multimodal:refuse_media_without_towers",
             "vLLM would answer a chat with an image that the checkpoint is not multimodal.",
             before="0.35",
         ),
         Patch(
-            Way.REPLACE,
+            Way.WRAP,
             "vllm.renderers.chat_utils.item_tracker:BaseMultiModalItemTracker._validate_add",
-            "versions.multimodal:refuse_media",
+            "versions.multimodal:refuse_media_without_towers",
             "vLLM would answer a chat with an image that the checkpoint is not multimodal.",
             since="0.35",
         ),
@@ -218,6 +212,14 @@ PATCHES: dict[When, list[Patch]] = {
             "vllm.config:SchedulerConfig.get_scheduler_cls",
             "versions.scheduler:choose_corrected",
             "Any scheduler that vLLM or a user chooses needs our corrections.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "vllm.v1.core.sched.output:strip_covered_mm_data",
+            "versions.multimodal:keep_all_pixels",
+            "vLLM sends no pixels of an image that the prefix cache holds, though the request "
+            "needs them once it has been preempted.",
+            since="0.30",
         ),
         # The errors of requests
         Patch(
@@ -578,6 +580,17 @@ PATCHES: dict[When, list[Patch]] = {
             "vLLM's class runs a GPU's kernels, and cannot divide FP8 scales among tensor ranks.",
         ),
     ],
+    When.MISTRALS_IMAGE_CODE_LOADS: [
+        Patch(
+            Way.REPLACE,
+            "vllm.model_executor.models.mistral3:Mistral3HFEncoderInfo.get_patch_grid_size",
+            "versions.multimodal:mistrals_token_grid",
+            "vLLM rounds an image down to whole tokens and the processor rounds it up, so its "
+            "embeddings would not fit its tokens.",
+            since="0.30",
+            before="0.36",
+        ),
+    ],
     When.TRANSFORMERS_CODE_LOADS: [
         Patch(
             Way.REPLACE,
@@ -589,6 +602,18 @@ PATCHES: dict[When, list[Patch]] = {
     ],
     When.ON_ONE_OBJECT: [
         # The configuration
+        Patch(
+            Way.EDIT,
+            ["model._REGISTERED_MODEL_CLASS_OVERRIDES", "utils._MODEL_ARCH_BY_HASH"],
+            "versions.multimodal",
+            "vLLM remembers a checkpoint's class, which depends on whether its images are served.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "EngineArgs.limit_mm_per_prompt",
+            "versions.multimodal",
+            "vLLM would build a tower for audio, and size the encoder's cache for a video.",
+        ),
         Patch(
             Way.REPLACE,
             ["EngineArgs.enable_prefix_caching", "EngineArgs.mamba_cache_mode"],
@@ -879,6 +904,20 @@ PATCHES: dict[When, list[Patch]] = {
         ),
     ],
     When.FOR_A_WHILE: [
+        Patch(
+            Way.REPLACE,
+            [
+                "models.init_vllm_registered_model",
+                "mllama4.initialize_model",
+                "idefics3.LlamaModel",
+                "qwen3_vl.Qwen3LLMForCausalLM",
+                "qwen3_vl_moe.Qwen3MoeLLMForCausalLM",
+                "qwen3_5.Qwen3_5ForCausalLM",
+                "qwen3_5.Qwen3_5MoeForCausalLM",
+            ],
+            "layers.image_model",
+            "Of vLLM's multimodal class we want only the towers, and not a second text model.",
+        ),
         Patch(
             Way.REPLACE,
             ["RotaryEmbeddingBase.__init__", "Phi3LongRoPEScaledRotaryEmbedding.__init__"],

@@ -12,6 +12,7 @@ from hpu_attn.engine.sampling import FAILURES, LOGITS_NOT_FINITE
 from hpu_attn.vllm_plugin.translation import validation
 from hpu_attn.vllm_plugin.translation.validation import RequestError
 from hpu_attn.vllm_plugin.versions import since
+from hpu_attn.vllm_plugin.versions.multimodal import refuse_media
 from hpu_attn.vllm_plugin.versions.wrapping import replace
 
 SHUTTING_DOWN = "The server is shutting down."
@@ -56,6 +57,8 @@ def process_and_check(process: Callable[..., Any], self: Any, *args: Any, **kwar
         if isinstance(error, VLLMValidationError):
             raise
         raise RequestError(str(error)) from error
+    if request.mm_features is not None and not self.model_config.is_multimodal_model:
+        refuse_media()
     validation.check_request(request, self.vllm_config, validation.eos_ids_of(self))
     validation.check_message(request)
     if params := request.sampling_params:

@@ -25,6 +25,10 @@ _IMPLIED: dict[str, Callable[[Any], _Fields]] = {
     "exaone_moe": lambda text: {"sliding_windows": [text.sliding_window] * text.num_hidden_layers},
     "glm4_moe": lambda text: {"head_dim": text.hidden_size // text.num_attention_heads},
     "glm4_moe_lite": lambda text: {"first_k_dense_replace": text.mlp_layer_types.count("dense")},
+    "glm4v_moe_text": lambda text: {
+        "head_dim": text.hidden_size // text.num_attention_heads,
+        "use_qk_norm": False,
+    },
     "hunyuan_v1_dense": lambda text: {"use_qk_norm": True},
     "hunyuan_v1_moe": lambda text: {
         "use_qk_norm": True,
@@ -201,7 +205,8 @@ def _restate_qwen3_5(model: Any) -> None:
     if text.model_type == "qwen3_5_text":
         text.update({"num_experts": 0})
     # A text token has the same position in time, height and width, so M-RoPE is plain RoPE.
-    text.rope_parameters.pop("mrope_section", None)
+    if not model.is_multimodal_model:
+        text.rope_parameters.pop("mrope_section", None)
 
 
 _RESTATEMENTS: dict[str, Callable[[Any], None]] = {

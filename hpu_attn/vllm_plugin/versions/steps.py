@@ -1,5 +1,6 @@
 """The output of vLLM's scheduler as a `Step`, and a `StepOutput` as vLLM's."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from itertools import accumulate, chain, compress
 import numpy as np
 import torch
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import (
     AsyncModelRunnerOutput,
@@ -17,7 +19,7 @@ from vllm.v1.outputs import (
     ModelRunnerOutput,
 )
 
-from hpu_attn.engine.step import Grammar, NewRequest, Step, StepOutput, WaitForOutput
+from hpu_attn.engine.step import Grammar, Image, NewRequest, Step, StepOutput, WaitForOutput
 from hpu_attn.vllm_plugin.translation.params import sampling_params
 from hpu_attn.vllm_plugin.versions import since
 from hpu_attn.vllm_plugin.versions.lora import digest_of_adapter
@@ -33,6 +35,7 @@ def step_of(output: SchedulerOutput) -> Step:
     new = {}
     histories = {}
     block_tables = {}
+    images = {}
     if not _RESUMES_AS_NEW:
         histories = dict(cached.all_token_ids)
         block_tables = {id: added_blocks.pop(id) for id in cached.resumed_req_ids}
@@ -41,6 +44,8 @@ def step_of(output: SchedulerOutput) -> Step:
         history = request.prefill_token_ids if _RESUMES_AS_NEW else prompt
         histories[request.req_id] = history
         block_tables[request.req_id] = request.block_ids
+        if request.mm_features:
+            images[request.req_id] = [_image_of(feature) for feature in request.mm_features]
         if len(history) == len(prompt):  # One that has output goes on as it was.
             params = sampling_params(request.sampling_params)
             new[request.req_id] = NewRequest(params, len(prompt), digest_of_adapter(request))
@@ -58,6 +63,8 @@ def step_of(output: SchedulerOutput) -> Step:
         preempted=output.preempted_req_ids or (),
         block_tables=block_tables,
         histories=histories,
+        images=images,
+        freed_images=output.free_encoder_mm_hashes,
         added_blocks=added_blocks,
         loaded_blocks=pool_orders.loaded_ids() if pool_orders else {},
         relayed_tokens=dict(zip(cached.req_ids, cached.new_token_ids, strict=False)),
@@ -66,6 +73,19 @@ def step_of(output: SchedulerOutput) -> Step:
         drafts=output.scheduled_spec_decode_tokens,
         drafts_wanted=output.num_spec_tokens_to_schedule,
     )
+
+
+def _image_of(feature: MultiModalFeatureSpec) -> Image:
+    placeholder = feature.mm_position
+    positions = placeholder.offset + np.arange(placeholder.length)
+    if placeholder.is_embed is not None:  # The others are text, such as the ends of its rows.
+        positions = positions[placeholder.is_embed.numpy()]
+    fields = feature.data.get_data()
+    columns = 0
+    if "image_grid_thw" in fields:  # This grid is of patches, and a square of them is one token.
+        _, height, width = fields["image_grid_thw"].tolist()
+        columns = width // math.isqrt(height * width // len(positions))
+    return Image(feature.identifier, positions, fields, columns)
 
 
 def _num_computed_tokens(output: SchedulerOutput, request_ids: list[str]) -> list[int]:
