@@ -53,6 +53,7 @@ class Forward:
         limits: Limits,
         buckets: Buckets,
         idle_inputs: Callable[[PassShape], PassInputs[np.ndarray]],
+        images: ImageCache | None = None,
     ) -> None:
         self._model = model
         self._groups = groups
@@ -69,11 +70,8 @@ class Forward:
         if model.adapters:
             self.adapter_slots = AdapterSlots(model.adapters, table)
             entries.append(model.adapters.entry)
-        self.images = None
+        self._images = images
         if model.images:
-            device = options.device.torch_device
-            step_tokens = limits.max_num_batched_tokens
-            self.images = ImageCache(model.images, step_tokens, model.dtype, device)
             entries.append(model.images.entry)
         self._context = ForwardContext(entries)
 
@@ -158,8 +156,8 @@ class Forward:
             values.append(group.for_layers(group_inputs, inputs))
         if self.adapter_slots:
             values.append(self.adapter_slots.mask(inputs.tokens.table_offsets))
-        if self.images:
-            values.append(self.images.inputs(inputs.tokens.step_indices))
+        if self._images:
+            values.append(self._images.inputs(inputs.tokens.step_indices))
         return values
 
 

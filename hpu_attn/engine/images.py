@@ -1,8 +1,8 @@
 """The embeddings of images on the device, and which of them each token of a step takes."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,17 +11,14 @@ from torch import Tensor
 from hpu_attn.attention.planning.batch import Ints, starts_of
 from hpu_attn.device.graphs.static_inputs import StaticInputs
 from hpu_attn.engine.context import ContextEntry
+from hpu_attn.engine.options import Options
+from hpu_attn.engine.programs import Graphs
 from hpu_attn.engine.requests import ScheduledStep
 from hpu_attn.engine.step import Image
+from hpu_attn.engine.towers.encoder import ImageEncoder
+from hpu_attn.engine.towers.tower import Tower
 
 TEXT_ROW = 0  # Every token of text takes this row of the cache, which holds zeros.
-
-
-class Tower(Protocol):
-    width: int
-
-    def embed(self, fields: Mapping[str, Tensor]) -> Tensor:
-        """Give one image's embeddings as [tokens, width]."""
 
 
 class ImageInputs(NamedTuple):
@@ -49,16 +46,6 @@ class Images:
     entry: ContextEntry[ImageInputs] = field(default_factory=ContextEntry)
 
 
-class EagerEncoder:
-    def __init__(self, tower: Tower, cache: Tensor) -> None:
-        self._tower = tower
-        self._cache = cache
-
-    def encode(self, fields: Mapping[str, Tensor], rows: Ints) -> None:
-        embeddings = self._tower.embed(fields).to(self._cache.dtype)
-        self._cache.index_copy_(0, torch.from_numpy(rows).to(embeddings.device), embeddings)
-
-
 class ImageCache:
     """An image may lie in any rows of the cache, so the cache has no holes that could go unused.
 
@@ -68,14 +55,15 @@ class ImageCache:
     """
 
     def __init__(
-        self, images: Images, step_tokens: int, dtype: torch.dtype, device: torch.device
+        self, images: Images, step_tokens: int, dtype: torch.dtype, options: Options, graphs: Graphs
     ) -> None:
+        device = options.device.torch_device
         tower = images.tower
         # The first row is that of text, and the last takes what the tower computes for padding.
         shape = (images.cache_tokens + 2, tower.width) if tower else (1, 1)
         with torch.inference_mode(False):
             self._embeddings = torch.zeros(shape, dtype=dtype, device=device)
-        self.encoder = EagerEncoder(tower, self._embeddings) if tower else None
+        self.encoder = ImageEncoder(tower, self._embeddings, options, graphs) if tower else None
         self._free_rows = np.arange(1, images.cache_tokens + 1)
         self._rows: dict[str, Ints] = {}  # by the image's key
         self._by_token = np.zeros((step_tokens + 1, 4), np.int32)  # The last serves padding.

@@ -22,6 +22,7 @@ from hpu_attn.engine.heads.base import Head
 from hpu_attn.engine.heads.lm_head import LmHead
 from hpu_attn.engine.heads.ngram import NgramConfig, NgramDrafts, NgramHead
 from hpu_attn.engine.heads.sampling import SamplingHead
+from hpu_attn.engine.images import ImageCache
 from hpu_attn.engine.model import Model, Ranks
 from hpu_attn.engine.model_size import size_of
 from hpu_attn.engine.options import Options
@@ -98,6 +99,10 @@ class Runner:
         table_width = limits.max_model_len + limits.tokens_per_decode
         self.table = TokenTable(sampling.max_requests, table_width, device.torch_device)
         self._requests = Requests(sampling.max_requests, limits.block_size, len(tables))
+        self.images = None
+        if model.images:
+            step_tokens = limits.max_num_batched_tokens
+            self.images = ImageCache(model.images, step_tokens, model.dtype, options, self._graphs)
 
         # What plans a step, and what runs it.
         self._planner = StepPlanner(
@@ -114,6 +119,7 @@ class Runner:
             limits,
             self.buckets or Buckets(),
             self._planner.idle_inputs,
+            self.images,
         )
         self.head = self._create_head(model, limits, sampling, ngram)
 
@@ -128,9 +134,9 @@ class Runner:
         with self._clock.running():
             steady = self._steady.advance(step)
             self._scheduled = steady or self._update(step)
-            if self.passes.images:
-                self.passes.images.free(step.freed_images)
-                self.passes.images.prepare(self._scheduled, is_steady=steady is not None)
+            if self.images:
+                self.images.free(step.freed_images)
+                self.images.prepare(self._scheduled, is_steady=steady is not None)
         if step.finished and not step.request_ids:  # No step may follow for long.
             self._saturation.catch_up()
 
@@ -187,6 +193,8 @@ class Runner:
         if self.passes.adapter_slots:
             graphs.append(self.passes.adapter_slots.graph())
         graphs += self.passes.mixed_graphs()
+        if self.images and self.images.encoder:
+            graphs += self.images.encoder.graphs()
         self._graphs.warm_up(graphs, graph_bytes, shows_progress)
 
     def report(self) -> dict[str, Any]:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from hpu_attn.attention.planning.batch import Ints
 from hpu_attn.engine.sampling import SamplingParams
+from hpu_attn.engine.towers.tower import ImageFields
 
 # A list of block ids for each of a request's block tables. The lists are equally long.
 BlockIds = Sequence[Sequence[int]]
@@ -21,7 +21,7 @@ class Image(NamedTuple):
 
     key: str  # Images with the same one have the same embeddings.
     positions: Ints  # of the tokens that take its embeddings, in order
-    fields: Mapping[str, Tensor]  # what the processor has made of it, on the host
+    fields: ImageFields  # what the processor has made of it, on the host
     columns: int = 0  # With M-RoPE its tokens are a grid, row by row, with so many in each.
 
     def tokens_within(self, start: int, stop: int) -> slice:

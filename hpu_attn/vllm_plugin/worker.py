@@ -266,8 +266,8 @@ class Worker(AnyReleaseWorker):
         return {divmod(self.rank, self.parallel_config.tensor_parallel_size): loaded}
 
     def reset_encoder_cache(self) -> None:
-        if self.runner.passes.images:
-            self.runner.passes.images.clear()
+        if self.runner.images:
+            self.runner.images.clear()
 
     def shutdown(self) -> None:
         self.profile(is_start=False)

@@ -1,6 +1,6 @@
 """A multimodal checkpoint with its images: our text model, and the towers of vLLM's class."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack
 from copy import copy
 from functools import cache, partial
@@ -11,7 +11,6 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
-from vllm.forward_context import set_forward_context
 from vllm.model_executor.models.utils import maybe_prefix
 
 from hpu_attn.config.errors import InputError
@@ -132,24 +131,6 @@ class ImageModel(TextModel):
         # The hidden states may still be one rank's share of a sum, and the residual never is.
         hidden_states, residual = output
         return hidden_states, residual + self._merged.read().deepstack[level]
-
-
-class VllmTower:
-    def __init__(self, model: ImageModel, config: VllmConfig) -> None:
-        self._towers = model.towers
-        self._config = config
-        self.width = model.width
-
-    def embed(self, fields: Mapping[str, Tensor]) -> Tensor:
-        device = next(self._towers.parameters()).device
-        is_flat = "pixel_position_ids" not in fields and len(fields) > 1
-        batch = {}
-        for name, value in fields.items():
-            is_pixels = name.startswith("pixel") or name == "images"
-            value = value if is_flat and is_pixels else value[None]
-            batch[name] = value.to(device) if is_pixels else value
-        with set_forward_context(None, self._config):
-            return self._towers.embed_multimodal(**batch)[0]
 
 
 def _vllm_module(name: str) -> ModuleType:

@@ -26,7 +26,7 @@ from hpu_attn.vllm_plugin.layers.all_reduce import (
 )
 from hpu_attn.vllm_plugin.layers.experts import register_experts
 from hpu_attn.vllm_plugin.layers.fused import register_fused_layers
-from hpu_attn.vllm_plugin.layers.image_model import ImageModel, VllmTower
+from hpu_attn.vllm_plugin.layers.image_model import ImageModel
 from hpu_attn.vllm_plugin.layers.kv_scales import calibrate_kv_scales, use_kv_scales
 from hpu_attn.vllm_plugin.layers.latent import absorb_latents
 from hpu_attn.vllm_plugin.layers.linears import pack_linears
@@ -42,6 +42,7 @@ from hpu_attn.vllm_plugin.layers.trial import (
     refusing_by_name,
 )
 from hpu_attn.vllm_plugin.lora.linears import AdaptedModel, watching_linears
+from hpu_attn.vllm_plugin.towers.registry import tower_of
 from hpu_attn.vllm_plugin.translation.families import is_of_hybrid_family
 from hpu_attn.vllm_plugin.versions import models, multimodal, patches
 from hpu_attn.vllm_plugin.versions.attention_kinds import chunk_size_of
@@ -65,7 +66,7 @@ class VllmModel:
             with building_tables_on_host(self._where):
                 self.module: Any = _load(config)
             tabulate_rotations(self.module, config.model_config, self._where)
-            self.images = _images_of(self.module, config)
+            self.images = _images_of(self.module, config, options)
             text_model = self.module.language_model if self.images else self.module
             for part in (text_model, self.module.merge) if self.images else (text_model,):
                 check_position_tables(part, config.model_config.max_model_len)
@@ -164,10 +165,10 @@ def _load(config: VllmConfig) -> nn.Module:
     return model
 
 
-def _images_of(model: nn.Module, config: VllmConfig) -> Images | None:
+def _images_of(model: nn.Module, config: VllmConfig, options: Options) -> Images | None:
     if not isinstance(model, ImageModel):
         return None
-    tower = VllmTower(model, config) if model.towers else None
+    tower = tower_of(model.towers, config, options) if model.towers else None
     return Images(tower, multimodal.encoder_cache_tokens(config), model.entry)
 
 
