@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning.prefill import PrefillShape
-from hpu_attn.attention.planning.shapes import Buckets, PassShape, Shape
+from hpu_attn.attention.planning.shapes import Buckets, PassShape, Shape, Workload
 from hpu_attn.device.graphs.graph_set import Graph
 from hpu_attn.device.graphs.parts import PartWork
 from hpu_attn.engine.adapters import AdapterSlots
@@ -166,6 +166,8 @@ def worth_running(buckets: Buckets, options: Options, limits: Limits) -> Buckets
 
     Cut at attention, such a step runs from graphs, but for the attention of its prompts.
     """
+    if not buckets.cut:  # An encoder's passes are all whole.
+        return buckets
     most = _most_captured_tokens(options, limits) if options.graphs else math.inf
     mixed = [
         shape
@@ -185,9 +187,10 @@ def _most_captured_tokens(options: Options, limits: Limits) -> float:
     """Beyond so many tokens, with the prompts' context, only a decode gets a graph."""
     if not options.device.graphs.keeps_activations:
         return math.inf
-    if options.max_capture_size is None:
-        return limits.max_num_batched_tokens
-    return options.max_capture_size
+    if options.max_capture_size is not None:
+        return options.max_capture_size
+    # An encoder has no context, though its rows have room for more than a step's tokens.
+    return math.inf if limits.workload is Workload.ENCODING else limits.max_num_batched_tokens
 
 
 def _tokens_with_context(shape: Shape, block_size: int) -> int:

@@ -10,7 +10,7 @@ from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning.batch import ceil_div
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.prefill import PrefillShape
-from hpu_attn.attention.planning.shapes import Buckets, PassShape, Shape
+from hpu_attn.attention.planning.shapes import Buckets, PassShape, Shape, Workload
 from hpu_attn.device.base import Device
 from hpu_attn.device.graph_backend import Program
 from hpu_attn.device.graphs.graph_set import Graph
@@ -75,6 +75,8 @@ class LargeStep(NamedTuple):
 
 def largest_steps(limits: Limits, buckets: Buckets | None) -> list[LargeStep]:
     """The steps that take the most memory, of each kind that will be served."""
+    if limits.workload is Workload.ENCODING:  # Its last bucket has the most tokens and pairs.
+        return [LargeStep(shape) for shape in (buckets or Buckets()).mixed[-1:]]
     sequences = limits.in_rows(limits.tokens_per_decode).decode_tokens
     decode = DecodeShape(sequences, 0, limits.decode_blocks(sequences), limits.tokens_per_decode)
     if not buckets:
@@ -91,7 +93,7 @@ def largest_steps(limits: Limits, buckets: Buckets | None) -> list[LargeStep]:
 
     # The masks of all parts last through a pass, so the largest of each kind run in one step.
     cut = LargeStep(buckets.cut[-1], _largest_parts([gathered(shape) for shape in buckets.parts]))
-    whole = [PassShape.of(decode)]
+    whole = [PassShape.of(decode)] if buckets.decode else []
     if sharing := [shape for shape in reversed(buckets.decode) if shape.shared]:
         whole.append(PassShape.of(gathered(max(sharing, key=_shared_pairs))))
     if buckets.mixed:
@@ -104,7 +106,9 @@ def _largest_parts(shapes: Sequence[Shape]) -> list[Shape]:
     """Among equals the last is taken, which is the dearest."""
     prefills = [shape for shape in reversed(shapes) if isinstance(shape, PrefillShape)]
     decodes = [shape for shape in reversed(shapes) if isinstance(shape, DecodeShape)]
-    largest: list[Shape] = [max(decodes, key=lambda shape: shape.entries * shape.queries)]
+    largest: list[Shape] = []
+    if decodes:
+        largest.append(max(decodes, key=lambda shape: shape.entries * shape.queries))
     if sharing := [shape for shape in decodes if shape.shared]:
         largest.append(max(sharing, key=_shared_pairs))
     if prefills:

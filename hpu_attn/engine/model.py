@@ -9,6 +9,7 @@ from hpu_attn.cost.model_size import ModelSize
 from hpu_attn.engine.adapters import Adapters
 from hpu_attn.engine.groups.base import Layers
 from hpu_attn.engine.images import Images
+from hpu_attn.engine.pooler import Pooler
 
 Activations = dict[str, Tensor]  # each is [tokens, ...]
 
@@ -19,6 +20,7 @@ class Model(Protocol):
     dtype: torch.dtype
     adapters: Adapters | None  # with LoRA
     images: Images | None  # if it takes any
+    pooler: Pooler | None  # A model that has one gives no logits.
     size: ModelSize  # without attention, which the engine adds for each cache group
 
     @property

@@ -6,6 +6,7 @@ from dataclasses import replace
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.cost.model_size import AttentionSize, ModelSize, RecurrentSize
 from hpu_attn.engine.groups.base import GroupLayout
+from hpu_attn.engine.groups.encoder import encoder_layers
 from hpu_attn.engine.groups.paged import attention_layers
 from hpu_attn.engine.groups.recurrent import SCAN_RUNS, recurrent_layers
 from hpu_attn.engine.model import Model
@@ -25,6 +26,8 @@ def size_of(
     attentions = attention_layers(model.layers)
     groups = []
     for layout in layouts:
+        if encoder := encoder_layers(model.layers).get(layout.layers[0]):
+            groups.append(encoder.size(len(layout.layers), options))
         layer = attentions.get(layout.layers[0])
         if layer is None:
             continue

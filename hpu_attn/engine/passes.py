@@ -17,10 +17,11 @@ from hpu_attn.attention.planning.batch import (
     starts_of,
 )
 from hpu_attn.attention.planning.decode import DecodePlan, DecodeShape
-from hpu_attn.attention.planning.planner import PartPlan, Planner, StepPlan
+from hpu_attn.attention.planning.planner import PartPlan, StepPlan
 from hpu_attn.attention.planning.prefill import PrefillPlan
 from hpu_attn.attention.planning.shapes import Buckets, PassShape, Shape
 from hpu_attn.attention.planning.step_time import StepTime
+from hpu_attn.attention.planning.workloads import planner_for
 from hpu_attn.engine.caches import Caches
 from hpu_attn.engine.counters import StepCounts
 from hpu_attn.engine.groups.base import CacheGroup, GroupLayout, GroupPart, PartShape, PassPlan
@@ -58,7 +59,7 @@ class StepPlanner:
         self._caches = caches
         self._table = table
         self._block_size = limits.block_size
-        self._attention = Planner(time, options.settings.contiguous, buckets)
+        self._attention = planner_for(limits.workload, time, options.settings.contiguous, buckets)
         # Padding reads the token table's spare row, and writes the spare row of the step's buffers.
         self._padding_token = np.array(
             [[table.padding_offset], [0], [limits.max_num_batched_tokens]]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hpu_attn.attention.planning.batch import Ints, ceil_div, first_visible
+from hpu_attn.engine.pooler import PoolingParams
 from hpu_attn.engine.sampling import Logprobs, SamplingParams
 from hpu_attn.engine.step import BlockIds, Image, Step
 from hpu_attn.engine.token_table import TokenRun
@@ -28,6 +29,7 @@ class Request:
     params: SamplingParams
     prompt_len: int
     adapter: str | None
+    pooling: PoolingParams
     # [tables, blocks], in the scheduler's ids. Those that have left a table's window mean nothing.
     block_table: Ints
     images: Sequence[Image] = ()
@@ -117,7 +119,9 @@ class Requests:
             self._by_id.pop(id, None)
             self._loaded_blocks.pop(id, None)
         for id, new in step.new.items():
-            request = Request(id, new.params, new.prompt_len, new.adapter, self._no_blocks)
+            request = Request(
+                id, new.params, new.prompt_len, new.adapter, new.pooling, self._no_blocks
+            )
             if new.params.prompt_logprobs is not None:
                 request.scored_pieces = []
             self._by_id[id] = request

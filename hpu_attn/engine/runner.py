@@ -21,6 +21,7 @@ from hpu_attn.engine.groups.base import CacheSetup, group_layouts
 from hpu_attn.engine.heads.base import Head
 from hpu_attn.engine.heads.lm_head import LmHead
 from hpu_attn.engine.heads.ngram import NgramConfig, NgramDrafts, NgramHead
+from hpu_attn.engine.heads.pooling import PoolingHead
 from hpu_attn.engine.heads.sampling import SamplingHead
 from hpu_attn.engine.images import ImageCache
 from hpu_attn.engine.model import Model, Ranks
@@ -188,7 +189,7 @@ class Runner:
         # What every step runs gets its graph first, and mixed steps get the memory that is left.
         shows_progress = self._ranks.is_first
         graphs = self.head.graphs() + self.table.graphs()
-        self._graphs.warm_up(graphs, graph_bytes, shows_progress, "sampler shapes")
+        self._graphs.warm_up(graphs, graph_bytes, shows_progress, self.head.graphs_name)
         graphs = self.passes.decode_graphs() + self.caches.graphs()
         if self.passes.adapter_slots:
             graphs.append(self.passes.adapter_slots.graph())
@@ -229,9 +230,12 @@ class Runner:
     ) -> Head:
         if not self._ranks.is_last_stage:
             return Head()
+        hidden_states = self.passes.results["hidden_states"]
+        if model.pooler:
+            return PoolingHead(model.pooler, hidden_states, self._options, self._graphs, limits)
         lm_head = LmHead(
             model,
-            self.passes.results["hidden_states"],
+            hidden_states,
             self.table,
             sampling,
             self._options.device,

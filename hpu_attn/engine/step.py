@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from hpu_attn.attention.planning.batch import Ints
+from hpu_attn.engine.pooler import PoolingParams
 from hpu_attn.engine.sampling import SamplingParams
 from hpu_attn.engine.towers.tower import ImageFields
 
@@ -34,6 +36,7 @@ class NewRequest(NamedTuple):
     params: SamplingParams
     prompt_len: int
     adapter: str | None = None  # the digest of its LoRA adapter
+    pooling: PoolingParams = PoolingParams()  # A pooling model reads these in place of `params`.
 
 
 @dataclass
@@ -89,6 +92,8 @@ class StepOutput:
     tokens: list[list[int]]  # for each request; none while its prompt is unfinished
     logprobs: dict[str, list[TokenLogprobs]] = field(default_factory=dict)  # one for each token
     prompt_logprobs: dict[str, TokenLogprobs] = field(default_factory=dict)
+    # From a pooling model, the result of each request whose input has ended.
+    pooled: dict[str, Tensor] = field(default_factory=dict)
     # The requests that have no next token, and why. The scheduler has to end them.
     failures: dict[str, str] = field(default_factory=dict)
 

@@ -30,6 +30,7 @@ def served_digest(config: VllmConfig, options: Options) -> str:
         "software": [[found.version for found in distributions(name=x)] for x in _PACKAGES],
         "mode": [os.environ.get("PT_HPU_LAZY_MODE"), options.graphs],
         "model": [model.model, model.revision, repr(model.hf_config.to_dict()), model.model_impl],
+        "head": [model.convert_type, repr(model.pooler_config)],
         "numbers": [model.dtype, model.quantization, options.cache_dtype],
         "ranks": [
             ranks.tensor_parallel_size,

@@ -40,6 +40,7 @@ from hpu_attn.vllm_plugin.platform import DEVICE
 from hpu_attn.vllm_plugin.recipes import served_digest
 from hpu_attn.vllm_plugin.translation import config as translated
 from hpu_attn.vllm_plugin.translation.params import sampling_notices
+from hpu_attn.vllm_plugin.translation.pooling import is_encoder, task_of
 from hpu_attn.vllm_plugin.versions import steps
 from hpu_attn.vllm_plugin.versions.cache_specs import stage_specs, tables_of
 from hpu_attn.vllm_plugin.versions.options import memory_utilization
@@ -183,19 +184,21 @@ class Worker(AnyReleaseWorker):
         return CompilationTimes(language_model=time.perf_counter() - started, encoder=0.0)
 
     @torch.inference_mode()
-    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+    def execute_model(
+        self, scheduler_output: SchedulerOutput
+    ) -> ModelRunnerOutput | steps.PendingOutput | None:
         """None means that `sample_tokens` is to be called."""
         if self._profiler:
             self._profiler.step()
-        step = steps.step_of(scheduler_output)
+        step = steps.step_of(scheduler_output, is_encoder(self.model_config))
         self.runner.prepare(step)
         with steps.pool_transfers(scheduler_output) as self._transfers:
             if step.request_ids:
                 with set_forward_context(None, self.vllm_config):
                     self.runner.forward()
         self._awaits_sampling = bool(step.request_ids)
-        if self._awaits_sampling:
-            return None
+        if self._awaits_sampling:  # For a pooling model, vLLM makes no second call.
+            return self.sample_tokens(None) if self.model.pooler else None
         return steps.runner_output(StepOutput([], []), self._transfers)
 
     @torch.inference_mode()
@@ -252,7 +255,7 @@ class Worker(AnyReleaseWorker):
         return self.model.module
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",)
+        return (task_of(self.model_config),)
 
     def get_kv_connector_handshake_metadata(self) -> dict[tuple[int, int], Loaded]:
         """What the KV pool's key needs of this rank."""

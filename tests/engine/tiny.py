@@ -35,6 +35,7 @@ def weights_of(tensors):
 
 class TinyModel:
     dtype, adapters, images = torch.float32, None, None
+    pooler = None
 
     def __init__(self, device="cpu", layers=LAYERS, **scoring):
         """`scoring` has further options of attention, for every layer."""

@@ -61,13 +61,14 @@ ModelConfig:
     override_attention_dtype override_generation_config quantization revision seed trust_remote_code
     word_embeddings_untied_by_checkpoint
   refused:
-    checkpoint_prepare_on_startup convert enable_prompt_embeds enable_return_routed_experts
+    checkpoint_prepare_on_startup enable_prompt_embeds enable_return_routed_experts
     enable_sleep_mode enable_trace_replay logits_processors masked_token_ids quantization_config
-    return_sampling_mask runner
+    return_sampling_mask
   rounding:
     enforce_eager
   no_effect:
     allow_deprecated_quantization allowed_local_media_path allowed_media_domains
+    convert runner
     disable_cascade_attn enable_cumem_allocator enable_nccl_comm_suspend generation_config hf_token
     io_processor_plugin is_submodel_config logprobs_mode max_logprobs multimodal_config
     pooler_config renderer_num_workers served_model_name skip_tokenizer_init sleep_mode_backend

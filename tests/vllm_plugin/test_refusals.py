@@ -36,7 +36,7 @@ def save_config(folder, kind, architecture, **changes):
         ("deepseek_v32", "DeepseekV32ForCausalLM", "sparse MLA"),
         ("whisper", "WhisperForConditionalGeneration", "multimodal"),
         ("llava", "LlavaForConditionalGeneration", "multimodal"),
-        ("bert", "BertModel", "encoder"),
+        ("modernbert", "ModernBertModel", ""),
         ("mamba2", "Mamba2ForCausalLM", "state-space"),
     ],
 )

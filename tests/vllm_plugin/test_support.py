@@ -74,7 +74,7 @@ def test_the_options_of_this_release_alone_are_refused_by_name(tiny_model):
     ("flags", "arguments", "message"),
     [
         ({}, {"enable_lora": True, "fully_sharded_loras": True}, "--fully-sharded-loras"),
-        ({}, {"runner": "pooling"}, "pooling models"),
+        ({}, {"runner": "draft"}, "draft models"),
         ({}, {"kv_cache_dtype": "fp8_e5m2"}, "fp8_e5m2"),
         ({}, {"cpu_offload_gb": 1}, "weight offloading"),
         ({"HPU_ATTN_PROFILE": "gaudi1"}, {"kv_cache_dtype": "fp8"}, "gaudi1 profile has no FP8"),

@@ -8,11 +8,12 @@ from hpu_attn.attention.buckets.file import read_bucket_file
 from hpu_attn.attention.buckets.fitting.fit import default_fit
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.buckets.listed import Listed
+from hpu_attn.attention.buckets.pooling import encoder_buckets, without_decodes
 from hpu_attn.attention.buckets.ranges import Size
 from hpu_attn.attention.buckets.target import Target
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.prefill import PrefillShape
-from hpu_attn.attention.planning.shapes import Buckets, PassShape, Shape
+from hpu_attn.attention.planning.shapes import Buckets, PassShape, Shape, Workload
 from hpu_attn.attention.planning.step_time import StepTime
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.settings import Settings
@@ -24,8 +25,17 @@ _PARTS_SHARE = 5  # Buckets that are given by hand get one in so many prompt gra
 
 
 def design_buckets(limits: Limits, settings: Settings, time: StepTime) -> Buckets:
-    """A bucket file outranks the range flags, and those outrank a fit to default traffic."""
     target = target_of(limits, settings, time)
+    if limits.workload is Workload.ENCODING:
+        _, prompt_graphs = budgets(target, settings)
+        return encoder_buckets(target, prompt_graphs)
+    buckets = _decoder_buckets(target, settings)
+    return without_decodes(buckets) if limits.workload is Workload.PROMPTS else buckets
+
+
+def _decoder_buckets(target: Target, settings: Settings) -> Buckets:
+    """A bucket file outranks the range flags, and those outrank a fit to default traffic."""
+    limits = target.limits
     from_file = read_bucket_file(settings.bucket_file) if settings.bucket_file else []
     if isinstance(from_file, Listed):
         return as_listed(target, settings, from_file)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from hpu_attn.attention.planning.batch import ceil_div
 from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.prefill import PrefillShape
-from hpu_attn.attention.planning.shapes import PassShape, Shape
+from hpu_attn.attention.planning.shapes import PassShape, Shape, Workload
 from hpu_attn.config.errors import positive_int
 
 
@@ -19,6 +19,7 @@ class Limits:
     tokens_per_decode: int = 1  # above 1 with speculative decoding
     shared_blocks: bool = True  # whether two sequences of a step can read one block
     undeclared_drafts: bool = False  # whether steps may bring a few more queries all the same
+    workload: Workload = Workload.GENERATION
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -51,6 +52,8 @@ class Limits:
 
     @property
     def longest_sequence(self) -> int:
+        if self.workload is Workload.ENCODING:
+            return self.max_model_len
         return min(self.max_model_len, self.num_blocks * self.block_size)
 
     @property

@@ -11,7 +11,8 @@ import msgspec
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.config.fields import Positive
 
-_NAMES = [field.name for field in fields(Limits)]
+# Only a model that generates has its steps recorded, or buckets fitted to them.
+_NAMES = [field.name for field in fields(Limits) if field.name != "workload"]
 _Share = Annotated[float, msgspec.Meta(gt=0, lt=1)]
 _Groups = Annotated[tuple[tuple[Positive | None, _Share], ...], msgspec.Meta(max_length=256)]
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hpu_attn.attention.kernels.arithmetic import Arithmetic
-from hpu_attn.attention.kernels.softmax import HIDDEN, Partial, sdpa_dtype
+from hpu_attn.attention.kernels.softmax import HIDDEN, Partial, one_or_nan, sdpa_dtype
 from hpu_attn.config.settings import Precision
 
 _LARGEST_SOUND_KEY = 1e18  # Beyond it a logit could overflow.
@@ -34,7 +34,7 @@ def causal(
     keys, is_sound = _zero_bad_keys(keys.to(sdpa_dtype(query.dtype)))
     results = _call(query, keys, values, None, scale, arithmetic, is_causal=True)
     output = results.output.transpose(2, 3)
-    return output * _one_or_nan(_follows_no_bad_key(is_sound), output.dtype)
+    return output * one_or_nan(_follows_no_bad_key(is_sound), output.dtype)
 
 
 def in_sdpa_layout(query: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ def masked(
     )
     output = output.transpose(2, 3)
     if is_intact is not None:
-        output = output * _one_or_nan(is_intact, output.dtype)
+        output = output * one_or_nan(is_intact, output.dtype)
     return Partial(
         row_max=row_max.transpose(2, 3).float(),
         row_sum=inverse_row_sum.transpose(2, 3).float().reciprocal(),
@@ -125,9 +125,3 @@ def _follows_no_bad_key(is_sound: Tensor) -> Tensor:
     """Return [rows, 1, queries, 1, 1], for queries that are at the positions of the keys."""
     bad_keys_so_far = (~is_sound).int().cumsum(-1)
     return bad_keys_so_far.transpose(2, 4) == 0
-
-
-def _one_or_nan(is_one: Tensor, dtype: torch.dtype) -> Tensor:
-    """The NaN is made as 0 / 0, since hpu_backend cuts a graph in two at a NaN constant."""
-    ones = is_one.to(dtype)
-    return ones / ones

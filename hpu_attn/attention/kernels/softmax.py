@@ -82,6 +82,12 @@ def additive_mask(hidden: Tensor, dtype: torch.dtype) -> Tensor:
     return hidden.to(sdpa_dtype(dtype)) * HIDDEN
 
 
+def one_or_nan(is_one: Tensor, dtype: torch.dtype) -> Tensor:
+    """The NaN is made as 0 / 0, since hpu_backend cuts a graph in two at a NaN constant."""
+    ones = is_one.to(dtype)
+    return ones / ones
+
+
 def joined(pieces: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Concatenate as torch.cat does, but without copying a single piece."""
     if len(pieces) == 1:

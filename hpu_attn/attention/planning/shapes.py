@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 from hpu_attn.attention.planning.batch import ceil_div
@@ -9,6 +10,28 @@ from hpu_attn.attention.planning.decode import DecodeShape
 from hpu_attn.attention.planning.prefill import PrefillShape
 
 Shape = DecodeShape | PrefillShape  # of a part, which is one call of the attention kernel
+
+
+class Workload(Enum):
+    """What a model's steps hold."""
+
+    GENERATION = auto()  # chunks of prompts, and decodes
+    PROMPTS = auto()  # only chunks of prompts, as for a decoder that embeds or scores them
+    ENCODING = auto()  # only whole inputs, which have no blocks
+
+
+@dataclass(frozen=True, order=True)
+class EncoderShape(PrefillShape):
+    """Rows of whole inputs, in which each query may meet every key."""
+
+    context: int = 0
+
+    @property
+    def pairs(self) -> int:
+        return self.rows * self.queries**2
+
+    def __str__(self) -> str:
+        return f"bidirectional attention of {self.rows} x {self.queries} tokens"
 
 
 @dataclass(frozen=True)
@@ -85,9 +108,8 @@ class Buckets(NamedTuple):
     @property
     def prompt_graphs(self) -> int:
         """All other graphs."""
-        if not self.decode:
-            return len(self.prompt_parts)
-        return len(self.mixed) + len(self.cut) + len(self.parts)
+        parts = self.parts if self.decode else self.prompt_parts
+        return len(self.mixed) + len(self.cut) + len(parts)
 
 
 def blocks_of(shape: Shape, block_size: int) -> int:

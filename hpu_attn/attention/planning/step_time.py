@@ -11,7 +11,7 @@ import numpy as np
 
 from hpu_attn.attention.planning.batch import blocks_in_window, ceil_div
 from hpu_attn.attention.planning.prefill import PrefillShape, query_tile
-from hpu_attn.attention.planning.shapes import PassShape, Shape
+from hpu_attn.attention.planning.shapes import EncoderShape, PassShape, Shape
 from hpu_attn.config.profiles import Profile
 from hpu_attn.cost.card_time import CardTime, Numbers
 from hpu_attn.cost.model_size import AttentionSize, ModelSize
@@ -135,6 +135,8 @@ class GroupTime:
         return self._queries(tokens, passes) + self._keys(keys, pairs)
 
     def of(self, shape: Shape) -> float:
+        if isinstance(shape, EncoderShape):
+            return float(self.dense(shape.tokens, keys=shape.tokens, pairs=shape.pairs))
         if isinstance(shape, PrefillShape):
             return float(self.prefill(shape.rows, shape.queries, shape.context, shape.packed))
         time = self.decode(shape.rows, shape.sliced, shape.gathered, shape.queries, shape.shared)

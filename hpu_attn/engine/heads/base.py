@@ -11,6 +11,8 @@ from hpu_attn.engine.token_table import TokenRun
 class Head:
     """This base class does nothing. It is the head of a pipeline's stages before the last."""
 
+    graphs_name = "sampler shapes"  # in the log of warm-up
+
     def admit(self, request: Request) -> None:
         """The request has got a row of the token table, at its start or after a preemption."""
 

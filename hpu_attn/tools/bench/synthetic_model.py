@@ -15,6 +15,7 @@ from hpu_attn.engine.groups.paged import AttentionLayer
 from hpu_attn.engine.images import Images
 from hpu_attn.engine.model import Activations
 from hpu_attn.engine.options import Options
+from hpu_attn.engine.pooler import Pooler
 from hpu_attn.tools.bench.cases import Model
 
 VOCABULARY = 256
@@ -108,6 +109,7 @@ class SyntheticModel:
     dtype = torch.bfloat16
     adapters: Adapters | None = None
     images: Images | None = None
+    pooler: Pooler | None = None
 
     def __init__(self, architecture: Architecture, weights: HostWeights, options: Options) -> None:
         where = options.device.torch_device

@@ -137,7 +137,7 @@ class SchedulerHalf:
             return None
         first = sequence.cached_blocks = cached_tokens // self._size
         # Prompt logprobs need every token computed. A failed load is not tried twice.
-        scores = request.sampling_params.skip_reading_prefix_cache
+        scores = (request.sampling_params or request.pooling_params).skip_reading_prefix_cache
         if not self._loads_allowed or scores or sequence.load_failed:
             self._have_the_missing_state_computed(sequence)
             return 0

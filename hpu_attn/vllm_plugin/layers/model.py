@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from vllm.config import VllmConfig, get_layers_from_vllm_config, set_current_vllm_config
 from vllm.distributed import get_pp_group
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, EncoderOnlyAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.sequence import IntermediateTensors
 
@@ -24,6 +24,7 @@ from hpu_attn.vllm_plugin.layers.all_reduce import (
     fuse_all_reduces,
     round_in_all_reduces,
 )
+from hpu_attn.vllm_plugin.layers.encoder import EncoderEmbeddings, adapt_encoder
 from hpu_attn.vllm_plugin.layers.experts import register_experts
 from hpu_attn.vllm_plugin.layers.fused import register_fused_layers
 from hpu_attn.vllm_plugin.layers.image_model import ImageModel
@@ -32,6 +33,7 @@ from hpu_attn.vllm_plugin.layers.latent import absorb_latents
 from hpu_attn.vllm_plugin.layers.linears import pack_linears
 from hpu_attn.vllm_plugin.layers.loading import load_whole_model
 from hpu_attn.vllm_plugin.layers.model_size import measure
+from hpu_attn.vllm_plugin.layers.pooler import check_answer_tokens, pooler_of
 from hpu_attn.vllm_plugin.layers.recurrent import RecurrentMixer
 from hpu_attn.vllm_plugin.layers.rotary_tables import building_tables_on_host, tabulate_rotations
 from hpu_attn.vllm_plugin.layers.trial import (
@@ -63,8 +65,11 @@ class VllmModel:
         apply(When.MODEL_LOADS)
         compiles = options.graphs and device.graphs.compile_regions is not None
         with refusing_by_name(config.model_config.architectures[0]):
+            check_answer_tokens(config)
             with building_tables_on_host(self._where):
                 self.module: Any = _load(config)
+            adapt_encoder(self.module)
+            self.pooler = pooler_of(self.module, config)
             tabulate_rotations(self.module, config.model_config, self._where)
             self.images = _images_of(self.module, config, options)
             text_model = self.module.language_model if self.images else self.module
@@ -138,7 +143,10 @@ class VllmModel:
             no_image = torch.zeros(1, self.module.width, dtype=self.dtype).to(self._where)
             self.images.entry.value = ImageInputs.of_text(TRIAL_TOKENS, no_image)
         results = self.forward(numbers, numbers, self._received(TRIAL_TOKENS))
-        if get_pp_group().is_last_rank:
+        if self.pooler:
+            given = {"results": self.pooler.project(results["hidden_states"])}
+            needed = {"results": [TRIAL_TOKENS, self.pooler.width]}
+        elif get_pp_group().is_last_rank:
             given = {"logits": self.logits(results["hidden_states"])}
             needed = {"logits": [TRIAL_TOKENS, self._config.model_config.get_vocab_size()]}
         else:
@@ -191,6 +199,8 @@ def _divide_into_graphs(model: nn.Module, config: VllmConfig, options: Options) 
 def _checked_attentions(config: VllmConfig) -> dict[str, Any]:
     layers = get_layers_from_vllm_config(config, AttentionLayerBase)
     for name, layer in layers.items():
+        if type(layer) is EncoderOnlyAttention:
+            continue
         if chunk_size := chunk_size_of(layer):
             layer.impl.layer.chunk_size = chunk_size
         elif type(layer) is not Attention:
@@ -239,7 +249,8 @@ def _regions(model: nn.Module) -> list[nn.Module]:
         return isinstance(module, nn.ModuleList) and _keeps_something(module)
 
     bodies = [module for module in model.modules() if any(map(is_stack, module.children()))]
-    return [
+    embeddings = [module for module in model.modules() if isinstance(module, EncoderEmbeddings)]
+    return embeddings + [
         region
         for body in bodies
         for child in body.children()

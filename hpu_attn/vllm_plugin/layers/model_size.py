@@ -23,6 +23,7 @@ from hpu_attn.device.hpu_layers import has_fused_layers
 from hpu_attn.vllm_plugin.layers.experts import Mixture
 from hpu_attn.vllm_plugin.layers.mamba import Mamba2
 from hpu_attn.vllm_plugin.layers.recurrent import RecurrentMixer
+from hpu_attn.vllm_plugin.translation.pooling import is_pooling
 
 # MiniMax normalises its queries and keys over all ranks' heads, with one all-reduce for the two.
 _NORM_OVER_RANKS = "MiniMaxText01RMSNormTP"
@@ -41,7 +42,8 @@ def measure(model: Any, config: VllmConfig) -> ModelSize:
     lm_head = Weights()
     sent_bytes = 0
     if get_pp_group().is_last_rank:
-        lm_head = _weights_of([_lm_head(modules)], dtype.itemsize)
+        heads = [] if is_pooling(config.model_config) else [_lm_head(modules)]
+        lm_head = _weights_of(heads, dtype.itemsize)
     else:
         sent = model.make_empty_intermediate_tensors(1, dtype, "meta").tensors
         sent_bytes = sum(tensor.nbytes for tensor in sent.values())

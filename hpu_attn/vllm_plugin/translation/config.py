@@ -10,6 +10,7 @@ from hpu_attn.device.base import Device
 from hpu_attn.engine.heads.ngram import NgramConfig
 from hpu_attn.engine.options import Options
 from hpu_attn.engine.sampling import SamplerConfig
+from hpu_attn.vllm_plugin.translation.pooling import workload_of
 from hpu_attn.vllm_plugin.translation.support import FP8_CACHE_DTYPES
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ def limits_of(config: "VllmConfig", num_blocks: int) -> Limits:
         config.cache_config.block_size,
         tokens_per_decode=1 + drafts,
         shared_blocks=bool(config.cache_config.enable_prefix_caching),
+        workload=workload_of(config.model_config),
     )
 
 

@@ -13,6 +13,11 @@ from hpu_attn.vllm_plugin.translation.families import (
     needs_one_stage,
 )
 from hpu_attn.vllm_plugin.translation.lora import lora_features
+from hpu_attn.vllm_plugin.translation.pooling import is_pooling
+from hpu_attn.vllm_plugin.translation.pooling_support import (
+    check_pooling_model,
+    missing_pooling_features,
+)
 from hpu_attn.vllm_plugin.translation.quantization import check_quantization
 from hpu_attn.vllm_plugin.translation.rope import limit_length
 from hpu_attn.vllm_plugin.versions import options
@@ -28,12 +33,15 @@ def check_model(model: "ModelConfig") -> None:
     if kinds := [kind for kind, found in _kinds_of_model(model) if found]:
         raise InputError(
             f"hpu_attn does not support {'; '.join(kinds)}, so it cannot serve {name}. "
-            "Serve a decoder-only text model; docs/models.md lists those that are tested."
+            "docs/models.md lists the models that are served."
         )
     _refuse(options.missing_model_options(model))
     check_quantization(model)
     allows_unverified = Settings.from_env().unverified_model
-    check_family(model, allows_unverified)
+    if is_pooling(model):
+        check_pooling_model(model)
+    else:
+        check_family(model, allows_unverified)
     limit_length(model, allows_unverified)
 
 
@@ -53,7 +61,7 @@ def _kinds_of_model(model: "ModelConfig") -> Iterator[tuple[str, object]]:
     text = model.hf_text_config
     yield "sparse MLA, as in DeepSeek V3.2", hasattr(text, "index_topk")
     yield "encoder-decoder models", model.is_encoder_decoder
-    yield f"encoder or {model.runner_type} models", model.runner_type != "generate"
+    yield f"{model.runner_type} models", model.runner_type not in ("generate", "pooling")
     layer_types = set(getattr(text, "layer_types", None) or ())
     only_recurrent = bool(layer_types) and layer_types <= {"linear_attention", "mamba"}
     if model.is_hybrid and not is_of_hybrid_family(model):
@@ -81,6 +89,8 @@ def _features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
     model = config.model_config
     cache = config.cache_config
     parallel = config.parallel_config
+    if is_pooling(model):
+        yield from missing_pooling_features(config)
     yield from lora_features(config)
     yield from options.missing_features(config)
     yield from hybrids.missing_features(config)

@@ -11,6 +11,7 @@ from vllm.exceptions import VLLMValidationError
 from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.translation.config import sampler_config_of
 from hpu_attn.vllm_plugin.translation.params import sampling_params
+from hpu_attn.vllm_plugin.translation.pooling_inputs import check_pooling_input
 from hpu_attn.vllm_plugin.versions.options import missing_parameters
 from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
@@ -38,6 +39,11 @@ def check_params(params: Any) -> None:
 
 def check_request(request: Any, config: "VllmConfig", eos_ids: Set[int] = frozenset()) -> None:
     """`request` is vLLM's, in the front end or in the scheduler."""
+    if request.pooling_params:
+        try:
+            return check_pooling_input(request, config.model_config)
+        except InputError as error:
+            raise RequestError(str(error)) from None
     sampler = sampler_config_of(config)
     params = request.sampling_params
     _check_token_ids(request, sampler.vocab_size, eos_ids)
@@ -72,7 +78,7 @@ def check_message(request: "EngineCoreRequest") -> None:
     except msgspec.ValidationError as error:
         raise RequestError(f"The request has a value of the wrong type. {error}.") from None
     except (OverflowError, UnicodeError):
-        for part in (request.sampling_params, request):
+        for part in (request.sampling_params or request.pooling_params, request):
             for name, value in msgspec.structs.asdict(part).items():
                 try:
                     _encode(value)

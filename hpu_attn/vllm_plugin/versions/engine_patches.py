@@ -5,6 +5,7 @@ from typing import Any
 from vllm.config import VllmConfig
 
 from hpu_attn.vllm_plugin import metrics
+from hpu_attn.vllm_plugin.translation.pooling import is_pooling
 from hpu_attn.vllm_plugin.versions.patch_record import When
 from hpu_attn.vllm_plugin.versions.wrapping import apply
 
@@ -21,6 +22,8 @@ def start_front_end(processor: Any, vllm_config: VllmConfig, *args: Any, **kwarg
     metrics.export(vllm_config)
     if vllm_config.lora_config:
         apply(When.LORA_IS_ENABLED)
+    if is_pooling(vllm_config.model_config):
+        apply(When.POOLING_IS_SERVED)
 
 
 def start_async_engine(*args: Any, **kwargs: Any) -> None:

@@ -5,8 +5,11 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
+import torch
+
 from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.translation.families import VERIFIED
+from hpu_attn.vllm_plugin.translation.pooling import is_pooling
 from hpu_attn.vllm_plugin.translation.support import check_model, check_window
 from hpu_attn.vllm_plugin.versions import hybrids, multimodal, since
 from hpu_attn.vllm_plugin.versions.mends import note_mends
@@ -38,6 +41,8 @@ def create_checked_config(create: Callable[[Any], Any], arguments: Any) -> Any:
     note_mends(model)
     check_window(model, arguments.disable_sliding_window)
     check_model(model)
+    if is_pooling(model) and arguments.dtype == "auto" and model.dtype == torch.float16:
+        model.dtype = torch.float32  # vLLM's choice is for GPUs. Most CPUs only emulate it.
     if model.is_hybrid:
         hybrids.settle_arguments(arguments)
     return model
@@ -47,6 +52,11 @@ def drop_forced_backends(configs_by_architecture: dict[str, type]) -> None:
     for architecture in ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"):
         require(architecture in configs_by_architecture, f"MODELS_CONFIG_MAP lacks {architecture}")
         del configs_by_architecture[architecture]
+
+
+def drop_jina_rotary(configs_by_architecture: dict[str, type]) -> None:
+    require("XLMRobertaModel" in configs_by_architecture, "MODELS_CONFIG_MAP lacks XLMRobertaModel")
+    del configs_by_architecture["XLMRobertaModel"]
 
 
 def has_no_processor(*args: Any, **kwargs: Any) -> bool:

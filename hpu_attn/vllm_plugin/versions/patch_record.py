@@ -29,6 +29,7 @@ class When(Enum):
     ENGINE_IS_CONFIGURED = auto()  # also in each process that unpickles the configuration
     ASYNC_ENGINE_STARTS = auto()  # Only such a process may serve HTTP.
     LORA_IS_ENABLED = auto()
+    POOLING_IS_SERVED = auto()  # in the front end
     QUANTIZATION_IS_CHOSEN = auto()
     MODEL_LOADS = auto()
     HYBRID_LOADS = auto()

@@ -173,6 +173,12 @@ PATCHES: dict[When, list[Patch]] = {
             "versions.models:drop_forced_backends",
             "All that the entries for Gemma 4 do is to force one of the GPU's attention backends.",
         ),
+        Patch(
+            Way.EDIT,
+            "vllm.model_executor.models.config:MODELS_CONFIG_MAP",
+            "versions.models:drop_jina_rotary",
+            "The entry serves Jina's variant alone, and fails on a file of transformers 5.",
+        ),
     ],
     When.FLAGS_ARE_PARSED: [
         Patch(
@@ -540,6 +546,26 @@ PATCHES: dict[When, list[Patch]] = {
             "vLLM forgets the name, but does not tell the engine.",
         ),
     ],
+    When.POOLING_IS_SERVED: [
+        Patch(
+            Way.PRECEDE,
+            "vllm.v1.engine.output_processor:OutputProcessor.process_outputs",
+            "versions.pooling:fail_with_causes",
+            "An input that fails would end the front end, and a result of NaN would get a 200.",
+        ),
+        Patch(
+            Way.WRAP,
+            f"{_ASYNC_LLM}.encode",
+            "versions.pooling:encode_or_raise_cause",
+            "The server would drop the cause of an input that has failed.",
+        ),
+        Patch(
+            Way.PRECEDE,
+            "vllm.entrypoints.pooling.offline:PoolingOfflineMixin.encode",
+            "versions.pooling:refuse_token_types",
+            "vLLM drops the token types that a caller gives with token ids.",
+        ),
+    ],
     When.QUANTIZATION_IS_CHOSEN: [
         Patch(
             Way.WRAP,
@@ -564,6 +590,13 @@ PATCHES: dict[When, list[Patch]] = {
             "create_chunked_local_attention_backend",
             "versions.attention_kinds:same_backend",
             "It wraps the backend to rewrite each step's metadata, which our layers do not read.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "vllm.model_executor.layers.attention.encoder_only_attention:"
+            "create_encoder_only_attention_backend",
+            "layers.encoder:encoder_backend",
+            "An encoder's attention is a layer of its own kind, and not one with other metadata.",
         ),
     ],
     When.HYBRID_LOADS: [
@@ -760,6 +793,20 @@ PATCHES: dict[When, list[Patch]] = {
             "vLLM makes this set before it adds the model's other EOS ids, and makes it again "
             "only for a request that goes to another process.",
             since="0.35",
+        ),
+        # Pooling models
+        Patch(
+            Way.REPLACE,
+            "BertModel.embeddings",
+            "layers.encoder",
+            "It changes its input in place, and counts RoBERTa's positions across pad tokens.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "Scheduler.num_sampled_tokens_per_step",
+            "versions.scheduler",
+            "vLLM keeps room for a sampled token, so an input of --max-model-len tokens that comes "
+            "in chunks would never end.",
         ),
         # The server and its processes
         Patch(

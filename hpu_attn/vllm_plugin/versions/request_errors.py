@@ -16,9 +16,11 @@ from hpu_attn.vllm_plugin.versions.multimodal import refuse_media
 from hpu_attn.vllm_plugin.versions.wrapping import replace
 
 SHUTTING_DOWN = "The server is shutting down."
+RESULT_NOT_FINITE = "The model's result for this input holds NaN or Inf."
 # Any other cause lies in the request.
 _STATUS_OF_SERVER_FAULTS = {
     FAILURES[LOGITS_NOT_FINITE]: HTTPStatus.INTERNAL_SERVER_ERROR,
+    RESULT_NOT_FINITE: HTTPStatus.INTERNAL_SERVER_ERROR,
     SHUTTING_DOWN: HTTPStatus.SERVICE_UNAVAILABLE,
 }
 

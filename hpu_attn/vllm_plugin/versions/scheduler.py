@@ -7,9 +7,10 @@ from vllm.v1.core.sched import async_scheduler, scheduler
 from vllm.v1.request import Request, StreamingUpdate
 
 from hpu_attn.config.errors import InputError
+from hpu_attn.vllm_plugin.translation.pooling import is_pooling
 from hpu_attn.vllm_plugin.versions import since
 from hpu_attn.vllm_plugin.versions.pool import PoolScheduler
-from hpu_attn.vllm_plugin.versions.wrapping import overrides
+from hpu_attn.vllm_plugin.versions.wrapping import overrides, replace
 
 if TYPE_CHECKING or since("0.35"):
     from hpu_attn.vllm_plugin.versions.queues_0_35 import QueueScheduler
@@ -20,6 +21,11 @@ else:
 @overrides()
 class Scheduler(PoolScheduler, QueueScheduler):
     """No block is cached that will not be computed, and the waiting queue always moves."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if is_pooling(self.vllm_config.model_config):
+            replace(self, "num_sampled_tokens_per_step", 0)
 
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
         """Preempt a request, and take its uncomputed blocks out of the prefix cache.

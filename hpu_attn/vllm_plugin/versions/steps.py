@@ -19,8 +19,10 @@ from vllm.v1.outputs import (
     ModelRunnerOutput,
 )
 
+from hpu_attn.engine.sampling import SamplingParams
 from hpu_attn.engine.step import Grammar, Image, NewRequest, Step, StepOutput, WaitForOutput
 from hpu_attn.vllm_plugin.translation.params import sampling_params
+from hpu_attn.vllm_plugin.translation.pooling import pooling_params, with_token_types
 from hpu_attn.vllm_plugin.versions import since
 from hpu_attn.vllm_plugin.versions.lora import digest_of_adapter
 from hpu_attn.vllm_plugin.versions.wrapping import overrides, replace
@@ -28,7 +30,7 @@ from hpu_attn.vllm_plugin.versions.wrapping import overrides, replace
 _RESUMES_AS_NEW = since("0.35")  # Earlier, a preempted request returns among the known ones.
 
 
-def step_of(output: SchedulerOutput) -> Step:
+def step_of(output: SchedulerOutput, is_encoder: bool = False) -> Step:
     cached = output.scheduled_cached_reqs
     has_grown = cached.new_block_ids  # It has None for a request without new blocks.
     added_blocks = dict(compress(zip(cached.req_ids, cached.new_block_ids, strict=True), has_grown))
@@ -46,7 +48,13 @@ def step_of(output: SchedulerOutput) -> Step:
         block_tables[request.req_id] = request.block_ids
         if request.mm_features:
             images[request.req_id] = [_image_of(feature) for feature in request.mm_features]
-        if len(history) == len(prompt):  # One that has output goes on as it was.
+        if is_encoder:  # It has token types, and no blocks.
+            histories[request.req_id] = with_token_types(prompt, request.pooling_params)
+            block_tables[request.req_id] = [[]]
+        if request.pooling_params:
+            pooling = pooling_params(request.pooling_params)
+            new[request.req_id] = NewRequest(SamplingParams(), len(prompt), pooling=pooling)
+        elif len(history) == len(prompt):  # One that has output goes on as it was.
             params = sampling_params(request.sampling_params)
             new[request.req_id] = NewRequest(params, len(prompt), digest_of_adapter(request))
 
@@ -148,6 +156,7 @@ def runner_output(output: StepOutput, transfers: KVConnectorOutput | None) -> Mo
         indices["req_id_to_index"] = dict(
             zip(output.request_ids, range(len(output.request_ids)), strict=True)
         )
+    pooled = [output.pooled.get(id) for id in output.request_ids] if output.pooled else None
     return _RunnerOutput(
         req_ids=output.request_ids,
         sampled_token_ids=output.tokens,
@@ -156,6 +165,7 @@ def runner_output(output: StepOutput, transfers: KVConnectorOutput | None) -> Mo
             id: LogprobsTensors(*map(_sendable, arrays))
             for id, arrays in output.prompt_logprobs.items()
         },
+        pooler_output=pooled,
         kv_connector_output=transfers,
         failures=output.failures,
         **indices,

@@ -66,7 +66,7 @@ EXAMPLES = """
 --checkpoint-prepare-on-startup
 --enable-batch-sharded-sampling
 --async-scheduling-depth 3
---runner pooling
+--runner draft
 --max_num_seq 4
 --use-v2-block-manager
 """.strip().splitlines()

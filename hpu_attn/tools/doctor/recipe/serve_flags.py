@@ -116,7 +116,7 @@ RULES = {
     "--async-scheduling-depth": [_refused("a depth above 2", r"(?![12]$)\d+")],
     "--model-share-config": [_refused("weights from other engines")],
     "--release-weight-page-cache": [_refused("dropping the checkpoint from the page cache")],
-    "--runner": [_refused("pooling models", "pooling")],
+    "--runner": [_refused("draft models", "draft")],
 }
 
 
