@@ -81,6 +81,10 @@ class ImageModel(TextModel):
         self._merged.value = None  # A graph would have to return what stays there.
         return output
 
+    def get_language_model(self) -> nn.Module:
+        """For an embedding model, vLLM takes the pooler from this."""
+        return self.language_model
+
     def load_weights(self, weights: Weights) -> set[str]:
         of_towers = []
 

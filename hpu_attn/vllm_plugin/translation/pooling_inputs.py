@@ -13,8 +13,7 @@ def check_pooling_input(request: Any, model: "ModelConfig") -> None:
     """`request` is vLLM's, in the front end or in the scheduler."""
     params = request.pooling_params
     ids = request.prompt_token_ids
-    if params.task != task_of(model):
-        raise InputError(f"The task {params.task} is not served. This model's is {task_of(model)}.")
+    check_task(params.task, model)
     if params.late_interaction_params is not None:
         raise InputError("hpu_attn does not support late interaction.")
     if not 0 < len(ids) <= model.max_model_len:
@@ -34,6 +33,11 @@ def check_pooling_input(request: Any, model: "ModelConfig") -> None:
         raise InputError(f"hpu_attn does not support {', '.join(unknown)} in extra_kwargs.")
     if is_encoder(model) and TYPES_KEY in extras:  # A decoder has no types, and ignores them.
         _check_token_types(extras[TYPES_KEY], len(ids), model.hf_text_config.type_vocab_size)
+
+
+def check_task(task: str, model: "ModelConfig") -> None:
+    if task != task_of(model):
+        raise InputError(f"The task {task} is not served. This model's is {task_of(model)}.")
 
 
 def _check_token_types(start: object, length: int, num_types: int) -> None:

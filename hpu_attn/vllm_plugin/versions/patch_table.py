@@ -562,8 +562,8 @@ PATCHES: dict[When, list[Patch]] = {
         Patch(
             Way.PRECEDE,
             "vllm.entrypoints.pooling.offline:PoolingOfflineMixin.encode",
-            "versions.pooling:refuse_token_types",
-            "vLLM drops the token types that a caller gives with token ids.",
+            "versions.pooling:check_offline_call",
+            "vLLM drops a prompt's token types, and does not name a task that is not served.",
         ),
     ],
     When.QUANTIZATION_IS_CHOSEN: [

@@ -8,6 +8,7 @@ from vllm.v1.engine import EngineCoreOutput, FinishReason
 from vllm.v1.engine.async_llm import InputStreamError
 from vllm.v1.engine.exceptions import EngineGenerateError
 
+from hpu_attn.vllm_plugin.translation.pooling_inputs import check_task
 from hpu_attn.vllm_plugin.translation.validation import RequestError
 from hpu_attn.vllm_plugin.versions.request_errors import RESULT_NOT_FINITE, error_of
 
@@ -44,7 +45,9 @@ async def encode_or_raise_cause(
         raise
 
 
-def refuse_token_types(llm: Any, prompts: Any, *args: Any, **kwargs: Any) -> None:
+def check_offline_call(llm: Any, prompts: Any, *args: Any, **kwargs: Any) -> None:
+    if task := kwargs.get("pooling_task"):
+        check_task(task, llm.model_config)
     for prompt in prompts if isinstance(prompts, Sequence) else [prompts]:
         if isinstance(prompt, dict) and any(prompt.get("token_type_ids") or ()):
             raise RequestError(

@@ -17,6 +17,7 @@ from tests.models import random_prompts, reference_logprobs
 
 LIMITS = {"block_size": 8, "max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 32}
 LIMITS["max_cudagraph_capture_size"] = 4096  # So that lazy mode captures every prompt too.
+NO_TOKENIZER = {"skip_tokenizer_init": True}
 
 
 @contextmanager
@@ -24,7 +25,7 @@ def engine_on_double(model, flags=(), **arguments):
     """Gives the engine and its worker."""
     with (
         patch.dict(os.environ, flags),
-        offline_engine(model, "hpu", skip_tokenizer_init=True, **LIMITS | arguments) as engine,
+        offline_engine(model, "hpu", **NO_TOKENIZER | LIMITS | arguments) as engine,
     ):
         yield engine, engine.llm.llm_engine.model_executor.driver_worker.worker
 

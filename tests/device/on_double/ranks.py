@@ -14,6 +14,7 @@ from hpu_attn.vllm_plugin.launch import offline_engine
 from hpu_attn.vllm_plugin.worker import Worker
 from tests.device.on_double.engines import (
     LIMITS,
+    NO_TOKENIZER,
     count_launches,
     greedy_sampler_only,
     mixed_buckets_only,
@@ -34,7 +35,7 @@ def two_ranks_on_double(model, worker, flags=(), **arguments):
     arguments["worker_cls"] = f"{worker.__module__}.{worker.__name__}"
     with (
         patch.dict(os.environ, flags),
-        offline_engine(model, "hpu", skip_tokenizer_init=True, **LIMITS, **arguments) as engine,
+        offline_engine(model, "hpu", **NO_TOKENIZER | LIMITS | arguments) as engine,
     ):
         yield engine
 
