@@ -76,7 +76,7 @@ _DROPPED = {
         VLLM_MOE_CHUNK VLLM_MOE_TOKEN_BOUNDARY VLLM_USE_DISPATCH_FN HPU_FUSED_MOE HPU_MXFP4_NATIVE
         MAX_EXPERTS_PER_SLICE VLLM_MINIMAX_M3_MOE_TOKEN_TILE VLLM_MINIMAX_M3_MOE_DECODE_GATHER
         VLLM_MINIMAX_M3_MOE_GATHER_MAX_TOKENS""",
-    "only the text of multimodal models is served": """
+    "vision towers have buckets of their own, and the precision of attention": """
         VLLM_MULTIMODAL_BUCKETS VLLM_MULTIMODAL_RESOLUTIONS VLLM_FP32_SOFTMAX_VISION
         VLLM_MM_WARMUP_OUTSIDE_COMPILE_ONLY""",
     "recurrent layers run on programs of our own, with float32 state": """

@@ -23,6 +23,7 @@ from hpu_attn.engine.model import Model, Ranks
 from hpu_attn.engine.options import Options
 from hpu_attn.engine.runner import Runner
 from hpu_attn.engine.sampling import SamplerConfig
+from hpu_attn.engine.towers.encoder import ImageEncoder
 from hpu_attn.ops.recurrent.planning import ScanShape, StateDecodeShape
 
 
@@ -36,7 +37,8 @@ def divide_memory(
 ) -> tuple[int, int]:
     """Give the bytes for the cache, and those for the graphs. `limits.num_blocks` is not read.
 
-    The states of running requests are in neither.
+    The states of running requests are in neither. The largest step may be the vision tower's, and
+    includes the encoder cache.
     """
     memory = options.device.memory
     by_window = Counter[int | None]()
@@ -131,6 +133,9 @@ def _run_largest_steps(
     model: Model, options: Options, limits: Limits, sampling: SamplerConfig, ranks: Ranks
 ) -> None:
     runner = Runner(model, options, limits, sampling, ranks=ranks, allocated_blocks=1)
+    held: list[StaticInputs] = []  # until the last step has run
+    if runner.images and runner.images.encoder:
+        run_largest_image(runner.images.encoder, options, held)
     for step in largest_steps(limits, runner.buckets):
         shapes: list[PartShape] = list(step.cut_parts) if attention_layers(model.layers) else []
         if step.shape.is_cut:
@@ -139,6 +144,18 @@ def _run_largest_steps(
         _run_as_in_serving(runner.passes.graph(step.shape), parts, options)
     for graph in runner.head.largest_graphs():
         _run_as_in_serving(graph, [], options)
+
+
+def run_largest_image(encoder: ImageEncoder, options: Options, held: list[StaticInputs]) -> None:
+    """Run the tower beside the inputs of all its buckets, which `held` then keeps.
+
+    Those are pixels, and take hundreds of megabytes. In serving they stay on the device too.
+    """
+    where = options.device.torch_device
+    graphs = encoder.graphs()
+    held += [StaticInputs(graph.idle_inputs(), where) for graph in graphs[:-1]]
+    _run_as_in_serving(encoder.largest_graph(), [], options)  # It makes its own.
+    held += [StaticInputs(graph.idle_inputs(), where) for graph in graphs[-1:]]
 
 
 def _run_as_in_serving(graph: Graph, parts: Sequence[Graph], options: Options) -> None:

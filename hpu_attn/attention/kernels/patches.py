@@ -12,8 +12,8 @@ from hpu_attn.attention.kernels import fused_sdpa
 from hpu_attn.attention.kernels.arithmetic import Arithmetic
 from hpu_attn.attention.kernels.softmax import additive_mask, joined, sdpa_dtype
 
-# Of a query and a key, in one call of FusedSDPA. A card has failed on more than twice as many.
-_MOST_PAIRS = 2**27
+# Of a query and a key, in one call of FusedSDPA. Cards have failed beyond 2**28.
+_MOST_PAIRS = 2**26
 
 
 def padding_mask(is_padding: Tensor, dtype: torch.dtype) -> Tensor:

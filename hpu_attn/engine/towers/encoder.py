@@ -42,7 +42,7 @@ class ImageEncoder:
 
     def __init__(self, tower: Tower, cache: Tensor, options: Options, graphs: Graphs) -> None:
         self._tower = tower
-        self._cache = cache
+        self.cache = cache
         self._options = options
         self._graphs = graphs
         self._sizes = tower.sizes if options.bucketing else []
@@ -58,24 +58,26 @@ class ImageEncoder:
         """Give the graphs of all buckets. The smallest come first, since they gain the most."""
         return [self._graph(size) for size in self._sizes]
 
-    def largest_graphs(self) -> list[Graph]:
-        return [self._graph(self._tower.sizes[-1])]
-
-    def smaller_input_bytes(self) -> int:
-        """Count the static inputs of all buckets but the largest, which stay on the device too."""
-        blank = self._tower.blank().patches
-        patch_bytes = sum(tensor[0].nbytes for tensor in blank if tensor is not None)
-        return patch_bytes * sum(self._tower.num_patches(size) for size in self._sizes[:-1])
+    def largest_graph(self) -> Graph:
+        """Give the run that takes the most memory, with buckets or without."""
+        return self._graph(self._tower.sizes[-1])
 
     def _graph(self, size: int) -> Graph:
-        is_small = self._tower.num_patches(size) <= _MOST_CAPTURED_PATCHES
         return Graph(
             TowerShape(size),
             self._run,
             partial(self._idle_inputs, size),
             is_prompt=True,
-            may_capture=is_small or not self._options.device.graphs.keeps_activations,
+            may_capture=self._may_capture(size),
         )
+
+    def _may_capture(self, size: int) -> bool:
+        if not self._options.device.graphs.keeps_activations:
+            return True
+        most_tokens = self._options.max_capture_size
+        if most_tokens is not None and size > most_tokens:
+            return False
+        return self._tower.num_patches(size) <= _MOST_CAPTURED_PATCHES
 
     def _idle_inputs(self, size: int) -> TowerInputs:
         return self._inputs(self._tower.blank(), np.empty(0, np.int64), size)
@@ -85,7 +87,7 @@ class ImageEncoder:
         is_padding = None
         if self._options.bucketing:
             is_padding = torch.arange(num_patches) >= len(piece.patches.pixels)
-        cache_rows = padded(cache_rows.astype(np.int64), size, len(self._cache) - 1)
+        cache_rows = padded(cache_rows.astype(np.int64), size, len(self.cache) - 1)
         return TowerInputs(
             patches=tree_map_only(Tensor, partial(_with_zeros, rows=num_patches), piece.patches),
             is_padding=is_padding,
@@ -94,7 +96,7 @@ class ImageEncoder:
 
     def _run(self, inputs: TowerInputs) -> None:
         embeddings = self._tower.forward(inputs.patches, inputs.is_padding)
-        self._cache.index_copy_(0, inputs.cache_rows, embeddings)
+        self.cache.index_copy_(0, inputs.cache_rows, embeddings)
 
 
 def _with_zeros(tensor: Tensor, rows: int) -> Tensor:

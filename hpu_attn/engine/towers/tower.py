@@ -30,6 +30,7 @@ class Tower(Protocol):
     """Only `forward` runs on the device. All that depends on an image's sides is on the host."""
 
     width: int  # of an embedding
+    most_tokens: int  # of an image
     sizes: Sequence[int]  # the tokens of its buckets, in rising order
 
     def pieces(self, image: ImageFields) -> list[Piece]: ...

@@ -18,6 +18,7 @@ from hpu_attn.tools.sizing.results import (
     CardMemory,
     Estimate,
     Graphs,
+    Images,
     Latency,
     Sequences,
     StepCost,
@@ -66,7 +67,9 @@ def _smallest_that_fits(
 ) -> int | None:
     """Find the smallest tensor-parallel size that fits, above the one that was `tried`."""
     memory = tried.memory[0].total
-    least_weights = max(card.weights for card in tried.memory)  # of a stage, over all its ranks
+    least_weights = max(
+        card.weights + card.tower for card in tried.memory
+    )  # of a stage, over all its ranks
     for ranks in range(tried.tensor_parallel_size + 1, min(heads, MOST_TENSOR_RANKS) + 1):
         if heads % ranks or least_weights > memory * ranks:
             continue
@@ -139,10 +142,13 @@ def _with_details(
     contexts = sorted(set(contexts))
     batch_sizes = batch_sizes or loads.BATCH_SIZES
     typical = loads.typical_loads(run.limits, run.windows, contexts, batch_sizes)
+    image_sizes = run.stages[0].image_sizes()
+    images = Images(**image_sizes._asdict()) if image_sizes else None
     return replace(
         outline,
         cache=_cache(run, contexts),
-        graphs=_graphs(run),
+        graphs=_graphs(run, images),
+        images=images,
         steps=_step_costs(run, typical, profile),
         latencies=[_latency(run, context) for context in contexts],
     )
@@ -177,18 +183,21 @@ def _cache(run: DryRun, contexts: Sequence[int]) -> Cache:
     )
 
 
-def _graphs(run: DryRun) -> Graphs:
+def _graphs(run: DryRun, images: Images | None) -> Graphs:
     last_stage = run.stages[-1]  # It has the sampler's graphs too.
     buckets = last_stage.runner.buckets
     decode = buckets.decode_graphs if buckets else 0
     prompt = buckets.prompt_graphs if buckets else 0
     passes = decode + prompt - len(buckets.parts) if buckets else 0
+    of_tower = images.buckets if images else 0
+    if len(run.stages) == 1:  # The tower is on the first.
+        passes += of_tower
     return Graphs(
         decode=decode,
         prompt=prompt,
         others=last_stage.card.graphs.warmed - passes,
         captured=last_stage.captures,
-        warm_up_seconds=last_stage.runner.time.card.warm_up(decode + prompt),
+        warm_up_seconds=last_stage.runner.time.card.warm_up(decode + prompt + of_tower),
     )
 
 

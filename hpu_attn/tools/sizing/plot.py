@@ -18,9 +18,11 @@ if TYPE_CHECKING:
 _SUFFIXES = (".png", ".svg", ".pdf")
 _COLOURS = {
     "weights": "C0",
+    "tower": "C9",
     "largest_step": "C1",
     "graphs": "C4",
     "cache": "C2",
+    "encoder_cache": "C5",
     "states": "C8",
     "unused": "0.9",
 }
@@ -64,7 +66,13 @@ def _draw_memory(found: Estimate, axes: "Axes") -> None:
     axes.set_yticks(stages, [f"stage {i}" if len(stages) > 1 else "" for i in stages])
     axes.set(xlabel="Estimated memory of each card, GiB", xlim=(0, 1.02 * max(total, left.max())))
     axes.invert_yaxis()
-    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=7, frameon=False, fontsize=9)
+    axes.legend(
+        loc="lower center",
+        bbox_to_anchor=(0.5, 1),
+        ncols=5 if found.images else 7,
+        frameon=False,
+        fontsize=9,
+    )
 
 
 def _draw_speeds(found: Estimate, axes: "Axes") -> None:

@@ -12,16 +12,18 @@ class CardMemory:
     """In bytes, on each card of one pipeline stage."""
 
     total: int
-    weights: int  # with the rotary tables and the LoRA slots
-    largest_step: int  # with the engine's buffers
+    weights: int  # of the text model, with the rotary tables and the LoRA slots
+    largest_step: int  # with the engine's buffers. It may be the vision tower's.
     graphs: int
     cache: int
     states: int = 0  # of the running requests, in recurrent layers
+    tower: int = 0  # the vision tower's weights
+    encoder_cache: int = 0
 
     @property
     def unused(self) -> int:
         used = self.weights + self.largest_step + self.graphs + self.cache + self.states
-        return max(0, self.total - used)
+        return max(0, self.total - used - self.tower - self.encoder_cache)
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,14 @@ class Graphs:
     others: int  # of the sampler, block moves and other small programs
     captured: bool
     warm_up_seconds: float
+
+
+@dataclass(frozen=True)
+class Images:
+    most_tokens: int  # of one image
+    cache_tokens: int  # that the encoder cache holds
+    buckets: int  # of the vision tower
+    tower_peak: int  # bytes, for the largest image and with the inputs of all buckets
 
 
 @dataclass(frozen=True)
@@ -105,6 +115,7 @@ class Estimate:
     fp8_flags_that_fit: list[str] = field(default_factory=list)  # Each is enough on its own.
     cache: Cache | None = None
     graphs: Graphs | None = None
+    images: Images | None = None
     steps: list[StepCost] = field(default_factory=list)
     latencies: list[Latency] = field(default_factory=list)
 

@@ -7,6 +7,7 @@ from hpu_attn.tools.sizing.results import (
     Cache,
     Estimate,
     Graphs,
+    Images,
     Latency,
     StepCost,
 )
@@ -15,18 +16,23 @@ _Row = dict[str, str | int]
 _CARDS_IN_A_SERVER = 8
 _SHARES = {
     "weights": "weights",
+    "tower": "tower",
     "largest_step": "largest step",
     "graphs": "graphs",
     "cache": "KV cache",
+    "encoder_cache": "encoder cache",
     "states": "states",
     "unused": "unused",
 }
+_OF_SOME_MODELS = ("tower", "encoder_cache", "states")
 
 
 def as_text(found: Estimate) -> str:
     parts = [LABEL, deployment(found), "", verdict(found), _memory(found)]
     if found.cache and found.graphs:
         parts += [_cache(found.cache), "", _graphs(found.graphs)]
+        if found.images:
+            parts += ["", _images(found.images)]
         parts += [_latencies(found.latencies, found.graphs), *_steps(found)]
     return "\n".join(parts)
 
@@ -62,8 +68,11 @@ def verdict(found: Estimate) -> str:
 def shares_of(found: Estimate) -> dict[str, str]:
     """Name the parts of a card's memory. A start that stops short finds only some of them."""
     if found.fits:
-        has_states = any(card.states for card in found.memory)
-        return {share: name for share, name in _SHARES.items() if share != "states" or has_states}
+        return {
+            share: name
+            for share, name in _SHARES.items()
+            if share not in _OF_SOME_MODELS or any(getattr(card, share) for card in found.memory)
+        }
     first_card = found.memory[0]
     return {
         share: name
@@ -100,6 +109,15 @@ def _graphs(graphs: Graphs) -> str:
         f"{'Graphs' if graphs.captured else 'Shapes that are warmed up, without graphs'}: "
         f"{graphs.decode} decode, {graphs.prompt} prompt and {graphs.others} small ones. "
         f"A first warm-up takes about {graphs.warm_up_seconds / 60:.0f} minutes."
+    )
+
+
+def _images(images: Images) -> str:
+    buckets = f", in {images.buckets} buckets" if images.buckets else ""
+    return (
+        f"Images: up to {images.most_tokens:,} tokens each{buckets}. The tower takes up to "
+        f"{images.tower_peak / 2**30:,.2f} GiB while it runs. The encoder cache holds "
+        f"{images.cache_tokens:,} tokens."
     )
 
 

@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
+from vllm.model_executor.layers.rotary_embedding.llama4_vision_rope import (
+    Llama4VisionRotaryEmbedding,
+)
 from vllm.model_executor.layers.rotary_embedding.phi3_long_rope_scaled_rope import (
     Phi3LongRoPEScaledRotaryEmbedding,
 )
@@ -41,7 +44,9 @@ def _on_host(constructor: Callable[..., None], device: torch.device) -> Callable
             constructor(module, *args, **kwargs)
             return module
 
-        built_on_host(build, device)
+        # A card has no complex numbers. That table is not read, since our tower has its own.
+        is_complex = isinstance(module, Llama4VisionRotaryEmbedding)
+        built_on_host(build, torch.device("cpu") if is_complex else device)
 
     return construct
 

@@ -31,9 +31,11 @@ from hpu_attn.engine.counters import Counters
 from hpu_attn.engine.groups.base import specs_of
 from hpu_attn.engine.groups.paged import AttentionLayer
 from hpu_attn.engine.groups.recurrent import RecurrentLayer, recurrent_layers
+from hpu_attn.engine.memory import run_largest_image
 from hpu_attn.engine.step import Step
 from hpu_attn.vllm_plugin import platform, worker
 from hpu_attn.vllm_plugin.layers.recurrent import RecurrentMixer
+from hpu_attn.vllm_plugin.towers.limits import ImageLimits
 from hpu_attn.vllm_plugin.translation import config as translated
 from hpu_attn.vllm_plugin.versions import dry_start
 from hpu_attn.vllm_plugin.versions.cache_specs import narrowest_window
@@ -52,6 +54,15 @@ class Shares(NamedTuple):
     graphs: int
     cache: int
     states: int
+    tower: int  # the vision tower's weights
+    encoder_cache: int
+
+
+class ImageSizes(NamedTuple):
+    most_tokens: int  # of one image
+    cache_tokens: int
+    buckets: int
+    tower_peak: int  # bytes, with the inputs of all buckets
 
 
 def config_of(flags: list[str], profile: Profile, tensor_ranks: int | None = None) -> VllmConfig:
@@ -144,7 +155,7 @@ class DryRun:
         return f"{what} take {needed / 2**30:,.2f} GiB on a card that has {total / 2**30:,.2f} GiB."
 
 
-@overrides(adds=["entered", "shares", "count"])
+@overrides(adds=["entered", "shares", "image_sizes", "count"])
 class Stage(worker.Worker):
     def __init__(self, config: VllmConfig, number: int, card: Card) -> None:
         # Not rank 0, which would show its progress.
@@ -153,6 +164,8 @@ class Stage(worker.Worker):
         self.card = card
         self._cache_bytes = 0
         self._state_bytes = 0
+        self._tower_bytes = 0
+        self._encoder_cache_bytes = 0
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -169,12 +182,15 @@ class Stage(worker.Worker):
         self.device = self.card.torch_device
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        _check_for_processor(self.vllm_config)
         with dry_start.loading_shapes(self.vllm_config):
             super().load_model()
         module = self.model.module
         adapters = self.model.adapters
         slots = tree_leaves(adapters.on_device) if adapters else []
         self.card.load([*module.parameters(), *module.buffers(), *slots])
+        if self.model.images and self.model.images.tower:
+            self._tower_bytes = bytes_of([*module.towers.parameters(), *module.towers.buffers()])
         _count_like_layers_once(module, self.card.meter)
 
     def determine_available_memory(self) -> int:
@@ -197,6 +213,8 @@ class Stage(worker.Worker):
             states += [layer.cache.conv, layer.cache.recurrent]
         self._state_bytes = bytes_of(states)
         self.card.meter.name("cache", [*stored, *states])
+        if self.runner.images and self.runner.images.encoder:
+            self._encoder_cache_bytes = self.runner.images.encoder.cache.nbytes
 
     def _new_counters(self) -> Counters:
         return Counters()  # No server reads them.
@@ -204,14 +222,32 @@ class Stage(worker.Worker):
     def shares(self) -> Shares:
         memory = self.card.memory
         shares = Shares(
-            weights=memory.weights,
-            largest_step=memory.largest_step,
+            weights=memory.weights - self._tower_bytes,
+            # The trial has an encoder cache of its own. A CPU runs no trial.
+            largest_step=max(0, memory.largest_step - self._encoder_cache_bytes),
             graphs=0,
             cache=self._cache_bytes,
             states=self._state_bytes,
+            tower=self._tower_bytes,
+            encoder_cache=self._encoder_cache_bytes,
         )
         left = memory.total - sum(shares)
         return shares._replace(graphs=max(0, min(self._graph_bytes, left)))
+
+    def image_sizes(self) -> ImageSizes | None:
+        """Only the first stage of a model that takes images has them."""
+        images = self.model.images
+        encoder = self.runner.images and self.runner.images.encoder
+        if not (images and images.tower and encoder):
+            return None
+        with self.entered():
+            cost = self.card.meter.measure(partial(run_largest_image, encoder, self.options, []))
+        return ImageSizes(
+            most_tokens=images.tower.most_tokens,
+            cache_tokens=images.cache_tokens,
+            buckets=len(encoder.graphs()),
+            tower_peak=cost.peak_bytes,
+        )
 
     def count(self, step: Step) -> Cost:
         """Run a step. Its cost is that of its forward passes, the LM head and the sampler."""
@@ -223,6 +259,20 @@ class Stage(worker.Worker):
             cost = self.card.meter.measure(self.runner.forward)
             cost.add(self.card.meter.measure(self.runner.sample))
         return cost
+
+
+def _check_for_processor(config: VllmConfig) -> None:
+    """A text model's folder needs only its config, so one with images may well have no more."""
+    if not config.model_config.is_multimodal_model:
+        return
+    try:
+        ImageLimits(config)
+    except OSError as error:
+        raise InputError(
+            f"The largest image of {config.model_config.model} follows from its processor, which "
+            "cannot be loaded. Put the checkpoint's processor and tokenizer files beside its "
+            "config, or give --language-model-only."
+        ) from error
 
 
 def _count_like_layers_once(model: nn.Module, meter: Meter) -> None:

@@ -27,6 +27,7 @@ class VisionTower:
 
     def __init__(self, layout: Layout, parts: Parts, most_tokens: int, options: Options) -> None:
         self.width = parts.width
+        self.most_tokens = most_tokens
         self.sizes: Sequence[int] = layout.sizes(most_tokens)
         self._layout = layout
         self._parts = parts

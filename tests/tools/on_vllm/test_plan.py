@@ -19,9 +19,11 @@ from tests.attention_kinds import KINDS
 from tests.engines import counters, greedy
 from tests.families import FAMILIES
 from tests.hybrids import HYBRIDS
+from tests.images import save_image_model
 from tests.mixtures import MIXTURES
 from tests.models import random_prompts
 from tests.tools.sizing.configs import save_config
+from tests.towers import worker_of
 
 GIB = 2**30
 FEW_GRAPHS = {"HPU_ATTN_DECODE_GRAPHS": "4", "HPU_ATTN_PROMPT_GRAPHS": "2"}
@@ -51,10 +53,6 @@ def plan(*flags, env=FEW_GRAPHS):
     """The status, and the JSON or else the error."""
     status, out, err = printed(*flags, "--json", env=env)
     return status, json.loads(out) if out else err
-
-
-def worker_of(running):
-    return running.llm.llm_engine.model_executor.driver_worker.worker
 
 
 def stored_bytes(tensors):
@@ -94,6 +92,37 @@ def test_blocks_weights_and_buckets_are_a_real_engines(engine, tiny_model, famil
     assert found["memory"][0]["weights"] == pytest.approx(weights, abs=64)  # A few scales differ.
     assert found["graphs"]["decode"] == buckets.decode_graphs
     assert found["graphs"]["prompt"] == buckets.prompt_graphs
+
+
+def test_a_towers_weights_buckets_and_encoder_cache_are_a_real_engines(engine, tmp_path):
+    model = save_image_model(tmp_path, "Qwen3-VL")
+    arguments = LIMITS | {"dtype": "float32"}
+    largest = {"max_pixels": 200 * 8 * 8}  # A token is 8 by 8 pixels.
+    flags = *flags_of(arguments), "--mm-processor-kwargs", json.dumps(largest), *ONE_STEP
+    status, found = plan(model, *flags)
+    arguments |= {"mm_processor_kwargs": largest, "skip_tokenizer_init": False}
+    with engine(model, UNWARMED, **arguments) as running:
+        worker = worker_of(running)
+        towers, encoder = worker.model.module.towers, worker.runner.images.encoder
+        sizes = [graph.key.tokens for graph in encoder.graphs()]
+        tower_bytes = stored_bytes([*towers.parameters(), *towers.buffers()])
+    [memory] = found["memory"]
+    assert (status, sizes) == (0, [64, 128, 192, 224])
+    assert memory["tower"] == tower_bytes
+    # Each token has an embedding for the text model's input, and for two of its layers.
+    assert memory["encoder_cache"] == encoder.cache.nbytes == (200 + 2) * 3 * 64 * 4
+    tower_peak = found["images"].pop("tower_peak")
+    assert found["images"] == {"most_tokens": 200, "cache_tokens": 200, "buckets": 4}
+    pixel_bytes = sum(sizes) * 4 * (3 * 2 * 4 * 4) * 4
+    assert pixel_bytes < tower_peak <= memory["largest_step"]
+
+
+def test_a_model_with_images_and_no_processor_is_told_what_it_lacks(tmp_path):
+    model = save_image_model(tmp_path, "Qwen3-VL")
+    (tmp_path / "processor_config.json").unlink()
+    status, error = plan(model, *flags_of(LIMITS))
+    assert status == 2
+    assert "follows from its processor, which cannot be loaded" in error
 
 
 def test_a_steps_path_and_padding_are_a_real_engines(engine, tiny_model):
