@@ -43,7 +43,31 @@ class LowRank(NamedTuple):
         parts = [hidden[:, :, i].flatten(1) @ b.flatten(0, 1) for i, b in enumerate(self.b)]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
+    def onto_inputs(self, by_head: Tensor, mask: Tensor, rows: slice) -> Tensor:
+        """Multiply [heads, tokens, rows] by each head's `rows` of BA, into [heads, tokens, inputs].
+
+        This and `onto_outputs` serve a layer of one part that latent attention has absorbed.
+        """
+        b = self._b_by_head(len(by_head), rows)
+        return _masked(torch.bmm(by_head, b.mT), mask) @ self.a.flatten(0, 2)
+
+    def onto_outputs(self, by_head: Tensor, mask: Tensor, rows: slice) -> Tensor:
+        """Do as `update` for [heads, tokens, inputs], but give each head only its `rows`."""
+        hidden = _masked(by_head @ self.a.flatten(0, 2).t(), mask)
+        return torch.bmm(hidden, self._b_by_head(len(by_head), rows))
+
     def write(self, slot: Tensor, adapter: "LowRank") -> None:
         """Copy an `adapter` of one slot in. The slot is a tensor, so one graph serves them all."""
         for stored, new in zip((self.a, *self.b), (adapter.a, *adapter.b), strict=True):
             stored.index_copy_(0, slot, new.to(stored.device))
+
+    def _b_by_head(self, heads: int, rows: slice) -> Tensor:
+        """Give [heads, slots * rank, rows]."""
+        [b] = self.b
+        return b.flatten(0, 1).unflatten(1, (heads, -1))[..., rows].transpose(0, 1)
+
+
+def _masked(hidden: Tensor, mask: Tensor) -> Tensor:
+    """Keep, in [heads, tokens, slots * rank], only what each token's adapter gave."""
+    by_slot = hidden.unflatten(2, (mask.shape[1], -1))
+    return torch.where(mask[:, :, None], by_slot, 0).flatten(2)

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from scripts.bridge_cases.findings import verdicts
+from tests.adapters import check_mixed_batch, save_adapter
 from tests.attention_kinds import KINDS
 from tests.device.on_double.engines import (
     check_logprobs,
@@ -20,9 +21,11 @@ from tests.device.on_double.engines import (
 from tests.device.on_double.ranks import MixedWorker, two_ranks_on_double
 from tests.doubles.bridge_worker import BridgeWorker
 from tests.fp8_oracle import CT, QWEN3_MOE, Checkpoint, Format
+from tests.gemma4 import save_gemma_4
 from tests.hybrids import TWO_LAYERS, save_hybrid
 from tests.mixtures import save_mixture
 from tests.models import random_prompts, reference_logprobs, reference_model, save_tiny_model
+from tests.published import published_glm, published_minimax, save_laguna, save_minimax
 
 BY_LAYER = {"VLLM_SKIP_WARMUP": "true"}
 ONE_GRAPH = BY_LAYER | {"VLLM_T_COMPILE_REGIONAL_COMPILATION": "false"}
@@ -95,6 +98,28 @@ def fp8_weights(form: Format) -> None:
             checkpoint.check(engine, PROMPTS, count=3)
 
 
+def as_published(published: Callable[..., Checkpoint]) -> None:
+    with TemporaryDirectory() as folder:
+        checkpoint = published(Path(folder), maximum=240)
+        with engine_on_double(checkpoint.folder, BY_LAYER, **OPTIONS) as (engine, _):
+            checkpoint.check(engine, PROMPTS, count=3)
+
+
+def with_adapter(save: Callable[[str], str]) -> None:
+    with TemporaryDirectory() as folder:
+        model = save(folder)
+        adapter = save_adapter(Path(folder, "adapter"), model, seed=0, scale=0.5)
+        options = OPTIONS | {"enable_lora": True, "max_lora_rank": 8}
+        with engine_on_double(model, BY_LAYER, **options) as (engine, _):
+            check_mixed_batch(engine, model, [adapter], PROMPTS, 3, logprobs=0)
+
+
+def _laguna(folder: str) -> str:
+    model = save_laguna(folder)
+    reference_model(model)  # It is kept. Once vLLM has read a Laguna, transformers cannot load one.
+    return model
+
+
 def _kind(name: str) -> Callable[[str], str]:
     kind, changes = KINDS[name]
     return partial(save_tiny_model, kind=kind, **changes)
@@ -109,6 +134,8 @@ _GEMMA_3 = partial(
 )
 _QWEN3_NEXT = partial(save_hybrid, family="Qwen3-Next", **TWO_LAYERS)
 _GRANITE_H = partial(save_hybrid, family="Granite 4.0-H", **TWO_LAYERS)
+_GEMMA_4_E2B = partial(save_gemma_4, size="E2B")
+_GEMMA_4_26B = partial(save_gemma_4, size="26B-A4B")
 CASES = {
     "Llama in bfloat16": bfloat16_llama,
     "whole and cut mixed steps, by layer": partial(mixed_steps, save_tiny_model, BY_LAYER),
@@ -126,6 +153,16 @@ CASES = {
     "windows, by layer": partial(one_rank, _GEMMA_3, BY_LAYER),
     "windows, as one graph": partial(one_rank, _GEMMA_3, ONE_GRAPH),
     "tensor-parallel windows, as one graph": partial(two_ranks, _GEMMA_3, ONE_GRAPH),
+    "Gemma 4 with shared caches, by layer": partial(mixed_steps, _GEMMA_4_E2B, BY_LAYER),
+    "Gemma 4 with shared caches, as one graph": partial(one_rank, _GEMMA_4_E2B, ONE_GRAPH),
+    "Gemma 4 with experts": partial(mixed_steps, _GEMMA_4_26B, BY_LAYER),
+    "Laguna": partial(mixed_steps, _laguna, BY_LAYER),
+    "GLM-4.5 in FP8": partial(as_published, published_glm),
+    "MiniMax-M2 in FP8": partial(as_published, published_minimax),
+    "tensor-parallel MiniMax-M2": partial(two_ranks, save_minimax, BY_LAYER),
+    "LoRA beside MLA and experts": partial(
+        with_adapter, partial(save_mixture, family="DeepSeek V3", q_lora_rank=24)
+    ),
     "hybrid with Gated DeltaNet": partial(one_rank, _QWEN3_NEXT, BY_LAYER),
     "tensor-parallel hybrid with Mamba-2": partial(two_ranks, _GRANITE_H, BY_LAYER),
 }

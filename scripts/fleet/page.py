@@ -10,7 +10,6 @@ from scripts.sweep.trial import Outcome
 _CAUSES = {
     "pooling": "pooling",
     "mxfp4": "MXFP4",
-    "kv_sharing": "layers that share a cache",
     "multimodal": "its multimodal class",
 }
 

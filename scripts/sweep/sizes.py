@@ -70,9 +70,10 @@ FAMILY_SETTINGS = {
     "gemma2": {"attn_logit_softcapping": 2.0},
     "gemma3_text": _MIXED,
     "gemma3n_text": _MIXED | {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 8},
-    "gemma4_text": _MIXED
-    | {"global_head_dim": 24, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
-    | {"hidden_size_per_layer_input": 8, "num_experts": None},
+    "gemma4_text": {"num_hidden_layers": 4, "layer_types": _MIXED["layer_types"] * 2}
+    | {"global_head_dim": 8, "num_global_key_value_heads": 2, "attention_k_eq_v": True}
+    | {"hidden_size_per_layer_input": 8, "num_kv_shared_layers": 2}
+    | {"enable_moe_block": True, "top_k_experts": 2},
     "glm4_moe": {"head_dim": 16},
     "glm4_moe_lite": _LATENT,
     "gpt_oss": {"rope_parameters": _YARN | {"truncate": False}},

@@ -22,8 +22,9 @@ def caches_of(running):
     return running.llm.llm_engine.model_executor.driver_worker.worker.runner.caches
 
 
-@pytest.mark.parametrize("size", GEMMA_4)
-@pytest.mark.parametrize("flags", [{}, SLICED], ids=["exact", "padded"])
+@pytest.mark.parametrize(
+    ("size", "flags"), [("E2B", {}), ("26B-A4B", SLICED)], ids=["E2B, exact", "26B-A4B, padded"]
+)
 def test_results_are_right_with_freed_blocks_hits_drafts_and_preemption(
     engine, gemma_4, size, flags
 ):

@@ -19,7 +19,6 @@ from tests.adapters import (
 )
 from tests.engines import vllm_metric
 from tests.fp8_oracle import CT, Checkpoint, Format
-from tests.mixtures import save_mixture
 from tests.models import random_prompts
 from tests.pool.pooled import pool
 
@@ -178,13 +177,4 @@ def test_adapters_are_right_on_tensor_and_pipeline_ranks(engine, model, adapters
 )
 def test_what_lora_lacks_is_refused_at_start_up(engine, tiny_model, kind, arguments, message):
     with pytest.raises(ValueError, match=message), engine(tiny_model(kind), **LORA, **arguments):
-        pass
-
-
-@pytest.mark.parametrize(
-    ("family", "message"), [("Mixtral", "mixture-of-experts"), ("DeepSeek V3", "with MLA")]
-)
-def test_lora_on_experts_or_mla_is_refused(engine, tmp_path, family, message):
-    model = save_mixture(tmp_path, family)
-    with pytest.raises(ValueError, match=f"LoRA.*{message}"), engine(model, **LORA):
         pass

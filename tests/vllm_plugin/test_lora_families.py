@@ -1,6 +1,7 @@
 """A sample of the sweep of LoRA over families and targets."""
 
 import random
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -8,16 +9,28 @@ import torch
 from safetensors.torch import load_file
 
 from hpu_attn.config.errors import InputError
+from hpu_attn.vllm_plugin.lora.files import read_adapter
 from scripts.sweep.lora import sweep_family
 from scripts.sweep.tiny import Family
-from tests.adapters import WEIGHTS, Adapter, assert_matches, generate, save_adapter, write_adapter
+from tests.adapters import (
+    WEIGHTS,
+    Adapter,
+    assert_matches,
+    check_mixed_batch,
+    generate,
+    save_adapter,
+    write_adapter,
+)
+from tests.hybrids import TWO_LAYERS, save_hybrid
+from tests.mixtures import save_mixture
 from tests.models import random_prompts
 from tests.multimodal import save_multimodal_model
 
 LORA = {"enable_lora": True, "max_lora_rank": 8}
 PROMPTS = random_prompts([20])
 # Gemma 4 has one projection for K and V, and Phi-3 has its projections joined in the checkpoint.
-ALWAYS = ["gemma4", "phi3"]
+# transformers renames Laguna's shared experts.
+ALWAYS = ["gemma4", "laguna", "phi3"]
 OTHERS = """arcee cohere cohere2 ernie4_5 exaone4 gemma gemma2 glm4 gpt_bigcode granite mistral3
     nemotron olmo2 opt phi qwen2_5_vl qwen3 qwen3_vl seed_oss smollm3"""
 
@@ -62,3 +75,40 @@ def test_the_target_that_a_refusal_asks_for_makes_the_adapter_load(engine, tiny_
     with engine(model, lora_target_modules=["o_proj", "up_proj"], **LORA) as running:
         [result] = generate(running, PROMPTS, adapter.named("a", 1), logprobs=0)
     assert_matches(adapter.merged, result)
+
+
+@pytest.mark.parametrize(
+    ("save", "ranks"),
+    [
+        (partial(save_mixture, family="DeepSeek V3", q_lora_rank=24), 2),
+        (partial(save_mixture, family="Llama 4"), 1),
+        (partial(save_hybrid, family="Qwen3.5-MoE", **TWO_LAYERS), 1),
+        (partial(save_hybrid, family="Granite 4.0-H", **TWO_LAYERS), 2),
+    ],
+    ids=["MLA", "Llama 4", "Qwen3.5-MoE", "Granite 4.0-H"],
+)
+def test_adapters_beside_routed_experts_match_the_merged_models_in_one_batch(
+    engine, tmp_path, save, ranks
+):
+    model = save(tmp_path / "model")
+    adapters = [save_adapter(tmp_path / str(rank), model, rank, rank, scale=0.5) for rank in (2, 8)]
+    prompts = random_prompts([5, 9, 2], shared=40)
+    with engine(model, tensor_parallel_size=ranks, max_loras=2, **LORA) as running:
+        for _ in range(2):  # The second time, each adapter has its own cached prefix.
+            check_mixed_batch(running, model, adapters, prompts, 3, logprobs=0)
+
+
+@pytest.mark.parametrize(
+    ("module", "config"),
+    [
+        ("mlp.experts.3.down_proj", {}),
+        ("block_sparse_moe.experts.0.w1", {}),
+        ("mlp.experts.base_layer", {"target_parameters": ["mlp.experts.gate_up_proj"]}),
+    ],
+)
+def test_an_adapter_on_routed_experts_is_refused_by_name(tmp_path, module, config):
+    stem = f"base_model.model.model.layers.1.{module}"
+    tensors = {f"{stem}.lora_A.weight": torch.ones(4, 8), f"{stem}.lora_B.weight": torch.ones(8, 4)}
+    path = write_adapter(tmp_path, tensors, r=4, lora_alpha=4, **config)
+    with pytest.raises(InputError, match=r"changes .*\.experts\..*routed experts take no adapter"):
+        read_adapter(path, 8, torch.float32)

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.attention import Attention
 
 from hpu_attn.config.errors import InputError
+from hpu_attn.engine.context import ContextEntry
+from hpu_attn.ops.lora import LowRank
 from hpu_attn.vllm_plugin.layers.linears import dense_weight
 
 
@@ -41,6 +43,7 @@ class LatentAttention(nn.Module):
         self._heads = num_heads
         self._unrotated = qk_nope_head_dim
         self._expansion = [kv_b_proj]  # in a list, since it is another module's child
+        self._adapters: LowRank | None = None
         self.attn = Attention(
             num_heads,
             kv_lora_rank + qk_rope_head_dim,
@@ -55,9 +58,19 @@ class LatentAttention(nn.Module):
         for name, parameter in self.attn.named_parameters():  # The loader seeks the KV scales here.
             self.register_parameter(name, parameter)
 
+    @property
+    def expansion(self) -> nn.Module:
+        """The linear layer that would turn a latent into each head's key and value."""
+        return self._expansion[0]
+
+    def adapt(self, adapters: LowRank, mask: ContextEntry[Tensor]) -> None:
+        """From now on add each token's LoRA adapter of `expansion`, in the absorbed form too."""
+        self._adapters = adapters
+        self._mask = mask
+
     def absorb(self) -> None:
         """Call it once the weights are loaded."""
-        by_head = dense_weight(self._expansion.pop()).unflatten(0, (self._heads, -1))
+        by_head = dense_weight(self.expansion).unflatten(0, (self._heads, -1))
         keys = by_head[:, : self._unrotated]
         values = by_head[:, self._unrotated :]
         self.register_buffer("to_latent", keys.contiguous(), persistent=False)
@@ -65,16 +78,32 @@ class LatentAttention(nn.Module):
 
     def forward(self, query: Tensor, latent: Tensor, rotated_key: Tensor, **others: Any) -> Tensor:
         """They are [tokens, heads, qk_head_dim], [tokens, kv_lora_rank] and [tokens, 1, rest]."""
-        plain = query[..., : self._unrotated]
+        plain = query[..., : self._unrotated].transpose(0, 1)
         rotated = query[..., self._unrotated :]
-        absorbed = torch.bmm(plain.transpose(0, 1), self.to_latent).transpose(0, 1)
-        query = torch.cat([absorbed, rotated], -1).flatten(1)
+        query = torch.cat([self._as_latents(plain).transpose(0, 1), rotated], -1).flatten(1)
         attended = self.attn(query, torch.cat([latent, rotated_key.flatten(1)], -1), latent)
         by_head = attended.unflatten(1, (self._heads, -1)).transpose(0, 1)
-        return torch.bmm(by_head, self.from_latent).transpose(0, 1).flatten(1)
+        return self._as_values(by_head).transpose(0, 1).flatten(1)
+
+    def _as_latents(self, queries: Tensor) -> Tensor:
+        latents = torch.bmm(queries, self.to_latent)
+        if self._adapters is None:
+            return latents
+        of_keys = slice(0, self._unrotated)
+        return latents + self._adapters.onto_inputs(queries, self._mask.read(), of_keys)
+
+    def _as_values(self, latents: Tensor) -> Tensor:
+        values = torch.bmm(latents, self.from_latent)
+        if self._adapters is None:
+            return values
+        of_values = slice(self._unrotated, None)
+        return values + self._adapters.onto_outputs(latents, self._mask.read(), of_values)
+
+
+def latent_attentions(model: nn.Module) -> list[LatentAttention]:
+    return [module for module in model.modules() if isinstance(module, LatentAttention)]
 
 
 def absorb_latents(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, LatentAttention):
-            module.absorb()
+    for latent in latent_attentions(model):
+        latent.absorb()

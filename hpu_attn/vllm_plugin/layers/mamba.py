@@ -69,6 +69,11 @@ class Mamba2(RecurrentMixer):
             prefix=f"{prefix}.out_proj",
         )
 
+    @property
+    def copies_of_parts(self) -> list[int]:
+        """How many tensor ranks hold the same rows, for each part of `in_proj`."""
+        return [1, 1, self._copies, self._copies, 1]
+
     def with_copied_groups(self, name: str, stored: Tensor) -> Tensor:
         """Give a stored tensor the rows of B and C for each rank. `name` is within this module."""
         channels = self._size.heads * self._size.value_size * self.ranks

@@ -12,7 +12,7 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
-from vllm.model_executor.models.interfaces import SupportsPP
+from vllm.model_executor.models.interfaces import SupportsLoRA, SupportsPP
 from vllm.model_executor.models.qwen3_next import Qwen3NextModel
 from vllm.model_executor.models.utils import (
     AutoWeightsLoader,
@@ -37,7 +37,7 @@ class _Layers(Qwen3NextModel):
     )
 
 
-class Qwen3_5(nn.Module, SupportsPP):
+class Qwen3_5(nn.Module, SupportsLoRA, SupportsPP):
     """It serves both the dense models and those with experts."""
 
     is_hybrid: ClassVar = True

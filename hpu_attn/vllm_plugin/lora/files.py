@@ -22,6 +22,7 @@ _CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _PEFTS_PREFIX = "base_model.model."
 _TENSOR_NAME = re.compile(r"(.+)\.lora_([AB])\.weight")
+_ROUTED_EXPERTS = re.compile(r"(^|\.)experts\.")
 # With any of these options an adapter is more than a product BA added to a weight.
 _REFUSED_OPTIONS = (
     "alora_invocation_tokens",
@@ -77,6 +78,8 @@ def _read_config(file: Path) -> dict[str, Any]:
         config = convert(strict_json.load(read_at_most(file, 1024)), dict)
     except InputError as error:
         raise InputError(f"{file.name}: {error}") from None
+    for parameter in config.get("target_parameters") or ():
+        _refuse_routed_experts(str(parameter))
     refused = [name for name in _REFUSED_OPTIONS if config.get(name)]
     plain = {"peft_type": "LORA", "bias": "none"}
     refused += [name for name, value in plain.items() if config.get(name, value) != value]
@@ -88,6 +91,14 @@ def _read_config(file: Path) -> dict[str, Any]:
             "adapter into the model, and serve that."
         )
     return config
+
+
+def _refuse_routed_experts(name: str) -> None:
+    if _ROUTED_EXPERTS.search(name):
+        raise InputError(
+            f"it changes {name:.200}, and routed experts take no adapter. Merge the adapter into "
+            "the model, and serve that."
+        )
 
 
 def _tensors(name: str, content: bytes) -> dict[str, Tensor]:
@@ -110,6 +121,7 @@ def _pairs(
         name = stored_name.removeprefix(_PEFTS_PREFIX)
         if is_unused and is_unused(name):
             continue
+        _refuse_routed_experts(name)
         if not (match := _TENSOR_NAME.fullmatch(name)):
             raise InputError(
                 f"it has {name}, but only lora_A and lora_B of linear layers are supported. "

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from hpu_attn.vllm_plugin.translation.families import is_of_hybrid_family
-
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
@@ -12,8 +10,6 @@ if TYPE_CHECKING:
 def missing_features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
     """Each feature that we lack, and whether the configuration asks for it."""
     model = config.model_config
-    if is_of_hybrid_family(model):  # Some of Granite 4.0's models have only attention.
-        yield f"LoRA (--enable-lora) on {model.architectures[0]}", config.lora_config
     if not model.is_hybrid:
         return
     yield "speculation (--speculative-config) with a hybrid model", config.speculative_config

@@ -12,10 +12,6 @@ def lora_features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
     if not (lora := config.lora_config):
         return
     model = config.model_config
-    # A dense Gemma 4 may name a number of experts all the same.
-    has_experts = model.is_moe and getattr(model.hf_text_config, "enable_moe_block", True)
-    yield "LoRA (--enable-lora) on a mixture-of-experts model", has_experts
-    yield "LoRA (--enable-lora) on a model with MLA", model.is_deepseek_mla
     yield "a --lora-dtype other than the model's", lora.lora_dtype not in ("auto", model.dtype)
     yield "--fully-sharded-loras", lora.fully_sharded_loras
     yield "--specialize-active-lora", lora.specialize_active_lora

@@ -598,6 +598,13 @@ PATCHES: dict[When, list[Patch]] = {
             "layers.encoder:encoder_backend",
             "An encoder's attention is a layer of its own kind, and not one with other metadata.",
         ),
+        Patch(
+            Way.REPLACE,
+            "vllm.model_executor.layers.minimax_rms_norm:MiniMaxText01RMSNormTP.forward_qkv",
+            "layers.minimax:split_and_norm",
+            "On several ranks it is a custom operator around an all-reduce, which a card's "
+            "compiler cannot take.",
+        ),
     ],
     When.HYBRID_LOADS: [
         Patch(

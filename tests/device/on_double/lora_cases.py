@@ -9,9 +9,14 @@ from hpu_attn.engine.token_table import TokenTable
 from hpu_attn.ops.lora import LowRank
 from tests.adapters import check_mixed_batch, save_adapter
 from tests.device.on_double.checks import check_operators, run_on_fake_hpu, run_on_meta
-from tests.device.on_double.engines import engine_on_double, greedy_sampler_only
+from tests.device.on_double.engines import (
+    engine_on_double,
+    greedy_sampler_only,
+    mixed_buckets_only,
+)
 from tests.doubles.stand_in import DEVICE
 from tests.engines import counters, vllm_metric
+from tests.mixtures import save_mixture
 from tests.models import random_prompts, save_tiny_model
 
 TARGETS = ("v_proj", "down_proj")  # a part of a fused layer, and a whole one
@@ -46,6 +51,20 @@ def test_adapters_match_transformers_and_nothing_compiles_for_them(tmp_path, mon
         layers = [code for code in traced if "rotary_pos_embedding" in code]
         assert len(layers) == 2 * (len(buckets.decode) + len(buckets.mixed) + len(buckets.cut))
     assert machine.copied_inputs == machine.eager_nodes == []
+
+
+if machine.lazy:  # scripts/check_bridge.py compiles this model.
+
+    def test_adapters_beside_mla_and_experts_are_right_in_whole_and_cut_passes(tmp_path):
+        model = save_mixture(tmp_path / "model", "DeepSeek V3", q_lora_rank=24)
+        adapters = [save_adapter(tmp_path / str(r), model, r, r, scale=0.5) for r in (2, 8)]
+        options = LORA | {"dtype": "float32", "kv_cache_memory_bytes": 2**18}
+        flags = {"VLLM_SKIP_WARMUP": "true", "VLLM_CONTIGUOUS_PA": "false"}
+        with mixed_buckets_only(), engine_on_double(model, flags, **options) as (engine, _):
+            before = machine.calls.copy()
+            prompts = random_prompts([5, 60, 7])
+            check_mixed_batch(engine, model, adapters, prompts, 4, logprobs=0)
+        assert (machine.calls - before)["replayed_recipe"] > 0
 
 
 if machine.lazy:  # These do not depend on the mode.

@@ -18,6 +18,7 @@ from scripts.fleet.table import deployments
 from tests.attention_kinds import KINDS
 from tests.engines import counters, greedy
 from tests.families import FAMILIES
+from tests.gemma4 import GEMMA_4
 from tests.hybrids import HYBRIDS
 from tests.images import save_image_model
 from tests.mixtures import MIXTURES
@@ -65,6 +66,7 @@ def stored_bytes(tensors):
     [
         pytest.param(("gpt2", {}), {}, id="dense, with a tied LM head"),
         pytest.param(FAMILIES["Gemma 3"], {}, id="windows"),
+        pytest.param(("gemma4_text", GEMMA_4["E2B"]), {}, id="shared caches"),
         pytest.param(KINDS["DeepSeek V3 with q_lora_rank"], {}, id="MLA"),
         pytest.param(MIXTURES["Mixtral"], {"quantization": "fp8"}, id="FP8 experts"),
         pytest.param(("llama", {}), {"kv_cache_dtype": "fp8", "enable_lora": True}, id="FP8, LoRA"),
@@ -313,7 +315,7 @@ def test_buckets_refuses_a_model_that_does_not_fit_and_vllms_flags_without_a_mod
     [
         ("llama", {}, {"enable_sleep_mode": True}),
         ("llama", {}, {"quantization": "inc"}),
-        ("mixtral", MIXTURES["Mixtral"][1], {"enable_lora": True}),
+        ("mixtral", MIXTURES["Mixtral"][1], {"enable_return_routed_experts": True}),
         ("deepseek_v3", MIXTURES["DeepSeek V3"][1] | {"n_group": 5}, {}),  # while it is built
     ],
 )

@@ -1,0 +1,37 @@
+"""MiniMax-M2, GLM-4.5 and Laguna, with the fields and tensors of the publishers' checkpoints."""
+
+import shutil
+
+import pytest
+
+from scripts.sweep.tiny import Family
+from scripts.sweep.trial import hold
+from tests.models import random_prompts
+from tests.multimodal import rewrite_config
+from tests.pool.pooled import pool
+from tests.published import laguna_fields, published_glm, published_minimax, save_laguna
+
+PROMPTS = random_prompts([40, 3])
+
+
+def test_minimax_gives_the_logprobs_of_transformers_on_two_ranks(engine, tmp_path):
+    checkpoint = published_minimax(tmp_path, ranks=2, keeps_blocks=True)
+    with engine(checkpoint.folder, tensor_parallel_size=2) as running:
+        checkpoint.check(running, PROMPTS, count=4)
+
+
+def test_glm_gives_the_logprobs_of_transformers_also_from_the_pool(engine, tmp_path):
+    checkpoint = published_glm(tmp_path)
+    for hit_blocks in (0, 5):
+        with engine(checkpoint.folder, **pool(tmp_path / "pool")) as running:
+            checkpoint.check(running, PROMPTS, count=4)
+            assert running.pool_counters()["hit_blocks"] == hit_blocks
+
+
+@pytest.mark.parametrize("release", ["S-2.1", "XS.2"])
+def test_laguna_gives_the_logprobs_of_transformers(tmp_path, release):
+    plain = save_laguna(tmp_path / "plain")
+    published = str(shutil.copytree(plain, tmp_path / "published"))
+    rewrite_config(published, lambda config: config | laguna_fields(release))
+    outcome = hold(published, Family("laguna").load(plain))
+    assert outcome.verdict == "served", outcome.detail
