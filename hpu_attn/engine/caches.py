@@ -13,6 +13,7 @@ from hpu_attn.device.graphs.graph_set import Graph
 from hpu_attn.engine.checkpoints import Checkpoints
 from hpu_attn.engine.counters import Counters
 from hpu_attn.engine.groups.base import CacheGroup, CacheSetup, GroupLayout
+from hpu_attn.engine.groups.lookahead import LookaheadGroup
 from hpu_attn.engine.programs import Graphs
 from hpu_attn.engine.requests import Requests
 
@@ -31,6 +32,9 @@ class Caches:
         self.tables = setup.tables
         self.widest = setup.widest
         self.groups = _create_groups(layouts, setup)
+        lookahead_groups = LookaheadGroup.create(layouts, setup)  # Their parts must run last.
+        self.groups += lookahead_groups
+        self.looks_ahead = bool(lookahead_groups)
         caches = {name: cache for group in self.groups for name, cache in group.caches.items()}
         self.checkpoints = Checkpoints(setup, list(caches.values()), graphs, self.to_physical)
         caches.update(self.checkpoints.caches)

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.attention.planning.lookahead import LookaheadShape
 from hpu_attn.attention.planning.prefill import PrefillShape
 from hpu_attn.attention.planning.shapes import Buckets, PassShape, Shape, Workload
 from hpu_attn.device.graphs.graph_set import Graph
@@ -178,6 +179,8 @@ def worth_running(buckets: Buckets, options: Options, limits: Limits) -> Buckets
 
 
 def _captured_tokens(tokens: int, prompt: PartShape | None, block_size: int) -> int:
+    if isinstance(prompt, LookaheadShape):
+        prompt = prompt.earlier
     if isinstance(prompt, Shape):
         return max(tokens, _tokens_with_context(prompt, block_size))
     return tokens

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpu_attn.attention.planning.batch import Ints, starts_of
+from hpu_attn.attention.planning.batch import Chunks, Ints, starts_of
 from hpu_attn.device.graphs.static_inputs import StaticInputs
 from hpu_attn.engine.context import ContextEntry
 from hpu_attn.engine.options import Options
@@ -120,6 +120,7 @@ class ImageCache:
 class Chunk(NamedTuple):
     """The tokens that a step computes of one request."""
 
+    sequence: int  # which of the step's requests it is
     images: Sequence[Image]  # all of the request's
     start: int  # the position of its first token
     stop: int
@@ -134,7 +135,19 @@ def chunks_with_images(scheduled: ScheduledStep) -> Iterator[Chunk]:
         if request.images:
             start = int(step.num_computed_tokens[i])
             stop = start + int(step.num_scheduled_tokens[i])
-            yield Chunk(request.images, start, stop, int(step_indices[i]))
+            yield Chunk(i, request.images, start, stop, int(step_indices[i]))
+
+
+def image_runs(scheduled: ScheduledStep) -> Chunks | None:
+    """Give the step's runs of two or more adjacent tokens of an image, if it has any."""
+    runs = []
+    for chunk in chunks_with_images(scheduled):
+        for image in chunk.images:
+            positions = image.positions[image.tokens_within(chunk.start, chunk.stop)]
+            for run in np.split(positions, np.flatnonzero(np.diff(positions) > 1) + 1):
+                if len(run) > 1:
+                    runs.append((chunk.sequence, run[0], run[-1] + 1))
+    return Chunks._make(np.array(runs).T) if runs else None
 
 
 def rotary_offsets(images: Sequence[Image], start: int, stop: int) -> Ints:

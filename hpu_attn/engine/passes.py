@@ -1,6 +1,7 @@
 """Plans the inputs of a step's one forward pass. This is all work of the host."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from hpu_attn.attention.planning.workloads import planner_for
 from hpu_attn.engine.caches import Caches
 from hpu_attn.engine.counters import StepCounts
 from hpu_attn.engine.groups.base import CacheGroup, GroupLayout, GroupPart, PartShape, PassPlan
+from hpu_attn.engine.images import image_runs
 from hpu_attn.engine.inputs import GroupInputs, PassInputs, TokenInputs
 from hpu_attn.engine.options import Options
 from hpu_attn.engine.requests import ScheduledStep
@@ -68,15 +70,20 @@ class StepPlanner:
     def plan(self, scheduled: ScheduledStep) -> PlannedStep:
         groups = self._caches.groups
         batches = [self.batch(scheduled, group.layout) for group in groups]
+        runs = image_runs(scheduled) if self._caches.looks_ahead else None
         by_group = list(zip(groups, batches, strict=True))
 
         def all_hold(shape: PassShape) -> bool:
-            return all(group.holds(batch, shape) for group, batch in by_group)
+            return runs is None and all(group.holds(batch, shape) for group, batch in by_group)
 
         # The widest group comes first. What it reads decides the shapes.
         step_plan = self._attention.plan(batches[0], scheduled.is_decode, all_hold)
         num_tokens = int(scheduled.step.num_scheduled_tokens.sum())
-        plan, padding = _lay_out(step_plan, batches[0], num_tokens, scheduled.rows)
+        if runs is None:
+            plan, padding = _lay_out(step_plan, batches[0], num_tokens, scheduled.rows)
+        else:
+            plan = _cut_for_images(step_plan, batches[0], num_tokens, scheduled.rows, runs)
+            padding = None
 
         columns = self._token_columns(scheduled).take(plan.step_indices, 1)
         group_inputs = tuple([group.plan(batch, plan) for group, batch in by_group])
@@ -158,6 +165,15 @@ def _lay_out(
     parts = [by_shape.get(shape) or _idle_plan(shape) for shape in bucket.parts]
     plan = PassPlan(bucket, parts, batch, step_indices, is_bucketed=True, rows=rows)
     return plan, _padding_index(parts, bucket.tokens)
+
+
+def _cut_for_images(
+    step_plan: StepPlan, batch: Batch, num_tokens: int, rows: Ints, runs: Chunks
+) -> PassPlan:
+    """Tokens that see each other need a cut pass, also on a device without buckets."""
+    shape = step_plan.bucket or PassShape(num_tokens)
+    plan, _ = _lay_out(replace(step_plan, bucket=shape), batch, num_tokens, rows)
+    return plan._replace(is_bucketed=step_plan.bucket is not None, image_runs=runs)
 
 
 def _lay_out_exactly(

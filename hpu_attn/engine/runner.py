@@ -74,7 +74,7 @@ class Runner:
         self.time = StepTime(card, limits.block_size)
 
         self.buckets: Buckets | None = None
-        self._graphs: Graphs = Eager(device.torch_device)
+        self._graphs: Graphs = Eager(device)
         self._transfer_sizes: list[int] = []  # in tokens, between the stages of a pipeline
         if options.bucketing:
             designed = design_buckets(limits, settings, self.time)

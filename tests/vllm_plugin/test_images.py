@@ -4,7 +4,13 @@ import pytest
 
 from tests.images import IMAGE_MODELS, check_images, picture, prompt_with, save_image_model
 
-ENGINE = {"skip_tokenizer_init": False, "max_model_len": 256}
+
+def limits(family, **changes):
+    """An image of Gemma 4 has up to 70 tokens, which one step has to hold."""
+    arguments = {"skip_tokenizer_init": False, "max_model_len": 256}
+    if "Gemma 4" in family:
+        arguments |= {"max_num_batched_tokens": 80, "num_gpu_blocks_override": 256}
+    return arguments | changes
 
 
 @pytest.fixture(scope="module")
@@ -30,8 +36,8 @@ def mixed_prompts(family):
     ]
 
 
-@pytest.mark.parametrize("family", [name for name in IMAGE_MODELS if "Gemma" not in name])
+@pytest.mark.parametrize("family", IMAGE_MODELS)
 def test_images_and_text_in_shared_steps_match_transformers(engine, image_model, family):
     model = image_model(family)
-    with engine(model, **ENGINE) as running:
+    with engine(model, **limits(family)) as running:
         check_images(running.llm, model, mixed_prompts(family))

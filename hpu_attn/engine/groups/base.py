@@ -11,7 +11,8 @@ from torch import Tensor
 
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.cache.storage import KVCache
-from hpu_attn.attention.planning.batch import Batch, Ints
+from hpu_attn.attention.planning.batch import Batch, Chunks, Ints
+from hpu_attn.attention.planning.lookahead import LookaheadShape
 from hpu_attn.attention.planning.planner import PartPlan
 from hpu_attn.attention.planning.shapes import Buckets, PassShape, Shape
 from hpu_attn.attention.planning.step_time import StepTime
@@ -21,7 +22,7 @@ from hpu_attn.engine.inputs import GroupInputs, PassInputs
 from hpu_attn.engine.options import Options
 from hpu_attn.ops.recurrent.planning import StateShape
 
-PartShape = Shape | StateShape
+PartShape = Shape | StateShape | LookaheadShape
 
 
 class LayerSpec(Protocol):
@@ -87,6 +88,7 @@ class PassPlan(NamedTuple):
     step_indices: Ints  # which of the step's tokens each of the pass's is; -1 for padding
     is_bucketed: bool
     rows: Ints  # each request's row of the token table
+    image_runs: Chunks | None = None  # of tokens that see each other. A pass with any is cut.
 
 
 class GroupPart(NamedTuple):

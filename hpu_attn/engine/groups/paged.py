@@ -145,8 +145,9 @@ class PagedGroup(CacheGroup[PagedInputs[np.ndarray], PagedInputs[Tensor]]):
         caches = allocate_caches(specs, tables, setup.limits.num_blocks, device, options.profile)
         for cache in caches.values():
             cache.saturated = setup.saturated
-        if options.bucketing:
-            _give_cut_buffers(attention_layers(setup.layers).values(), setup)
+        layers = attention_layers(setup.layers).values()
+        if options.bucketing or any(layer.image_tokens for layer in layers):
+            _give_cut_buffers(layers, setup)
         return [cls(layout, caches, setup) for layout in layouts]
 
     def plan(self, batch: Batch, forward_pass: PassPlan) -> PagedInputs[np.ndarray]:
@@ -282,10 +283,11 @@ class AttentionLayer(CachedLayer[CacheSpec]):
     logit_softcap: float | None = None
     sinks: Tensor | None = None
     source: str | None = None  # an earlier layer, whose keys and values this one reads as its own
+    image_tokens: int = 0  # If set, an image's tokens see each other, and there are up to so many.
     # Only an FP8 cache has scales. A layer has one of these at most, and else its scales are 1.
     checkpoint_scales: KvScales | None = None
     calibrated_scales: KvScales | None = None  # These are for the device's range already.
-    cut_buffers: CutBuffers = field(init=False, repr=False)  # where passes are padded to buckets
+    cut_buffers: CutBuffers = field(init=False, repr=False)  # where a pass may be cut
 
     def set_scales(self, key_scale: float, value_scale: float) -> None:
         """Take a checkpoint's scales."""

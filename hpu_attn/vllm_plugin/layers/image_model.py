@@ -1,5 +1,6 @@
 """A multimodal checkpoint with its images: our text model, and the towers of vLLM's class."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from copy import copy
@@ -93,12 +94,19 @@ class ImageModel(TextModel):
                 if not self.is_in_a_tower(name):
                     yield name, weight
                 elif self.towers:
-                    of_towers.append((name, weight.clone()))  # A loader may use its memory again.
+                    # A loader may use the tensor's memory again.
+                    of_towers.append((self._name_in_vllm(name), weight.clone()))
 
         loaded = super().load_weights(of_text_model())
         if self.towers:
             loaded |= {f"towers.{name}" for name in self.towers.load_weights(of_towers) or ()}
         return loaded
+
+    def _name_in_vllm(self, name: str) -> str:
+        """transformers 5 saves Gemma 3's tower without a level that vLLM's modules still have."""
+        if self.family.module != "gemma3_mm":
+            return name
+        return re.sub(r"vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", name)
 
     def _build_towers(self, vllm_config: VllmConfig, prefix: str) -> nn.Module:
         """vLLM's class takes our text model for its own while it is built, and then loses it."""

@@ -48,6 +48,7 @@ from hpu_attn.vllm_plugin.towers.registry import tower_of
 from hpu_attn.vllm_plugin.translation.families import is_of_hybrid_family
 from hpu_attn.vllm_plugin.versions import models, multimodal, patches
 from hpu_attn.vllm_plugin.versions.attention_kinds import chunk_size_of
+from hpu_attn.vllm_plugin.versions.image_runs import let_layers_look_ahead
 from hpu_attn.vllm_plugin.versions.patch_record import When
 from hpu_attn.vllm_plugin.versions.wrapping import apply
 
@@ -76,6 +77,7 @@ class VllmModel:
             for part in (text_model, self.module.merge) if self.images else (text_model,):
                 check_position_tables(part, config.model_config.max_model_len)
             attentions = _checked_attentions(config)
+            let_layers_look_ahead(attentions, config)
             patches.make_parameters_plain(self.module)
             absorb_latents(self.module)
             mixers = get_layers_from_vllm_config(config, RecurrentMixer)

@@ -22,6 +22,8 @@ _QWEN3 = MRope([24, 20, 20], is_interleaved=True)
 _QWEN3_5 = MRope([11, 11, 10], is_interleaved=True)
 
 IMAGE_FAMILIES = {
+    "Gemma3ForConditionalGeneration": ImageFamily("gemma3_mm"),
+    "Gemma4ForConditionalGeneration": ImageFamily("gemma4_mm"),
     "Glm4vMoeForConditionalGeneration": ImageFamily("glm4_1v", _GLM),
     "Idefics3ForConditionalGeneration": ImageFamily("idefics3"),  # The first SmolVLMs name it.
     "Llama4ForConditionalGeneration": ImageFamily("mllama4"),

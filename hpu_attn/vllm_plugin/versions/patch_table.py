@@ -1021,6 +1021,13 @@ PATCHES: dict[When, list[Patch]] = {
     When.IN_A_SUBCLASS: [
         Patch(
             Way.OVERRIDE,
+            "Scheduler._try_schedule_encoder_inputs",
+            "versions.scheduler",
+            "Gemma's image tokens see each other. Even with `disable_chunked_mm_input`, vLLM ends "
+            "a chunk within an image that it has encoded before, or in which the chunk starts.",
+        ),
+        Patch(
+            Way.OVERRIDE,
             "Scheduler._preempt_request",
             "versions.scheduler",
             "With priorities, vLLM can preempt a request in the step that cached its blocks, and "

@@ -9,6 +9,7 @@ from vllm.v1.request import Request, StreamingUpdate
 from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.translation.pooling import is_pooling
 from hpu_attn.vllm_plugin.versions import since
+from hpu_attn.vllm_plugin.versions.image_runs import looks_ahead, tokens_before_a_split_image
 from hpu_attn.vllm_plugin.versions.pool import PoolScheduler
 from hpu_attn.vllm_plugin.versions.wrapping import overrides, replace
 
@@ -38,6 +39,23 @@ class Scheduler(PoolScheduler, QueueScheduler):
         for table in cache.get_block_ids(request.request_id):
             cache.evict_blocks(set(table[computed:]))
         super()._preempt_request(request, *args, **kwargs)
+
+    def _try_schedule_encoder_inputs(
+        self,
+        request: Request,
+        num_computed_tokens: int,
+        num_new_tokens: int,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """No chunk ends among tokens that see each other."""
+        if looks_ahead(self.vllm_config.model_config):
+            num_new_tokens = tokens_before_a_split_image(
+                request, num_computed_tokens, num_new_tokens
+            )
+        return super()._try_schedule_encoder_inputs(
+            request, num_computed_tokens, num_new_tokens, *args, **kwargs
+        )
 
     def _update_request_as_session(self, session: Request, update: StreamingUpdate) -> Any:
         """The workers take the next input as a new request, which has no recurrent state yet."""
