@@ -243,9 +243,17 @@ def save_image_model(folder, family, **text_changes):
             weight.data.uniform_(-6, -4)
         elif weight.dim() == 1 or weight.min() == weight.max():
             weight.data += torch.randn_like(weight) / 4
+    avoid_image_tokens(model)
     model.save_pretrained(folder)
     save_processor(folder, family)
     return str(folder)
+
+
+def avoid_image_tokens(model):
+    """Gives them logits of 0, since transformers could not take such a token as an output."""
+    for name in ("image_token_id", "video_token_id"):
+        if (token := getattr(model.config, name, None)) is not None:
+            model.get_output_embeddings().weight.data[token] = 0
 
 
 def picture(width, height, seed=0):
@@ -265,7 +273,7 @@ def prompt_with(family, *parts, seed=0):
         else IMAGE_MODELS[family].placeholder
         for part in parts
     ]
-    return {"prompt": " ".join(pieces)} | (
+    return {"prompt": "".join(pieces)} | (
         {"multi_modal_data": {"image": pictures}} if pictures else {}
     )
 
@@ -277,11 +285,14 @@ def _processor(model):
     return AutoProcessor.from_pretrained(model)
 
 
-def reference_with_images(model, prompt, output=()):
-    """Gives transformers' tokens for the prompt and `output`, and its logprobs after each."""
+def reference_inputs(model, prompt, output=()):
+    """The arguments of transformers' model for the prompt and `output`."""
     pictures = prompt.get("multi_modal_data", {}).get("image")
     inputs = _processor(model)(
-        text=[prompt["prompt"]], images=[pictures] if pictures else None, return_tensors="pt"
+        text=[prompt["prompt"]],
+        images=[pictures] if pictures else None,
+        return_tensors="pt",
+        **prompt.get("mm_processor_kwargs", {}),
     )
     inputs.pop("attention_mask")
     inputs = inputs.to(torch.float32)  # Llama 4's pixels are in bfloat16.
@@ -289,6 +300,12 @@ def reference_with_images(model, prompt, output=()):
     inputs["input_ids"] = torch.cat([inputs["input_ids"], more], 1)
     for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
         inputs[name] = torch.cat([inputs[name], 0 * more], 1)
+    return inputs
+
+
+def reference_with_images(model, prompt, output=()):
+    """Gives transformers' tokens for the prompt and `output`, and its logprobs after each."""
+    inputs = reference_inputs(model, prompt, output)
     reference = reference_model(model)
     if hasattr(getattr(reference, "model", None), "rope_deltas"):  # It keeps the last prompt's.
         reference.model.rope_deltas = None
@@ -297,30 +314,42 @@ def reference_with_images(model, prompt, output=()):
     return inputs["input_ids"][0].tolist(), logits.float().log_softmax(-1)
 
 
-def check_images(llm, model, prompts, count=4, prompt_logprobs=True, atol=2e-3):
+def mixed_prompts(family):
+    """Several images in a prompt, one of them in two prompts, and text requests beside them."""
+    wide = picture(48, 24, seed=1)
+    return [
+        prompt_with(family, 5, seed=1),
+        prompt_with(family, 19, wide, 3, picture(16, 40, seed=2), 4, seed=2),
+        prompt_with(family, picture(32, 32, seed=3), wide, 2, seed=3),
+        prompt_with(family, 13, seed=4),
+    ]
+
+
+def greedy_params(count, **changes):
+    from vllm import SamplingParams
+
+    return SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, logprobs=5, **changes)
+
+
+def check_images(llm, model, prompts, count=4, prompt_logprobs=True, **options):
     """The prompts run together, and have transformers' tokens and logprobs. Gives the results.
 
     With `prompt_logprobs` vLLM reads nothing from the prefix cache.
     """
-    from vllm import SamplingParams
-
-    # transformers could not take an output that holds an image's token.
-    params = SamplingParams(
-        temperature=0,
-        max_tokens=count,
-        logprobs=5,
-        prompt_logprobs=0 if prompt_logprobs else None,
-        allowed_token_ids=list(range(len(_SPECIAL), VOCABULARY)),
-    )
-    results = llm.generate(prompts, params, use_tqdm=False)
+    params = greedy_params(count, prompt_logprobs=0 if prompt_logprobs else None)
+    results = llm.generate(prompts, params, use_tqdm=False, **options)
     for prompt, result in zip(prompts, results, strict=True):
-        [output] = result.outputs
-        assert len(output.token_ids) == count, output.stop_reason
-        tokens, expected = reference_with_images(model, prompt, list(output.token_ids[:-1]))
-        assert tokens == [*result.prompt_token_ids, *output.token_ids[:-1]]
-        rows = [*(result.prompt_logprobs or [None])[1:], *output.logprobs]
-        ours = [logprob.logprob for row in rows for logprob in row.values()]
-        by_row = zip(expected[-len(rows) :], rows, strict=True)
-        theirs = torch.cat([logprobs[list(row)] for logprobs, row in by_row])
-        torch.testing.assert_close(torch.tensor(ours), theirs, atol=atol, rtol=0)
+        assert len(result.outputs[0].token_ids) == count, result.outputs[0].stop_reason
+        assert_matches(model, prompt, result)
     return results
+
+
+def assert_matches(model, prompt, result):
+    [output] = result.outputs
+    tokens, expected = reference_with_images(model, prompt, list(output.token_ids[:-1]))
+    assert tokens == [*result.prompt_token_ids, *output.token_ids[:-1]]
+    rows = [*(result.prompt_logprobs or [None])[1:], *output.logprobs]
+    ours = [logprob.logprob for row in rows for logprob in row.values()]
+    by_row = zip(expected[-len(rows) :], rows, strict=True)
+    theirs = torch.cat([logprobs[list(row)] for logprobs, row in by_row])
+    torch.testing.assert_close(torch.tensor(ours), theirs, atol=2e-3, rtol=0)

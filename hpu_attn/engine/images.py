@@ -87,7 +87,7 @@ class ImageCache:
 
         Text after the last image keeps its rotary offsets, so a steady decode sends nothing.
         """
-        if is_steady and not self._has_image_tokens:
+        if not scheduled.requests or (is_steady and not self._has_image_tokens):
             return
         by_token = np.zeros_like(self._by_token)
         self._has_image_tokens = False

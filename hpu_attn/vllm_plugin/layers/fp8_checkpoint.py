@@ -24,6 +24,7 @@ from hpu_attn.attention.planning.batch import ceil_div
 from hpu_attn.config.errors import InputError
 from hpu_attn.device.registry import device_for
 from hpu_attn.ops.fp8 import Fp8Weight, halved, needs_halving
+from hpu_attn.vllm_plugin.layers.text_model import TextModel
 from hpu_attn.vllm_plugin.translation.config import options_of
 from hpu_attn.vllm_plugin.translation.quantization import fp8_blocks, has_static_inputs
 from hpu_attn.vllm_plugin.versions.expert_names import expert_names
@@ -51,7 +52,7 @@ _STACKED = re.compile(
 )
 _OF_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 _GATE_AND_UP = ("experts.gate_up_proj", "input_linear")
-# These are served unquantized, also where a checkpoint has them in FP8.
+# These and the vision towers are served unquantized, also where a checkpoint has them in FP8.
 _WIDENED = re.compile(
     r"(^|\.)(lm_head|embed_tokens|router|router\.layer|gate|gate\.wg|shared_expert_gate)$"
 )
@@ -153,7 +154,7 @@ class _Reader:
     def _is_widened(self, module: str) -> bool:
         if self._experts and not self._experts.take_fp8 and _OF_ONE_EXPERT.search(module):
             return True
-        return bool(_WIDENED.search(module))
+        return bool(_WIDENED.search(module)) or TextModel.is_in_a_tower(module)
 
     def _scale(self, module: str, name: str, scale: Tensor) -> Weights:
         matrix = self._matrices[module]

@@ -23,7 +23,7 @@ from hpu_attn.vllm_plugin.layers.text_model import HybridTextModel, TextModel, W
 from hpu_attn.vllm_plugin.translation.families import HYBRIDS, TEXT_ARCHITECTURES
 from hpu_attn.vllm_plugin.translation.image_families import IMAGE_FAMILIES, ImageFamily
 from hpu_attn.vllm_plugin.versions.patch_record import When
-from hpu_attn.vllm_plugin.versions.wrapping import apply, replaced
+from hpu_attn.vllm_plugin.versions.wrapping import apply, replace, replaced
 
 # What the classes of these modules of vLLM call to build their text model.
 _TEXT_BUILDERS = {
@@ -112,6 +112,7 @@ class ImageModel(TextModel):
         """vLLM's class takes our text model for its own while it is built, and then loses it."""
         config = copy(vllm_config)
         config.quant_config = None
+        replace(config, "with_hf_config", lambda *_, **__: config)
         module = "idefics3" if self.family.module == "smolvlm" else self.family.module
         text_model = self.model if module == "idefics3" else self.language_model
         # It is a class, since SmolVLM's constructor also gives the builder to `isinstance`.

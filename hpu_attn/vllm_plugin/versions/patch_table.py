@@ -855,6 +855,13 @@ PATCHES: dict[When, list[Patch]] = {
         ),
         # A model's loader and modules
         Patch(
+            Way.REPLACE,
+            "VllmConfig.with_hf_config",
+            "layers.image_model",
+            "vLLM would derive a configuration, with a new quantization, for a text model that it "
+            "does not build.",
+        ),
+        Patch(
             Way.WRAP,
             "BaseModelLoader.load_weights",
             "layers.loading",
