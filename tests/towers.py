@@ -79,7 +79,7 @@ class TowerTrial:
         self.tower = worker.model.images.tower
         with torch.inference_mode(False):
             self.cache = torch.zeros(_CACHE_ROWS + 1, self.tower.width, dtype=worker.model.dtype)
-        self.graphs = Eager(device.torch_device)
+        self.graphs = Eager(device)
         if options.bucketing:
             settings = replace(options.settings, skip_warmup=False, full_warmup=True)
             self.graphs = GraphSet(device, settings, options.graphs)
