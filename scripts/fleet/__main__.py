@@ -15,11 +15,9 @@ from scripts.fleet.table import deployments
 def main():
     parser = argparse.ArgumentParser(prog="python -m scripts.fleet", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="default: all")
-    parser.add_argument("--page", action="store_true", help="write the table of docs/models.md")
+    parser.add_argument("--page", action="store_true", help="write their rows of docs/models.md")
     options = parser.parse_args()
     rows = deployments()
-    if options.page and options.names:
-        parser.error("--page needs all deployments.")
     if unknown := set(options.names) - set(rows):
         parser.error(f"{unknown.pop()!r} is not one of {', '.join(rows)}.")
 
@@ -29,7 +27,7 @@ def main():
         print(f"{name}\n    tiny: {result.tiny.verdict} ({result.tiny.detail})")
         print(f"    full: {result.full.verdict} ({result.full.detail})", flush=True)
         results.append(result)
-    print(f"{count(results)}.")
+    print(f"{count([result.status for result in results])}.")
     if any(result.is_fault for result in results):
         return 1
     if options.page:

@@ -58,7 +58,9 @@ models:
       {num_hidden_layers: 60, hidden_size: 5376, intermediate_size: 21504, num_attention_heads: 32,
        num_key_value_heads: 16, num_global_key_value_heads: 4, attention_k_eq_v: true,
        hidden_size_per_layer_input: 0, sliding_window: 1024, max_position_embeddings: 262144}
-    tiny: {hidden_size_per_layer_input: 0, num_key_value_heads: 4, num_global_key_value_heads: 2}
+    tiny:
+      {hidden_size_per_layer_input: 0, num_kv_shared_layers: 0, enable_moe_block: false,
+       num_key_value_heads: 4, num_global_key_value_heads: 1, global_head_dim: 32}
   Gemma-4-E2B:
     type: gemma4
     billions: 4.6  # Its towers for images and audio bring it to 5.1.
@@ -69,8 +71,8 @@ models:
       layer_types:
         [sliding_attention, sliding_attention, sliding_attention, sliding_attention, full_attention]
     tiny:
-      {num_hidden_layers: 4, num_kv_shared_layers: 2, use_double_wide_mlp: true,
-       layer_types: [sliding_attention, full_attention, sliding_attention, full_attention]}
+      {use_double_wide_mlp: true, enable_moe_block: false, attention_k_eq_v: false,
+       num_key_value_heads: 1, num_global_key_value_heads: null, global_head_dim: 32}
   gpt-oss-120b:
     type: gpt_oss
     billions: 117

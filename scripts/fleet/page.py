@@ -2,10 +2,22 @@
 
 from dataclasses import dataclass
 
-from scripts.fleet.table import Deployment
-from scripts.sweep.page import write_between_markers
+from scripts.fleet.table import Deployment, deployments
+from scripts.sweep.page import read_between_markers, write_between_markers
 from scripts.sweep.trial import Outcome
 
+_COLUMNS = [
+    "Deployment",
+    "Weights",
+    "Cards",
+    "Mode",
+    "Here",
+    "bfloat16 error",
+    "Cache",
+    "Their cache",
+]
+_SERVED = "Served"
+_TEXT_ONLY = "Text only"
 # Words of a refusal, and the cause that the page gives for it.
 _CAUSES = {
     "pooling": "pooling",
@@ -29,33 +41,41 @@ class Result:
         """The tiny model stands for the full one, so their verdicts must agree."""
         return self.tiny.is_fault or self.tiny.verdict != self.full.verdict
 
+    @property
+    def status(self):
+        if self.is_served:
+            return _TEXT_ONLY if self.row.images else _SERVED
+        refusal = self.full.detail
+        causes = (cause for words, cause in _CAUSES.items() if words in refusal)
+        return f"Refused for {next(causes, refusal)}"
 
-def count(results):
-    served = [result.row for result in results if result.is_served]
-    text_only = sum(row.images for row in served)
-    whole = len(served) - text_only
-    return f"{whole} of {len(results)} are served, and {text_only} more without their images"
+
+def count(statuses):
+    whole = statuses.count(_SERVED)
+    text_only = statuses.count(_TEXT_ONLY)
+    return f"{whole} of {len(statuses)} are served, and {text_only} more without their images"
 
 
 def write_table(results):
-    lines = [
-        f"**{count(results)}.**",
-        "",
-        "| Deployment | Weights | Cards | Mode | Here | bfloat16 error | Cache | Their cache |",
-        "|---|---|---|---|---|---|---|---|",
-    ]
-    for result in results:
-        row = result.row
-        figures = [result.tiny.detail, result.full.detail] if result.is_served else ["", ""]
-        theirs = f"{row.cache_tokens:,}" if row.cache_tokens else ""
-        cells = [row.name, row.weights, str(row.cards), row.mode, _status(result), *figures, theirs]
-        lines.append(f"| {' | '.join(cells)} |")
+    """The rows of the other deployments stay as the page has them."""
+    by_name = {}
+    for line in read_between_markers("fleet").splitlines():
+        cells = [cell.strip() for cell in line.strip("|").split("|")]
+        by_name[cells[0]] = cells
+    by_name |= {result.row.name: _cells(result) for result in results}
+    rows = [by_name[name] for name in deployments() if name in by_name]
+    statuses = [cells[_COLUMNS.index("Here")] for cells in rows]
+    lines = [f"**{count(statuses)}.**", "", _line(_COLUMNS), "|" + "---|" * len(_COLUMNS)]
+    lines += [_line(cells) for cells in rows]
     write_between_markers("fleet", "\n".join(lines))
 
 
-def _status(result):
-    if result.is_served:
-        return "Text only" if result.row.images else "Served"
-    refusal = result.full.detail
-    causes = (cause for words, cause in _CAUSES.items() if words in refusal)
-    return f"Refused for {next(causes, refusal)}"
+def _cells(result):
+    row = result.row
+    figures = [result.tiny.detail, result.full.detail] if result.is_served else ["", ""]
+    theirs = f"{row.cache_tokens:,}" if row.cache_tokens else ""
+    return [row.name, row.weights, str(row.cards), row.mode, result.status, *figures, theirs]
+
+
+def _line(cells):
+    return f"| {' | '.join(cells)} |"

@@ -21,8 +21,19 @@ def write_tables(results):
     write_between_markers("sweep", f"{_served_table(served)}\n\n{_refused_table(refused)}")
 
 
+def _markers(name):
+    return f"<!-- {name} -->", f"<!-- end of {name} -->"
+
+
+def read_between_markers(name):
+    opening, closing = _markers(name)
+    _, rest = PAGE.read_text().split(opening)
+    text, _ = rest.split(closing)
+    return text
+
+
 def write_between_markers(name, text, page=PAGE):
-    opening, closing = f"<!-- {name} -->", f"<!-- end of {name} -->"
+    opening, closing = _markers(name)
     before, rest = page.read_text().split(opening)
     _, after = rest.split(closing)
     page.write_text(f"{before}{opening}\n{text}\n{closing}{after}")
