@@ -127,6 +127,16 @@ def check_logits(engine, model, prompts):
     assert_close(pooled(engine, prompts, "classify", use_activation=False), expected)
 
 
+def check_pairs(engine, model, activation=torch.sigmoid):
+    """A tiny cross-encoder scores two pairs, whose tokens and their types are worked by hand."""
+    logits = [
+        reference_logits(model, [3, 8, 9, 4, 10, 4], [0, 0, 0, 0, 1, 1]),
+        reference_logits(model, [3, 8, 9, 4, 11, 12, 13, 4], [0, 0, 0, 0, 1, 1, 1, 1]),
+    ]
+    outputs = engine.llm.score("w8 w9", ["w10", "w11 w12 w13"], use_tqdm=False)
+    assert_close([output.outputs.score for output in outputs], activation(torch.cat(logits)))
+
+
 def check_isolation(engine, model, prompts, method):
     """Each of the prompts in turn holds a NaN, which reaches its own result and no other."""
     expected = torch.stack([reference_embedding(model, prompt, method) for prompt in prompts])

@@ -20,6 +20,7 @@ from tests.pooling import (
     check_image_embeddings,
     check_isolation,
     check_logits,
+    check_pairs,
     pooled,
     reference_embedding,
     reference_logits,
@@ -177,15 +178,9 @@ def test_a_cross_encoder_reads_token_types_and_calibrates_its_score(engine, mode
     from vllm.config import PoolerConfig
 
     model = model_of("BertForSequenceClassification", num_labels=1)
-    logits = [
-        reference_logits(model, [3, 8, 9, 4, 10, 4], [0, 0, 0, 0, 1, 1]),
-        reference_logits(model, [3, 8, 9, 4, 11, 12, 13, 4], [0, 0, 0, 0, 1, 1, 1, 1]),
-    ]
     calibration = PoolerConfig(logit_mean=0.5, logit_sigma=2)
     with engine(model, pooler_config=calibration, **WHOLE) as running:
-        outputs = running.llm.score("w8 w9", ["w10", "w11 w12 w13"], use_tqdm=False)
-    scores = [output.outputs.score for output in outputs]
-    assert_close(scores, ((torch.cat(logits) - 0.5) / 2).sigmoid())
+        check_pairs(running, model, lambda logits: ((logits - 0.5) / 2).sigmoid())
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
