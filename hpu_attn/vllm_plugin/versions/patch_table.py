@@ -300,7 +300,7 @@ PATCHES: dict[When, list[Patch]] = {
         ),
         Patch(
             Way.PRECEDE,
-            f"{_ASYNC_LLM}.generate",
+            [f"{_ASYNC_LLM}.generate", f"{_ASYNC_LLM}.encode"],
             "versions.server.draining:refuse_after_drain",
             "A request would wait for ever for an engine that has stopped.",
         ),

@@ -5,6 +5,7 @@ from http import HTTPStatus
 from typing import Any
 
 from vllm.exceptions import VLLMValidationError
+from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM, InputStreamError
 
@@ -73,7 +74,8 @@ def put_cause(put: Callable[..., None], self: Any, output: Any) -> None:
 
     For an InputStreamError, `generate` aborts the request's other choices and raises its cause.
     """
-    for choice in getattr(output, "outputs", ()):
+    choices = output.outputs if isinstance(output, RequestOutput) else ()
+    for choice in choices:
         if choice.finish_reason == "error" and isinstance(choice.stop_reason, str):
             return put(self, InputStreamError(error_of(choice.stop_reason)))
     return put(self, output)
