@@ -7,6 +7,7 @@ from contextlib import contextmanager, redirect_stdout
 from unittest.mock import patch
 
 from hpu_attn.attention.buckets.limits import Limits
+from hpu_attn.attention.planning.shapes import Workload
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.profiles import load_profile
 from hpu_attn.cost.card_time import CardTime
@@ -34,5 +35,10 @@ def served_model(flags: list[str], profile_name: str) -> tuple[CardTime, Limits]
             if run.shortage:
                 raise InputError(
                     f"{flags[0]} does not fit. {run.shortage} `hpu-attn plan` says what would."
+                )
+            if run.limits.workload is not Workload.GENERATION:
+                raise InputError(
+                    f"{flags[0]} is a pooling model, and buckets are fitted only to traffic that "
+                    "generates. `hpu-attn plan` shows how its steps are padded."
                 )
             return run.stages[-1].runner.time.card, run.limits

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from hpu_attn.attention.cache.layout import FP8
+from hpu_attn.attention.planning.shapes import Workload
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.profiles import Profile
 from hpu_attn.cost.meter import Cost
@@ -24,6 +25,7 @@ from hpu_attn.tools.sizing.results import (
     StepCost,
 )
 from hpu_attn.vllm_plugin.probes.dry_run import DryRun, config_of, dry_run
+from hpu_attn.vllm_plugin.translation.pooling import task_of
 
 _FP8_WEIGHTS = "--quantization fp8"
 _FP8_CACHE = "--kv-cache-dtype fp8"
@@ -52,7 +54,12 @@ def estimate(
 
 def planning_of(run: DryRun) -> list[StagePlanning]:
     return [
-        StagePlanning(stage.runner.time, stage.options.settings.contiguous, stage.runner.buckets)
+        StagePlanning(
+            time=stage.runner.time,
+            contiguous=stage.options.settings.contiguous,
+            buckets=stage.runner.buckets,
+            workload=run.limits.workload,
+        )
         for stage in run.stages
     ]
 
@@ -124,6 +131,7 @@ def _outline(run: DryRun, profile: Profile, memory: int) -> Estimate:
         max_num_batched_tokens=scheduler.max_num_batched_tokens,
         memory=[CardMemory(total=memory, **stage.shares()._asdict()) for stage in run.stages],
         shortage=run.shortage,
+        task=task_of(model),
     )
 
 
@@ -137,16 +145,19 @@ def _with_details(
     """Add the cache, the graphs, the typical steps and the latencies of a model that fits."""
     longest = run.limits.max_model_len
     _check_contexts(contexts, longest)  # With --max-model-len auto, it is known only now.
+    generates = run.limits.workload is Workload.GENERATION
     if not contexts:
-        contexts = [min(context, longest) for context in loads.CONTEXTS] + [longest]
+        usual = loads.CONTEXTS if generates else loads.INPUT_LENGTHS
+        contexts = [min(context, longest) for context in usual] + [longest]
     contexts = sorted(set(contexts))
     batch_sizes = batch_sizes or loads.BATCH_SIZES
-    typical = loads.typical_loads(run.limits, run.windows, contexts, batch_sizes)
+    loads_of = loads.typical_loads if generates else loads.pooling_loads
+    typical = loads_of(run.limits, run.windows, contexts, batch_sizes)
     image_sizes = run.stages[0].image_sizes()
     images = Images(**image_sizes._asdict()) if image_sizes else None
     return replace(
         outline,
-        cache=_cache(run, contexts),
+        cache=_cache(run, contexts) if run.windows else None,
         graphs=_graphs(run, images),
         images=images,
         steps=_step_costs(run, typical, profile),
@@ -156,11 +167,11 @@ def _with_details(
 
 def _latency(run: DryRun, context: int) -> Latency:
     timer = StepTimer(planning_of(run), run.limits.longest_chunk, run.chunk_unit)
-    return Latency(
-        context=context,
-        first_token_ms=timer.first_token(context),
-        between_tokens_ms=timer.step(loads.Load(1, context)),
-    )
+    first_token_ms = timer.first_token(context)
+    between_tokens_ms = None
+    if run.limits.workload is Workload.GENERATION:
+        between_tokens_ms = timer.step(loads.Load(1, context))
+    return Latency(context, first_token_ms, between_tokens_ms)
 
 
 def _cache(run: DryRun, contexts: Sequence[int]) -> Cache:

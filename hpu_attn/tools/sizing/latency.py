@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from hpu_attn.attention.planning.planner import Planner
-from hpu_attn.attention.planning.shapes import Buckets, PassShape
+from hpu_attn.attention.planning.shapes import Buckets, PassShape, Workload
 from hpu_attn.attention.planning.step_time import StepTime
+from hpu_attn.attention.planning.workloads import planner_for
 from hpu_attn.tools.sizing.loads import Load
 
 
@@ -15,6 +15,7 @@ class StagePlanning(NamedTuple):
     time: StepTime
     contiguous: bool | None
     buckets: Buckets | None
+    workload: Workload = Workload.GENERATION
 
 
 class StepTimer:
@@ -24,7 +25,10 @@ class StepTimer:
         self, stages: Sequence[StagePlanning], longest_chunk: int, chunk_unit: int = 1
     ) -> None:
         """All chunks of a prompt but its last end at multiples of `chunk_unit`, where they can."""
-        self._stages = [(stage.time, Planner(*stage)) for stage in stages]
+        self._stages = [
+            (stage.time, planner_for(stage.workload, stage.time, stage.contiguous, stage.buckets))
+            for stage in stages
+        ]
         self._longest_chunk = longest_chunk
         self._chunk_unit = chunk_unit
 

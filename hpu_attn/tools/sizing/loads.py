@@ -11,6 +11,7 @@ from hpu_attn.engine.sampling import SamplingParams
 from hpu_attn.engine.step import NewRequest, Step
 
 CONTEXTS = (1024, 8192)
+INPUT_LENGTHS = (64, 512)  # A pooling model has these in place of contexts.
 BATCH_SIZES = (1, 16, 64)
 _SHORT_PROMPT = 500
 Windows = Sequence[int | None]  # for each block table, if it frees the blocks that leave one
@@ -46,9 +47,10 @@ class Load:
         finished: Collection[str],
     ) -> Step:
         """The tables take their blocks from `block_ids` in order, beginning with `first_table`."""
-        tables = np.zeros((self.sequences, len(windows), ceil_div(self.length, block_size)), int)
-        other_tables = [table for table in range(len(windows)) if table != first_table]
-        for table in [first_table, *other_tables]:
+        width = ceil_div(self.length, block_size) if windows else 0
+        num_tables = max(len(windows), 1)  # An encoder has no windows, and one empty table.
+        tables = np.zeros((self.sequences, num_tables, width), int)
+        for table in sorted(range(len(windows)), key=lambda table: table != first_table):
             shared, unshared = self._columns(windows[table], block_size)
             shared_ids, block_ids = np.split(block_ids, [len(shared)])
             unshared_ids, block_ids = np.split(block_ids, [self.sequences * len(unshared)])
@@ -122,3 +124,17 @@ def typical_loads(
     for load in dict.fromkeys(loads):
         if load.blocks(windows, limits.block_size) < limits.num_blocks:
             yield load
+
+
+def pooling_loads(
+    limits: Limits, windows: Windows, lengths: Sequence[int], batch_sizes: Sequence[int]
+) -> Iterator[Load]:
+    """Yield steps of inputs of each length, up to a full step. A long input has its last chunk."""
+    for length in lengths:
+        queries = min(length, limits.longest_chunk)
+        most = min(limits.max_num_seqs, limits.max_num_batched_tokens // queries)
+        if windows:
+            most = min(most, sequences_in_cache(length, limits, windows))
+        for batch in sorted({*batch_sizes, most}):
+            if 0 < batch <= most:
+                yield Load(batch, length, queries)

@@ -1,4 +1,4 @@
-"""An estimate as a picture: each card's memory, and the expected speed of a decode by its batch."""
+"""An estimate as a picture: each card's memory, and the expected speed of a step by its batch."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -76,11 +76,12 @@ def _draw_memory(found: Estimate, axes: "Axes") -> None:
 
 
 def _draw_speeds(found: Estimate, axes: "Axes") -> None:
-    decodes = defaultdict(list)
+    generates = found.task == "generate"
+    by_context = defaultdict(list)
     for step in found.steps:
-        if step.kind == "decode":
-            decodes[step.context, step.shared_context].append(step)
-    for (context, shared), steps in decodes.items():
+        if step.kind == "decode" or not generates:
+            by_context[step.context, step.shared_context].append(step)
+    for (context, shared), steps in by_context.items():
         batches = [step.sequences for step in steps]
         speeds = [1e3 * step.tokens / step.expected_ms for step in steps]
         label = f"{context:,} tokens"
@@ -100,11 +101,12 @@ def _draw_speeds(found: Estimate, axes: "Axes") -> None:
     axes.yaxis.set_minor_formatter("{x:,g}")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:,g}")
+    batch = "Sequences in a decode step" if generates else "Inputs in a step"
     axes.set(
-        xlabel="Sequences in a decode step, up to the most that may run",
+        xlabel=f"{batch}, up to the most that may run",
         ylabel="Expected tokens/s",
         ymargin=0.12,
     )
     axes.grid(which="both", alpha=0.3)
-    if decodes:
+    if by_context:
         axes.legend(title="Context", fontsize=9)

@@ -92,8 +92,8 @@ class Latency:
     """Of one request that has the server to itself, and finds nothing in the prefix cache."""
 
     context: int  # the length of its prompt
-    first_token_ms: float
-    between_tokens_ms: float
+    first_token_ms: float  # or to the result of a pooling model
+    between_tokens_ms: float | None  # A pooling model has none.
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,8 @@ class Estimate:
     shortage: str | None  # why the model does not fit
     smallest_tensor_parallel_size: int | None = None  # that fits, if the one asked for does not
     fp8_flags_that_fit: list[str] = field(default_factory=list)  # Each is enough on its own.
-    cache: Cache | None = None
+    task: str = "generate"  # or "embed" or "classify", for a pooling model
+    cache: Cache | None = None  # An encoder has none.
     graphs: Graphs | None = None
     images: Images | None = None
     steps: list[StepCost] = field(default_factory=list)

@@ -29,8 +29,10 @@ _OF_SOME_MODELS = ("tower", "encoder_cache", "states")
 
 def as_text(found: Estimate) -> str:
     parts = [LABEL, deployment(found), "", verdict(found), _memory(found)]
-    if found.cache and found.graphs:
-        parts += [_cache(found.cache), "", _graphs(found.graphs)]
+    if found.cache:
+        parts.append(_cache(found.cache))
+    if found.graphs:
+        parts += ["", _graphs(found.graphs)]
         if found.images:
             parts += ["", _images(found.images)]
         parts += [_latencies(found.latencies, found.graphs), *_steps(found)]
@@ -103,7 +105,7 @@ def _cache(cache: Cache) -> str:
 
 
 def _graphs(graphs: Graphs) -> str:
-    if not graphs.decode:
+    if not (graphs.decode or graphs.prompt):
         return "Graphs: none, and steps are not padded to buckets."
     return (
         f"{'Graphs' if graphs.captured else 'Shapes that are warmed up, without graphs'}: "
@@ -125,18 +127,23 @@ def _latencies(latencies: list[Latency], graphs: Graphs) -> str:
     title = "Expected latency of one request alone, in ms"
     if not graphs.captured:
         title += ". Without graphs a Gaudi takes far longer than this"
-    rows: list[_Row] = [
-        {
-            "prompt": latency.context,
-            "to the first token": f"{latency.first_token_ms:,.0f}",
-            "between tokens": f"{latency.between_tokens_ms:,.1f}",
-        }
-        for latency in latencies
-    ]
-    return _table(title, rows)
+    return _table(title, [_latency_row(latency) for latency in latencies])
+
+
+def _latency_row(latency: Latency) -> _Row:
+    if latency.between_tokens_ms is None:
+        return {"input": latency.context, "to the result": f"{latency.first_token_ms:,.1f}"}
+    return {
+        "prompt": latency.context,
+        "to the first token": f"{latency.first_token_ms:,.0f}",
+        "between tokens": f"{latency.between_tokens_ms:,.1f}",
+    }
 
 
 def _steps(found: Estimate) -> list[str]:
+    if found.task != "generate":
+        title = "Steps of inputs: the GB that a card moves in one, and its ms"
+        return [_table(title, [_pooling_row(step) for step in found.steps])]
     tables = []
     if decodes := [_decode_row(step) for step in found.steps if step.kind == "decode"]:
         title = "Decode steps: the GB that a card moves in one, and the ms between tokens"
@@ -168,6 +175,16 @@ def _prompt_row(step: StepCost) -> _Row:
         "after": step.context - step.tokens,
         "padded": step.padded_tokens,
         "TFLOP": f"{2 * step.multiplications / 1e12:,.2f}",
+        **_work(step),
+    }
+
+
+def _pooling_row(step: StepCost) -> _Row:
+    return {
+        "inputs": step.sequences,
+        "length": step.context,
+        "tokens": step.tokens,
+        "padded": step.padded_tokens,
         **_work(step),
     }
 

@@ -29,6 +29,7 @@ from hpu_attn.cost.meter import Cost, Meter
 from hpu_attn.device.registry import device_for
 from hpu_attn.engine.counters import Counters
 from hpu_attn.engine.groups.base import specs_of
+from hpu_attn.engine.groups.encoder import EncoderLayer
 from hpu_attn.engine.groups.paged import AttentionLayer
 from hpu_attn.engine.groups.recurrent import RecurrentLayer, recurrent_layers
 from hpu_attn.engine.memory import run_largest_image
@@ -294,7 +295,9 @@ def _count_like_layers_once(model: nn.Module, meter: Meter) -> None:
                 layer.forward = partial(run, layer.forward, build, cached)
 
 
-def _plan_of(layer: AttentionLayer | RecurrentLayer) -> object:
+def _plan_of(layer: AttentionLayer | EncoderLayer | RecurrentLayer) -> object:
+    if isinstance(layer, EncoderLayer):
+        return layer.entry.read().shapes
     at_cut: list[Any] = layer.cut.programs  # Each is bound, last of all, to its arguments.
     records = [program.args[-1].record for program in at_cut]
     if isinstance(layer, RecurrentLayer):
