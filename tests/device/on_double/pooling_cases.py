@@ -50,6 +50,7 @@ def test_an_encoder_packs_its_inputs_and_keeps_a_nan_in_its_own(tmp_path):
         check_nothing_compiled(engine, warm)
 
 
+@pytest.mark.skipif(not machine.lazy, reason="scripts/check_bridge.py compiles a decoder.")
 def test_a_decoder_warms_no_decode_or_sampler_and_compiles_nothing_late(tmp_path):
     model = save_pooling_model(tmp_path, "Qwen3Model", poisoned=True)
     with engine_on_double(model, WARMED, kv_cache_memory_bytes=2**18, **OPTIONS) as running:
