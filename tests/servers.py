@@ -32,6 +32,8 @@ _FLAGS = STAY_LOCAL | {"VLLM_LOGGING_LEVEL": "INFO"}
 PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 # Each process that vLLM spawns would import it anew, which is most of a tiny server's start.
 FORKING = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+# vLLM always spawns several API servers. Forked ones start sooner, but do not add up their metrics.
+FORKING_API_SERVERS = {"TEST_FORKS_API_SERVERS": "1"}
 _IMPORTED_ONCE = [
     *(f"vllm.entrypoints.cli.{x}" for x in ("serve", "benchmark.main", "launch", "run_batch")),
     "vllm.model_executor.models.llama",
@@ -66,6 +68,9 @@ def _serve(arguments, flags, log):
 
     os.setsid()
     os.environ.update(FORKING | flags)
+    if flags.items() >= FORKING_API_SERVERS.items():
+        fork = multiprocessing.get_context("fork")
+        multiprocessing.get_context = lambda method=None: fork
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     sys.exit(main(["serve", *arguments]))

@@ -14,7 +14,7 @@ from hpu_attn.config.settings import Settings
 from hpu_attn.device import habana
 from hpu_attn.device.registry import device_for, profile_for
 from hpu_attn.vllm_plugin import metrics
-from hpu_attn.vllm_plugin.translation import pool, validation
+from hpu_attn.vllm_plugin.translation import pool, replicas, validation
 from hpu_attn.vllm_plugin.translation.config import options_of
 from hpu_attn.vllm_plugin.translation.quantization import choose_cache_dtype
 from hpu_attn.vllm_plugin.translation.scheduling import choose_scheduling
@@ -59,7 +59,7 @@ class HpuAttnPlatform(Platform):
     dispatch_key = device_type.upper()
     dist_backend = DEVICE.runtime.dist_backend
     ray_device_key = "HPU"
-    device_control_env_var = "HABANA_VISIBLE_MODULES"
+    device_control_env_var = replicas.CARDS_VARIABLE
     # Helpers of vLLM that it would compile on first use run as they are written.
     simple_compile_backend = "eager"
 
@@ -104,7 +104,8 @@ class HpuAttnPlatform(Platform):
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = options.profile.block_size
         choose_scheduling(vllm_config)
-        metrics.name_file(vllm_config)
+        vllm_config.additional_config = metrics.with_file_name(vllm_config.additional_config)
+        replicas.note_count(vllm_config)
         engine_patches.install(vllm_config)
 
     @classmethod

@@ -39,6 +39,7 @@ from hpu_attn.vllm_plugin.parallel import VllmRanks, of_all_stages, open_collect
 from hpu_attn.vllm_plugin.platform import DEVICE
 from hpu_attn.vllm_plugin.recipes import served_digest
 from hpu_attn.vllm_plugin.translation import config as translated
+from hpu_attn.vllm_plugin.translation import replicas
 from hpu_attn.vllm_plugin.translation.params import sampling_notices
 from hpu_attn.vllm_plugin.translation.pooling import is_encoder, task_of
 from hpu_attn.vllm_plugin.versions import steps
@@ -76,12 +77,14 @@ class Worker(AnyReleaseWorker):
     def init_device(self) -> None:
         self.options = translated.options_of(self.vllm_config, DEVICE)
         ranks = self.parallel_config
+        num_replicas = replicas.replica_count(self.vllm_config)
         host_threads.keep_within_quota()
+        self._rank_among_replicas = replicas.rank_among_replicas(self.vllm_config, self.rank)
         if DEVICE.runtime.dist_backend == "hccl":
             habana.block_sigpipe()  # Another thread may have loaded the platform.
-            rank = self.rank if ranks.world_size > 1 else None
+            rank = self._rank_among_replicas if ranks.world_size * num_replicas > 1 else None
             recipe_cache.use_folder(served_digest(self.vllm_config, self.options), rank)
-        DEVICE.runtime.select(self.local_rank)
+        DEVICE.runtime.select(replicas.card_index(self.vllm_config, self.local_rank))
         self.device = DEVICE.torch_device
         seconds = ranks.distributed_timeout_seconds
         init_distributed_environment(
@@ -222,7 +225,7 @@ class Worker(AnyReleaseWorker):
 
     def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
         if is_start and not self._profiler:
-            name = "_".join(filter(None, [profile_prefix, f"rank{self.rank}"]))
+            name = "_".join(filter(None, [profile_prefix, f"rank{self._rank_among_replicas}"]))
             config = self.vllm_config.profiler_config
             runtime = DEVICE.runtime
             self._profiler = torch_profiler(config, name, self.rank, runtime.profiler_activities)

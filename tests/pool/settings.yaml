@@ -96,7 +96,7 @@ ParallelConfig:
   in_key:
     pipeline_parallel_size tensor_parallel_size worker_cls
   refused:
-    data_parallel_size decode_context_parallel_size enable_batch_sharded_sampling enable_dbo
+    decode_context_parallel_size enable_batch_sharded_sampling enable_dbo
     enable_eplb expert_placement_strategy prefill_context_parallel_size
   rounding:
     enable_expert_parallel
@@ -107,7 +107,8 @@ ParallelConfig:
     cpu_distributed_timeout_seconds data_parallel_backend
     data_parallel_coordinator_startup_timeout_seconds data_parallel_external_lb
     data_parallel_hybrid_lb data_parallel_index data_parallel_master_ip data_parallel_master_port
-    data_parallel_rank data_parallel_rank_local data_parallel_rpc_port data_parallel_size_local
+    data_parallel_rank data_parallel_rank_local data_parallel_rpc_port data_parallel_size
+    data_parallel_size_local
     dbo_decode_token_threshold dbo_prefill_token_threshold dbo_schedule dcp_comm_backend
     dcp_kv_cache_interleave_size dcp_q_replicate disable_custom_all_reduce
     disable_nccl_for_dp_synchronization distributed_executor_backend distributed_timeout_seconds

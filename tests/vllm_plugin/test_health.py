@@ -6,7 +6,10 @@ from itertools import count
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
+
+from hpu_attn.engine.counters import NAMES
 
 
 @pytest.fixture
@@ -38,9 +41,10 @@ async def after_a_minute_of_empty_steps(method):
 
 @pytest.mark.parametrize("answer", [never, after_a_minute_of_empty_steps])
 def test_an_engine_that_uses_the_cpu_and_gets_nowhere_is_stalled(health, answer):
-    engine = Mock(errored=False, is_stalled=False)
-    engine.model_config.served_model_name = "stuck"
-    engine.engine_core.call_utility_async = answer
+    from hpu_attn.vllm_plugin.metrics import ReplicaNumbers
+
+    file = np.zeros((3, len(NAMES) + 2), np.int64)  # of one rank and two API servers
+    numbers, of_other_server = (ReplicaNumbers(file, row, ("stuck", "0")) for row in (1, 2))
     process, seconds = Mock(children=lambda recursive: []), count()
     process.cpu_times = lambda: Mock(
         user=next(seconds), system=0, children_user=0, children_system=0
@@ -48,12 +52,13 @@ def test_an_engine_that_uses_the_cpu_and_gets_nowhere_is_stalled(health, answer)
 
     async def watch_until_stalled():
         patience = health.Patience(busy=0.5, idle=1000)
-        watch = asyncio.create_task(health.StallWatch(engine, process, patience).run())
-        while not (engine.is_stalled or watch.done()):
+        replica = health.Replica(answer, process, numbers)
+        watch = asyncio.create_task(health.StallWatch(Mock(errored=False), replica, patience).run())
+        while not (numbers.is_stalled or watch.done()):
             await asyncio.sleep(0.05)
 
     asyncio.run(asyncio.wait_for(watch_until_stalled(), 60))
-    assert engine.is_stalled
+    assert of_other_server.is_stalled
 
 
 def test_steps_count_as_empty_only_while_a_request_waits_in_vain(health, monkeypatch):

@@ -26,6 +26,7 @@ from hpu_attn.tools.sizing.results import (
 )
 from hpu_attn.vllm_plugin.probes.dry_run import DryRun, config_of, dry_run
 from hpu_attn.vllm_plugin.translation.pooling import task_of
+from hpu_attn.vllm_plugin.translation.replicas import replica_count
 
 _FP8_WEIGHTS = "--quantization fp8"
 _FP8_CACHE = "--kv-cache-dtype fp8"
@@ -132,6 +133,7 @@ def _outline(run: DryRun, profile: Profile, memory: int) -> Estimate:
         memory=[CardMemory(total=memory, **stage.shares()._asdict()) for stage in run.stages],
         shortage=run.shortage,
         task=task_of(model),
+        data_parallel_size=replica_count(run.config),
     )
 
 

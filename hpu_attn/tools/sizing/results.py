@@ -111,6 +111,7 @@ class Estimate:
     max_num_batched_tokens: int
     memory: list[CardMemory]  # by pipeline stage
     shortage: str | None  # why the model does not fit
+    data_parallel_size: int = 1  # Every figure is that of one replica.
     smallest_tensor_parallel_size: int | None = None  # that fits, if the one asked for does not
     fp8_flags_that_fit: list[str] = field(default_factory=list)  # Each is enough on its own.
     task: str = "generate"  # or "embed" or "classify", for a pooling model

@@ -46,8 +46,18 @@ def deployment(found: Estimate) -> str:
         f"{found.model} ({found.architecture}, {weights}) on {found.profile}, "
         f"TP {found.tensor_parallel_size}{stages}\n--max-model-len {found.max_model_len} "
         f"--max-num-seqs {found.max_num_seqs} "
-        f"--max-num-batched-tokens {found.max_num_batched_tokens}"
+        f"--max-num-batched-tokens {found.max_num_batched_tokens}{_replicas(found)}"
     )
+
+
+def _replicas(found: Estimate) -> str:
+    if found.data_parallel_size == 1:
+        return ""
+    cards = found.data_parallel_size * found.tensor_parallel_size * found.pipeline_parallel_size
+    text = f"\n{found.data_parallel_size} replicas take {cards} cards. The figures are for one."
+    if cards > _CARDS_IN_A_SERVER:
+        text += f" All must be in one server, which has {_CARDS_IN_A_SERVER} cards."
+    return text
 
 
 def verdict(found: Estimate) -> str:

@@ -15,7 +15,7 @@ from hpu_attn.pool.address import parse_address
 from hpu_attn.vllm_plugin.connector.identity import model_name
 from hpu_attn.vllm_plugin.connector.messages import Loaded, Orders, Receipt
 from hpu_attn.vllm_plugin.connector.scheduler import SchedulerHalf
-from hpu_attn.vllm_plugin.connector.stats import Exporter, Totals
+from hpu_attn.vllm_plugin.connector.stats import Exporter, Reporter, Totals
 from hpu_attn.vllm_plugin.connector.worker import WorkerHalf
 from hpu_attn.vllm_plugin.versions import since
 from hpu_attn.vllm_plugin.versions.cache_specs import narrowest_window
@@ -37,6 +37,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self._address = parse_address(self._kv_transfer_config.kv_connector_extra_config["url"])
         if role == KVConnectorRole.SCHEDULER:
+            self._reporter = Reporter(vllm_config)
             self.scheduler_half = SchedulerHalf(
                 vllm_config,
                 self._address,
@@ -89,7 +90,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
 
     def get_kv_connector_stats(self) -> Totals | None:
         in_scheduler = self.role == KVConnectorRole.SCHEDULER
-        return Totals.of(self.scheduler_half.tally) if in_scheduler else None
+        return self._reporter.report(self.scheduler_half.tally) if in_scheduler else None
 
     # In each worker
 

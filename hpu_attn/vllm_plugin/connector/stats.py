@@ -1,7 +1,8 @@
 """The pool's counters and gauges, in vLLM's log and on its /metrics.
 
 They travel as totals since the start, because an offline engine drops the statistics of every step
-that yields no token, and a step that only loads is one.
+that yields no token, and a step that only loads is one. Several API servers drop none, but each
+step's reach only one of them. So those get what is new since the last step.
 """
 
 from collections import Counter
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorPromMetrics,
     KVConnectorStats,
@@ -32,14 +34,14 @@ _GAUGES = {
 }
 
 
-@overrides(adds=["of"])
+def _has_several_api_servers(config: VllmConfig) -> bool:
+    return config.parallel_config._api_process_count > 1
+
+
+@overrides()
 @dataclass
 class Totals(KVConnectorStats):
     data: dict[str, int]
-
-    @classmethod
-    def of(cls, tally: Tally) -> "Totals":
-        return cls({**tally.counts, **(tally.usage._asdict() if tally.usage else {})})
 
     def reset(self) -> None:
         self.data = {}
@@ -56,10 +58,25 @@ class Totals(KVConnectorStats):
         return not self.data
 
 
+class Reporter:
+    """Makes each step's statistics in the scheduler."""
+
+    def __init__(self, config: VllmConfig) -> None:
+        self._sends_increases = _has_several_api_servers(config)
+        self._sent: Counter[str] = Counter()
+
+    def report(self, tally: Tally) -> Totals:
+        counts = {name: count - self._sent[name] for name, count in tally.counts.items()}
+        if self._sends_increases:
+            self._sent.update(counts)
+        return Totals(counts | (tally.usage._asdict() if tally.usage else {}))
+
+
 @overrides()
 class Exporter(KVConnectorPromMetrics):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, config: VllmConfig, *arguments: Any) -> None:
+        super().__init__(config, *arguments)
+        self._gets_increases = _has_several_api_servers(config)
         self._seen: Counter[tuple[str, int]] = Counter()
         self._metrics = {}
         gauge = partial(self._gauge_cls, multiprocess_mode="mostrecent")
@@ -76,6 +93,8 @@ class Exporter(KVConnectorPromMetrics):
             before = self._seen[name, engine_idx]
             if name in _GAUGES:
                 metric.set(value)
+            elif self._gets_increases:
+                metric.inc(value)
             else:
                 metric.inc(value - before)
                 self._seen[name, engine_idx] = value

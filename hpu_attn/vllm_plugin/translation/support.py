@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.settings import Settings
-from hpu_attn.vllm_plugin.translation import experts, hybrids, pool
+from hpu_attn.vllm_plugin.translation import experts, hybrids, pool, replicas
 from hpu_attn.vllm_plugin.translation.families import (
     check_family,
     is_of_hybrid_family,
@@ -107,11 +107,11 @@ def _features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
     yield "KV offloading (--kv-offloading-size)", cache.kv_offloading_size
     offload = config.offload_config
     yield "weight offloading", offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
-    yield "data parallelism (run one server per replica)", parallel.data_parallel_size > 1
     yield (
         "pipeline parallelism with per-layer inputs or layers that share a cache",
         parallel.pipeline_parallel_size > 1 and needs_one_stage(model),
     )
+    yield from replicas.missing_features(config)
     context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
     yield "context parallelism", context_ranks > 1
     yield from experts.missing_features(config)

@@ -30,6 +30,7 @@ from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.layers.experts import register_experts
 from hpu_attn.vllm_plugin.layers.fused import register_fused_layers
 from hpu_attn.vllm_plugin.versions.patch_record import When
+from hpu_attn.vllm_plugin.versions.replicas import make_independent
 from hpu_attn.vllm_plugin.versions.wrapping import edited, overrides, replace, replaced
 
 _LOAD_FORMAT = "hpu_attn_shapes"
@@ -64,6 +65,7 @@ def _serve_parser() -> FlexibleArgumentParser:
 def absent_ranks(config: VllmConfig) -> Iterator[None]:
     """Set up vLLM's groups for the first rank, with collectives that reach nobody."""
     ranks = config.parallel_config
+    make_independent(ranks)
     new_group = dist.new_group
     coordinator = parallel_state.GroupCoordinator.__init__
 

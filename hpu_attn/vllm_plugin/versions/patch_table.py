@@ -188,6 +188,19 @@ PATCHES: dict[When, list[Patch]] = {
             "Only here are the API keys known. Some ways of serving would not ask for them, and "
             "the KV pool must learn of a sole key.",
         ),
+        Patch(
+            Way.WRAP,
+            "vllm.entrypoints.cli.serve:run_multi_api_server",
+            "versions.server.supervisor:supervise",
+            "Several API servers must find the same counters, wait for a long warm-up, and not "
+            "outlast a start that has failed.",
+        ),
+        Patch(
+            Way.WRAP,
+            "vllm.v1.utils:APIServerProcessManager.shutdown",
+            "versions.server.supervisor:wait_for_last_answers",
+            "vLLM would kill the API servers just as their drain ends, before their last answers.",
+        ),
     ],
     When.EVERY_PROCESS_STARTS: [
         Patch(
@@ -263,7 +276,8 @@ PATCHES: dict[When, list[Patch]] = {
             Way.WRAP,
             "vllm.v1.engine.utils:wait_for_engine_startup",
             "versions.processes:wait_for_start",
-            "vLLM would swallow a signal here, and its workers would finish their warm-up.",
+            "vLLM would swallow a signal here, and its workers would finish their warm-up. It "
+            "would also join the replicas of a model with experts.",
         ),
         Patch(
             Way.WRAP,
@@ -283,6 +297,26 @@ PATCHES: dict[When, list[Patch]] = {
             f"{_EXECUTOR}.start_worker_monitor",
             "versions.rank_failures:watch_workers",
             "On cards the other ranks wait in a collective for the one that has failed.",
+        ),
+        # Replicas
+        Patch(
+            Way.REPLACE,
+            "vllm.v1.engine.core:DPEngineCoreProc",
+            "versions.replicas:independent_engine",
+            "With experts, vLLM's replicas would exchange tokens in every layer.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "vllm.v1.engine.coordinator:DPCoordinatorProc",
+            "versions.replicas:Coordinator",
+            "It would keep the replicas of a model with experts in step, and would outlive a "
+            "parent that is killed.",
+        ),
+        Patch(
+            Way.WRAP,
+            "vllm.v1.engine.utils:CoreEngineProcManager.monitor_engine_liveness",
+            "versions.replicas:monitor_replicas",
+            "Under Ctrl-C an idle replica ends first, and vLLM would cut the others' drain short.",
         ),
         # The drain at shutdown
         Patch(
@@ -347,12 +381,6 @@ PATCHES: dict[When, list[Patch]] = {
             f"{_CORE_PROCESS}._process_engine_step",
             "versions.server.health:note_empty_steps",
             "An engine also stands still if its steps compute nothing for the requests that wait.",
-        ),
-        Patch(
-            Way.ADD,
-            f"{_ASYNC_LLM}.is_stalled",
-            "versions.server.health:NOT_STALLED",
-            "The front end must remember what its watch of the engine has found.",
         ),
         Patch(
             Way.PRECEDE,
@@ -468,9 +496,18 @@ PATCHES: dict[When, list[Patch]] = {
         ),
         Patch(
             Way.PRECEDE,
-            "vllm.v1.engine.core_client:AsyncMPClient.add_request_async",
+            [
+                "vllm.v1.engine.core_client:AsyncMPClient.add_request_async",
+                "vllm.v1.engine.core_client:DPAsyncMPClient.add_request_async",
+            ],
             "versions.server.access:salt_with_tenant",
             "Two API keys must share no cached prefix.",
+        ),
+        Patch(
+            Way.WRAP,
+            "prometheus_client.multiprocess:MultiProcessCollector.collect",
+            "metrics:collect_with_ours",
+            "With several API servers, /metrics would lack our counters.",
         ),
         Patch(
             Way.WRAP,

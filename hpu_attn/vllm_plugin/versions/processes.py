@@ -1,8 +1,10 @@
 """Ties the processes of an engine together, so that none waits for a part that has gone."""
 
+import inspect
 import logging
 import multiprocessing
 import os
+import signal
 import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -16,12 +18,15 @@ logger = logging.getLogger(__name__)
 def guard_process(*args: Any, **kwargs: Any) -> None:
     """End this process if one of its threads dies, or its parent."""
     threading.excepthook = _end_after_thread
-    _end_with_parent()
+    if multiprocessing.parent_process():
+        # A fork would report its signals to the server's event loop, which takes them for its own.
+        signal.set_wakeup_fd(-1)
+    end_with_parent()
 
 
 def guard_api_server(*args: Any, client_addresses: Any = None, **kwargs: Any) -> None:
     if client_addresses:  # It is one of several, and their parent holds the engine.
-        _end_with_parent()
+        end_with_parent()
 
 
 def _end_after_thread(death: threading.ExceptHookArgs) -> NoReturn:
@@ -33,7 +38,7 @@ def _end_after_thread(death: threading.ExceptHookArgs) -> NoReturn:
         os._exit(1)
 
 
-def _end_with_parent() -> None:
+def end_with_parent() -> None:
     """A parent that is killed cannot end its children, and they would keep the device."""
     parent = multiprocessing.parent_process()
     if parent is None:  # Ray has started this process, and ends it.
@@ -48,9 +53,11 @@ def _end_with_parent() -> None:
 
 def wait_for_start(wait: Callable[..., None], *args: Any) -> None:
     """Wait for the engines to start, and kill them on a signal."""
+    arguments = inspect.signature(wait).bind(*args).arguments
+    arguments["coordinated_dp"] = False  # Our replicas are independent, also with experts.
     try:
-        wait(*args)
-    except KeyboardInterrupt:  # The server raises it for SIGTERM too.
+        wait(**arguments)
+    except (KeyboardInterrupt, SystemExit):  # A server raises one of them for SIGTERM too.
         # From 0.30 the manager of the engines is within another argument.
         for argument in args:
             engines = getattr(argument, "engine_manager", argument)

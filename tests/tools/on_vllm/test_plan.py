@@ -353,3 +353,13 @@ def test_the_text_is_labelled_and_names_the_way_out(tiny_model):
     status, text, _ = printed(tiny_model(), "--memory-gib=0.00001")
     assert (status, text[:8]) == (1, "ESTIMATE")
     assert "No --tensor-parallel-size up to 64 fits" in text
+
+
+def test_replicas_have_the_figures_of_one(tiny_model):
+    kind, config = MIXTURES["Mixtral"]
+    flags = [tiny_model(kind, **config), "-tp", "2", "--enable-expert-parallel", *ONE_STEP]
+    _, alone = plan(*flags)
+    status, replicas = plan(*flags, "-dp", "5")
+    assert (status, replicas) == (0, alone | {"data_parallel_size": 5})
+    _, text, _ = printed(*flags, "-dp", "5")
+    assert "5 replicas take 10 cards. The figures are for one. All must be in one server" in text

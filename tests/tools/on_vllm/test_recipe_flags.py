@@ -33,6 +33,14 @@ EXAMPLES = """
 --limit-mm-per-prompt '{"image": 8}'
 -dp 1
 -dp 2
+-dp 2 -dpl 2
+-dp 4 -dpl 2 -dpr 2
+-dp 4 -dpl 2 -dph
+-dp 2 -dpn 1
+-dp 2 -dpe
+-dp 2 -dpl 2 -dpm
+-dp 2 -dpb ray
+-dp 2 --enable-elastic-ep
 -tp 2 -dcp 2
 -pcp 2
 --cpu-offload-gb 0

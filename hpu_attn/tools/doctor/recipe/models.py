@@ -17,6 +17,7 @@ _MODEL_FLAGS = (
     *("--limit-mm-per-prompt", "--disable-sliding-window", "--max-model-len", "--block-size"),
     *("--max-num-seqs", "--max-num-batched-tokens", "--no-enable-chunked-prefill"),
     *("--tensor-parallel-size", "--pipeline-parallel-size", "--enable-expert-parallel"),
+    *("--data-parallel-size", "--data-parallel-size-local"),
     *("--moe-backend", "--expert-placement-strategy", "--enable-lora", "--max-lora-rank"),
     *("--no-enable-prefix-caching", "--disable-hybrid-kv-cache-manager", "--prefix-match-unit"),
     *("--mamba-cache-mode", "--mamba-cache-dtype", "--mamba-ssm-cache-dtype", "--mamba-block-size"),

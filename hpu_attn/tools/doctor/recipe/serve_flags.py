@@ -18,6 +18,13 @@ _SHORT = {
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
     "-dp": "--data-parallel-size",
+    "-dpl": "--data-parallel-size-local",
+    "-dpr": "--data-parallel-start-rank",
+    "-dph": "--data-parallel-hybrid-lb",
+    "-dpn": "--data-parallel-rank",
+    "-dpe": "--data-parallel-external-lb",
+    "-dpm": "--data-parallel-multi-port-external-lb",
+    "-dpb": "--data-parallel-backend",
     "-dcp": "--decode-context-parallel-size",
     "-pcp": "--prefill-context-parallel-size",
     "-q": "--quantization",
@@ -45,6 +52,7 @@ def _for_experts(feature: str, values: str) -> Rule:
 
 _ABOVE_0 = r".*[1-9].*"
 _ABOVE_1 = r"(?!1$)\d+"
+_EXTERNAL_BALANCER = "replicas with a load balancer of yours: run separate servers"
 _NGRAM = """use --speculative-config '{"method": "ngram", "num_speculative_tokens": N}'"""
 RULES = {
     "--quantization": [
@@ -83,7 +91,19 @@ RULES = {
             stops_start=False
         )
     ],
-    "--data-parallel-size": [_refused("data parallelism: run one server per replica", _ABOVE_1)],
+    "--data-parallel-size": [
+        Rule(_ABOVE_1, "keep", "each replica is a whole engine, with all the experts", False)
+    ],
+    "--data-parallel-size-local": [
+        Rule(".*", "drop", "any value but --data-parallel-size is refused: use one node", False)
+    ],
+    "--data-parallel-start-rank": [_refused("replicas on several nodes", _ABOVE_0)],
+    "--data-parallel-hybrid-lb": [_refused("replicas on several nodes")],
+    "--data-parallel-rank": [_refused(_EXTERNAL_BALANCER)],
+    "--data-parallel-external-lb": [_refused(_EXTERNAL_BALANCER)],
+    "--data-parallel-multi-port-external-lb": [_refused(_EXTERNAL_BALANCER)],
+    "--data-parallel-backend": [_refused("replicas under Ray", "ray")],
+    "--enable-elastic-ep": [_refused("changing the number of replicas")],
     "--decode-context-parallel-size": [_refused("context parallelism", _ABOVE_1)],
     "--prefill-context-parallel-size": [_refused("context parallelism", _ABOVE_1)],
     "--cpu-offload-gb": [_refused("weight offloading", _ABOVE_0)],

@@ -80,7 +80,7 @@ _VERDICTS: dict[str, tuple[Verdict, str]] = {
     "VLLM_NIXL_SIDE_CHANNEL_PORT": ("drop", _NO_NIXL),
     "VLLM_USE_FUSED_MOE_GROUPED_TOPK": ("drop", _OWN_ROUTING),
     "VLLM_MOE_ROUTING_SIMULATION_STRATEGY": ("drop", _OWN_ROUTING),
-    "VLLM_DISABLE_NCCL_FOR_DP_SYNCHRONIZATION": ("drop", "data parallelism is not supported"),
+    "VLLM_DISABLE_NCCL_FOR_DP_SYNCHRONIZATION": ("drop", "our replicas exchange nothing"),
     "VLLM_RPC_TIMEOUT": ("drop", "vLLM no longer reads it"),
     "VLLM_SERVER_CONFIG_FILE": ("drop", _CONTAINER_FILES),
     "VLLM_SERVER_CONFIG_NAME": ("drop", _CONTAINER_FILES),

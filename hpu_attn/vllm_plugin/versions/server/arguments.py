@@ -1,6 +1,7 @@
 """Our defaults and checks for the arguments of `vllm serve`, and what the log may show of them."""
 
 import logging
+import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ import vllm.envs
 
 from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.translation.pool import mask_url
+from hpu_attn.vllm_plugin.translation.replicas import CARDS_VARIABLE
 from hpu_attn.vllm_plugin.translation.tenants import SOLE_TENANT, tenant_of
 from hpu_attn.vllm_plugin.versions.patch_record import When
 from hpu_attn.vllm_plugin.versions.wrapping import apply
@@ -52,11 +54,25 @@ def _masked(arguments: Any) -> Any:
 def read_with_keys(read: Callable[..., Any], cls: type, args: Namespace) -> Any:
     engine_args = read(cls, args)
     if hasattr(args, "api_key"):  # They are a server's.
+        _check_replicas(args)
         keys = _checked_keys(args)
         if len(keys) == 1:
             tenant = {SOLE_TENANT: tenant_of(keys.pop())}
             engine_args.additional_config = engine_args.additional_config | tenant
     return engine_args
+
+
+def _check_replicas(args: Namespace) -> None:
+    """Refuse what the engine's configuration does not show."""
+    if args.data_parallel_multi_port_external_lb:
+        raise InputError(
+            "hpu_attn does not support --data-parallel-multi-port-external-lb. Leave it out."
+        )
+    if args.device_ids and not os.environ.get(CARDS_VARIABLE):
+        raise InputError(
+            f"--device-ids picks from the cards in {CARDS_VARIABLE}, which is not set. List the "
+            "cards there."
+        )
 
 
 def _checked_keys(args: Namespace) -> set[str]:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import psutil
@@ -21,7 +21,8 @@ _SECONDS_TO_CLOSE = 5  # for the engine, once it has no requests
 class Drain:
     """How far an AsyncLLM is with its shutdown. Each has one as its `drain`."""
 
-    engine_process: psutil.Process | None = None  # Only an HTTP server sets it.
+    # One for each replica. Only an HTTP server sets them.
+    engine_processes: list[psutil.Process] = field(default_factory=list)
     open_calls: int = 0  # HTTP calls that were admitted and are not fully answered
     has_begun: bool = False
     is_over: bool = False  # No further request reaches the engine.
@@ -41,33 +42,38 @@ def drain_and_shut_down(
         return shutdown(engine, timeout)
     drain.has_begun = True
     drain.engine_failed = engine.errored
-    if drain.engine_process and timeout:
+    if drain.engine_processes and timeout:
         deadline = time.monotonic() + timeout
-        _wait_for_calls(engine, drain.engine_process, deadline)
-        drain.engine_failed |= _has_failed(engine, drain.engine_process)
+        _wait_for_calls(engine, deadline)
+        drain.engine_failed |= _has_failed(engine)
         seconds_left = 0 if drain.engine_failed else deadline - time.monotonic()
         timeout = max(seconds_left, _SECONDS_TO_CLOSE)
     drain.is_over = True
     # Without a server the engine itself drains. Without a timeout it may or may not report its
     # requests as aborted before it is killed.
-    if drain.engine_process or not timeout:
+    if drain.engine_processes or not timeout:
         _fail_open_requests(engine)
     shutdown(engine, timeout)
     return _fail_open_requests(engine)
 
 
-def _wait_for_calls(engine: AsyncLLM, process: psutil.Process, deadline: float) -> None:
+def _wait_for_calls(engine: AsyncLLM, deadline: float) -> None:
     """vLLM's server shuts the engine down from a thread, so its event loop goes on meanwhile."""
     while engine.drain.open_calls or engine.output_processor.has_unfinished_requests():
-        if engine.errored or not process.is_running() or time.monotonic() > deadline:
+        if engine.errored or not _any_replica_runs(engine) or time.monotonic() > deadline:
             return
         time.sleep(0.05)
 
 
-def _has_failed(engine: AsyncLLM, process: psutil.Process) -> bool:
+def _any_replica_runs(engine: AsyncLLM) -> bool:
+    return any(process.is_running() for process in engine.drain.engine_processes)
+
+
+def _has_failed(engine: AsyncLLM) -> bool:
     """An engine that got the signal too, as under Ctrl-C, ends by itself with a status of 0."""
     launched = engine.engine_core.resources.engine_manager
-    if process.is_running() or not launched:  # With several API servers, their parent launches it.
+    # With several API servers, their parent launches the engines.
+    if _any_replica_runs(engine) or not launched:
         return engine.errored
     return any(child.exitcode != 0 for child in launched.processes)
 

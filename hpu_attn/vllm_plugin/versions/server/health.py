@@ -1,4 +1,4 @@
-"""Fails /health while requests wait and the engine ends no step.
+"""Fails /health while requests wait and the engine of any replica ends no step.
 
 The engine answers a call only between two steps, and through the same threads as its tokens. So
 the front end calls it while requests wait, and watches how long the answer takes.
@@ -8,32 +8,27 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import psutil
 import vllm.envs
-from prometheus_client import Gauge
 from vllm.config import VllmConfig
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core import EngineCoreProc
 
 from hpu_attn.config.settings import Settings
+from hpu_attn.vllm_plugin import metrics
 
 logger = logging.getLogger(__name__)
 
 NOT_WAITING = None  # an engine core's `waits_since` at its start
-NOT_STALLED = False  # an AsyncLLM's `is_stalled` at its start
 _SECONDS_BETWEEN_CALLS = 1
+_SECONDS_BETWEEN_LOOKS = 0.1  # at whether the engines' processes run
 _BUSY_SHARE_OF_A_CORE = 0.05  # Threads that only poll stay below it.
-_STALLED = Gauge(
-    "hpu_attn:engine_stalled",
-    "1 while /health fails because requests wait and no step ends.",
-    ["model_name", "engine"],
-    multiprocess_mode="livemax",
-)
 
 
 @dataclass(frozen=True)
@@ -56,27 +51,55 @@ def process_id(core: EngineCoreProc) -> int:
     return os.getpid()
 
 
-async def engine_process(engine: AsyncLLM) -> psutil.Process:
-    return psutil.Process(await engine.engine_core.call_utility_async("process_id"))
+@dataclass(frozen=True)
+class Replica:
+    """One engine, as an API server knows it."""
+
+    call: Callable[[str], Awaitable[Any]]  # calls a method of its core
+    process: psutil.Process
+    numbers: metrics.ReplicaNumbers
+
+
+async def replicas_of(engine: AsyncLLM) -> list[Replica]:
+    client = engine.engine_core
+    replicas = []
+    for identity, numbers in zip(client.core_engines, metrics.exported_replicas(), strict=True):
+        call = partial(client._call_utility_async, engine=identity)
+        replicas.append(Replica(call, psutil.Process(await call("process_id")), numbers))
+    return replicas
+
+
+async def fail_once_one_ends(engine: AsyncLLM, replicas: list[Replica]) -> None:
+    """Fail the open requests and end the server, unless it is draining.
+
+    vLLM tells one of several API servers nothing of an engine that was killed.
+    """
+    while all(replica.process.is_running() for replica in replicas):
+        await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+    await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)  # The same signal may be on its way to us.
+    if not engine.drain.has_begun and not engine.errored:
+        logger.error("An engine's process has ended, so the server ends.")
+        engine.engine_core.resources.engine_dead = True
+        engine.engine_core.outputs_queue.put_nowait(engine.dead_error)
 
 
 class StallWatch:
-    """Keeps `is_stalled` of an AsyncLLM up to date."""
+    """Marks a replica as stalled for as long as it is."""
 
-    def __init__(self, engine: AsyncLLM, process: psutil.Process, patience: Patience) -> None:
+    def __init__(self, engine: AsyncLLM, replica: Replica, patience: Patience) -> None:
         self._engine = engine
-        self._process = process
+        self._replica = replica
         self._patience = patience
-        self._gauge = _STALLED.labels(engine.model_config.served_model_name, "0")
 
     async def run(self) -> None:
         while not self._engine.errored:
             await asyncio.sleep(_SECONDS_BETWEEN_CALLS)
-            if self._engine.is_stalled or self._engine.output_processor.has_unfinished_requests():
+            has_requests = self._engine.output_processor.has_unfinished_requests()
+            if has_requests or self._replica.numbers.is_stalled_here:
                 await self._call_engine()
 
     async def _call_engine(self) -> None:
-        call = self._engine.engine_core.call_utility_async("seconds_of_empty_steps")
+        call = self._replica.call("seconds_of_empty_steps")
         answer = asyncio.ensure_future(call)
         asked_at = time.monotonic()
         await asyncio.wait([answer], timeout=_SECONDS_BETWEEN_CALLS)
@@ -97,19 +120,21 @@ class StallWatch:
     def _cpu_seconds(self) -> float:
         """What the engine and its workers have used so far."""
         total = 0.0
+        core = self._replica.process
         with suppress(psutil.NoSuchProcess):
-            for process in (self._process, *self._process.children(recursive=True)):
+            for process in (core, *core.children(recursive=True)):
                 times = process.cpu_times()
                 total += times.user + times.system + times.children_user + times.children_system
         return total
 
     def _report(self, is_stalled: bool) -> None:
-        if is_stalled and not self._engine.is_stalled:
-            logger.error("Requests wait and the engine ends no step, so /health fails.")
-        if self._engine.is_stalled and not is_stalled:
-            logger.warning("The engine has gone on, so /health passes again.")
-        self._engine.is_stalled = is_stalled
-        self._gauge.set(is_stalled)
+        numbers = self._replica.numbers
+        _, index = numbers.labels
+        if is_stalled and not numbers.is_stalled_here:
+            logger.error("Requests wait and engine %s ends no step, so /health fails.", index)
+        if numbers.is_stalled_here and not is_stalled:
+            logger.warning("Engine %s has gone on, and no longer fails /health.", index)
+        numbers.mark_stalled(is_stalled)
 
 
 def note_empty_steps(step: Callable[..., bool], core: EngineCoreProc) -> bool:
@@ -132,5 +157,5 @@ def seconds_of_empty_steps(core: Any) -> float:
 
 
 def fail_while_stalled(engine: AsyncLLM) -> None:
-    if engine.is_stalled:
+    if any(replica.is_stalled for replica in metrics.exported_replicas()):
         raise engine.dead_error

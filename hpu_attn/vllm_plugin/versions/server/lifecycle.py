@@ -12,12 +12,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from hpu_attn.vllm_plugin.versions.request_errors import SHUTTING_DOWN
-from hpu_attn.vllm_plugin.versions.server import EngineDiedError, access, health
+from hpu_attn.vllm_plugin.versions.server import (
+    SECONDS_FOR_LAST_ANSWERS,
+    EngineDiedError,
+    access,
+    health,
+)
 from hpu_attn.vllm_plugin.versions.server.draining import Drain
 from hpu_attn.vllm_plugin.versions.server.messages import messages_error
 from hpu_attn.vllm_plugin.versions.wrapping import replace
-
-_SECONDS_FOR_LAST_ANSWERS = 5
 
 
 class _Admission:
@@ -60,10 +63,12 @@ async def start_with_watch(
     start: Callable[..., Awaitable[None]], server: Any, *args: Any, **kwargs: Any
 ) -> None:
     if engine := _engine_of(server):
-        process = await health.engine_process(engine)
-        engine.drain.engine_process = process
-        watch = health.StallWatch(engine, process, health.Patience.of(engine.vllm_config))
-        server.stall_watch = asyncio.create_task(watch.run())
+        replicas = await health.replicas_of(engine)
+        engine.drain.engine_processes = [replica.process for replica in replicas]
+        patience = health.Patience.of(engine.vllm_config)
+        watches = [health.StallWatch(engine, replica, patience).run() for replica in replicas]
+        watches.append(health.fail_once_one_ends(engine, replicas))
+        server.watches = [asyncio.create_task(watch) for watch in watches]
         router = server.config.app.router
         replace(router, "middleware_stack", _Admission(router.middleware_stack, engine.drain))
     await start(server, *args, **kwargs)
@@ -77,12 +82,13 @@ async def stop_with_status(
     if engine is None:
         await stop(server, *args, **kwargs)
         return
-    server.stall_watch.cancel()
+    for watch in server.watches:
+        watch.cancel()
     # uvicorn waits for every call. These would never get their answer, and a client may not read.
     for answer in engine.engine_core.utility_results.values():
         if not answer.done():
             answer.set_exception(engine.dead_error)
-    replace(server.config, "timeout_graceful_shutdown", _SECONDS_FOR_LAST_ANSWERS)
+    replace(server.config, "timeout_graceful_shutdown", SECONDS_FOR_LAST_ANSWERS)
     await stop(server, *args, **kwargs)
     has_failed = engine.drain.engine_failed if engine.drain.has_begun else engine.errored
     if has_failed:
