@@ -12,7 +12,7 @@ MODELS += ["tower", "pooling"]
 RUNS = {
     "torch.compile": ("0", ["attention", "sharing", *PARTS]),
     "torch.compile, models": ("0", MODELS),
-    "lazy": ("1", [*PARTS, *MODELS, "lazy", "multimodal", "programs", "profiler"]),
+    "lazy": ("1", [*PARTS, *MODELS, "lazy", "multimodal", "programs", "profiler", "replica"]),
 }
 
 

@@ -867,6 +867,12 @@ PATCHES: dict[When, list[Patch]] = {
         ),
         Patch(
             Way.REPLACE,
+            "BackgroundResources.engine_dead",
+            "versions.server.health",
+            "vLLM tells one of several API servers nothing of an engine that was killed.",
+        ),
+        Patch(
+            Way.REPLACE,
             "Router.middleware_stack",
             "versions.server.lifecycle",
             "A drain counts and refuses calls within all middleware, so that a 503 gets its CORS "

@@ -36,8 +36,7 @@ async def tokens_and_ranks_of_each_replica(model):
         skip_tokenizer_init=True,
         dtype="float32",
         kv_cache_memory_bytes=2**18,
-        enforce_eager=not machine.lazy
-        and not os.environ.get("COMPILE_TOO"),  # Four ranks would each compile.
+        enforce_eager=not machine.lazy,  # Four ranks would each compile.
         **LIMITS,
     )
     gc.collect()  # A forked engine hangs if it collects what an earlier engine left.
@@ -55,7 +54,6 @@ async def tokens_and_ranks_of_each_replica(model):
             ranks += await call("collective_rpc", "seen", engine=identity)
     finally:
         engine.shutdown()
-    print([r["calls"] for r in ranks])
     return tokens, ranks
 
 

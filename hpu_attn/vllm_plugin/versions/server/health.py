@@ -22,6 +22,7 @@ from vllm.v1.engine.core import EngineCoreProc
 
 from hpu_attn.config.settings import Settings
 from hpu_attn.vllm_plugin import metrics
+from hpu_attn.vllm_plugin.versions.wrapping import replace
 
 logger = logging.getLogger(__name__)
 
@@ -70,16 +71,13 @@ async def replicas_of(engine: AsyncLLM) -> list[Replica]:
 
 
 async def fail_once_one_ends(engine: AsyncLLM, replicas: list[Replica]) -> None:
-    """Fail the open requests and end the server, unless it is draining.
-
-    vLLM tells one of several API servers nothing of an engine that was killed.
-    """
+    """Fail the open requests and end the server, unless it is draining."""
     while all(replica.process.is_running() for replica in replicas):
         await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
     await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)  # The same signal may be on its way to us.
     if not engine.drain.has_begun and not engine.errored:
         logger.error("An engine's process has ended, so the server ends.")
-        engine.engine_core.resources.engine_dead = True
+        replace(engine.engine_core.resources, "engine_dead", True)
         engine.engine_core.outputs_queue.put_nowait(engine.dead_error)
 
 
