@@ -9,8 +9,8 @@ COPY scripts/install_vllm.sh /opt/hpu_attn/scripts/
 RUN /opt/hpu_attn/scripts/install_vllm.sh python3 "${VLLM_VERSION}"
 
 COPY . /opt/hpu_attn
-# The pin keeps Habana's torch.
-RUN python3 -m pip install --no-build-isolation "/opt/hpu_attn[redis]" \
+# The pin keeps Habana's torch, and with it the image's torchvision.
+RUN python3 -m pip install --no-build-isolation "/opt/hpu_attn[images,redis]" \
     "torch==$(python3 -c 'import importlib.metadata as m; print(m.version("torch"))')"
 
 # The compiled recipes, the models and vLLM's own files all follow this variable.

@@ -3,10 +3,12 @@
 import hashlib
 import json
 import re
+import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,14 +32,26 @@ def first_parent(salt: str | None, adapter: str | None = None) -> str:
     return digest_of({"salt": salt, "adapter": adapter} if adapter else {"salt": salt})
 
 
-def block_hashes(parent: str, tokens: Sequence[int], block_size: int) -> Iterator[str]:
+class PlacedImage(NamedTuple):
+    start: int  # the position of its first token
+    name: str  # a digest of what the vision tower gets
+
+
+def block_hashes(
+    parent: str, tokens: Sequence[int], block_size: int, images: Sequence[PlacedImage] = ()
+) -> Iterator[str]:
     """One for each full block, covering all that precedes it.
 
+    The images' positions count from the first of `tokens`. Each enters the block where it starts.
     vLLM's own hashes depend on PYTHONHASHSEED, on its release and on its flags.
     """
     full = len(tokens) // block_size * block_size
-    for block in np.array(tokens[:full], "<i8").reshape(-1, block_size):
-        parent = hashlib.sha256(bytes.fromhex(parent) + block.tobytes()).hexdigest()
+    for number, block in enumerate(np.array(tokens[:full], "<i8").reshape(-1, block_size)):
+        content = bytes.fromhex(parent) + block.tobytes()
+        for image in images:
+            if image.start // block_size == number:
+                content += struct.pack("<q", image.start % block_size) + bytes.fromhex(image.name)
+        parent = hashlib.sha256(content).hexdigest()
         yield parent
 
 

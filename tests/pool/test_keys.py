@@ -1,4 +1,5 @@
 import hashlib
+import struct
 from dataclasses import fields, replace
 from itertools import product
 
@@ -6,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpu_attn.pool.keys import KeySpace, block_hashes, digest_of, first_parent
+from hpu_attn.pool.keys import KeySpace, PlacedImage, block_hashes, digest_of, first_parent
 from hpu_attn.pool.lookup import held_blocks, hit_tokens
 from hpu_attn.pool.weights import file_digests
 
@@ -27,6 +28,16 @@ def test_keys_are_as_the_docs_specify():
     ).hex()[:32]
     layerwise = replace(SPACE, layerwise=True)
     assert layerwise.keys_of_rank("ab", pp_rank=1, tp_rank=3) == [f"hpu_attn:{name}:1:1:2:ab"]
+
+
+def test_an_image_enters_the_block_in_which_it_starts_as_the_docs_specify():
+    tokens = [1, 2, 3, 4, 5, 6]
+    first, *_ = block_hashes(first_parent(None), tokens, 2)
+    second = sha256(bytes.fromhex(first) + struct.pack("<qqq", 3, 4, 1) + b"\xab" * 32)
+    third = sha256(second + struct.pack("<qq", 5, 6))
+    hashes = block_hashes(first_parent(None), tokens, 2, [PlacedImage(3, "ab" * 32)])
+    assert [*hashes] == [first, second.hex(), third.hex()]
+    assert [*block_hashes(second.hex(), [5, 6], 2, [PlacedImage(-1, "ab" * 32)])] == [third.hex()]
 
 
 @pytest.mark.parametrize("name", [field.name for field in fields(KeySpace)])

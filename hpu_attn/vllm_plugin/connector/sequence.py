@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from vllm.v1.request import Request
 
 from hpu_attn.pool.block import Block
-from hpu_attn.pool.keys import KeySpace, block_hashes, first_parent
+from hpu_attn.pool.keys import KeySpace, PlacedImage, block_hashes, first_parent
 from hpu_attn.pool.lookup import Answer, hit_tokens
 from hpu_attn.vllm_plugin.versions.cache_specs import NULL_BLOCK
 from hpu_attn.vllm_plugin.versions.lora import digest_of_adapter
@@ -41,7 +41,12 @@ class PooledSequence:
         if tokens // size > len(hashes):
             adapter = digest_of_adapter(request)
             parent = hashes[-1] if hashes else first_parent(request.cache_salt, adapter)
-            hashes += block_hashes(parent, request.all_token_ids[len(hashes) * size : tokens], size)
+            start = len(hashes) * size
+            images = [
+                PlacedImage(image.mm_position.offset - start, image.mm_hash)
+                for image in request.mm_features
+            ]
+            hashes += block_hashes(parent, request.all_token_ids[start:tokens], size, images)
 
     def block(self, number: int, is_state: bool = False) -> Block:
         """In the key space that holds it, or else in the one to save it in."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.settings import Settings
-from hpu_attn.vllm_plugin.translation import experts, hybrids, pool, replicas
+from hpu_attn.vllm_plugin.translation import experts, hybrids, image_requests, pool, replicas
 from hpu_attn.vllm_plugin.translation.families import (
     check_family,
     is_of_hybrid_family,
@@ -77,6 +77,7 @@ def _kinds_of_model(model: "ModelConfig") -> Iterator[tuple[str, object]]:
 def check_config(config: "VllmConfig") -> None:
     check_model(config.model_config)
     _refuse(_features(config))
+    image_requests.check_sources(config.model_config)
 
 
 def _refuse(features: Iterator[tuple[str, object]]) -> None:
@@ -94,6 +95,7 @@ def _features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
     yield from lora_features(config)
     yield from options.missing_features(config)
     yield from hybrids.missing_features(config)
+    yield from image_requests.missing_features(config)
     yield "prompt embeddings (--enable-prompt-embeds)", model.enable_prompt_embeds
     yield "sleep mode (--enable-sleep-mode)", model.enable_sleep_mode
     custom = model.logits_processors or entry_points(group="vllm.logits_processors")

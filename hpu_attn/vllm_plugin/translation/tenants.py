@@ -6,12 +6,15 @@ needs no salt for its own cache, and names its tenant in its configuration for t
 
 import hashlib
 import hmac
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 SOLE_TENANT = "hpu_attn_tenant"  # in `additional_config`
+# With several keys, whose call this is. Every task that the call starts inherits it, on any route.
+CURRENT_TENANT: ContextVar[str | None] = ContextVar("tenant", default=None)
 
 
 def tenant_of(api_key: str) -> str:

@@ -1,13 +1,13 @@
 """Has vLLM build our classes for a multimodal checkpoint: with its images, or its text alone."""
 
 import logging
-from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any, NoReturn
 
 from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.translation.families import HYBRIDS, TEXT_ARCHITECTURES
 from hpu_attn.vllm_plugin.translation.image_families import IMAGE_FAMILIES
+from hpu_attn.vllm_plugin.translation.image_requests import with_default_count
 from hpu_attn.vllm_plugin.translation.validation import RequestError
 from hpu_attn.vllm_plugin.versions.wrapping import edited, replace
 
@@ -26,7 +26,7 @@ def choose_classes(arguments: Any) -> None:
     # An earlier engine of this process may have served the same checkpoint in the other way.
     edited(model_config, "_REGISTERED_MODEL_CLASS_OVERRIDES").clear()
     edited(utils, "_MODEL_ARCH_BY_HASH").clear()
-    limits = arguments.limit_mm_per_prompt | {"video": 0, "audio": 0}
+    limits = with_default_count(arguments.limit_mm_per_prompt) | {"video": 0, "audio": 0}
     if _wants_images(arguments):  # vLLM then builds no tower and reserves no room for the others.
         replace(arguments, "limit_mm_per_prompt", limits)
 
@@ -107,14 +107,6 @@ def why_refused(architecture: str) -> str:
         f"hpu_attn does not support the multimodal model {architecture}. docs/models.md lists "
         "those that are served."
     )
-
-
-def refuse_media_without_towers(
-    method: Callable[..., Any], self: Any, *args: Any, **kwargs: Any
-) -> Any:
-    if not self.model_config.is_multimodal_model:
-        refuse_media()
-    return method(self, *args, **kwargs)
 
 
 def refuse_media() -> NoReturn:

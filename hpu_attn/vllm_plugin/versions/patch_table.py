@@ -143,22 +143,35 @@ PATCHES: dict[When, list[Patch]] = {
         Patch(
             Way.WRAP,
             "vllm.renderers.base:BaseRenderer._process_multimodal",
-            "versions.multimodal:refuse_media_without_towers",
-            "vLLM would answer a request with an image that the checkpoint is not multimodal.",
+            "versions.image_inputs:process_images",
+            "vLLM would let a client name its image, and send the engine one that the tower "
+            "cannot take.",
         ),
         Patch(
-            Way.WRAP,
+            Way.PRECEDE,
             "vllm.entrypoints.chat_utils:BaseMultiModalItemTracker._validate_add",
-            "versions.multimodal:refuse_media_without_towers",
-            "vLLM would answer a chat with an image that the checkpoint is not multimodal.",
+            "versions.image_loading:check_modality",
+            "vLLM would blame the checkpoint, or advise a flag that changes nothing.",
             before="0.35",
         ),
         Patch(
-            Way.WRAP,
+            Way.PRECEDE,
             "vllm.renderers.chat_utils.item_tracker:BaseMultiModalItemTracker._validate_add",
-            "versions.multimodal:refuse_media_without_towers",
-            "vLLM would answer a chat with an image that the checkpoint is not multimodal.",
+            "versions.image_loading:check_modality",
+            "vLLM would blame the checkpoint, or advise a flag that changes nothing.",
             since="0.35",
+        ),
+        Patch(
+            Way.REPLACE,
+            "vllm.multimodal.media:MediaConnector.load_from_url_async",
+            "versions.image_loading:load_async",
+            "vLLM would fetch from any address, and answer some bad images with a 500.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "vllm.multimodal.media:MediaConnector.load_from_url",
+            "versions.image_loading:load",
+            "An offline engine must load an image as the server does.",
         ),
         Patch(
             Way.PRECEDE,
@@ -239,6 +252,28 @@ PATCHES: dict[When, list[Patch]] = {
             "vLLM sends no pixels of an image that the prefix cache holds, though the request "
             "needs them once it has been preempted.",
             since="0.30",
+        ),
+        *(
+            Patch(
+                Way.WRAP,
+                target,
+                "versions.image_caches:cache_in_front_end_only",
+                "The front end would assume that the engine has each image that it has processed, "
+                "also that of a request which was then refused.",
+                since=since,
+                before=before,
+            )
+            for target, since, before in [
+                ("vllm.multimodal.registry:MultiModalRegistry._get_cache_type", None, "0.35"),
+                ("vllm.multimodal.cache.factories:_get_cache_type", "0.35", None),
+            ]
+        ),
+        Patch(
+            Way.WRAP,
+            "vllm.v1.core.kv_cache_utils:_gen_mm_extra_hash_keys",
+            "versions.image_caches:keys_of_every_image",
+            "The key of a block that a decode fills would hold only the prompt's last image.",
+            before="0.35",
         ),
         # The errors of requests
         Patch(

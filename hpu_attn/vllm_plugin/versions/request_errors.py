@@ -13,6 +13,7 @@ from hpu_attn.engine.sampling import FAILURES, LOGITS_NOT_FINITE
 from hpu_attn.vllm_plugin.translation import validation
 from hpu_attn.vllm_plugin.translation.validation import RequestError
 from hpu_attn.vllm_plugin.versions import since
+from hpu_attn.vllm_plugin.versions.image_inputs import check_origin
 from hpu_attn.vllm_plugin.versions.multimodal import refuse_media
 from hpu_attn.vllm_plugin.versions.wrapping import replace
 
@@ -62,6 +63,7 @@ def process_and_check(process: Callable[..., Any], self: Any, *args: Any, **kwar
         raise RequestError(str(error)) from error
     if request.mm_features is not None and not self.model_config.is_multimodal_model:
         refuse_media()
+    check_origin(request.mm_features or [])
     validation.check_request(request, self.vllm_config, validation.eos_ids_of(self))
     validation.check_message(request)
     if params := request.sampling_params:

@@ -1,7 +1,6 @@
 """Every route but the probes and metrics needs an API key, and each key has its own prefixes."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from http import HTTPStatus
 from typing import Any
 
@@ -10,11 +9,10 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from hpu_attn.vllm_plugin.translation.tenants import tenant_of
+from hpu_attn.vllm_plugin.translation.tenants import CURRENT_TENANT, tenant_of
+from hpu_attn.vllm_plugin.versions.image_caches import salted_images
 
 _PROBES_AND_METRICS = ("/health", "/health_generate", "/ping", "/metrics", "/metrics/")
-# Every task that a call starts inherits this, so it reaches the engine from any route.
-_TENANT: ContextVar[str | None] = ContextVar("tenant", default=None)
 
 
 def is_guarded(scope: Scope) -> bool:
@@ -34,11 +32,11 @@ async def authenticate(
         return await refusal(scope, receive, send)
     key = headers["Authorization"].partition(" ")[2]
     has_several_keys = len(set(middleware.api_tokens)) > 1
-    previous = _TENANT.set(tenant_of(key) if has_several_keys else None)
+    previous = CURRENT_TENANT.set(tenant_of(key) if has_several_keys else None)
     try:
         return await middleware.app(scope, receive, send)
     finally:
-        _TENANT.reset(previous)
+        CURRENT_TENANT.reset(previous)
 
 
 def _is_preflight(scope: Scope) -> bool:
@@ -51,4 +49,5 @@ def _is_preflight(scope: Scope) -> bool:
 
 def salt_with_tenant(client: Any, request: Any) -> None:
     """The prefix cache and the KV pool both key by the salt. A caller's own salt stands."""
-    request.cache_salt = request.cache_salt or _TENANT.get()
+    request.cache_salt = request.cache_salt or CURRENT_TENANT.get()
+    request.mm_features = salted_images(request)
