@@ -22,3 +22,11 @@ def most_gathered_biased_tokens(top_k: int, held_experts: int) -> int:
     A gathered expert's weights are read, written and read again, so under a third are worth it.
     """
     return (held_experts - 1) // (3 * top_k)
+
+
+def most_gathered_int4_tokens(top_k: int, held_experts: int) -> int:
+    """The same for int4 experts, all of which a larger pass widens.
+
+    So a pass widens no more experts than its tokens have choices.
+    """
+    return held_experts // top_k

@@ -174,6 +174,8 @@ class Meter(TorchDispatchMode):
             elif isinstance(value, list):  # It has a tensor for each expert.
                 moved.append((value[0], round(experts_read * _distinct_bytes(value[0]))))
         weights_of_one = gate_up[0].numel() + down[0].numel()
+        if down[0].dtype == torch.uint8:  # MXFP4 has two in a byte.
+            weights_of_one *= 2
         return moved, round(tokens * chance * len(down) * weights_of_one)
 
     def _hold(self, tensors: list[Tensor]) -> None:

@@ -29,7 +29,8 @@ _GROUPS = [
     (_WIDE, "exp2 linear matmul sigmoid silu softplus sdpa_recomp_fwd"),
     (_WIDE | _FP8, "cast_to_fp8_v2 fp8_gemm_v2"),
     (_WIDE | _INT, "block_softmax_adjustment argmax gather sort topk"),
-    (_WIDE | _FP8 | _INT, "mixture_of_experts"),
+    (_WIDE | _FP8 | _INT | {torch.uint8}, "mixture_of_experts"),
+    (_WIDE | _INT, "convert_from_uint4"),
     (_WIDE, "_softmax _log_softmax log"),
     (_BOOL | _INT, "bitwise_and bitwise_not bitwise_or bitwise_xor bitwise_right_shift"),
 ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -68,6 +69,10 @@ class GraphBackend:
     def write_rows(self, buffer: torch.Tensor, rows: torch.Tensor) -> None:
         """Do `buffer[: len(rows)] = rows`, for a buffer that a graph reads or writes."""
         buffer[: len(rows)].copy_(rows)
+
+    def outside_graphs(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Give what runs a function whose operators the device has only within a compiled graph."""
+        return function
 
     def launch_after(self, modules: Iterable[nn.Module]) -> None:
         """Where operators queue up until a launch, let each of these modules end with one."""

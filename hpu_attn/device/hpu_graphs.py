@@ -142,6 +142,7 @@ class CompiledGraphs(_HpuGraphs):
         self._traces = 0  # They count as compilations: a recipe from the disk does not save one.
         self._has_regions = self._entered_region = False
         self._part_functions: dict[type, Callable[..., None]] = {}  # by the class of the layer
+        self._alone: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def compilations(self) -> int:
         return self._traces + super().compilations()
@@ -173,6 +174,11 @@ class CompiledGraphs(_HpuGraphs):
             self._part_functions[kind] = torch.inference_mode()(self._compile(kind.run_part))
         compiled = self._part_functions[kind]
         return lambda arguments: compiled(layer, arguments.record)
+
+    def outside_graphs(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if function not in self._alone:
+            self._alone[function] = torch.inference_mode()(self._compile(function))
+        return self._alone[function]
 
     def _run_region(self, compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._entered_region = True

@@ -1,5 +1,7 @@
 """The fused operators that Habana's runtime has for the layers around attention."""
 
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
@@ -27,6 +29,21 @@ def hpu_ops(device: torch.device) -> Any:
 @torch.compiler.assume_constant_result
 def _has_only_shapes(device: torch.device) -> bool:
     return isinstance(device_for(device), MetaDevice)
+
+
+def never_eagerly(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Decorate a function of an operator that Habana's eager mode lacks. A tensor comes first.
+
+    Outside a graph, as at start-up or with --enforce-eager, it is then compiled on its own.
+    """
+
+    @wraps(function)
+    def run(first: Tensor, *others: Any) -> Tensor:
+        if torch.compiler.is_compiling():
+            return function(first, *others)
+        return device_for(first.device).graphs.outside_graphs(function)(first, *others)
+
+    return run
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -46,10 +46,16 @@ def _experts(x: Tensor, ids: Tensor, weights: Tensor, *_: object, **__: object) 
     return weights.new_empty(x.shape)
 
 
+def _from_uint4(packed: Tensor, scale: Tensor, zero_point: Tensor, dtype: torch.dtype) -> Tensor:
+    return packed.new_empty((len(packed), 8 * packed.shape[1]), dtype=dtype)
+
+
 _CAST = "bool stochastic_rounding, bool is_amax, ScalarType dtype) -> (Tensor, Tensor)"
 _GEMM = "(Tensor A, bool trans_A, Tensor B, bool trans_B, Tensor? D, ScalarType out_dtype"
 _ROUTED = "(Tensor x, Tensor ids, Tensor weights, Tensor[] w12, Tensor[] w3"
 _SCALES = "Tensor d_scale_hidden_states, Tensor[] d_scale_w12, Tensor[] d_scale_w3"
+_BIASES = "Tensor[] w12_bias, Tensor[] w3_bias"
+_LIMITS = "float alpha, float limit"
 _RANGE = "bool permuted_weights, int experts_min, int experts_max) -> Tensor"
 _SHAPES = torch.library.Library("hpu_attn_shapes", "DEF")
 for _schema, _function in {
@@ -70,6 +76,12 @@ for _schema, _function in {
     f"{_RANGE}": _experts,
     f"mixture_of_experts.fp8_fused_weights{_ROUTED}, *, {_SCALES}, "
     f"Tensor[] d_scale_intermediate_hidden_states, str activation, {_RANGE}": _experts,
+    f"mixture_of_experts.bias_fp8_fused_weights{_ROUTED}, *, {_BIASES}, {_SCALES}, "
+    f"Tensor[] d_scale_intermediate_hidden_states, {_LIMITS}, {_RANGE}": _experts,
+    f"mixture_of_experts.bias_mxfp4_fused_weights{_ROUTED}, {_BIASES}, Tensor[] d_scale_w12, "
+    f"Tensor[] d_scale_w3, *, int block_size, bool is_fp4, {_LIMITS}, {_RANGE}": _experts,
+    "convert_from_uint4(Tensor input, Tensor scale, Tensor? zero_point, ScalarType out_dtype) "
+    "-> Tensor": _from_uint4,
 }.items():
     _SHAPES.define(_schema)
     _SHAPES.impl(_schema.partition("(")[0], _function, "Meta")

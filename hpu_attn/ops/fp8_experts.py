@@ -9,6 +9,7 @@ from torch import Tensor
 from hpu_attn.cost.expert_gathering import most_gathered_tokens
 from hpu_attn.device.custom_ops import define_operator
 from hpu_attn.device.hpu_layers import has_fused_layers, hpu_ops
+from hpu_attn.ops.biased_experts import ALPHA, LIMIT, clamped_swiglu
 from hpu_attn.ops.experts import Products, sum_of_chosen
 from hpu_attn.ops.fp8 import Fp8Weight, fp8_linear, row_scales, to_fp8
 from hpu_attn.ops.gating import gated
@@ -25,6 +26,7 @@ class Fp8Experts:
     maximum: float | None  # as for `fp8_linear`
     first: int
     activation: str = "silu"  # as for `gated`
+    biases: tuple[Tensor, Tensor] | None = None  # see `biased_fp8_products`
 
     def products(self) -> Products:
         return _OnGaudi(self) if has_fused_layers(self.down.values.device) else self._portable
@@ -40,7 +42,19 @@ class Fp8Experts:
             *scales,
             self.maximum,
             self.activation,
+            *(self.biases or (None, None)),
         )
+
+
+def biased_fp8_products(
+    gate_up: Fp8Weight, down: Fp8Weight, first: int, biases: tuple[Tensor, Tensor], maximum: float
+) -> Products:
+    """gpt-oss's experts, whose gate and up rows alternate. A Gaudi takes only bfloat16 for them.
+
+    Habana's operator needs a static scale between the products. The activation's limits give one.
+    """
+    inner_scales = torch.full_like(down.scale[:, 0], LIMIT * (LIMIT + 1) / maximum)
+    return Fp8Experts(gate_up, down, None, inner_scales, maximum, first, biases=biases).products()
 
 
 class _OnGaudi:
@@ -58,7 +72,13 @@ class _OnGaudi:
         }
         if experts.inner_scales is not None:
             self._lists["d_scale_intermediate_hidden_states"] = experts.inner_scales.unbind()
-        self._fixed: dict[str, Any] = {"permuted_weights": True, "activation": experts.activation}
+        self._fixed: dict[str, Any] = {"permuted_weights": True}
+        if experts.biases:
+            self._lists["w12_bias"] = experts.biases[0].unbind()
+            self._lists["w3_bias"] = experts.biases[1].unbind()
+            self._fixed |= {"alpha": ALPHA, "limit": LIMIT}
+        else:
+            self._fixed["activation"] = experts.activation
         last = experts.first + len(experts.down.values) - 1
         self._fixed |= {"experts_min": experts.first, "experts_max": last}
 
@@ -73,7 +93,12 @@ class _OnGaudi:
             gate_up = self._widened("w12", x.dtype)
             down = self._widened("w3", x.dtype)
             return operator.fused_weights(x, ids, weights, gate_up, down, **self._fixed)
-        run = operator.fp8_fused_weights_dynamic if scale is None else operator.fp8_fused_weights
+        if self._experts.biases:
+            run = operator.bias_fp8_fused_weights
+        elif scale is None:
+            run = operator.fp8_fused_weights_dynamic
+        else:
+            run = operator.fp8_fused_weights
         scale = row_scales(x, self._maximum) if scale is None else scale
         rounded = to_fp8(x, scale, self._maximum)
         return run(rounded, ids, weights, d_scale_hidden_states=scale, **self._lists, **self._fixed)
@@ -94,11 +119,17 @@ def _by_gathered_experts(
 
     gate_up = _gathered(experts.gate_up, chosen)
     gate_and_up = _row_by_row(rows, gate_up, experts.input_scale, experts.maximum)
-    inner = gated(gate_and_up, experts.activation).to(inputs.dtype)
+    if experts.biases:
+        inner = clamped_swiglu(gate_and_up + experts.biases[0].index_select(0, chosen))
+    else:
+        inner = gated(gate_and_up, experts.activation)
+    inner = inner.to(inputs.dtype)
     inner_scales = experts.inner_scales
     if inner_scales is not None:
         inner_scales = inner_scales.index_select(0, chosen)[:, None]
     results = _row_by_row(inner, _gathered(experts.down, chosen), inner_scales, experts.maximum)
+    if experts.biases:
+        results = results + experts.biases[1].index_select(0, chosen)
 
     weighted = results.view(*ids.shape, -1) * weights[..., None].float()
     # Select, not multiply: an expert that the token did not choose may overflow on it.
@@ -139,13 +170,18 @@ def _one_by_one(
     inner_scales: Tensor | None,
     maximum: float | None,
     activation: str,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
 ) -> Tensor:
     def expert(number: int, rows: Tensor) -> Tensor:
         weight = Fp8Weight(gate_up[number], gate_up_scale[number], gate_up_width)
-        inner = gated(fp8_linear(rows, weight, input_scale, maximum, x.dtype), activation)
+        bias = None if gate_up_bias is None else gate_up_bias[number]
+        both = fp8_linear(rows, weight, input_scale, maximum, x.dtype, bias)
+        inner = gated(both, activation) if bias is None else clamped_swiglu(both)
         weight = Fp8Weight(down[number], down_scale[number], down_width)
         scale = None if inner_scales is None else inner_scales[number]
-        return fp8_linear(inner, weight, scale, maximum, x.dtype)
+        bias = None if down_bias is None else down_bias[number]
+        return fp8_linear(inner, weight, scale, maximum, x.dtype, bias)
 
     return sum_of_chosen(expert, len(down), x, ids, weights)
 

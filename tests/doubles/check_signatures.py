@@ -27,7 +27,13 @@ HOMES = {
 # The bridge of that release lacks them. Their arguments are those by which vllm-gaudi calls them.
 AFTER_1_19 = [
     f"hpu::mixture_of_experts.{overload}"
-    for overload in ("bias_fused_weights", "fp8_fused_weights", "fp8_fused_weights_dynamic")
+    for overload in (
+        "bias_fused_weights",
+        "bias_fp8_fused_weights",
+        "bias_mxfp4_fused_weights",
+        "fp8_fused_weights",
+        "fp8_fused_weights_dynamic",
+    )
 ] + ["hpu::block_softmax_adjustment"]
 
 

@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from habana_frameworks.torch import _attention_kernels, _fp8_expert_kernels  # noqa: F401
+from habana_frameworks.torch import _attention_kernels, _four_bit_kernels, _fp8_expert_kernels  # noqa: F401
 
 _library = torch.library.Library("aten", "IMPL")
 
