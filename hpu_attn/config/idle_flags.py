@@ -72,8 +72,9 @@ _DROPPED = {
     "the only KV connector is --kv-pool": """
         VLLM_KV_CONNECTOR VLLM_KV_TRANSFER_CONFIG VLLM_HPU_HETERO_KV_LAYOUT VLLM_HPU_NIXL_JOINT_KV
         VLLM_HPU_NIXL_STAGING_SLOTS VLLM_NIXL_DEVICE_TO_DEVICE VLLM_NIXL_ABORT_REQUEST_TIMEOUT""",
+    "MXFP4 stays packed, unless --quantization fp8 converts it": "HPU_MXFP4_NATIVE",
     "experts run on the runtime's operator, with its defaults": """
-        VLLM_MOE_CHUNK VLLM_MOE_TOKEN_BOUNDARY VLLM_USE_DISPATCH_FN HPU_FUSED_MOE HPU_MXFP4_NATIVE
+        VLLM_MOE_CHUNK VLLM_MOE_TOKEN_BOUNDARY VLLM_USE_DISPATCH_FN HPU_FUSED_MOE
         MAX_EXPERTS_PER_SLICE VLLM_MINIMAX_M3_MOE_TOKEN_TILE VLLM_MINIMAX_M3_MOE_DECODE_GATHER
         VLLM_MINIMAX_M3_MOE_GATHER_MAX_TOKENS""",
     "vision towers have buckets of their own, and the precision of attention": """

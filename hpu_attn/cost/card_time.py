@@ -64,12 +64,12 @@ class CardTime:
         """Multiply so many rows by the weights.
 
         Norms and activations then pass over the inputs and results once more. They run on the
-        vector cores, while the matrix engine waits.
+        vector cores, while the matrix engine waits. So does the widening of four-bit weights.
         """
         activations = self.moving(rows * float(weights.activation_bytes))
         multiplying = self.multiplying(self.in_tiles(rows) * weights.parameters, weights.in_fp8)
         moving = self.moving(weights.stored_bytes) + activations
-        return np.maximum(moving, multiplying) + activations
+        return np.maximum(moving, multiplying) + activations + self.moving(weights.widening_bytes)
 
     def cuts(self, parts: Numbers) -> Numbers:
         """What a pass adds if it is cut at each attention layer, where it runs so many graphs.
@@ -125,7 +125,11 @@ class CardTime:
         picking = self.moving(tokens * self.profile.expert_passes * self.model.hidden_bytes)
         fixed_us = self.profile.fp8_experts_us if experts.expert.in_fp8 else self.profile.experts_us
         one_expert = self.product(experts.expert, rows) + picking
-        return fixed_us * 1e-6 + experts.held * chosen_share * one_expert
+        time = fixed_us * 1e-6 + experts.held * chosen_share * one_expert
+        if experts.widens_every_expert:  # One that nobody chose is written, but never read.
+            unused = self.moving(experts.expert.stored_bytes + experts.expert.widening_bytes / 2)
+            time = time + experts.held * (1 - chosen_share) * unused
+        return time
 
     def _all_reduce(self, tokens: Numbers) -> Numbers:
         """Every two cards have their own link, which carries one rank's share there and back."""

@@ -57,6 +57,7 @@ class Weights:
     stored_bytes: _Amount = 0
     in_fp8: bool = False  # whether they are multiplied in FP8
     activation_bytes: _Amount = 0  # of one token's inputs and results in all these products
+    widening_bytes: _Amount = 0  # that are moved to widen four-bit weights, before each product
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ class ExpertsSize:
     expert: Weights  # one of them
     most_gathered_tokens: _Count = 0  # A pass of up to so many copies the experts that it chose.
     runs_every_expert: bool = False  # A larger pass does, or else it calls the device's operator.
+    widens_every_expert: bool = False  # for that operator, and not only those that were chosen
 
 
 @dataclass(frozen=True)

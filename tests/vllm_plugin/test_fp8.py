@@ -106,9 +106,10 @@ def test_two_ranks_convert_their_own_experts(engine, tmp_path):
         check_under_pressure(running, checkpoint)
 
 
-def test_experts_with_biases_are_refused(engine, tmp_path):
+def test_a_checkpoint_of_fp8_experts_with_biases_is_refused(engine, tmp_path):
     model = save_mixture(tmp_path, "gpt-oss")
-    with pytest.raises(InputError, match="experts with biases"), engine(model, quantization="fp8"):
+    described = {"quantization_config": Format("fp8").described()}
+    with pytest.raises(InputError, match="with biases"), engine(model, hf_overrides=described):
         pass
 
 

@@ -266,16 +266,16 @@ def test_tensors_that_do_not_fit_are_refused(engine, tmp_path, changes, message)
 
 @pytest.mark.parametrize(
     ("family", "profile", "converts"),
-    [("Mixtral", "gaudi2", True), ("gpt-oss", "cpu", False), ("Mixtral", "gaudi1", False)],
+    [("Mixtral", "gaudi2", True), ("gpt-oss", "cpu", True), ("Mixtral", "gaudi1", False)],
 )
 def test_a_refusal_advises_only_what_starts(engine, tmp_path, family, profile, converts):
     model, flags = save_mixture(tmp_path, family), {"HPU_ATTN_PROFILE": profile}
-    described = {"quantization_config": {"quant_method": "mxfp4"}}
+    described = {"quantization_config": {"quant_method": "quark"}}
     with pytest.raises(InputError) as refusal, engine(model, flags, hf_overrides=described):
         pass
     advice = str(refusal.value).partition("Serve an unquantized checkpoint")[2]
     assert advice
-    assert ("--quantization fp8" in advice) == ("FP8 checkpoint" in advice) == converts
+    assert ("--quantization fp8" in advice) == ("docs/models.md" in advice) == converts
     advised = {
         flag.replace("-", "_"): value for flag, value in re.findall(r"--([\w-]+) (\w+)", advice)
     }

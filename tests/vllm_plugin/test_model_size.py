@@ -6,8 +6,10 @@ from unittest.mock import patch
 
 import pytest
 
+from hpu_attn.config.errors import InputError
 from hpu_attn.config.profiles import load_profile
 from hpu_attn.cost.model_size import LLAMA_3_8B, ExpertsSize, Weights
+from tests.four_bit import Int4
 from tests.hybrids import HYBRIDS
 from tests.mixtures import MIXTURES
 from tests.tools.sizing.configs import save_config
@@ -63,6 +65,34 @@ def test_latent_attention_is_priced_as_plain_operators(tmp_path):
         [group] = card.model.attention
         assert (group.program, group.head_size, group.value_size) == ("plain", 576, 512)
         assert (card.model.layers, card.model.experts.layers) == (4, 1)
+
+
+def test_int4_is_counted_packed_and_only_where_the_config_has_it(tmp_path):
+    described = Int4("gptq", 128).described() | {"dynamic": {"lm_head": {}, "-:.*attn.*": {}}}
+    model = save_config(
+        tmp_path, "mixtral-8x7b", num_hidden_layers=1, quantization_config=described
+    )
+    with started(model) as [card]:
+        parameters = 3 * 4096 * 14336
+        stored = parameters // 128 * (64 * 2 + 2 * 2 + 1) // 2  # values, a scale and a zero point
+        expert = Weights(parameters, stored, False, 2 * (2 * 4096 + 3 * 14336), 4 * parameters)
+        assert card.model.experts == ExpertsSize(1, 8, 8, 2, expert, 4, widens_every_expert=True)
+        assert card.model.linears.stored_bytes == 2 * card.model.linears.parameters
+    described = Int4("awq", 128).described() | {"modules_to_not_convert": ["model.layers.0."]}
+    model = save_config(tmp_path, "llama3-8b", num_hidden_layers=2, quantization_config=described)
+    with started(model) as [card]:
+        of_a_layer = LLAMA_3_8B.linears.parameters // 32
+        assert card.model.linears.parameters == 2 * of_a_layer
+        assert card.model.linears.stored_bytes == of_a_layer * (2 + 66.5 / 128)
+        assert card.model.linears.widening_bytes == 4 * of_a_layer
+
+
+def test_ranks_that_would_cut_int4_too_finely_are_refused(tmp_path):
+    changes = {"intermediate_size": 96, "quantization_config": Int4("awq").described()}
+    model = save_config(tmp_path, "mixtral-8x7b", num_hidden_layers=1, **changes)
+    message = "48 columns of model.layers.0.*multiple of 32. Use --enable-expert-parallel"
+    with pytest.raises(InputError, match=message), started(model, "-tp=2"):
+        pass
 
 
 def test_a_gaudi_runs_every_one_of_gpt_osss_experts(tiny_model):

@@ -9,8 +9,7 @@ reads 256 and above as Inf or NaN.
 """
 
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +27,6 @@ from hpu_attn.vllm_plugin.layers.text_model import TextModel
 from hpu_attn.vllm_plugin.translation.config import options_of
 from hpu_attn.vllm_plugin.translation.quantization import fp8_blocks, has_static_inputs
 from hpu_attn.vllm_plugin.versions.expert_names import expert_names
-from hpu_attn.vllm_plugin.versions.wrapping import replaced
 
 Weights = Iterable[tuple[str, Tensor]]
 
@@ -52,7 +50,7 @@ _STACKED = re.compile(
 )
 _OF_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 _GATE_AND_UP = ("experts.gate_up_proj", "input_linear")
-# These and the vision towers are served unquantized, also where a checkpoint has them in FP8.
+# These and the vision towers are served unquantized, also where a checkpoint has them quantized.
 _WIDENED = re.compile(
     r"(^|\.)(lm_head|embed_tokens|router|router\.layer|gate|gate\.wg|shared_expert_gate)$"
 )
@@ -77,18 +75,18 @@ class _Matrix(NamedTuple):
     shape: torch.Size  # as the checkpoint has it
 
 
-@contextmanager
-def reading_fp8_layouts(model: Any, config: VllmConfig) -> Iterator[None]:
-    """Within it the model's `load_weights` takes any layout of an FP8 checkpoint."""
-    if not config.model_config.model_arch_config.quantization_config:
-        yield
-        return
-    load_weights = model.load_weights
+def fp8_reader(model: nn.Module, config: VllmConfig) -> Callable[[Weights], Weights]:
+    """Give what turns the checkpoint's tensors into those that the model's loader takes."""
     experts = _experts_of(model, config.model_config.hf_text_config.model_type)
     profile = options_of(config, device_for(config.device_config.device)).profile
-    reader = _Reader(config.model_config, experts, halves=needs_halving(fp8_max(profile)))
-    with replaced(model, "load_weights", lambda *args: load_weights(reader.read(*args))):
-        yield
+    return _Reader(config.model_config, experts, halves=needs_halving(fp8_max(profile))).read
+
+
+def is_widened(module: str, experts_are_quantized: bool = True) -> bool:
+    """Whether the module of this name is served unquantized, however a checkpoint stores it."""
+    if not experts_are_quantized and _OF_ONE_EXPERT.search(module):
+        return True
+    return bool(_WIDENED.search(module)) or TextModel.is_in_a_tower(module)
 
 
 def _experts_of(model: nn.Module, model_type: str) -> _Experts | None:
@@ -152,9 +150,7 @@ class _Reader:
             yield name, weight
 
     def _is_widened(self, module: str) -> bool:
-        if self._experts and not self._experts.take_fp8 and _OF_ONE_EXPERT.search(module):
-            return True
-        return bool(_WIDENED.search(module)) or TextModel.is_in_a_tower(module)
+        return is_widened(module, self._experts is None or self._experts.take_fp8)
 
     def _scale(self, module: str, name: str, scale: Tensor) -> Weights:
         matrix = self._matrices[module]

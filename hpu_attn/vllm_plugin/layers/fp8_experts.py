@@ -16,10 +16,10 @@ from hpu_attn.vllm_plugin.layers.fp8_scheme import (
     Scheme,
     StoredWeights,
     drop_scales,
-    set_parameters,
     take_scales,
     unloaded_scales,
 )
+from hpu_attn.vllm_plugin.layers.parameters import set_parameters
 from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 
@@ -30,8 +30,8 @@ class Fp8ExpertsMethod(UnquantizedExperts):
     def __init__(self, layer: Any, scheme: Scheme) -> None:
         if layer.moe_config.has_bias:
             raise InputError(
-                "hpu_attn does not support FP8 experts with biases. Serve an unquantized "
-                "checkpoint, without --quantization."
+                "hpu_attn does not support a checkpoint of FP8 experts with biases. Serve the "
+                "model as it was published, with --quantization fp8."
             )
         super().__init__(layer.moe_config)
         self.scheme = scheme

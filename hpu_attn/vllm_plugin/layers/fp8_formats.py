@@ -21,10 +21,12 @@ from vllm.model_executor.models.utils import WeightsMapper
 from hpu_attn.attention.cache.fp8 import fp8_max
 from hpu_attn.config.errors import InputError
 from hpu_attn.device.registry import device_for
+from hpu_attn.vllm_plugin.layers.four_bit_formats import gpt_oss_method, int4_method
 from hpu_attn.vllm_plugin.layers.fp8_experts import Fp8ExpertsMethod
 from hpu_attn.vllm_plugin.layers.fp8_linears import Fp8Linears
 from hpu_attn.vllm_plugin.layers.fp8_scheme import Scheme
 from hpu_attn.vllm_plugin.translation.config import options_of
+from hpu_attn.vllm_plugin.translation.four_bit import WHOLE_ROW, four_bit_format
 from hpu_attn.vllm_plugin.translation.quantization import keeps_fp8_blocks
 from hpu_attn.vllm_plugin.versions.patch_record import When
 from hpu_attn.vllm_plugin.versions.wrapping import apply, overrides, replace
@@ -56,6 +58,8 @@ class Fp8Format(_LatentScales, Fp8Config):
             return _unquantized(layer)
         if self.is_checkpoint_fp8_serialized:
             return _quantized(layer, self.activation_scheme, self.weight_block_size)
+        if isinstance(layer, RoutedExperts) and layer.moe_config.has_bias:
+            return gpt_oss_method(layer, is_mxfp4=False)
         # A router is small, and its rounding would change which experts a token gets. So are
         # the gates of Gated DeltaNet, whose errors would add up in the state.
         if prefix.endswith((".gate", ".router", ".in_proj_ba")):
@@ -65,14 +69,18 @@ class Fp8Format(_LatentScales, Fp8Config):
 
 @overrides(adds=["_scheme_of"])
 class CompressedTensorsFormat(_LatentScales, CompressedTensorsConfig):
-    """`check_quantization` has refused every scheme but those of FP8."""
+    """`check_quantization` has refused every scheme but those of FP8 and int4."""
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         if isinstance(layer, VocabParallelEmbedding):  # If it is stored in FP8, it is widened.
             return None
         if not isinstance(layer, LinearBase | RoutedExperts):
             return super().get_quant_method(layer, prefix)
-        if not (found := self._scheme_of(layer, prefix)):
+        found = self._scheme_of(layer, prefix)
+        if four_bit_format(get_current_vllm_config().model_config):
+            group_size = (found["weights"].group_size or WHOLE_ROW) if found else None
+            return int4_method(layer, prefix, group_size)
+        if not found:
             return _unquantized(layer)
         weights = found["weights"]
         given = found["input_activations"]

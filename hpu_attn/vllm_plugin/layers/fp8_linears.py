@@ -18,10 +18,10 @@ from hpu_attn.vllm_plugin.layers.fp8_scheme import (
     Scheme,
     StoredWeights,
     drop_scales,
-    set_parameters,
     take_scales,
     unloaded_scales,
 )
+from hpu_attn.vllm_plugin.layers.parameters import set_parameters
 from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from hpu_attn.attention.cache.layout import FP8
 from hpu_attn.attention.planning.batch import ceil_div
 from hpu_attn.config.errors import InputError
-from hpu_attn.device.registry import device_for
 from hpu_attn.ops.fp8 import Fp8Weight, needs_halving, rounded_by_row
-from hpu_attn.vllm_plugin.layers.loading import unset_mark
+from hpu_attn.vllm_plugin.layers.parameters import unset_mark
 
 _NUMBERS_AT_ONCE = 2**26
 
@@ -134,10 +133,3 @@ def drop_scales(layer: nn.Module) -> None:
     for name, _ in list(layer.named_parameters(recurse=False)):
         if name.endswith(("weight_scale", "input_scale")):
             delattr(layer, name)
-
-
-def set_parameters(layer: nn.Module, **tensors: Tensor | None) -> None:
-    for name, tensor in tensors.items():
-        layer.register_parameter(name, tensor if tensor is None else nn.Parameter(tensor, False))
-    # In lazy mode the tensors that these replace would be held until the work is done.
-    device_for(next(layer.parameters()).device).runtime.synchronize()

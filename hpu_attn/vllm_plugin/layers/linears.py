@@ -2,12 +2,14 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from vllm.model_executor.layers.linear import LinearBase
 
 from hpu_attn.device.base import Device
 from hpu_attn.device.operators import Linear
 from hpu_attn.vllm_plugin.layers.fp8_linears import Fp8Linears
+from hpu_attn.vllm_plugin.layers.int4_layers import Int4Linears
 from hpu_attn.vllm_plugin.versions.wrapping import replace
 
 
@@ -24,6 +26,9 @@ def dense_weight(layer: Any) -> Tensor:
     """This rank's weight as [out, in], in the model's dtype. Call it before `pack_linears`."""
     if isinstance(layer.quant_method, Fp8Linears):
         return layer.quant_method.weight_of(layer).dense(layer.params_dtype)
+    if isinstance(method := layer.quant_method, Int4Linears):
+        identity = torch.eye(method.columns, dtype=layer.params_dtype).to(layer.weight.device)
+        return method.apply(layer, identity).T
     return layer.weight.detach()
 
 

@@ -17,8 +17,9 @@ from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 from hpu_attn.attention.cache.layout import FP8
 from hpu_attn.config.errors import InputError
+from hpu_attn.vllm_plugin.layers.checkpoint_formats import reading_quantized_layouts
 from hpu_attn.vllm_plugin.layers.experts import first_expert
-from hpu_attn.vllm_plugin.layers.fp8_checkpoint import reading_fp8_layouts
+from hpu_attn.vllm_plugin.layers.parameters import unset_mark
 from hpu_attn.vllm_plugin.layers.tied_head import check_tied_head
 from hpu_attn.vllm_plugin.versions.conversion import load_unfinished_layers
 from hpu_attn.vllm_plugin.versions.mends import mend_modules
@@ -39,7 +40,7 @@ def load_whole_model(config: VllmConfig) -> nn.Module:
         check_tied_head(model, model_config.dtype)
         for _, parameter in _needed_parameters(model):
             parameter.data.fill_(unset_mark(parameter.dtype))
-        with reading_fp8_layouts(model, config):
+        with reading_quantized_layouts(model, config):
             load_weights(model, model_config)
         load_unfinished_layers(model, unset_mark)
         _refuse_unless_loaded(model)
@@ -52,16 +53,12 @@ def load_whole_model(config: VllmConfig) -> nn.Module:
 
 
 def _needed_parameters(model: nn.Module) -> list[tuple[str, Tensor]]:
-    return [(name, tensor) for name, tensor in model.named_parameters() if not _SCALES.search(name)]
-
-
-def unset_mark(dtype: torch.dtype) -> float:
-    """A value that no trained weight has. In FP8 every finite value is an ordinary one."""
-    if dtype == FP8:
-        return torch.nan
-    if dtype.is_floating_point:
-        return torch.finfo(dtype).min
-    return torch.iinfo(dtype).max
+    """In MXFP4 every byte is an ordinary value, so its loader checks for itself."""
+    return [
+        (name, tensor)
+        for name, tensor in model.named_parameters()
+        if not (_SCALES.search(name) or tensor.dtype == torch.uint8)
+    ]
 
 
 def _refuse_unless_loaded(model: nn.Module) -> None:
@@ -88,6 +85,8 @@ def _unset_rows(tensor: Tensor) -> Tensor:
         return torch.ones(len(tensor), dtype=torch.bool)
     if tensor.dim() == 1:
         ends = tensor.cpu().unsqueeze(1)
+    elif tensor.dtype == torch.int32:  # A row of int4 ends with a scale, and begins with any bits.
+        ends = tensor[..., -1:].cpu().flatten(1)
     else:
         ends = torch.cat([tensor[..., :1].cpu(), tensor[..., -1:].cpu()], dim=-1).flatten(1)
     if tensor.dtype == FP8:

@@ -6,6 +6,7 @@ The tensor ranks derive their buckets from the result, so it counts only what is
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
@@ -16,17 +17,29 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
+from hpu_attn.attention.cache.layout import FP8
 from hpu_attn.attention.planning.batch import ceil_div
-from hpu_attn.cost.expert_gathering import most_gathered_biased_tokens, most_gathered_tokens
+from hpu_attn.cost.expert_gathering import (
+    most_gathered_biased_tokens,
+    most_gathered_int4_tokens,
+    most_gathered_tokens,
+)
 from hpu_attn.cost.model_size import ExpertsSize, ModelSize, Weights
 from hpu_attn.device.hpu_layers import has_fused_layers
 from hpu_attn.vllm_plugin.layers.experts import Mixture
+from hpu_attn.vllm_plugin.layers.gpt_oss_experts import GptOssExpertsMethod
+from hpu_attn.vllm_plugin.layers.int4_layers import Int4Linears
 from hpu_attn.vllm_plugin.layers.mamba import Mamba2
 from hpu_attn.vllm_plugin.layers.recurrent import RecurrentMixer
 from hpu_attn.vllm_plugin.translation.pooling import is_pooling
 
 # MiniMax normalises its queries and keys over all ranks' heads, with one all-reduce for the two.
 _NORM_OVER_RANKS = "MiniMaxText01RMSNormTP"
+# How often a Gaudi is taken to move a widened weight. One of int4 is written and then read.
+_INT4_PASSES = 2
+# Habana's operator takes some 170 us for each of gpt-oss's experts on a Gaudi 2, in the tables of
+# thediymaker/gaudi-cookbook's docs/kernels/mxfp4-moe.md. That is as long as so many passes take.
+_MXFP4_PASSES = 7
 
 
 def measure(model: Any, config: VllmConfig) -> ModelSize:
@@ -63,18 +76,39 @@ def measure(model: Any, config: VllmConfig) -> ModelSize:
 
 def _weights_of(layers: Sequence[Any], itemsize: int) -> Weights:
     """Where only some of the layers multiply in FP8, most of the parameters decide."""
-    parameters = sum(layer.weight.numel() for layer in layers)
+    packed = [layer for layer in layers if _is_int4(layer)]
+    plain = [layer for layer in layers if not _is_int4(layer)]
+    shapes = [(layer.quant_method.rows, layer.quant_method.columns) for layer in packed]
+    in_int4 = sum(rows * columns for rows, columns in shapes)
+    parameters = in_int4 + sum(layer.weight.numel() for layer in plain)
+    shapes += [layer.weight.shape for layer in plain]
+    stored_bytes = sum(layer.weight.nbytes for layer in plain) + sum(map(_packed_bytes, packed))
+    is_gaudi = bool(packed) and has_fused_layers(packed[0].weight.device)
     in_fp8 = sum(layer.weight.numel() for layer in layers if _multiplies_in_fp8(layer))
     return Weights(
         parameters=parameters,
-        stored_bytes=sum(layer.weight.nbytes for layer in layers),
+        stored_bytes=stored_bytes,
         in_fp8=2 * in_fp8 > parameters,
-        activation_bytes=sum(sum(layer.weight.shape) for layer in layers) * itemsize,
+        activation_bytes=sum(map(sum, shapes)) * itemsize,
+        widening_bytes=_INT4_PASSES * in_int4 * itemsize if is_gaudi else 0,
     )
 
 
+def _is_int4(layer: Any) -> bool:
+    return isinstance(getattr(layer, "quant_method", None), Int4Linears)
+
+
+def _packed_bytes(layer: nn.Module) -> int:
+    """Those of its four-bit weights, with their scales and zero points."""
+    parameters = layer.named_parameters(recurse=False)
+    return sum(tensor.nbytes for name, tensor in parameters if "weight" in name)
+
+
 def _multiplies_in_fp8(layer: Any) -> bool:
-    scheme = getattr(getattr(layer, "quant_method", None), "scheme", None)
+    method = getattr(layer, "quant_method", None)
+    if isinstance(method, GptOssExpertsMethod):
+        return method.fp8_maximum is not None
+    scheme = getattr(method, "scheme", None)
     return scheme is not None and scheme.input_maximum is not None
 
 
@@ -106,21 +140,31 @@ def _experts(modules: Sequence[nn.Module], itemsize: int) -> ExpertsSize | None:
     config = mixtures[0].moe_config
     top_k = mixtures[0].router.top_k
     routed = mixtures[0].routed_experts
-    matrices = [routed.w13_weight, routed.w2_weight]  # Each is [experts, rows, columns].
-    parameters = sum(matrix.shape[1] * matrix.shape[2] for matrix in matrices)
-    stored_itemsize = routed.w2_weight.element_size()
+    stored = routed.w2_weight.dtype
+    is_gaudi = has_fused_layers(routed.w2_weight.device)
+    inner = config.intermediate_size_per_partition
+    parameters = 3 * inner * config.hidden_dim
+    stored_bytes = parameters * stored.itemsize
+    passes = 0
+    if not stored.is_floating_point:
+        stored_bytes = _packed_bytes(routed) // len(routed.w2_weight)
+        passes = _MXFP4_PASSES if config.has_bias else _INT4_PASSES
     expert = Weights(
         parameters=parameters,
-        stored_bytes=parameters * stored_itemsize,
-        in_fp8=stored_itemsize == 1 and _multiplies_in_fp8(routed),
-        activation_bytes=sum(matrix.shape[1] + matrix.shape[2] for matrix in matrices) * itemsize,
+        stored_bytes=stored_bytes,
+        in_fp8=stored == FP8 and _multiplies_in_fp8(routed),
+        activation_bytes=(3 * inner + 2 * config.hidden_dim) * itemsize,
+        widening_bytes=passes * parameters * itemsize if is_gaudi else 0,
     )
     held = ceil_div(config.num_experts, config.ep_size)  # Some ranks may hold one fewer.
-    is_gaudi = has_fused_layers(routed.w2_weight.device)
+    runs_every_expert = is_gaudi and config.has_bias and stored.itemsize > 1
+    widens_every_expert = is_gaudi and stored == torch.int32
     gathered_tokens = 0
-    if is_gaudi and config.has_bias:
+    if runs_every_expert:
         gathered_tokens = most_gathered_biased_tokens(top_k, held)
-    elif is_gaudi and stored_itemsize == 1:
+    elif widens_every_expert:
+        gathered_tokens = most_gathered_int4_tokens(top_k, held)
+    elif is_gaudi and stored == FP8:
         gathered_tokens = most_gathered_tokens(top_k, held)
     return ExpertsSize(
         layers=len(mixtures),
@@ -129,5 +173,6 @@ def _experts(modules: Sequence[nn.Module], itemsize: int) -> ExpertsSize | None:
         top_k=top_k,
         expert=expert,
         most_gathered_tokens=gathered_tokens,
-        runs_every_expert=is_gaudi and config.has_bias,
+        runs_every_expert=runs_every_expert,
+        widens_every_expert=widens_every_expert,
     )

@@ -1,13 +1,15 @@
-"""Which quantized checkpoints are served: those with FP8 (e4m3) weights, KV scales or both."""
+"""Which quantized checkpoints are served: those with FP8 (e4m3), int4 or MXFP4 weights."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from hpu_attn.config.errors import InputError
+from hpu_attn.config.profiles import load_profile
 from hpu_attn.config.settings import Settings
 from hpu_attn.cost.card import is_host
 from hpu_attn.device.cpu import CpuDevice
-from hpu_attn.device.registry import device_for, profile_for
+from hpu_attn.device.registry import device_for
+from hpu_attn.vllm_plugin.translation.four_bit import NAMES, four_bit_format, unsupported_variants
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -63,17 +65,33 @@ def keeps_fp8_blocks(options: "Options") -> bool:
 
 
 def _way_out(model: "ModelConfig") -> str:
-    """FP8 is advised only where both the device and the model's layers can have it."""
+    """FP8 is advised only where the device has it."""
+    stored = four_bit_format(model)
+    if stored and not _fits_the_flag(model, stored):
+        return "Serve it without that flag."
     if model.model_arch_config.quantization_config:
         advice = "Serve an unquantized checkpoint"
     else:
         advice = "Serve it without that flag"
-    settings = Settings.from_env()
-    if profile_for(device_for(settings.device or "hpu"), settings).fp8_max is None:
+    if _is_first_gaudi():
         return f"{advice}."
-    if model.hf_text_config.model_type != "gpt_oss":  # Its experts have biases.
-        advice += ", with --quantization fp8 if it is too large, or serve an FP8 checkpoint"
-    return f"{advice}. For an FP8 cache, use --kv-cache-dtype fp8."
+    others = "MXFP4" if model.hf_text_config.model_type == "gpt_oss" else "FP8 or int4"
+    return (
+        f"{advice}, with --quantization fp8 if it is too large, or serve an {others} checkpoint of "
+        "a kind that docs/models.md lists. For an FP8 cache, use --kv-cache-dtype fp8."
+    )
+
+
+def _is_first_gaudi() -> bool:
+    """It has neither FP8 nor operators for four-bit weights."""
+    settings = Settings.from_env()
+    name = settings.profile or device_for(settings.device or "hpu").runtime.profile_name()
+    return load_profile(name).fp8_max is None
+
+
+def _fits_the_flag(model: "ModelConfig", stored: str) -> bool:
+    """Whether --quantization is left out, names this four-bit format, or converts MXFP4."""
+    return model.quantization == stored or (stored, model.quantization) == ("mxfp4", "fp8")
 
 
 def _groups(described: dict[str, Any]) -> list[dict[str, Any]]:
@@ -89,31 +107,46 @@ def _sizes(block: Any) -> tuple[int, int]:
 
 def _unsupported(model: "ModelConfig") -> Iterator[str]:
     described = model.model_arch_config.quantization_config or {}
-    if model.quantization == "fp8":
+    if stored := four_bit_format(model):
+        yield from unsupported_variants(model, stored)
+        if stored == "compressed-tensors":
+            yield from (f"{stored} with {part}" for part in _unsupported_extras(described))
+        if not _fits_the_flag(model, stored):
+            yield f"--quantization {model.quantization} for a checkpoint in {stored}"
+        if _is_first_gaudi():
+            yield f"{stored} on a first Gaudi"
+    elif model.quantization == "fp8":
         for key in ("fmt", "store_dtype"):
             if described.get(key) not in (None, "e4m3", "float8_e4m3fn"):
                 yield f"fp8 with {key} {described[key]}"
     elif model.quantization == "compressed-tensors":
         yield from (f"compressed-tensors with {part}" for part in _unsupported_parts(described))
+    elif model.quantization and not described and model.quantization in NAMES:
+        yield f"{model.quantization} without a quantization_config in config.json"
     elif model.quantization:
         yield model.quantization
     if model.quantization_config is not None:
         yield "--quantization-config or a shorthand for it"
 
 
-def _unsupported_parts(described: dict[str, Any]) -> Iterator[str]:
+def _unsupported_extras(described: dict[str, Any]) -> Iterator[str]:
+    """What compressed-tensors may describe beside its weights and their inputs."""
     if described.get("transform_config"):
         yield "transforms"
     if (described.get("sparsity_config") or {}).get("targets"):
         yield "sparsity"
     yield from _unless_fp8("KV cache", described.get("kv_cache_scheme"), "tensor")
+    if any(group.get("output_activations") for group in _groups(described)):
+        yield "quantized outputs"
+
+
+def _unsupported_parts(described: dict[str, Any]) -> Iterator[str]:
+    yield from _unsupported_extras(described)
     for group in _groups(described):
         yield from _unless_fp8("weights", group.get("weights"), "tensor", "channel", "block")
         inputs = group.get("input_activations") or {}
         dynamic = ("token", "group") if inputs.get("dynamic") else ()
         yield from _unless_fp8("activations", inputs, "tensor", *dynamic)
-        if group.get("output_activations"):
-            yield "quantized outputs"
 
 
 def _unless_fp8(what: str, numbers: dict[str, Any] | None, *strategies: str) -> Iterator[str]:

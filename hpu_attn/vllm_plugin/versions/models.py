@@ -11,7 +11,7 @@ from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.translation.families import VERIFIED
 from hpu_attn.vllm_plugin.translation.pooling import is_pooling
 from hpu_attn.vllm_plugin.translation.support import check_model, check_window
-from hpu_attn.vllm_plugin.versions import hybrids, multimodal, since
+from hpu_attn.vllm_plugin.versions import four_bit, hybrids, multimodal, since
 from hpu_attn.vllm_plugin.versions.mends import note_mends
 from hpu_attn.vllm_plugin.versions.restating import restate_config
 from hpu_attn.vllm_plugin.versions.target_checks import require
@@ -39,6 +39,7 @@ def create_checked_config(create: Callable[[Any], Any], arguments: Any) -> Any:
     multimodal.keep_chosen_class(model, arguments)
     restate_config(model)
     note_mends(model)
+    four_bit.choose_dtype(model, arguments.dtype)
     check_window(model, arguments.disable_sliding_window)
     check_model(model)
     if is_pooling(model) and arguments.dtype == "auto" and model.dtype == torch.float16:

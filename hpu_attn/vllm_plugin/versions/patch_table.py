@@ -181,6 +181,13 @@ PATCHES: dict[When, list[Patch]] = {
             "description.",
         ),
         Patch(
+            Way.WRAP,
+            "vllm.config:ModelConfig._verify_quantization",
+            "versions.four_bit:name_the_format",
+            "vLLM names a four-bit format by the GPU kernel that it picks, and overrules "
+            "--quantization fp8 for MXFP4.",
+        ),
+        Patch(
             Way.EDIT,
             "vllm.model_executor.models.config:MODELS_CONFIG_MAP",
             "versions.models:drop_forced_backends",
@@ -642,6 +649,12 @@ PATCHES: dict[When, list[Patch]] = {
         Patch(
             Way.WRAP,
             "vllm.model_executor.model_loader.weight_utils:get_quant_config",
+            "layers.four_bit_formats:read_four_bit",
+            "vLLM's classes for AWQ, GPTQ and MXFP4 demand a GPU's kernels.",
+        ),
+        Patch(
+            Way.WRAP,
+            "vllm.model_executor.model_loader.weight_utils:get_quant_config",
             "layers.fp8_formats:read_or_convert",
             "For an unquantized checkpoint, vLLM passes over the class that is registered for "
             '"fp8".',
@@ -1067,8 +1080,8 @@ PATCHES: dict[When, list[Patch]] = {
         Patch(
             Way.REPLACE,
             "Module.load_weights",
-            "layers.fp8_checkpoint",
-            "vLLM's loaders do not know every layout of FP8 weights and scales.",
+            "layers.checkpoint_formats",
+            "vLLM's loaders do not know every layout of quantized weights and scales.",
         ),
         # A dry start, as for `hpu-attn plan`
         Patch(

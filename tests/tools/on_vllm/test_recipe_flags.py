@@ -12,12 +12,13 @@ from hpu_attn.tools.doctor.recipe import review
 from hpu_attn.tools.doctor.recipe.files import read_recipe
 from hpu_attn.tools.doctor.recipe.serve_flags import RULES, judge_flag, parse_flags
 from hpu_attn.vllm_plugin import vocabulary
+from tests.four_bit import Int4, save_int4, save_mxfp4
 from tests.hybrids import save_hybrid
 
 EXAMPLES = """
 -q inc
 -q fp8
--q awq
+-q awq_marlin
 --kv-cache-dtype fp8_inc
 --kv-cache-dtype fp8_e5m2
 --kv-cache-dtype fp8
@@ -122,6 +123,7 @@ def test_each_model_at_hand_gets_the_verdict_of_start_up(parser, tiny_model, tmp
     (custom / "config.json").write_text(json.dumps(config))
     (custom / "code.py").write_text(f"open('{tmp_path}/ran', 'w')")
     hybrid = save_hybrid(tmp_path / "hybrid")
+    gptq = save_int4(llama, tmp_path / "gptq", Int4("gptq")).stored
     ngram = """-sc '{"method": "ngram", "num_speculative_tokens": 3}'"""
     expected = {
         f"vllm serve {hybrid} --mamba-ssm-cache-dtype float32": ("served", "accepts"),
@@ -129,6 +131,9 @@ def test_each_model_at_hand_gets_the_verdict_of_start_up(parser, tiny_model, tmp
         f"vllm serve {hybrid} {ngram}": ("refused", "--speculative-config"),
         f"vllm serve {llama} {ngram}": ("served", "accepts"),
         f"vllm serve {llama}": ("served", "accepts"),
+        f"vllm serve {gptq} -q gptq_hpu": ("served", "accepts"),
+        f"vllm serve {gptq} -q fp8": ("refused", "for a checkpoint in gptq"),
+        f"vllm serve {save_mxfp4(tmp_path / 'mxfp4').stored} -q fp8": ("served", "accepts"),
         f"vllm serve {llama} --max-model-len 999999": ("refused", "max_model_len"),
         f"vllm serve --model {llama} -tp 3": ("refused", "tensor parallel"),
         "vllm serve org/biased": ("refused", "attention_bias=True"),

@@ -40,6 +40,13 @@ CONFIGS = {
         "vocab_size": 262208,
         "max_position_embeddings": 131072,
     },
+    "gpt-oss-20b": _sizes(24, 2880, 2880, 64)
+    | {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "num_local_experts": 32,
+        "quantization_config": {"quant_method": "mxfp4"},
+    },
     "deepseek-v3": _sizes(61, 7168, 18432, 128)
     | {
         "architectures": ["DeepseekV3ForCausalLM"],

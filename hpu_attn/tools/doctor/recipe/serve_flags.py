@@ -58,8 +58,9 @@ RULES = {
     "--quantization": [
         Rule("inc", "changed", "use --quantization fp8, which needs no calibration"),
         _refused(
-            "this format: serve an FP8 or unquantized checkpoint",
-            "(?!fp8$|fbgemm_fp8$|modelopt$|compressed-).+",
+            "this format or kernel: FP8, AWQ, GPTQ, compressed-tensors and MXFP4 need no flag",
+            "(?!(fp8|fbgemm_fp8|modelopt|(auto_)?(awq|gptq)|(awq|gptq)_hpu|(gpt_oss_)?mxfp4)$"
+            "|compressed-).+",
         ),
     ],
     "--kv-cache-dtype": [
