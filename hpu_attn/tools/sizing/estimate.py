@@ -18,6 +18,7 @@ from hpu_attn.tools.sizing.results import (
     Cache,
     CardMemory,
     Estimate,
+    Form,
     Graphs,
     Images,
     Latency,
@@ -25,6 +26,7 @@ from hpu_attn.tools.sizing.results import (
     StepCost,
 )
 from hpu_attn.vllm_plugin.probes.dry_run import DryRun, config_of, dry_run
+from hpu_attn.vllm_plugin.translation.four_bit import four_bit_format
 from hpu_attn.vllm_plugin.translation.pooling import task_of
 from hpu_attn.vllm_plugin.translation.replicas import replica_count
 
@@ -42,8 +44,16 @@ def estimate(
     """`flags` are those of `vllm serve`, and each card has `memory` bytes."""
     config = config_of(flags, profile)
     _check_contexts(contexts, config.model_config.max_model_len)
+    forms = []
+    generates = config.model_config.runner_type == "generate"
+    if generates and four_bit_format(config.model_config) == "mxfp4":
+        context = min(contexts or loads.CONTEXTS)
+        for quantization in ("mxfp4", "fp8"):
+            chosen = [*flags, f"--quantization={quantization}"]
+            with dry_run(config_of(chosen, profile), profile, memory) as run:
+                forms.append(_form(run, context, batch_sizes or loads.BATCH_SIZES))
     with dry_run(config, profile, memory) as run:
-        outline = _outline(run, profile, memory)
+        outline = replace(_outline(run, profile, memory), forms=forms)
         if outline.fits:
             return _with_details(outline, run, profile, contexts, batch_sizes)
         has_fp8_cache = run.stages[0].options.cache_dtype == FP8
@@ -63,6 +73,21 @@ def planning_of(run: DryRun) -> list[StagePlanning]:
         )
         for stage in run.stages
     ]
+
+
+def _form(run: DryRun, context: int, batch_sizes: Sequence[int]) -> Form:
+    model = run.config.model_config
+    context = min(context, model.max_model_len)
+    weights = max(stage.shares().weights for stage in run.stages)
+    if run.shortage:
+        return Form(model.quantization, weights, None, context, {})
+    timer = StepTimer(planning_of(run), run.limits.longest_chunk)
+    most = loads.most_running(context, run.limits, run.windows)
+    decode_ms = {
+        size: timer.step(loads.Load(size, context)) for size in batch_sizes if size <= most
+    }
+    tokens = run.config.cache_config.kv_cache_size_tokens
+    return Form(model.quantization, weights, tokens, context, decode_ms)
 
 
 def _check_contexts(contexts: Sequence[int], longest: int) -> None:

@@ -97,6 +97,17 @@ class Latency:
 
 
 @dataclass(frozen=True)
+class Form:
+    """One of the ways to hold an MXFP4 checkpoint's experts, on the same cards."""
+
+    quantization: str  # "mxfp4" or "fp8"
+    weights: int  # bytes on the fullest card
+    cache_tokens: int | None  # None if it does not fit
+    context: int
+    decode_ms: dict[int, float]  # by the batch's size, at that context
+
+
+@dataclass(frozen=True)
 class Estimate:
     model: str
     architecture: str
@@ -120,6 +131,7 @@ class Estimate:
     images: Images | None = None
     steps: list[StepCost] = field(default_factory=list)
     latencies: list[Latency] = field(default_factory=list)
+    forms: list[Form] = field(default_factory=list)
 
     @property
     def fits(self) -> bool:

@@ -6,6 +6,7 @@ from hpu_attn.tools.sizing.results import (
     MOST_TENSOR_RANKS,
     Cache,
     Estimate,
+    Form,
     Graphs,
     Images,
     Latency,
@@ -36,6 +37,8 @@ def as_text(found: Estimate) -> str:
         if found.images:
             parts += ["", _images(found.images)]
         parts += [_latencies(found.latencies, found.graphs), *_steps(found)]
+    if found.forms:
+        parts.append(_forms(found.forms))
     return "\n".join(parts)
 
 
@@ -111,6 +114,24 @@ def _cache(cache: Cache) -> str:
         {"context": fit.context, "sequences that fit": fit.in_cache, "that may run": fit.running}
         for fit in cache.sequences
     ]
+    return _table(title, rows)
+
+
+def _forms(forms: list[Form]) -> str:
+    batch_sizes = sorted({size for form in forms for size in form.decode_ms})
+    rows = []
+    for form in forms:
+        row: _Row = {
+            "--quantization": form.quantization,
+            "weights, GiB": f"{form.weights / 2**30:,.2f}",
+            "cache, tokens": form.cache_tokens or "does not fit",
+        }
+        for size in batch_sizes:
+            row[f"batch {size}"] = f"{form.decode_ms[size]:,.1f}" if size in form.decode_ms else "-"
+        rows.append(row)
+    title = (
+        f"The experts' two forms, with the ms between tokens at a context of {forms[0].context:,}"
+    )
     return _table(title, rows)
 
 

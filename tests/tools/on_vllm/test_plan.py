@@ -144,6 +144,17 @@ def test_a_steps_path_and_padding_are_a_real_engines(engine, tiny_model):
     assert (decode["blocks_read"], decode["blocks_in_use"]) == (real["blocks_read"], 3 * 3)
 
 
+def test_both_forms_of_mxfp4_are_shown(tmp_path):
+    model = save_config(tmp_path, "gpt-oss-20b", num_hidden_layers=2)
+    flags = "--profile=gaudi2", "--max-model-len=256", "--max-num-seqs=4", "--batch-sizes=4"
+    status, text, _ = printed(model, *flags, "--contexts=128", "--max-num-batched-tokens=64")
+    packed, converted = (row.replace("|", " ").split() for row in text.splitlines()[-2:])
+    assert (status, packed[0], converted[0]) == (0, "mxfp4", "fp8")
+    saved = 2 * 32 * 3 * 2880**2 * (1 - 17 / 32)  # A block of 32 takes 17 bytes.
+    assert float(converted[1]) - float(packed[1]) == pytest.approx(saved / GIB, abs=0.015)
+    assert float(converted[3]) < float(packed[3])
+
+
 def test_llama_3_8b_is_sized_as_worked_by_hand(tmp_path):
     model, picture = save_config(tmp_path / "a$\\b$", "llama3-8b"), tmp_path / "plan.png"
     flags = "--contexts=1024", "--batch-sizes=64", "--max-num-seqs=64", "--port=1234"
