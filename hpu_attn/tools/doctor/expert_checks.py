@@ -12,8 +12,11 @@ from torch import Tensor
 from hpu_attn.ops.biased_experts import ALPHA, LIMIT
 from hpu_attn.ops.experts import Products, mix, unquantized_products
 from hpu_attn.ops.fp8 import Fp8Weight, rounded_by_row
-from hpu_attn.ops.fp8_experts import Fp8Experts
+from hpu_attn.ops.fp8_experts import Fp8Experts, biased_fp8_products
+from hpu_attn.ops.int4_experts import int4_products
+from hpu_attn.ops.mxfp4 import BLOCK, EXPONENT_BIAS, Mxfp4Weight, mxfp4_products
 from hpu_attn.ops.routing import Routing
+from hpu_attn.tools.doctor.layer_checks import random_int4
 from hpu_attn.tools.doctor.trials import FP8_TOLERANCE, TOLERANCE, Mode
 
 _FIRST_HELD = 2
@@ -21,7 +24,7 @@ _NUM_HELD = 16
 _TOP_K = 3  # So each token chooses at least one of those that are held.
 _HIDDEN = 256
 _INNER = 128
-# One token gathers its experts, if they are in FP8 or have biases.
+# One token gathers its experts, if they are in FP8 or int4, or unquantized with biases.
 _TOKEN_COUNTS = {"one token": 1, "a prompt": 24}
 _INPUT_PEAK = 8.0
 _INNER_PEAK = 32.0  # for static scales; above every number that occurs
@@ -48,7 +51,42 @@ def check_biased_experts(mode: Mode) -> str:
     weights = _random_weights()
     gate_up, down, gate_up_bias, down_bias = map(mode.upload, weights)
     products = unquantized_products(gate_up, down, _FIRST_HELD, (gate_up_bias, down_bias))
+    return _compare(mode, {"": products}, _clamped_swiglu(weights), TOLERANCE)
 
+
+def check_int4_experts(mode: Mode) -> str:
+    gate_up, dense_gate_up = random_int4(mode, 128, _NUM_HELD, 2 * _INNER, _HIDDEN)
+    down, dense_down = random_int4(mode, 32, _NUM_HELD, _HIDDEN, _INNER)
+    products = int4_products(gate_up, down, _FIRST_HELD, "silu")
+    return _compare(mode, {"": products}, _swiglu(dense_gate_up, dense_down), TOLERANCE)
+
+
+def check_mxfp4_experts(mode: Mode, fp8_maximum: float | None) -> str:
+    """With the device's largest FP8 number, they are converted as by --quantization fp8."""
+    packed = [_random_mxfp4(2 * _INNER, _HIDDEN), _random_mxfp4(_HIDDEN, _INNER)]
+    gate_up, down = (weight.dense(torch.float32) for weight in packed)
+    weights = _random_weights()._replace(gate_up=gate_up, down=down)
+    biases = mode.upload(weights.gate_up_bias), mode.upload(weights.down_bias)
+    if fp8_maximum is None:
+        held = [Mxfp4Weight(*map(mode.upload, weight)) for weight in packed]
+        products = mxfp4_products(held[0], held[1], _FIRST_HELD, biases)
+        return _compare(mode, {"": products}, _clamped_swiglu(weights), TOLERANCE)
+    on_host = [weight.in_fp8() for weight in packed]
+    in_fp8 = [
+        Fp8Weight(mode.upload(weight.values), mode.upload(weight.scale)) for weight in on_host
+    ]
+    products = biased_fp8_products(in_fp8[0], in_fp8[1], _FIRST_HELD, biases, fp8_maximum)
+    return _compare(mode, {"": products}, _clamped_swiglu(weights), FP8_TOLERANCE)
+
+
+def _random_mxfp4(rows: int, columns: int) -> Mxfp4Weight:
+    generator = torch.Generator().manual_seed(columns)
+    values = torch.randint(256, (_NUM_HELD, rows, columns // 2), generator=generator)
+    exponents = torch.randint(-7, -4, (_NUM_HELD, rows, columns // BLOCK), generator=generator)
+    return Mxfp4Weight(values.to(torch.uint8), (exponents + EXPONENT_BIAS).to(torch.uint8))
+
+
+def _clamped_swiglu(weights: _Weights) -> _Expert:
     def expert(number: int, hidden: Tensor) -> Tensor:
         both = weights.gate_up[number].double() @ hidden + weights.gate_up_bias[number]
         gate = both[0::2].clamp(max=LIMIT)
@@ -56,7 +94,7 @@ def check_biased_experts(mode: Mode) -> str:
         inner = gate / (1 + (-ALPHA * gate).exp()) * (up + 1)
         return weights.down[number].double() @ inner + weights.down_bias[number]
 
-    return _compare(mode, {"": products}, expert, TOLERANCE)
+    return expert
 
 
 def check_fp8_experts(mode: Mode, maximum: float) -> str:

@@ -1,4 +1,4 @@
-"""Runs the runtime's norm, rotary embedding and FP8 product, against float64 on the host."""
+"""Runs the runtime's norm, rotary embedding, FP8 and int4 products, against float64 on the host."""
 
 import numpy as np
 import torch
@@ -7,6 +7,8 @@ from torch import Tensor
 from hpu_attn.device.host import built_on_host
 from hpu_attn.device.hpu_layers import rms_norm, rotary_factors, rotate
 from hpu_attn.ops.fp8 import Fp8Weight, fp8_linear, rounded_by_row
+from hpu_attn.ops.int4 import Int4Weight, int4_linear, repacked
+from hpu_attn.ops.int4_matrix import GROUP_SIZES, PER_WORD, Int4Matrix
 from hpu_attn.tools.doctor.trials import FP8_TOLERANCE, Mode
 
 _TOKENS = 8
@@ -97,6 +99,37 @@ def check_fp8_products(mode: Mode, maximum: float) -> str:
         ]
 
     return mode.compare(products, [uneven, even, bias], expected, FP8_TOLERANCE / 2)
+
+
+def check_int4_products(mode: Mode) -> str:
+    inputs = _tokens_of_all_sizes(512, torch.Generator().manual_seed(0))
+    weights = []
+    expected = {}
+    for size in GROUP_SIZES:
+        weight, dense = random_int4(mode, size, 256, 512)
+        weights.append(weight)
+        expected[f"in groups of {size}"] = inputs.double() @ dense.T
+
+    def products(inputs: Tensor) -> list[Tensor]:
+        return [int4_linear(inputs, weight, 256) for weight in weights]
+
+    return mode.compare(products, [inputs], expected)
+
+
+def random_int4(mode: Mode, group_size: int, *shape: int) -> tuple[Int4Weight, Tensor]:
+    """A matrix or stack on the device, and in float64. Many values are below their zero points."""
+    generator = torch.Generator().manual_seed(group_size)
+    columns = shape[-1]
+    in_words = (*shape[:-1], columns // PER_WORD)
+    by_group = (*shape[:-1], columns // group_size)
+    sizes = (1 + torch.rand(by_group, generator=generator)) / 8 / columns**0.5
+    matrix = Int4Matrix(
+        values=torch.randint(-(2**31), 2**31, in_words, generator=generator).int(),
+        scales=sizes.bfloat16().float(),
+        zeros=torch.randint(16, by_group, generator=generator).int(),
+    )
+    weight = repacked(matrix.joined(), group_size, torch.bfloat16, mode.device.torch_device)
+    return weight, matrix.dense().double()
 
 
 def _tokens_of_all_sizes(channels: int, generator: torch.Generator) -> Tensor:

@@ -56,6 +56,10 @@ def _checks_of_a_card(mode: Mode, profile: Profile) -> Iterator[Check]:
     yield "experts with biases", partial(expert_checks.check_biased_experts, mode)
     yield "experts", partial(expert_checks.check_experts, mode)
     yield "FP8 experts", partial(expert_checks.check_fp8_experts, mode, profile.fp8_max)
+    yield "int4 products", partial(layer_checks.check_int4_products, mode)
+    yield "int4 experts", partial(expert_checks.check_int4_experts, mode)
+    yield "MXFP4 experts", partial(expert_checks.check_mxfp4_experts, mode, None)
+    yield "MXFP4 experts in FP8", partial(expert_checks.check_mxfp4_experts, mode, profile.fp8_max)
 
 
 def _check_late_copies(mode: Mode) -> str:

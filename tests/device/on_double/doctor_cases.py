@@ -5,6 +5,7 @@ import math
 import os
 
 import pytest
+import torch
 from habana_frameworks import machine
 from habana_frameworks.torch import hpu
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -24,6 +25,7 @@ in_lazy_mode = pytest.mark.skipif(not machine.lazy, reason="Compiling every chec
 OF_A_CARD = {"sampler", "late copies", "shared blocks", "sinks", "hidden piece of a prompt"}
 OF_A_CARD |= {"norms", "rotary", "FP8 products", "experts", "FP8 experts"}
 OF_A_CARD |= {"Gated DeltaNet", "Mamba-2"}
+OF_A_CARD |= {"int4 products", "int4 experts", "MXFP4 experts", "MXFP4 experts in FP8"}
 
 
 @pytest.fixture
@@ -165,6 +167,14 @@ def unsupported(operator, *args, **kwargs):
     raise RuntimeError("synStatus 26")
 
 
+def always_symmetric(convert, values, scales, zeros, dtype):
+    return convert(values, scales, torch.full_like(zeros, 0x88888888 - 2**32), dtype)
+
+
+def without_limit(experts, *args, **options):
+    return experts(*args, **options | {"limit": 1e9})
+
+
 # The faults of one machine, and the checks that must name them. Each run of doctor takes a second,
 # so faults in unrelated operators share a machine. Every check also passes on some machine.
 MACHINES = {
@@ -175,7 +185,7 @@ MACHINES = {
             "mixture_of_experts.fused_weights": ids_from_zero,
             "topk": unsorted,
         },
-        {"shared blocks", "sinks", "norms", "experts", "FP8 experts", "sampler"},
+        {"shared blocks", "sinks", "norms", "experts", "FP8 experts", "int4 experts", "sampler"},
     ),
     "mask, scales and cat": (
         {
@@ -184,7 +194,13 @@ MACHINES = {
             "fp8_gemm_v2.scalar": one_matrix_for_all_rows,
             "cat": integers_corrupted,
         },
-        {"hidden piece of a prompt", "FP8 products", "FP8 experts", "sampler"},
+        {
+            "hidden piece of a prompt",
+            "FP8 products",
+            "FP8 experts",
+            "MXFP4 experts in FP8",
+            "sampler",
+        },
     ),
     "softmax, pairs, inner scales and sigmoid": (
         {
@@ -194,6 +210,13 @@ MACHINES = {
             "sigmoid": lambda sigmoid, x: sigmoid(x / 2),
         },
         {"dominant keys", "rotary", "FP8 experts", "experts with biases", "Gated DeltaNet"},
+    ),
+    "zero points and the activation's limit": (
+        {
+            "convert_from_uint4": always_symmetric,
+            "mixture_of_experts.bias_mxfp4_fused_weights": without_limit,
+        },
+        {"int4 products", "int4 experts", "MXFP4 experts"},
     ),
 }
 
