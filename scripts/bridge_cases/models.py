@@ -20,6 +20,7 @@ from tests.device.on_double.engines import (
 )
 from tests.device.on_double.ranks import MixedWorker, two_ranks_on_double
 from tests.doubles.bridge_worker import BridgeWorker
+from tests.four_bit import EXPERTS, Int4, check_bfloat16, save_int4, save_mxfp4
 from tests.fp8_oracle import CT, QWEN3_MOE, Checkpoint, Format
 from tests.gemma4 import save_gemma_4
 from tests.hybrids import TWO_LAYERS, save_hybrid
@@ -120,6 +121,23 @@ def _laguna(folder: str) -> str:
     return model
 
 
+def int4_weights() -> None:
+    """A decode gathers its experts, and a prompt widens them all."""
+    with TemporaryDirectory() as folder:
+        plain = save_mixture(Path(folder, "plain"), "Qwen3-MoE", **EXPERTS)
+        twins = save_int4(plain, folder, Int4("gptq"))
+        with engine_on_double(twins.stored, BY_LAYER, **OPTIONS) as (engine, _):
+            check_logprobs(engine, twins.dequantized, PROMPTS)
+
+
+def mxfp4_weights(quantization: str, allowed_ratio: float) -> None:
+    options = OPTIONS | {"dtype": "bfloat16", "quantization": quantization}
+    with TemporaryDirectory() as folder:
+        twins = save_mxfp4(folder, num_local_experts=8)
+        with engine_on_double(twins.stored, BY_LAYER, **options) as (engine, _):
+            check_bfloat16(engine, twins.dequantized, PROMPTS[0], allowed_ratio)
+
+
 def _kind(name: str) -> Callable[[str], str]:
     kind, changes = KINDS[name]
     return partial(save_tiny_model, kind=kind, **changes)
@@ -149,6 +167,10 @@ CASES = {
     ),
     "FP8 weights, static scales": partial(fp8_weights, Format("fp8", "tensor", "static", kv=True)),
     "FP8 weights, dynamic scales": partial(fp8_weights, Format(CT, "block")),
+    "four-bit weights: int4": int4_weights,
+    "four-bit weights: MXFP4": partial(mxfp4_weights, "mxfp4", 2),
+    # FP8 has four bits fewer than bfloat16.
+    "four-bit weights: MXFP4 in FP8": partial(mxfp4_weights, "fp8", 2**4),
     "MLA": partial(one_rank, _kind("DeepSeek V3 with q_lora_rank"), BY_LAYER),
     "windows, by layer": partial(one_rank, _GEMMA_3, BY_LAYER),
     "windows, as one graph": partial(one_rank, _GEMMA_3, ONE_GRAPH),

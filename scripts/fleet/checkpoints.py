@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from scripts.sweep.tiny import Family
 from scripts.sweep.trial import logprobs_of
+from tests.four_bit import MXFP4, save_mxfp4
 from tests.fp8_oracle import CT, Checkpoint, Format
 
 _GAUDI_2_FP8_MAX = 240
@@ -20,7 +21,7 @@ _FP8 = {
     "FP8 by tensor": Format("fp8", "tensor", "static"),
 }
 _DESCRIBED = {name: form.described() for name, form in _FP8.items()}
-_DESCRIBED["MXFP4"] = {"quant_method": "mxfp4"}
+_DESCRIBED["MXFP4"] = MXFP4
 
 
 def full_config(model):
@@ -48,6 +49,9 @@ def tiny_checkpoint(row, home, ranks, dtype):
     load = partial(family.load, dtype=dtype)
     if row.weights == "bfloat16":
         return Unquantized(plain, load(plain))
+    if row.weights == "MXFP4":
+        twins = save_mxfp4(home, plain)
+        return Unquantized(twins.stored, load(twins.dequantized))
     form = replace(_FP8[row.weights], block=_TINY_BLOCK)
     # With expert parallelism a rank holds whole experts, and so rounds whole rows.
     expert_ranks = 1 if "--enable-expert-parallel" in row.flags else ranks

@@ -64,8 +64,9 @@ def _run(row, home):
     exact = tiny_checkpoint(row, home / "float32", ranks, torch.float32)
     rounded = tiny_checkpoint(row, home / "bfloat16", ranks, torch.bfloat16)
     try:
-        with offline_engine(exact.folder, "hpu", **arguments, dtype="float32") as engine:
-            _check_float32(engine, exact)
+        if row.weights != "MXFP4":  # A Gaudi's operator for it has only bfloat16.
+            with offline_engine(exact.folder, "hpu", **arguments, dtype="float32") as engine:
+                _check_float32(engine, exact)
         with offline_engine(exact.folder, "hpu", **arguments, dtype="bfloat16") as engine:
             ratio = _bfloat16_ratio(engine, exact, rounded)
     except AssertionError as error:

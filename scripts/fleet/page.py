@@ -21,7 +21,6 @@ _TEXT_ONLY = "Text only"
 # Words of a refusal, and the cause that the page gives for it.
 _CAUSES = {
     "pooling": "pooling",
-    "mxfp4": "MXFP4",
     "multimodal": "its multimodal class",
 }
 
