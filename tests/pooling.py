@@ -40,11 +40,11 @@ def save_pooling_model(folder, architecture, poisoned=False, **changes):
     if poisoned:
         model.get_input_embeddings().weight.data[POISON] = torch.nan
     model.save_pretrained(folder)
-    _tokenizer().save_pretrained(folder)
+    word_tokenizer().save_pretrained(folder)
     return str(folder)
 
 
-def _tokenizer():
+def word_tokenizer():
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast
 

@@ -85,6 +85,27 @@ def test_each_decoder_gives_the_numbers_of_transformers(engine, model_of, family
             check_embeddings(running, model, MIXED, "LAST")
 
 
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_qwen3_embedding_needs_no_flag_and_no_lm_head_as_it_is_published(engine, tmp_path, is_tied):
+    """Its config names the class that generates, and its tensors are those of the bare model."""
+    model = save_pooling_model(tmp_path, "Qwen3Model", tie_word_embeddings=is_tied)
+    expected = torch.stack([reference_embedding(model, prompt, "LAST") for prompt in MIXED])
+    config = Path(model, "config.json")
+    config.write_text(config.read_text().replace("Qwen3Model", "Qwen3ForCausalLM"))
+    save_modules(model, "Normalize", {"pooling_mode_lasttoken": True, "include_prompt": True})
+    with engine(model) as running:
+        assert_close(pooled(running, MIXED), normalize(expected))
+
+
+def save_modules(model, last_module, pooling_settings):
+    """Add the files of Sentence Transformers."""
+    kinds = ["Transformer", "Pooling", last_module]
+    modules = [{"path": kind, "type": f"sentence_transformers.models.{kind}"} for kind in kinds]
+    Path(model, "modules.json").write_text(json.dumps(modules))
+    Path(model, "Pooling").mkdir()
+    Path(model, "Pooling", "config.json").write_text(json.dumps(pooling_settings))
+
+
 @pytest.mark.parametrize("flags", [{}, GRAPHS], ids=["exact", "graphs"])
 @pytest.mark.parametrize(
     ("architecture", "method"),
@@ -186,8 +207,11 @@ def test_a_cross_encoder_reads_token_types_and_calibrates_its_score(engine, mode
 @pytest.mark.parametrize("is_tied", [False, True])
 def test_the_original_qwen3_reranker_scores_yes_against_no(engine, model_of, is_tied):
     model = model_of("Qwen3ForCausalLM", tie_word_embeddings=is_tied)
+    template = "w20 {{ messages[0].content }} w21 {{ messages[1].content }}"
     with engine(model, hf_overrides=RERANKER) as running:
-        outputs = running.llm.score("w8 w9 ", ["w10", "w11 w12 " * 30], use_tqdm=False)
+        documents = ["w10", "w11 w12 " * 30]
+        outputs = running.llm.score("w8 w9", documents, chat_template=template, use_tqdm=False)
+    assert outputs[0].prompt_token_ids == [3, 20, 8, 9, 21, 10, 4]
     for output in outputs:
         no_and_yes = reference_logits(model, output.prompt_token_ids)[-1, 5:7]
         assert_close(output.outputs.score, no_and_yes.softmax(0)[1])
@@ -279,11 +303,7 @@ def test_a_module_of_sentence_transformers_that_vllm_would_get_wrong_is_refused(
     tmp_path, last_module, settings, message
 ):
     model = save_pooling_model(tmp_path, "BertModel")
-    kinds = ["Transformer", "Pooling", last_module]
-    modules = [{"path": kind, "type": f"sentence_transformers.models.{kind}"} for kind in kinds]
-    Path(model, "modules.json").write_text(json.dumps(modules))
-    Path(model, "Pooling").mkdir()
-    Path(model, "Pooling", "config.json").write_text(json.dumps(settings))
+    save_modules(model, last_module, settings)
     with pytest.raises(ValueError, match=message):
         configure(model)
 
