@@ -202,6 +202,10 @@ def test_a_cross_encoder_reads_token_types_and_calibrates_its_score(engine, mode
     calibration = PoolerConfig(logit_mean=0.5, logit_sigma=2)
     with engine(model, pooler_config=calibration, **WHOLE) as running:
         check_pairs(running, model, lambda logits: ((logits - 0.5) / 2).sigmoid())
+        # Padding after the second text has type 0 again.
+        types = {"extra_kwargs": {TYPES_KEY: (1, 3)}, "use_activation": False}
+        [ours] = pooled(running, [[8, 9, 10, PAD]], "classify", **types)
+    assert_close(ours, (reference_logits(model, [8, 9, 10, PAD], [0, 1, 1, 0]) - 0.5) / 2)
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
@@ -238,7 +242,9 @@ def test_a_bad_input_is_refused_and_the_engine_goes_on(engine, model_of):
         ([-1], {}, "-1 .*vocabulary"),
         ([5, 6], {"extra_kwargs": {TYPES_KEY: 1}}, "type_vocab_size=1"),
         ([5, 6], {"extra_kwargs": {TYPES_KEY: -1}}, "from 0 to 2"),
-        ([5, 6], {"extra_kwargs": {TYPES_KEY: [0, 1]}}, "from 0 to 2"),
+        ([5, 6], {"extra_kwargs": {TYPES_KEY: [0, 1]}}, "type_vocab_size=1"),
+        ([5, 6], {"extra_kwargs": {TYPES_KEY: [1, 3]}}, "from 0 to 2"),
+        ([5, 6], {"extra_kwargs": {TYPES_KEY: [0, 1, 1]}}, "from 0 to 2"),
         ([5, 6], {"extra_kwargs": {"colour": 1}}, "colour in extra_kwargs"),
         ([5, 6], {"dimensions": 8}, "(?i)matryoshka"),
         ([5, 6], {"task": "token_embed"}, "token_embed"),

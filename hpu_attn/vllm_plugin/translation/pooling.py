@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from hpu_attn.attention.planning.shapes import Workload
+from hpu_attn.config.errors import InputError
 from hpu_attn.engine.pooler import PoolingParams
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ ENCODERS = frozenset(
 ) | {"RobertaForMaskedLM"}
 # It is added to the id of a token of type 1. So the token table holds the types too.
 SECOND_TYPE = 2**20
-# In a request's `extra_kwargs`, vLLM gives the position at which the tokens of type 1 begin.
+# In a request's `extra_kwargs`, vLLM says where the tokens of type 1 lie.
 TYPES_KEY = "compressed_token_type_ids"
 
 
@@ -49,9 +50,24 @@ def pooling_params(params: "vllm.PoolingParams") -> PoolingParams:
     return PoolingParams(params.dimensions, use_activation=params.use_activation is not False)
 
 
+def second_text(params: "vllm.PoolingParams", length: int) -> range:
+    """Give the positions of the tokens of type 1, in an input of so many tokens.
+
+    Newer releases of vLLM give their start and their end, and older ones only their start.
+    """
+    given = (params.extra_kwargs or {}).get(TYPES_KEY, length)
+    match [given, length] if isinstance(given, int) else given:
+        case [int(start), int(stop)] if 0 <= start <= stop <= length:
+            return range(start, stop)
+    raise InputError(
+        f"{TYPES_KEY}={given!r} must be the position at which the tokens of type 1 begin, or "
+        f"their start and end, from 0 to {length}."
+    )
+
+
 def with_token_types(prompt: Sequence[int], params: "vllm.PoolingParams") -> Sequence[int]:
     """Mark the second text of an encoder's pair."""
-    start = (params.extra_kwargs or {}).get(TYPES_KEY)
-    if start is None:
-        return prompt
-    return [*prompt[:start], *(id + SECOND_TYPE for id in prompt[start:])]
+    marked = list(prompt)
+    for position in second_text(params, len(prompt)):
+        marked[position] += SECOND_TYPE
+    return marked

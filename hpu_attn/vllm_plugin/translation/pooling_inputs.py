@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from hpu_attn.config.errors import InputError
-from hpu_attn.vllm_plugin.translation.pooling import TYPES_KEY, is_encoder, task_of
+from hpu_attn.vllm_plugin.translation.pooling import TYPES_KEY, is_encoder, second_text, task_of
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
@@ -31,8 +31,9 @@ def check_pooling_input(request: Any, model: "ModelConfig") -> None:
     extras = params.extra_kwargs or {}
     if unknown := sorted(extras.keys() - {TYPES_KEY}):
         raise InputError(f"hpu_attn does not support {', '.join(unknown)} in extra_kwargs.")
-    if is_encoder(model) and TYPES_KEY in extras:  # A decoder has no types, and ignores them.
-        _check_token_types(extras[TYPES_KEY], len(ids), model.hf_text_config.type_vocab_size)
+    # A decoder has no types, and ignores them.
+    if is_encoder(model) and second_text(params, len(ids)):
+        _check_second_type(model.hf_text_config.type_vocab_size)
 
 
 def check_task(task: str, model: "ModelConfig") -> None:
@@ -40,13 +41,8 @@ def check_task(task: str, model: "ModelConfig") -> None:
         raise InputError(f"The task {task} is not served. This model's is {task_of(model)}.")
 
 
-def _check_token_types(start: object, length: int, num_types: int) -> None:
-    if not isinstance(start, int) or not 0 <= start <= length:
-        raise InputError(
-            f"{TYPES_KEY}={start!r} must be the position at which the tokens of type 1 begin, "
-            f"from 0 to {length}."
-        )
-    if start < length and num_types < 2:
+def _check_second_type(num_types: int) -> None:
+    if num_types < 2:
         raise InputError(
             f"The input has tokens of type 1, but the model has type_vocab_size={num_types}. Use "
             "the model's own tokenizer."
