@@ -25,7 +25,7 @@ _SHARES = {
     "states": "states",
     "unused": "unused",
 }
-_OF_SOME_MODELS = ("tower", "encoder_cache", "states")
+_OF_SOME_MODELS = ("tower", "cache", "encoder_cache", "states")
 
 
 def as_text(found: Estimate) -> str:
@@ -141,8 +141,12 @@ def _graphs(graphs: Graphs) -> str:
     return (
         f"{'Graphs' if graphs.captured else 'Shapes that are warmed up, without graphs'}: "
         f"{graphs.decode} decode, {graphs.prompt} prompt and {graphs.others} small ones. "
-        f"A first warm-up takes about {graphs.warm_up_seconds / 60:.0f} minutes."
+        f"A first warm-up takes about {_duration(graphs.warm_up_seconds)}."
     )
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.0f} seconds" if seconds < 90 else f"{seconds / 60:.0f} minutes"
 
 
 def _images(images: Images) -> str:

@@ -38,6 +38,7 @@ from hpu_attn.vllm_plugin import platform, worker
 from hpu_attn.vllm_plugin.layers.recurrent import RecurrentMixer
 from hpu_attn.vllm_plugin.towers.limits import ImageLimits
 from hpu_attn.vllm_plugin.translation import config as translated
+from hpu_attn.vllm_plugin.translation.pooling import is_encoder
 from hpu_attn.vllm_plugin.versions import dry_start
 from hpu_attn.vllm_plugin.versions.cache_specs import narrowest_window
 from hpu_attn.vllm_plugin.versions.pool import state_tables
@@ -156,7 +157,7 @@ class DryRun:
         return f"{what} take {needed / 2**30:,.2f} GiB on a card that has {total / 2**30:,.2f} GiB."
 
 
-@overrides(adds=["entered", "shares", "image_sizes", "count"])
+@overrides(adds=["entered", "shares", "image_sizes", "count", "_measure_without_cache"])
 class Stage(worker.Worker):
     def __init__(self, config: VllmConfig, number: int, card: Card) -> None:
         # Not rank 0, which would show its progress.
@@ -201,6 +202,8 @@ class Stage(worker.Worker):
         return self.cache_config.kv_cache_memory_bytes or derived
 
     def initialize_from_config(self, kv_cache_configs: list[KVCacheConfig]) -> None:
+        if is_encoder(self.model_config):
+            self._measure_without_cache()
         self.captures = self.options.graphs
         # The stand-in warms up at no cost only what it captures, and that is how they are counted.
         settings = replace(self.options.settings, skip_warmup=False)
@@ -216,6 +219,13 @@ class Stage(worker.Worker):
         self.card.meter.name("cache", [*stored, *states])
         if self.runner.images and self.runner.images.encoder:
             self._encoder_cache_bytes = self.runner.images.encoder.cache.nbytes
+
+    def _measure_without_cache(self) -> None:
+        """vLLM asks no model without a cache for its memory. Graphs get a share of what is free."""
+        self.determine_available_memory()
+        if self.options.graphs:
+            free = self.card.memory.total - self.card.memory.weights
+            self._graph_bytes = int(free * self.options.settings.graph_reserved_mem)
 
     def _new_counters(self) -> Counters:
         return Counters()  # No server reads them.

@@ -41,9 +41,17 @@ def test_an_encoder_is_shown_without_a_cache_or_decodes_and_is_drawn(tmp_path):
     assert status == 0
     assert "to the result" in text
     assert "Steps of inputs" in text
-    assert "KV cache:" not in text
+    assert "KV cache" not in text
     assert "between tokens" not in text
     assert "Inputs in a step" in plot.read_text()
+
+
+def test_an_encoders_largest_step_holds_its_mask(tmp_path):
+    model = save_pooling_model(tmp_path, "BertModel", max_position_embeddings=8192)
+    _, found = plan(model, "--profile=gaudi2", "--contexts=8192")
+    [card] = found["memory"]
+    assert card["largest_step"] >= 8192**2 * 2  # in bfloat16
+    assert card["graphs"] == (card["total"] - card["weights"]) // 10
 
 
 def test_buckets_are_not_fitted_to_a_pooling_model(tmp_path):
