@@ -20,9 +20,10 @@ _MINIMAX |= {"rope_theta": 5e3, "partial_rotary_factor": 0.5}
 _GLM = {"head_dim": 16, "attention_bias": True, "partial_rotary_factor": 0.5, "rope_theta": 1e3}
 _GLM |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _GLM |= {"use_qk_norm": True, "routed_scaling_factor": 2.5, "num_nextn_predict_layers": 1}
-_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 12}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 _YARN |= {"rope_theta": 5e3, "beta_fast": 4.0, "beta_slow": 1.0, "attention_factor": 1.0}
 _LAGUNA = {
+    "max_position_embeddings": 128,
     "head_dim": 16,
     "layer_types": ["full_attention", "sliding_attention"],
     "sliding_window": 11,
@@ -112,7 +113,7 @@ def laguna_fields(release):
     if release == "S-2.1":
         fields = {"gating": "per-head", "gating_types": ["per_head"] * _LAYERS}
         return fields | {"mlp_only_layers": [0], "decoder_sparse_step": 1, "norm_topk_prob": True}
-    ropes = _LAGUNA["rope_parameters"] | {"original_max_position_embeddings": 12}
+    ropes = _LAGUNA["rope_parameters"] | {"original_max_position_embeddings": 32}
     return {"gating": True, "partial_rotary_factor": 0.5, "rope_parameters": ropes}
 
 

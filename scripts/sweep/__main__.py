@@ -15,10 +15,10 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m scripts.sweep", description=__doc__)
     parser.add_argument("types", nargs="*", metavar="MODEL_TYPE", help="default: all")
     parser.add_argument("--model-impl", default="auto", choices=["auto", "transformers"])
-    parser.add_argument("--page", action="store_true", help="write the tables of docs/models.md")
+    parser.add_argument("--page", action="store_true", help="write their rows of docs/models.md")
     options = parser.parse_args()
-    if options.page and (options.types or options.model_impl != "auto"):
-        parser.error("--page needs all families, with --model-impl auto.")
+    if options.page and options.model_impl != "auto":
+        parser.error("--page needs --model-impl auto.")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "CRITICAL")
     opt_in_quietly("cpu")
 

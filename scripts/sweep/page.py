@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
+_HEADER_LINES = 2
 # Words of a refusal, and the cause that the page gives for it.
 _CAUSES = {
     "without attention": "No attention layers",
     "recurrent layers": "A hybrid other than [those that are served](#hybrid-models)",
-    "multimodal model": "A multimodal class",
     "own class of expert": "Its experts, [from vLLM 0.30](#other-releases-of-vllm)",
     "sparse MLA": "Sparse MLA",
 }
@@ -16,9 +16,24 @@ _UNVERIFIED = "[Unverified](#unverified-models): the tiny model does not load, o
 
 
 def write_tables(results):
-    served = [result for result in results if result.base.verdict == "served"]
-    refused = [result for result in results if result.base.verdict != "served"]
-    write_between_markers("sweep", f"{_served_table(served)}\n\n{_refused_table(refused)}")
+    """The other families stay as the page has them."""
+    served_rows, refusal_causes = _read_tables()
+    for result in results:
+        served_rows.pop(result.model_type, None)
+        refusal_causes.pop(result.model_type, None)
+        if result.base.verdict == "served":
+            served_rows[result.model_type] = _served_row(result)
+        else:
+            causes = (cause for words, cause in _CAUSES.items() if words in result.base.detail)
+            refusal_causes[result.model_type] = next(causes, _UNVERIFIED)
+
+    lines = ["| Served | Variants that match | Fields with a refused value |", "|---|---|---|"]
+    lines += [served_rows[model_type] for model_type in sorted(served_rows)]
+    lines += ["", "| Refused for | Families |", "|---|---|"]
+    for cause in (*_CAUSES.values(), _UNVERIFIED):
+        if types := sorted(name for name, found in refusal_causes.items() if found == cause):
+            lines.append(f"| {cause} | {_listed(types)} |")
+    write_between_markers("sweep", "\n".join(lines))
 
 
 def _markers(name):
@@ -39,25 +54,23 @@ def write_between_markers(name, text, page=PAGE):
     page.write_text(f"{before}{opening}\n{text}\n{closing}{after}")
 
 
-def _served_table(results):
-    rows = ["| Served | Variants that match | Fields with a refused value |", "|---|---|---|"]
-    for result in results:
-        matching = sum(outcome.verdict == "served" for outcome in result.variants.values())
-        refused = (name for name, outcome in result.variants.items() if outcome.verdict != "served")
-        fields = dict.fromkeys(re.split("[=:]", name)[0] for name in refused)
-        fields.pop("is_causal", None)  # No family is served without it.
-        rows.append(f"| `{result.model_type}` | {matching} | {_listed(fields)} |")
-    return "\n".join(rows)
+def _read_tables():
+    """Give each served family's row and each refused family's cause, by `model_type`."""
+    served, refused = read_between_markers("sweep").strip().split("\n\n")
+    served_rows = {row.split("`")[1]: row for row in served.splitlines()[_HEADER_LINES:]}
+    refusal_causes = {}
+    for row in refused.splitlines()[_HEADER_LINES:]:
+        cause, types = row.strip("| ").split(" | ")
+        refusal_causes |= dict.fromkeys(re.findall(r"`(\S+)`", types), cause)
+    return served_rows, refusal_causes
 
 
-def _refused_table(results):
-    by_cause = {cause: [] for cause in (*_CAUSES.values(), _UNVERIFIED)}
-    for result in results:
-        causes = (cause for words, cause in _CAUSES.items() if words in result.base.detail)
-        by_cause[next(causes, _UNVERIFIED)].append(result.model_type)
-    rows = ["| Refused for | Families |", "|---|---|"]
-    rows += [f"| {cause} | {_listed(types)} |" for cause, types in by_cause.items()]
-    return "\n".join(rows)
+def _served_row(result):
+    matching = sum(outcome.verdict == "served" for outcome in result.variants.values())
+    refused = (name for name, outcome in result.variants.items() if outcome.verdict != "served")
+    fields = dict.fromkeys(re.split("[=:]", name)[0] for name in refused)
+    fields.pop("is_causal", None)  # No family is served without it.
+    return f"| `{result.model_type}` | {matching} | {_listed(fields)} |"
 
 
 def _listed(names):

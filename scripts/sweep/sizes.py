@@ -51,6 +51,7 @@ _GRANITE = {"attention_multiplier": 0.2}
 _QWEN_ROPE = {"rope_type": "default", "rope_theta": 1000.0, "mrope_section": [2, 3, 3]}
 _QWEN3_ROPE = _QWEN_ROPE | {"mrope_section": [4, 2, 2], "mrope_interleaved": True}
 _QWEN3_5_ROPE = _QWEN3_ROPE | {"mrope_section": [1, 1, 0]}  # A quarter of each head is rotated.
+_GLM_ROPE = _QWEN_ROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": POSITIONS // 4}
 _YARN |= {"rope_theta": 1000.0, "beta_fast": 32.0, "beta_slow": 1.0}
 _HUNYUAN_ROPE = {"rope_type": "dynamic", "alpha": 10.0, "factor": 1.0, "rope_theta": 100.0}
@@ -76,6 +77,7 @@ FAMILY_SETTINGS = {
     | {"enable_moe_block": True, "top_k_experts": 2},
     "glm4_moe": {"head_dim": 16},
     "glm4_moe_lite": _LATENT,
+    "glm4v_moe_text": {"head_dim": 16, "rope_parameters": _GLM_ROPE},
     "gpt_oss": {"rope_parameters": _YARN | {"truncate": False}},
     "gptj": {"rotary_dim": 8},
     "granite": _GRANITE,
@@ -115,6 +117,7 @@ MULTIMODAL = {
     "gemma3": ("gemma3_text", _IMAGES),
     "gemma4": ("gemma4_text", _LAYERS | {"position_embedding_size": 4}),
     "glm4v_moe": ("glm4v_moe_text", _QWEN),
+    "idefics3": ("llama", _IMAGES),
     "llama4": ("llama4_text", _IMAGES | _PROJECTOR),
     "mistral3": ("ministral3", _IMAGES),
     "qwen2_vl": ("qwen2_vl_text", _QWEN),
@@ -123,4 +126,5 @@ MULTIMODAL = {
     "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN),
     "qwen3_vl": ("qwen3_vl_text", _QWEN3),
     "qwen3_vl_moe": ("qwen3_vl_moe_text", _QWEN3),
+    "smolvlm": ("llama", _IMAGES),
 }

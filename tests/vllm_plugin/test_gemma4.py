@@ -1,13 +1,16 @@
 """Gemma 4: experts, layers that read another's cache, and windows beside heads of another size."""
 
+import shutil
 from functools import cache
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.engines import check_greedy, check_prompt_logprobs, counters, vllm_metric
 from tests.gemma4 import GEMMA_4, save_gemma_4
 from tests.models import random_prompts
 from tests.pool.pooled import entry_files, pool
+from tests.ranges import decode_error
 from tests.vllm_plugin.test_windows import DRAFTS, SLICED
 
 PROMPTS = random_prompts([70, 41])
@@ -68,6 +71,23 @@ def test_the_pools_entries_are_the_same_whether_windows_are_freed_or_not(
         with engine(model, **others, disable_hybrid_kv_cache_manager=keeps_all) as running:
             check_greedy(running, model, PROMPTS[:1])
             assert running.pool_counters()["hit_blocks"] == 8
+
+
+def test_a_layer_reads_a_shared_fp8_cache_with_the_scales_of_its_writer(engine, gemma_4, tmp_path):
+    """Keys grow by what queries shrink, so that only the cache's scales can change a result."""
+    stretched = shutil.copytree(gemma_4("E2B"), tmp_path / "stretched")
+    weights = load_file(stretched / "model.safetensors")
+    factors = {"k_norm": 2**10, "q_norm": 2**-10}
+    weights = {name: x * factors.get(name.split(".")[-2], 1) for name, x in weights.items()}
+    save_file(weights, stretched / "model.safetensors", {"format": "pt"})
+    errors = []
+    for model in (gemma_4("E2B"), str(stretched)):
+        with engine(model, kv_cache_dtype="fp8") as running:
+            errors.append(decode_error(running, model, PROMPTS, 4))
+            [report] = running.reports()
+    assert all(key_scale > 1 for key_scale, _ in report["kv_scales"].values())
+    assert len(report["kv_scales"]) == 4
+    assert errors[1] < 1.5 * errors[0]
 
 
 def test_the_flag_for_a_fast_prefill_leaves_the_prompts_logprobs_right(engine, gemma_4):
