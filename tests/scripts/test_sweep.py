@@ -25,6 +25,12 @@ def test_the_models_page_lists_the_families_that_are_served():
     assert listed == VERIFIED - other_names
 
 
+def test_no_architecture_that_the_page_calls_unserved_is_among_the_served():
+    section = PAGE.read_text().split("## What other models still need")[1].split("\n## ")[0]
+    architectures = set(re.findall(r"\| `(\w+)` \|", section))
+    assert architectures & VERIFIED == {"HunYuanMoEV1ForCausalLM"}  # It is served before 0.30.
+
+
 @pytest.mark.parametrize("model_type", random.Random(0).sample(SERVED, 10))
 def test_a_sample_of_variants_matches_transformers_or_is_refused(model_type):
     draw = random.Random(model_type)

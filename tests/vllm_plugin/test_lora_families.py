@@ -21,6 +21,7 @@ from tests.adapters import (
     save_adapter,
     write_adapter,
 )
+from tests.four_bit import save_mxfp4
 from tests.hybrids import TWO_LAYERS, save_hybrid
 from tests.mixtures import save_mixture
 from tests.models import random_prompts
@@ -96,6 +97,13 @@ def test_adapters_beside_routed_experts_match_the_merged_models_in_one_batch(
     with engine(model, tensor_parallel_size=ranks, max_loras=2, **LORA) as running:
         for _ in range(2):  # The second time, each adapter has its own cached prefix.
             check_mixed_batch(running, model, adapters, prompts, 3, logprobs=0)
+
+
+def test_an_adapter_is_right_beside_packed_mxfp4_experts(engine, tmp_path):
+    twins = save_mxfp4(tmp_path)
+    adapter = save_adapter(tmp_path / "adapter", twins.dequantized, seed=0, scale=0.5)
+    with engine(twins.stored, **LORA) as running:
+        check_mixed_batch(running, twins.dequantized, [adapter], PROMPTS * 2, 3, logprobs=0)
 
 
 @pytest.mark.parametrize(
