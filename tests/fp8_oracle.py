@@ -211,7 +211,7 @@ class Checkpoint:
                 rounded[row, column] += (steps - rounded)[row, column].sign()
         return (rounded * step * scale).to(x.dtype)
 
-    def logprobs(self, tokens, flipped=frozenset()):
+    def logprobs(self, tokens, flipped=frozenset(), **pictures):
         """[tokens, vocabulary]. The numbers in `flipped` are rounded to their other neighbour."""
         from transformers import DynamicCache
 
@@ -229,7 +229,7 @@ class Checkpoint:
         if self.form.kv:
             cache.update = rounded
         with torch.inference_mode():
-            logits = self._model(torch.tensor([tokens]), past_key_values=cache).logits
+            logits = self._model(torch.tensor([tokens]), past_key_values=cache, **pictures).logits
         return logits[0].float().log_softmax(-1)
 
     def check(self, engine, prompts, count=8):
@@ -242,9 +242,9 @@ class Checkpoint:
         for prompt, result in zip(prompts, results, strict=True):
             [output] = result.outputs
             assert len(output.token_ids) == count
-            self._check_output(prompt, list(output.token_ids), output.logprobs)
+            self.check_output(prompt, list(output.token_ids), output.logprobs)
 
-    def _check_output(self, prompt, output, rows):
+    def check_output(self, prompt, output, rows, **pictures):
         """A number within float32's error of a tie may round either way, which changes all that
         follows. So the nearest ties are tried both ways, until each token has been matched.
         """
@@ -256,7 +256,7 @@ class Checkpoint:
             if not queue:
                 break
             cost, flipped = heapq.heappop(queue)
-            expected = self.logprobs(prompt + output[:-1], flipped)[len(prompt) - 1 :]
+            expected = self.logprobs(prompt + output[:-1], flipped, **pictures)[len(prompt) - 1 :]
             error = (expected.gather(1, ids) - given).abs().amax(1)
             error[expected.argmax(1) != torch.tensor(output)] = torch.inf
             if ((error < 2e-3) & (errors >= 2e-3)).any():

@@ -8,10 +8,12 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
+from scripts.fleet import images
 from scripts.sweep.tiny import Family
 from scripts.sweep.trial import logprobs_of
 from tests.four_bit import MXFP4, save_mxfp4
 from tests.fp8_oracle import CT, Checkpoint, Format
+from tests.images import avoid_image_tokens, save_processor
 
 _GAUDI_2_FP8_MAX = 240
 _TINY_BLOCK = (16, 16)
@@ -24,13 +26,17 @@ _DESCRIBED = {name: form.described() for name, form in _FP8.items()}
 _DESCRIBED["MXFP4"] = MXFP4
 
 
-def full_config(model):
-    family, sizes = Family(model.type), model.full_sizes()
-    return family.config_class(**{"text_config": sizes} if family.is_multimodal else sizes)
+def full_config(row):
+    family = Family(row.model.type)
+    sizes = row.model.full_sizes()
+    settings = {"text_config": sizes} if family.is_multimodal else sizes
+    if row.images:
+        settings |= images.full_tower_settings(row.model)
+    return family.config_class(**settings)
 
 
-def tiny_config(model):
-    return Family(model.type).config_class(**_tiny_settings(model))
+def tiny_config(row):
+    return Family(row.model.type).config_class(**_tiny_settings(row))
 
 
 def save_config(row, config, folder):
@@ -45,14 +51,14 @@ def save_config(row, config, folder):
 def tiny_checkpoint(row, home, ranks, dtype):
     """It has a `folder`, and transformers' `logprobs` in this dtype."""
     family = Family(row.model.type)
-    plain = family.save(home / "plain", _tiny_settings(row.model))
+    plain = _save_unquantized(row, home / "plain")
     load = partial(family.load, dtype=dtype)
     if row.weights == "bfloat16":
         return Unquantized(plain, load(plain))
     if row.weights == "MXFP4":
         twins = save_mxfp4(home, plain)
         return Unquantized(twins.stored, load(twins.dequantized))
-    form = replace(_FP8[row.weights], block=_TINY_BLOCK)
+    form = replace(_FP8[row.weights], block=_TINY_BLOCK, ignore=_tower_layers(plain))
     # With expert parallelism a rank holds whole experts, and so rounds whole rows.
     expert_ranks = 1 if "--enable-expert-parallel" in row.flags else ranks
     checkpoint = Checkpoint(
@@ -66,6 +72,8 @@ def tiny_checkpoint(row, home, ranks, dtype):
     )
     if form.inputs == "static":
         _name_scales_as_mistral_does(checkpoint.folder)
+    if row.images:
+        save_processor(checkpoint.folder, images.family_of(row.model))
     return checkpoint
 
 
@@ -73,15 +81,33 @@ class Unquantized:
     def __init__(self, folder, oracle):
         self.folder, self._oracle = folder, oracle
 
-    def logprobs(self, tokens):
-        return logprobs_of(self._oracle, tokens)
+    def logprobs(self, tokens, **pictures):
+        return logprobs_of(self._oracle, tokens, **pictures)
 
 
-def _tiny_settings(model):
-    settings = Family(model.type).settings()
+def _tiny_settings(row):
+    settings = Family(row.model.type).settings()
     text = settings.get("text_config", settings)
-    text.update(deepcopy(model.tiny))
+    text.update(deepcopy(row.model.tiny))
+    if row.images:
+        text["max_position_embeddings"] = images.TINY_POSITIONS
+        settings |= images.tiny_tower_settings(row.model)
     return settings
+
+
+def _save_unquantized(row, folder):
+    model = Family(row.model.type).build(_tiny_settings(row))
+    if row.images:
+        avoid_image_tokens(model)
+        save_processor(folder, images.family_of(row.model))
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def _tower_layers(folder):
+    """The publishers' FP8 checkpoints leave them unquantized."""
+    names = load_file(Path(folder, "model.safetensors"))
+    return tuple(name.removesuffix(".weight") for name in names if "visual." in name)
 
 
 def _name_scales_as_mistral_does(folder):

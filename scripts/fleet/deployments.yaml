@@ -5,6 +5,8 @@
 # `sizes` are fields of the text model's configuration, on top of transformers' defaults for that
 # type. They were written from knowledge of each model, and a test holds them against `billions`,
 # the published count of parameters. `tiny` gives the tiny model features that the sweep's lacks.
+# `tower` has fields of the vision tower's configuration, and `pixels` those of the processor. They
+# too were written from knowledge of each model.
 models:
   Qwen3-30B-A3B:
     type: qwen3_moe
@@ -51,16 +53,26 @@ models:
     billions: 109
     sizes: {num_hidden_layers: 48, hidden_size: 5120, num_local_experts: 16}
     tiny: {num_hidden_layers: 4}
+    tower:
+      {num_hidden_layers: 34, hidden_size: 1408, intermediate_size: 5632, image_size: 336,
+       vision_output_dim: 4096}
+    pixels: {patch_size: 14, size: {height: 336, width: 336}, max_patches: 16}
   Gemma-4-31B:
     type: gemma4
     billions: 31
     sizes:
       {num_hidden_layers: 60, hidden_size: 5376, intermediate_size: 21504, num_attention_heads: 32,
        num_key_value_heads: 16, num_global_key_value_heads: 4, attention_k_eq_v: true,
-       hidden_size_per_layer_input: 0, sliding_window: 1024, max_position_embeddings: 262144}
+       hidden_size_per_layer_input: 0, sliding_window: 1024, max_position_embeddings: 262144,
+       use_bidirectional_attention: vision}
     tiny:
       {hidden_size_per_layer_input: 0, num_kv_shared_layers: 0, enable_moe_block: false,
-       num_key_value_heads: 4, num_global_key_value_heads: 1, global_head_dim: 32}
+       num_key_value_heads: 4, num_global_key_value_heads: 1, global_head_dim: 32,
+       use_bidirectional_attention: vision}
+    tower:
+      {num_hidden_layers: 27, hidden_size: 1152, intermediate_size: 4304, num_attention_heads: 16,
+       num_key_value_heads: 16, head_dim: 72, standardize: true, default_output_length: 280}
+    pixels: {patch_size: 16, pooling_kernel_size: 3, max_soft_tokens: 280, image_seq_length: 280}
   Gemma-4-E2B:
     type: gemma4
     billions: 4.6  # Its towers for images and audio bring it to 5.1.
@@ -81,18 +93,24 @@ models:
     type: glm4v_moe
     billions: 106
     sizes: {num_hidden_layers: 46, hidden_size: 4096, head_dim: 128, n_routed_experts: 128}
+    tower: {depth: 24, hidden_size: 1536, intermediate_size: 10944, out_hidden_size: 4096}
+    pixels: {patch_size: 14, size: {shortest_edge: 12544, longest_edge: 9633792}}
   Qwen3-VL-32B:
     type: qwen3_vl
     billions: 32.8  # as for Qwen3-32B, whose sizes its text model has
     sizes: &qwen3
       {num_hidden_layers: 64, hidden_size: 5120, intermediate_size: 25600, num_attention_heads: 64,
        num_key_value_heads: 8, head_dim: 128, vocab_size: 151936, max_position_embeddings: 262144}
+    tower: {out_hidden_size: 5120}
+    pixels: &qwen_pixels {patch_size: 16, size: {shortest_edge: 65536, longest_edge: 16777216}}
   Qwen3-VL-8B:
     type: qwen3_vl
     billions: 8
     sizes: &qwen3_8b
       {<<: *qwen3, num_hidden_layers: 36, hidden_size: 4096, intermediate_size: 12288,
        num_attention_heads: 32}
+    tower: {out_hidden_size: 4096}
+    pixels: *qwen_pixels
   Qwen3-8B:
     type: qwen3
     billions: 8
@@ -109,12 +127,16 @@ models:
     sizes:
       {num_hidden_layers: 64, hidden_size: 5120, intermediate_size: 17408, num_attention_heads: 24,
        num_key_value_heads: 4, linear_num_value_heads: 48, max_position_embeddings: 262144}
+    tower: {out_hidden_size: 5120, deepstack_visual_indexes: []}
+    pixels: *qwen_pixels
   Qwen3.5-35B-A3B:
     type: qwen3_5_moe
     billions: 35
     sizes:
       {num_hidden_layers: 40, hidden_size: 2048, num_experts: 256, max_position_embeddings: 262144}
     tiny: &whole_blocks {moe_intermediate_size: 32, shared_expert_intermediate_size: 32}
+    tower: {out_hidden_size: 2048, deepstack_visual_indexes: []}
+    pixels: *qwen_pixels
   Qwen3.5-122B-A10B:
     type: qwen3_5_moe
     billions: 122

@@ -9,6 +9,7 @@ from hpu_attn.cli.dry_runs import on_stand_ins
 from hpu_attn.config.profiles import load_profile
 from hpu_attn.cost.card import memory_of
 from scripts.fleet.checkpoints import full_config, save_config
+from scripts.fleet.images import save_full_processor
 from scripts.sweep.trial import Outcome, outcome_of
 
 PROFILE = "gaudi2"
@@ -23,7 +24,9 @@ def full_size_flags(row):
         tempfile.TemporaryDirectory() as folder,
         patch.dict(os.environ, row.environment()),
     ):
-        yield [save_config(row, full_config(row.model), folder), *row.serve_flags(row.cards)]
+        if row.images:
+            save_full_processor(row.model, folder)
+        yield [save_config(row, full_config(row), folder), *row.serve_flags(row.cards)]
 
 
 def plan_full_size(row):

@@ -51,7 +51,8 @@ class Trial:
     def __init__(self, measured):
         self.measured = measured
         profile = load_profile(PROFILE)
-        with full_size_flags(deployments()[measured.name]) as flags:
+        row = deployments()[measured.name].without_images()  # The measured prompts had none.
+        with full_size_flags(row) as flags:
             from hpu_attn.tools.sizing.estimate import planning_of
             from hpu_attn.vllm_plugin.probes.dry_run import config_of, dry_run
 

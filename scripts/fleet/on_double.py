@@ -8,11 +8,13 @@ import json
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from hpu_attn.vllm_plugin.launch import offline_engine, opt_in_quietly
 from scripts.fleet.checkpoints import save_config, tiny_checkpoint, tiny_config
+from scripts.fleet.images import TINY_POSITIONS, image_arguments, image_prompts
 from scripts.fleet.table import deployments
 from scripts.sweep.sizes import POSITIONS
 from scripts.sweep.trial import BOUND, Outcome, outcome_of
@@ -20,14 +22,8 @@ from tests.doubles.processes import STARTUP, run_python
 from tests.models import random_prompts
 
 # They follow the deployment's flags, so that a short prompt has several blocks and chunks.
-_TINY_FLAGS = [
-    f"--max-model-len={POSITIONS}",
-    "--max-num-batched-tokens=32",
-    "--max-num-seqs=4",
-    "--block-size=8",
-    "--skip-tokenizer-init",
-]
-_PROMPTS = random_prompts([1, 9, 22], shared=17)
+_TINY_FLAGS = ["--max-num-batched-tokens=32", "--max-num-seqs=4", "--block-size=8"]
+_PROMPTS = [{"prompt_token_ids": tokens} for tokens in random_prompts([1, 9, 22], shared=17)]
 _NEW_TOKENS, _TOP = 8, 5
 _MOST_BFLOAT16_RATIO = 2
 _CARD_MIB = "64"
@@ -53,27 +49,37 @@ def _run(row, home):
     from hpu_attn.vllm_plugin.versions.dry_start import engine_arguments
 
     ranks = min(row.cards, 2)
-    folder = save_config(row, tiny_config(row.model), home / "config")
-    parsed = engine_arguments([folder, *row.serve_flags(ranks), *_TINY_FLAGS])
+    folder = save_config(row, tiny_config(row), home / "config")
+    parsed = engine_arguments([folder, *row.serve_flags(ranks), *_tiny_flags(row)])
     arguments = _changed(parsed, engine_arguments([folder]))
     try:
         parsed.create_engine_config()  # A model that is refused here needs no weights.
     except ValueError as error:
         return outcome_of(error)
 
+    prompts = [*_PROMPTS, *image_prompts(row)]
     exact = tiny_checkpoint(row, home / "float32", ranks, torch.float32)
     rounded = tiny_checkpoint(row, home / "bfloat16", ranks, torch.bfloat16)
     try:
         if row.weights != "MXFP4":  # A Gaudi's operator for it has only bfloat16.
             with offline_engine(exact.folder, "hpu", **arguments, dtype="float32") as engine:
-                _check_float32(engine, exact)
+                _check_float32(engine, prompts, exact)
         with offline_engine(exact.folder, "hpu", **arguments, dtype="bfloat16") as engine:
-            ratio = _bfloat16_ratio(engine, exact, rounded)
+            ratio = _bfloat16_ratio(engine, prompts, exact, rounded)
     except AssertionError as error:
         return Outcome("wrong", str(error))
     except ValueError as error:
         return outcome_of(error)
     return Outcome("served" if ratio <= _MOST_BFLOAT16_RATIO else "wrong", f"{ratio:.2f}")
+
+
+def _tiny_flags(row):
+    if not row.images:
+        return [*_TINY_FLAGS, f"--max-model-len={POSITIONS}", "--skip-tokenizer-init"]
+    flags = [*_TINY_FLAGS, f"--max-model-len={TINY_POSITIONS}"]
+    if row.model.type == "gemma4":  # A step has to hold the tokens of an image.
+        flags.append("--max-num-batched-tokens=80")
+    return flags
 
 
 def _changed(parsed, defaults):
@@ -82,43 +88,53 @@ def _changed(parsed, defaults):
     return {x: getattr(parsed, x) for x in names if getattr(parsed, x) != getattr(defaults, x)}
 
 
-def _check_float32(engine, exact):
+class _Answer(NamedTuple):
+    prompt: list
+    output: list
+    logprobs: list  # as vLLM gives them, for each token of the output
+    pictures: dict  # the arguments that give transformers the prompt's images
+
+    def likeliest(self):
+        return torch.tensor([[x.logprob for x in step.values()][:_TOP] for step in self.logprobs])
+
+    def according_to(self, checkpoint):
+        """Give the checkpoint's logprobs of those likeliest tokens."""
+        ids = torch.tensor([list(step)[:_TOP] for step in self.logprobs])
+        logprobs = checkpoint.logprobs([*self.prompt, *self.output[:-1]], **self.pictures)
+        return logprobs[-_NEW_TOKENS:].gather(1, ids)
+
+
+def _check_float32(engine, prompts, exact):
     for _ in range(2):  # The second time, the prompts' blocks are cached.
-        if hasattr(exact, "check"):  # It also tries the other rounding of FP8 numbers near a tie.
-            exact.check(engine, _PROMPTS, _NEW_TOKENS)
-            continue
-        for tokens, ids, ours in _generate(engine):
-            error = (ours - _at(exact, tokens, ids)).abs().max()
+        for answer in _generate(engine, prompts, exact.folder):
+            if hasattr(exact, "check_output"):  # It tries both roundings of FP8 numbers near a tie.
+                exact.check_output(answer.prompt, answer.output, answer.logprobs, **answer.pictures)
+                continue
+            error = (answer.likeliest() - answer.according_to(exact)).abs().max()
             assert error <= BOUND, f"In float32 a logprob is off by {error:.2g}."
 
 
-def _bfloat16_ratio(engine, exact, rounded):
+def _bfloat16_ratio(engine, prompts, exact, rounded):
     """Our error over transformers' own. These are medians, since rounding may flip an expert."""
     our_errors, their_errors = [], []
-    for tokens, ids, ours in _generate(engine):
-        expected = _at(exact, tokens, ids)
-        our_errors.append((ours - expected).abs())
-        their_errors.append((_at(rounded, tokens, ids) - expected).abs())
+    for answer in _generate(engine, prompts, exact.folder):
+        expected = answer.according_to(exact)
+        our_errors.append((answer.likeliest() - expected).abs())
+        their_errors.append((answer.according_to(rounded) - expected).abs())
     return (torch.cat(our_errors).median() / torch.cat(their_errors).median()).item()
 
 
-def _generate(engine):
-    """For each prompt: the tokens that were read, and each step's likeliest ids and logprobs."""
+def _generate(engine, prompts, folder):
     from vllm import SamplingParams
 
     params = SamplingParams(temperature=0, max_tokens=_NEW_TOKENS, ignore_eos=True, logprobs=_TOP)
-    prompts = [{"prompt_token_ids": prompt} for prompt in _PROMPTS]
-    for result in engine.llm.generate(prompts, params, use_tqdm=False):
+    results = engine.llm.generate(prompts, params, use_tqdm=False)
+    for prompt, result in zip(prompts, results, strict=True):
         [output] = result.outputs
         assert len(output.token_ids) == _NEW_TOKENS, f"A request ended with {output.finish_reason}."
-        ids = [list(step)[:_TOP] for step in output.logprobs]
-        logprobs = [[x.logprob for x in step.values()][:_TOP] for step in output.logprobs]
         tokens = [*result.prompt_token_ids, *output.token_ids[:-1]]
-        yield tokens, torch.tensor(ids), torch.tensor(logprobs)
-
-
-def _at(checkpoint, tokens, ids):
-    return checkpoint.logprobs(tokens)[-_NEW_TOKENS:].gather(1, ids)
+        pictures = image_arguments(folder, prompt, tokens)
+        yield _Answer(result.prompt_token_ids, list(output.token_ids), output.logprobs, pictures)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,6 @@ _TEXT_ONLY = "Text only"
 # Words of a refusal, and the cause that the page gives for it.
 _CAUSES = {
     "pooling": "pooling",
-    "multimodal": "its multimodal class",
 }
 
 
@@ -43,7 +42,7 @@ class Result:
     @property
     def status(self):
         if self.is_served:
-            return _TEXT_ONLY if self.row.images else _SERVED
+            return _SERVED
         refusal = self.full.detail
         causes = (cause for words, cause in _CAUSES.items() if words in refusal)
         return f"Refused for {next(causes, refusal)}"

@@ -1,7 +1,7 @@
 """Reads `deployments.yaml`."""
 
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -18,6 +18,8 @@ class Model:
     sizes: dict
     periodic: dict = field(default_factory=dict)
     tiny: dict = field(default_factory=dict)
+    tower: dict = field(default_factory=dict)
+    pixels: dict = field(default_factory=dict)
 
     def full_sizes(self):
         layers = self.sizes["num_hidden_layers"]
@@ -39,9 +41,12 @@ class Deployment:
     cache_tokens: int | None = None
 
     def serve_flags(self, ranks):
-        """Images are not served, so a row that takes them runs for its text alone."""
-        text_only = ["--language-model-only"] if self.images else []
-        return [*shlex.split(self.flags), *text_only, f"--tensor-parallel-size={ranks}"]
+        return [*shlex.split(self.flags), f"--tensor-parallel-size={ranks}"]
+
+    def without_images(self):
+        if not self.images:
+            return self
+        return replace(self, images=False, flags=f"{self.flags} --language-model-only")
 
     def environment(self):
         variables = self.variables | {"PT_HPU_LAZY_MODE": _LAZY_MODE[self.mode]}

@@ -67,9 +67,9 @@ def outcome_of(error):
 
 
 @torch.inference_mode()
-def logprobs_of(oracle, tokens):
+def logprobs_of(oracle, tokens, **pictures):
     """[len(tokens), vocabulary]: row i is the distribution after token i."""
-    logits = oracle(input_ids=torch.tensor([tokens]), use_cache=False).logits
+    logits = oracle(input_ids=torch.tensor([tokens]), use_cache=False, **pictures).logits
     return logits[0].float().log_softmax(-1)
 
 

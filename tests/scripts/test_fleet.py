@@ -22,7 +22,7 @@ def test_the_sizes_give_the_published_count_of_parameters(row):
     """Such counts are rounded, and some include a vision tower."""
     from transformers import AutoModel
 
-    text = full_config(row.model).get_text_config()
+    text = full_config(row).get_text_config()
     with torch.device("meta"):
         count = AutoModel.from_config(text).num_parameters()
     if not getattr(text, "tie_word_embeddings", False):
