@@ -179,9 +179,9 @@ def test_llama_3_8b_is_sized_as_worked_by_hand(tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
-def test_qwen3_5_27b_in_fp8_has_at_least_the_fleets_cache_on_one_gaudi_2():
+def test_qwen3_5_27b_in_fp8_without_images_has_at_least_the_fleets_cache_on_one_gaudi_2():
     """The fleet's figure is the one in vLLM's log, with the recipe's flags."""
-    row = deployments()["Qwen3.5-27B-FP8"]
+    row = deployments()["Qwen3.5-27B-FP8"].without_images()
     with full_size_flags(row) as flags:
         assert os.environ["VLLM_GRAPH_RESERVED_MEM"] == "0.3"
         assert flags[flags.index("--gpu-memory-utilization") + 1] == "0.85"
