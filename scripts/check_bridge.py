@@ -38,11 +38,11 @@ def main() -> int:
     if not (args.checkout / "scripts/hpu_op.yaml").is_file():
         parser.error(f"{args.checkout} is no checkout of the bridge: it lacks scripts/hpu_op.yaml.")
     install_bridge(args.checkout)
-    from scripts.bridge_cases import library, models, pooling
+    from scripts.bridge_cases import library, models, pooling, towers
     from scripts.bridge_cases.findings import counts, findings_of
     from scripts.bridge_cases.planted import PLANTED
 
-    cases = library.CASES | models.CASES | pooling.CASES
+    cases = library.CASES | models.CASES | pooling.CASES | towers.CASES
     if not (chosen := {name: case for name, case in cases.items() if args.k in name}):
         parser.error(f"No case has {args.k!r} in its name. They are: {'; '.join(cases)}.")
 

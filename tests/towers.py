@@ -17,7 +17,7 @@ from tests.models import reference_model
 
 # One family for each tower, and for each way in which one is configured.
 TOWERS = [
-    *("GLM-4.5V", "Llama 4", "Mistral 3"),
+    *("Gemma 3", "Gemma 4", "GLM-4.5V", "Llama 4", "Mistral 3"),
     *("Qwen2.5-VL", "Qwen3-VL", "Qwen3.5", "SmolVLM"),
 ]
 # In these families the processor gives its tensors an axis for the images.
@@ -71,9 +71,9 @@ def reference_embeddings(model, family, image):
 
 
 class TowerTrial:
-    """Runs the tower of a started worker alone. With buckets, a late compilation is an error."""
+    """Runs the tower of a started worker alone. With `full_warmup`, compiling late is an error."""
 
-    def __init__(self, worker):
+    def __init__(self, worker, full_warmup=True):
         options = worker.options
         device = options.device
         self.tower = worker.model.images.tower
@@ -81,7 +81,7 @@ class TowerTrial:
             self.cache = torch.zeros(_CACHE_ROWS + 1, self.tower.width, dtype=worker.model.dtype)
         self.graphs = Eager(device)
         if options.bucketing:
-            settings = replace(options.settings, skip_warmup=False, full_warmup=True)
+            settings = replace(options.settings, skip_warmup=False, full_warmup=full_warmup)
             self.graphs = GraphSet(device, settings, options.graphs)
         self.encoder = ImageEncoder(self.tower, self.cache, options, self.graphs)
 
