@@ -9,10 +9,9 @@ from tests.device.on_double.engines import engine_on_double
 from tests.device.on_double.ranks import two_ranks_on_double
 from tests.doubles.bridge_worker import BridgeWorker
 from tests.images import picture, save_image_model
-from tests.towers import TOWERS, TowerTrial, reference_embeddings
+from tests.towers import ENGINE, TOWERS, TowerTrial, reference_embeddings
 
-OPTIONS = {"dtype": "float32", "kv_cache_memory_bytes": 2**19, "max_model_len": 128}
-OPTIONS["skip_tokenizer_init"] = False
+OPTIONS = ENGINE | {"dtype": "float32", "kv_cache_memory_bytes": 2**20}
 
 
 def check_tower(worker: object, model: str, family: str) -> None:

@@ -15,17 +15,23 @@ from tests.device.on_double.engines import engine_on_double, greedy_sampler_only
 from tests.device.on_double.operators import objection
 from tests.images import picture, save_image_model
 from tests.models import reference_model
-from tests.towers import TOWERS, TowerTrial, reference_embeddings, seeded_cases, small_buckets
+from tests.towers import (
+    ENGINE,
+    TOWERS,
+    TowerTrial,
+    reference_embeddings,
+    seeded_cases,
+    small_buckets,
+)
 
 UNWARMED = {"VLLM_SKIP_WARMUP": "true", "VLLM_CONTIGUOUS_PA": "false"}
 UNWARMED |= {"HPU_ATTN_DECODE_GRAPHS": "1", "HPU_ATTN_PROMPT_GRAPHS": "1"}
-OPTIONS = {"max_model_len": 128, "skip_tokenizer_init": False}
 in_lazy_mode = pytest.mark.skipif(not machine.lazy, reason="Tracing would add only time.")
 
 
 @contextmanager
 def tower_on_double(model, dtype="float32"):
-    options = OPTIONS | {"dtype": dtype, "kv_cache_memory_bytes": 2**19}
+    options = ENGINE | {"dtype": dtype, "kv_cache_memory_bytes": 2**20}
     with small_buckets(), engine_on_double(model, UNWARMED, **options) as (_, worker):
         yield TowerTrial(worker)
 
@@ -98,8 +104,8 @@ def test_start_up_takes_the_largest_image_and_its_buckets_off_the_cache(tmp_path
     model = save_image_model(tmp_path, "Qwen3-VL", num_hidden_layers=2)
 
     def cache_bytes(tokens):
-        options = OPTIONS | {"dtype": "float32", "gpu_memory_utilization": 1.0}
-        options |= {"enforce_eager": True, "max_num_seqs": 1}
+        options = ENGINE | {"dtype": "float32", "gpu_memory_utilization": 1.0}
+        options |= {"enforce_eager": True, "max_num_seqs": 1, "max_num_batched_tokens": 32}
         options["mm_processor_kwargs"] = {"max_pixels": tokens * 8 * 8}
         with (
             patch.object(machine, "memory", machine.bytes_in_use + 2**24),
