@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from copy import copy
 from functools import cache, partial
 from importlib import import_module
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ from hpu_attn.engine.images import ImageInputs
 from hpu_attn.vllm_plugin.layers.image_merge import ImageMerge, MergedImages
 from hpu_attn.vllm_plugin.layers.mrope import use_mrope
 from hpu_attn.vllm_plugin.layers.text_model import HybridTextModel, TextModel, Weights
+from hpu_attn.vllm_plugin.towers.limits import check_ranks
 from hpu_attn.vllm_plugin.translation.families import HYBRIDS, TEXT_ARCHITECTURES
 from hpu_attn.vllm_plugin.translation.image_families import IMAGE_FAMILIES, ImageFamily
 from hpu_attn.vllm_plugin.versions.patch_record import When
@@ -44,6 +45,7 @@ class ImageModel(TextModel):
     """Each architecture has a subclass, which gives vLLM's front end the processor for it."""
 
     supports_multimodal: ClassVar = True
+    supports_encoder_tp_data: ClassVar[bool]
     family: ClassVar[ImageFamily]
     vllm_class: ClassVar[Any]
 
@@ -110,6 +112,8 @@ class ImageModel(TextModel):
 
     def _build_towers(self, vllm_config: VllmConfig, prefix: str) -> nn.Module:
         """vLLM's class takes our text model for its own while it is built, and then loses it."""
+        if self.supports_encoder_tp_data:
+            check_ranks(vllm_config)
         config = copy(vllm_config)
         config.quant_config = None
         replace(config, "with_hf_config", lambda *_, **__: config)
@@ -126,6 +130,8 @@ class ImageModel(TextModel):
             for name in _OF_THE_TEXT_MODEL:
                 if owner is not text_model and hasattr(owner, name):
                     delattr(owner, name)
+        if module == "pixtral":  # It loads its tower as the text model reads through the weights.
+            towers.language_model = SimpleNamespace(load_weights=list)
         return towers
 
     def _add_deepstack(self, levels: int) -> None:
@@ -168,6 +174,7 @@ def __getattr__(architecture: str) -> type[ImageModel]:
         "__module__": __name__,
         "family": family,
         "vllm_class": vllm_class,
+        "supports_encoder_tp_data": vllm_class.supports_encoder_tp_data,
         "_processor_factory": vllm_class._processor_factory,
         "get_placeholder_str": vllm_class.get_placeholder_str,
     }

@@ -18,13 +18,11 @@ class Family(NamedTuple):
 
 
 _QWEN3 = Family(qwen.Qwen3Layout, qwen.qwen3_parts)
-_GLM = Family(qwen.GlmLayout, qwen.glm_parts)
 _SMOLVLM = Family(siglip.SmolVlmLayout, siglip.smolvlm_parts)
 _FAMILIES = {
     "Gemma3ForConditionalGeneration": Family(siglip.Gemma3Layout, siglip.gemma3_parts),
     "Gemma4ForConditionalGeneration": Family(gemma4.Gemma4Layout, gemma4.gemma4_parts),
-    "Glm4vForConditionalGeneration": _GLM,
-    "Glm4vMoeForConditionalGeneration": _GLM,
+    "Glm4vMoeForConditionalGeneration": Family(qwen.GlmLayout, qwen.glm_parts),
     "Idefics3ForConditionalGeneration": _SMOLVLM,
     "Llama4ForConditionalGeneration": Family(llama4.Llama4Layout, llama4.llama4_parts),
     "Mistral3ForConditionalGeneration": Family(mistral.mistral3_layout, mistral.mistral3_parts),

@@ -37,3 +37,16 @@ class ImageLimits:
                 f"The prompt has {num_tokens} tokens for an image of which the vision tower makes "
                 f"{given}. Leave out the mm_processor_kwargs that change its patches."
             )
+
+
+def check_ranks(config: VllmConfig) -> None:
+    """Refuse to divide a tower among ranks that cannot all get as many of its heads."""
+    model = config.model_config
+    vision = model.hf_config.vision_config
+    heads = getattr(vision, "num_heads", None) or vision.num_attention_heads
+    ranks = config.parallel_config.tensor_parallel_size
+    if heads % ranks and model.multimodal_config.mm_encoder_tp_mode != "data":
+        raise InputError(
+            f"Its vision tower has {heads} heads, which {ranks} ranks cannot divide. Give "
+            "--mm-encoder-tp-mode data, so that each rank holds the whole tower."
+        )

@@ -28,6 +28,7 @@ IMAGE_FAMILIES = {
     "Idefics3ForConditionalGeneration": ImageFamily("idefics3"),  # The first SmolVLMs name it.
     "Llama4ForConditionalGeneration": ImageFamily("mllama4"),
     "Mistral3ForConditionalGeneration": ImageFamily("mistral3"),
+    "PixtralForConditionalGeneration": ImageFamily("pixtral"),  # Mistral 3 in Mistral's own format
     "Qwen2_5_VLForConditionalGeneration": ImageFamily("qwen2_5_vl", _QWEN2),
     "Qwen3VLForConditionalGeneration": ImageFamily("qwen3_vl", _QWEN3),
     "Qwen3VLMoeForConditionalGeneration": ImageFamily("qwen3_vl_moe", _QWEN3),
