@@ -14,6 +14,7 @@ from scripts.sweep.trial import logprobs_of
 from tests.four_bit import MXFP4, save_mxfp4
 from tests.fp8_oracle import CT, Checkpoint, Format
 from tests.images import avoid_image_tokens, save_processor
+from tests.pooling import word_tokenizer
 
 _GAUDI_2_FP8_MAX = 240
 _TINY_BLOCK = (16, 16)
@@ -84,6 +85,12 @@ class Unquantized:
     def logprobs(self, tokens, **pictures):
         return logprobs_of(self._oracle, tokens, **pictures)
 
+    @torch.inference_mode()
+    def last_state(self, tokens, **pictures):
+        body = self._oracle.base_model
+        outputs = body(input_ids=torch.tensor([tokens]), use_cache=False, **pictures)
+        return outputs.last_hidden_state[0, -1].float()
+
 
 def _tiny_settings(row):
     settings = Family(row.model.type).settings()
@@ -100,6 +107,8 @@ def _save_unquantized(row, folder):
     if row.images:
         avoid_image_tokens(model)
         save_processor(folder, images.family_of(row.model))
+    elif row.pools:
+        word_tokenizer().save_pretrained(folder)
     model.save_pretrained(folder)
     return str(folder)
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from hpu_attn.vllm_plugin.launch import offline_engine, opt_in_quietly
+from scripts.fleet import pooling
 from scripts.fleet.checkpoints import save_config, tiny_checkpoint, tiny_config
 from scripts.fleet.images import TINY_POSITIONS, image_arguments, image_prompts
 from scripts.fleet.table import deployments
@@ -60,12 +61,14 @@ def _run(row, home):
     prompts = [*_PROMPTS, *image_prompts(row)]
     exact = tiny_checkpoint(row, home / "float32", ranks, torch.float32)
     rounded = tiny_checkpoint(row, home / "bfloat16", ranks, torch.bfloat16)
+    check_float32 = pooling.check_float32 if row.pools else _check_float32
+    bfloat16_ratio = pooling.bfloat16_ratio if row.pools else _bfloat16_ratio
     try:
         if row.weights != "MXFP4":  # A Gaudi's operator for it has only bfloat16.
             with offline_engine(exact.folder, "hpu", **arguments, dtype="float32") as engine:
-                _check_float32(engine, prompts, exact)
+                check_float32(engine, prompts, exact)
         with offline_engine(exact.folder, "hpu", **arguments, dtype="bfloat16") as engine:
-            ratio = _bfloat16_ratio(engine, prompts, exact, rounded)
+            ratio = bfloat16_ratio(engine, prompts, exact, rounded)
     except AssertionError as error:
         return Outcome("wrong", str(error))
     except ValueError as error:
@@ -74,6 +77,9 @@ def _run(row, home):
 
 
 def _tiny_flags(row):
+    if row.pools:  # It needs a tokenizer, and the fleet takes each input whole.
+        length = TINY_POSITIONS if row.images else POSITIONS
+        return [*_TINY_FLAGS, f"--max-model-len={length}", f"--max-num-batched-tokens={length}"]
     if not row.images:
         return [*_TINY_FLAGS, f"--max-model-len={POSITIONS}", "--skip-tokenizer-init"]
     flags = [*_TINY_FLAGS, f"--max-model-len={TINY_POSITIONS}"]

@@ -18,10 +18,6 @@ _COLUMNS = [
 ]
 _SERVED = "Served"
 _TEXT_ONLY = "Text only"
-# Words of a refusal, and the cause that the page gives for it.
-_CAUSES = {
-    "pooling": "pooling",
-}
 
 
 @dataclass(frozen=True)
@@ -43,9 +39,7 @@ class Result:
     def status(self):
         if self.is_served:
             return _SERVED
-        refusal = self.full.detail
-        causes = (cause for words, cause in _CAUSES.items() if words in refusal)
-        return f"Refused for {next(causes, refusal)}"
+        return f"Refused: {self.full.detail}"
 
 
 def count(statuses):

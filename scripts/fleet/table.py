@@ -40,6 +40,10 @@ class Deployment:
     buckets: dict = field(default_factory=dict)
     cache_tokens: int | None = None
 
+    @property
+    def pools(self):
+        return "--runner pooling" in self.flags
+
     def serve_flags(self, ranks):
         return [*shlex.split(self.flags), f"--tensor-parallel-size={ranks}"]
 
