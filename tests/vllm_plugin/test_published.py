@@ -1,6 +1,7 @@
-"""MiniMax-M2, GLM-4.5 and Laguna, with the fields and tensors of the publishers' checkpoints."""
+"""Checkpoints as they are published: MiniMax-M2, GLM-4.5, Laguna, and those that need a GPU."""
 
 import shutil
+from unittest.mock import Mock
 
 import pytest
 
@@ -35,3 +36,12 @@ def test_laguna_gives_the_logprobs_of_transformers(tmp_path, release):
     rewrite_config(published, lambda config: config | laguna_fields(release))
     outcome = hold(published, Family("laguna").load(plain))
     assert outcome.verdict == "served", outcome.detail
+
+
+@pytest.mark.parametrize("error", [ImportError, NotImplementedError])
+def test_a_model_whose_code_imports_only_on_a_gpu_is_refused_by_name(error):
+    from hpu_attn.vllm_plugin.versions import models
+
+    entry = Mock(inspect_model_cls=Mock(side_effect=error("only for NVIDIA and AMD")))
+    with pytest.raises(models._ClassError, match="does not support DeepseekV4ForCausalLM"):
+        models.inspect_class("DeepseekV4ForCausalLM", entry)

@@ -120,14 +120,14 @@ def inspect_class(model_arch: str, model: Any) -> Any:
         raise _ClassError(reason)
     try:
         found = model.inspect_model_cls()
-    except ImportError as error:
+    except (ImportError, NotImplementedError) as error:  # Some modules import only on a GPU.
         raise _ClassError(_why_not_imported(model_arch, error)) from error
     if found.supports_multimodal and not is_ours:
         raise _ClassError(multimodal.why_refused(model_arch))
     return found
 
 
-def _why_not_imported(architecture: str, error: ImportError) -> str:
+def _why_not_imported(architecture: str, error: Exception) -> str:
     from vllm.model_executor.models.registry import _MULTIMODAL_MODELS, _VLLM_MODELS
 
     if architecture in _MULTIMODAL_MODELS and architecture not in VERIFIED:

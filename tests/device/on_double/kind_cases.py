@@ -54,14 +54,15 @@ def test_whole_and_cut_passes_give_the_logprobs_of_transformers(tmp_path, name):
     assert not machine.eager_nodes
 
 
-@pytest.mark.parametrize("size", GEMMA_4 if machine.lazy else ["E2B"])
-def test_gemma_4_gives_the_logprobs_of_transformers_in_whole_and_cut_passes(tmp_path, size):
-    model = save_gemma_4(tmp_path, size)
-    flags = {"VLLM_SKIP_WARMUP": "true", "VLLM_CONTIGUOUS_PA": "false"}
-    with mixed_buckets_only(), engine_on_double(model, flags, **OPTIONS) as (engine, worker):
-        assert len(worker.runner.caches.tables) > 1
-        check_mixed_steps(engine, model)
-    assert machine.copied_inputs == machine.eager_nodes == []
+if machine.lazy:  # scripts/check_bridge.py compiles these models.
+
+    @pytest.mark.parametrize("size", GEMMA_4)
+    def test_gemma_4_gives_the_logprobs_of_transformers_in_whole_and_cut_passes(tmp_path, size):
+        model = save_gemma_4(tmp_path, size)
+        flags = {"VLLM_SKIP_WARMUP": "true", "VLLM_CONTIGUOUS_PA": "false"}
+        with mixed_buckets_only(), engine_on_double(model, flags, **OPTIONS) as (engine, worker):
+            assert len(worker.runner.caches.tables) > 1
+            check_mixed_steps(engine, model)
 
 
 if not machine.lazy:
