@@ -4,6 +4,7 @@ import httpx
 import pytest
 import torch
 
+from hpu_attn.vllm_plugin.versions import since
 from tests.image_hosts import data_url, image_host, saved
 from tests.images import IMAGE_MODELS, picture, reference_with_images, save_image_model
 from tests.servers import FORKING, PLAIN_VLLM, serving
@@ -26,7 +27,12 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model):
-    with serving(model, *ARGUMENTS.split(), command=PLAIN_VLLM, flags=FLAGS) as running:
+    arguments = ARGUMENTS.split()
+    if since("0.30"):
+        arguments.append("--enable-scale-out")
+    if since("0.36"):
+        arguments.append("--trust-request-mm-kwargs")
+    with serving(model, *arguments, command=PLAIN_VLLM, flags=FLAGS) as running:
         yield running
 
 
@@ -129,6 +135,11 @@ def test_no_route_fetches_from_a_local_address_or_reads_a_file(server, tmp_path)
             messages = [{"role": "user", "content": [part]}]
             assert_refused(post(server, "/v1/responses", model="tiny", input=messages), cause)
         assert host.paths == []
+
+
+def test_tensors_that_a_client_has_named_are_refused(server):
+    rendered = chat(server, inline(GOOD), route="/v1/chat/completions/render").json()
+    assert_refused(post(server, "/inference/v1/generate", **rendered), "processed elsewhere")
 
 
 def test_an_image_is_known_by_its_content_and_not_by_its_uuid(server, model):
