@@ -1,12 +1,13 @@
 """Linear layers whose weights are four-bit integers, and stay packed on the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hpu_attn.attention.planning.batch import ceil_div
 from hpu_attn.device.custom_ops import define_operator
 from hpu_attn.device.hpu_layers import has_fused_layers, hpu_ops, never_eagerly
 from hpu_attn.ops import int4_cpu
@@ -33,26 +34,35 @@ def repacked(
     is_gaudi = has_fused_layers(device)
     unit = PER_WORD if is_gaudi else int4_cpu.block_rows()
     joined = joined.cpu()
-    if padding := -joined.shape[-2] % unit:
-        joined = functional.pad(joined, (0, 0, 0, padding))
 
     def repack(part: Tensor) -> Int4Weight:
+        if padding := -part.shape[-2] % unit:
+            part = functional.pad(part, (0, 0, 0, padding))
         matrix = Int4Matrix.of_joined(part, group_size)
         if is_gaudi:
             return _for_gaudi(matrix, dtype)
         return Int4Weight(*int4_cpu.in_blocks(matrix, dtype), None)
 
-    if joined.dim() == 2 or joined.is_meta:
-        weight = repack(joined)
-    else:
-        weight = repack(joined.to("meta"))
-        weight = _each(weight, lambda tensor: torch.empty_like(tensor, device="cpu"))
+    weight = repack(joined.to("meta"))
+    if not joined.is_meta:
+        weight = _each(weight, lambda tensor: tensor.new_empty(tensor.shape, device="cpu"))
         step = max(1, _WORDS_AT_ONCE // joined[0].numel())
-        for start in range(0, len(joined), step):
-            for stack, part in zip(weight, repack(joined[start : start + step]), strict=True):
-                if stack is not None and part is not None:
-                    stack[start : start + step] = part
+        if joined.dim() == 3:
+            _fill(weight, map(repack, joined.split(step)), axes=(0, 0, 0))
+        else:
+            parts = joined.split(ceil_div(step, unit) * unit)
+            _fill(weight, map(repack, parts), axes=(1, 1, 1) if is_gaudi else (0, 1, 1))
     return _each(weight, lambda tensor: tensor.contiguous().to(device))
+
+
+def _fill(weight: Int4Weight, parts: Iterable[Int4Weight], axes: tuple[int, int, int]) -> None:
+    """Lay the parts end to end in the weight, along an axis of each of its tensors."""
+    starts = [0, 0, 0]
+    for part in parts:
+        for index, (whole, piece, axis) in enumerate(zip(weight, part, axes, strict=True)):
+            if whole is not None and piece is not None:
+                whole.narrow(axis, starts[index], piece.shape[axis]).copy_(piece)
+                starts[index] += piece.shape[axis]
 
 
 def _each(weight: Int4Weight, change: Callable[[Tensor], Tensor]) -> Int4Weight:

@@ -45,6 +45,7 @@ def relative_error(result, expected):
 @pytest.mark.parametrize(("rows", "group_size"), [(128, 128), (200, 32), (3, 64)])
 def test_an_int4_linear_matches_float64(dtype, tokens, rows, group_size, monkeypatch):
     monkeypatch.setattr(int4_cpu, "_NUMBERS_AT_ONCE", 128 * 256)
+    monkeypatch.setattr(int4, "_WORDS_AT_ONCE", 2000)
     weight, dense = random_int4(rows, 256, group_size=group_size, dtype=dtype)
     torch.manual_seed(0)
     inputs = torch.randn(2, tokens, 256).to(dtype)

@@ -9,6 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hpu_attn.config.errors import InputError
+from hpu_attn.cost.meter import Meter
+from hpu_attn.ops import int4
+from hpu_attn.vllm_plugin.layers.int4_checkpoint import Int4Reader
 from tests.adapters import check_mixed_batch, save_adapter
 from tests.engines import GRAPHS_ON_DEMAND, check_greedy, check_prompt_logprobs, greedy
 from tests.four_bit import (
@@ -78,7 +81,8 @@ def changed_copy(folder, target, tensors=lambda tensors: tensors, **fields):
     ids=str,
 )
 def test_each_int4_format_matches_transformers(engine, tmp_path, form, kind):
-    twins = save_int4(save_tiny_model(tmp_path / "plain", kind, **DENSE), tmp_path, form)
+    changes = DENSE | ({"num_key_value_heads": 4} if kind == "gpt_neox" else {})
+    twins = save_int4(save_tiny_model(tmp_path / "plain", kind, **changes), tmp_path, form)
     with engine(twins.stored) as running:
         check(running, twins)
 
@@ -98,6 +102,29 @@ def test_int4_experts_stay_packed_and_match_transformers(engine, tmp_path, form,
         weights = parameters_of(running).items()
         matrices = [x for name, x in weights if name.endswith(("proj.weight", "_weight"))]
         assert {matrix.dtype for matrix in matrices} == {torch.uint8}
+
+
+class HostMeter(Meter):
+    def _hold(self, tensors):
+        super()._hold([tensor for tensor in tensors if not tensor.is_meta])
+
+
+@pytest.mark.parametrize("method", ["awq", "gptq", CT])
+def test_a_matrix_is_read_and_repacked_within_three_times_its_size(method, monkeypatch):
+    monkeypatch.setattr(int4, "_WORDS_AT_ONCE", 2**12)
+    form = Int4(method, 128)
+    torch.manual_seed(0)
+    tensors, dequantized = form.quantize(torch.randn(4104, 256))
+    reader = Int4Reader(method, form.described(), (), lambda _: False, torch.float32)
+    weights = []
+
+    def load():
+        [(_, joined)] = reader.read((f"up_proj.{part}", tensors[part]) for part in tensors)
+        weights.append(int4.repacked(joined, 128, torch.float32, torch.device("cpu")))
+
+    peak = HostMeter(strict=False).measure(load).peak_bytes
+    assert peak < 3 * sum(tensor.nbytes for tensor in tensors.values())
+    torch.testing.assert_close(int4.int4_linear(torch.eye(256), *weights, 4104), dequantized.T)
 
 
 def test_the_tensors_decide_which_layers_are_packed(engine, tmp_path):

@@ -30,7 +30,7 @@ _MIDDLE = 8
 _AWQ_POSITIONS = [0, 4, 1, 5, 2, 6, 3, 7]  # of each of eight outputs within their word
 _EXPERT = re.compile(r"\.experts\.(\d+)\.")
 _ORDERS = ("g_idx", "weight_g_idx")
-_ROWS_AT_ONCE = 256  # Widening takes several copies of so many, in 32 bits.
+_ROWS_AT_ONCE = 256  # Widening and transposing take several copies of so many.
 
 
 class Int4Reader:
@@ -120,9 +120,7 @@ class Int4Reader:
             return Int4Matrix(values, scales, _compressed_zeros(zeros)[: len(scales)])
         if self._format == "gptq":
             return Int4Matrix(values.T, scales.T, (unpacked(zeros).T + self._zero_offset) & 15)
-        pairs = values.view(torch.uint8)
-        by_output = as_words(paired_by_column(pairs[0::2], pairs[1::2]))
-        return Int4Matrix(_in_order(by_output), scales.T, _in_order(unpacked(zeros).T))
+        return Int4Matrix(_awq_values(values), scales.T, _in_order(unpacked(zeros).T))
 
     def _check_symmetry(self, name: str, zeros: Tensor) -> None:
         if (zeros != _MIDDLE).any():
@@ -160,6 +158,17 @@ def _stored_group_size(matrix: Int4Matrix) -> int | None:
 def _compressed_zeros(zeros: Tensor) -> Tensor:
     """Eight rows share a word. Older releases of compressed-tensors store them signed instead."""
     return unpacked(zeros.T).T if zeros.dtype == torch.int32 else zeros.int() + _MIDDLE
+
+
+def _awq_values(stored: Tensor) -> Tensor:
+    """AWQ has a row for each input, in which eight outputs share a word."""
+    inputs, words = stored.shape
+    values = stored.new_empty(words * PER_WORD, inputs // PER_WORD)
+    parts = stored.split(_ROWS_AT_ONCE // PER_WORD, 1)
+    for rows, part in zip(values.split(_ROWS_AT_ONCE), parts, strict=True):
+        pairs = part.contiguous().view(torch.uint8)
+        rows.copy_(_in_order(as_words(paired_by_column(pairs[0::2], pairs[1::2]))))
+    return values
 
 
 def _in_order(by_position: Tensor) -> Tensor:
