@@ -24,7 +24,7 @@ _GROUPS = [
     (_FLOAT | _INT | _BOOL, "any"),
     (_FLOAT | _BOOL, "where"),  # Compiled, it is reported to be wrong on integers.
     (_FLOAT, "abs addmm baddbmm bmm mm exp gelu mean native_layer_norm neg reciprocal rsqrt tanh"),
-    (_FLOAT, "scatter_add scatter_reduce index_reduce rms_norm rotary_pos_embedding"),
+    (_FLOAT, "floor scatter_add scatter_reduce index_reduce rms_norm rotary_pos_embedding"),
     (_WIDE | _INT, "floor_divide remainder new_full nan_to_num"),
     (_WIDE, "exp2 linear matmul sigmoid silu softplus sdpa_recomp_fwd"),
     (_WIDE | _FP8, "cast_to_fp8_v2 fp8_gemm_v2"),

@@ -69,8 +69,9 @@ class LookaheadLayer:
             later = self.later_kernel.attend(reversed_query, cache, arguments.later, with_lse=True)
             assert earlier.lse is not None
             assert later.lse is not None
-            share = (later.lse.index_select(0, reverse) - earlier.lse).sigmoid()[..., None]
-            output = earlier.output * (1 - share) + later.output.index_select(0, reverse) * share
+            log_ratio = (later.lse.index_select(0, reverse) - earlier.lse)[..., None]
+            output = earlier.output * (-log_ratio).sigmoid()
+            output = output + later.output.index_select(0, reverse) * log_ratio.sigmoid()
             outputs.append(output.to(query.dtype))
         self._buffers.outputs.index_copy_(0, arguments.buffer_rows, torch.cat(outputs, 1))
 

@@ -3,10 +3,12 @@
 import inspect
 import logging
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from hpu_attn.device.integers import select
 from hpu_attn.vllm_plugin.versions.wrapping import replace
 
 logger = logging.getLogger(__name__)
@@ -37,6 +39,21 @@ def withhold_fast_prefill(config: Any) -> None:
             "layers. The results are the same."
         )
         replace(config.cache_config, "kv_sharing_fast_prefill", False)
+
+
+def mend_per_layer_inputs(model: nn.Module) -> None:
+    """E2B and E4B embed a token for each layer. vLLM picks its id by `torch.where` on integers."""
+    for module in model.modules():
+        if type(module).__name__ == "Gemma4SelfDecoderLayers":
+            replace(module, "get_per_layer_inputs", partial(_per_layer_inputs, module))
+
+
+def _per_layer_inputs(decoder: Any, input_ids: Tensor) -> Tensor | None:
+    if decoder.embed_tokens_per_layer is None:
+        return None
+    ids = select(input_ids < decoder.vocab_size_per_layer_input, input_ids, 0)
+    embeddings = decoder.embed_tokens_per_layer(ids) * decoder.embed_scale_per_layer
+    return embeddings.reshape(len(ids), -1, decoder.hidden_size_per_layer_input)
 
 
 def allow_missing_shared_weights(model: nn.Module) -> None:

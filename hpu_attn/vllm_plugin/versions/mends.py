@@ -33,6 +33,8 @@ def mend_modules(module: nn.Module, model: Any) -> None:
         return
     if text.model_type == "laguna":
         replace(module, "load_weights", _with_router_biases(module, module.load_weights))  # type: ignore
+    if text.model_type == "gemma4_text":
+        gemma4.mend_per_layer_inputs(module)
     if text.model_type == "gemma4_text" and not since("0.30"):
         gemma4.allow_missing_shared_weights(module)
     if text.model_type == "granitemoehybrid":

@@ -985,6 +985,12 @@ PATCHES: dict[When, list[Patch]] = {
         ),
         Patch(
             Way.REPLACE,
+            "Gemma4SelfDecoderLayers.get_per_layer_inputs",
+            "versions.gemma4",
+            "It calls torch.where on integers, which a card is reported to compile wrongly.",
+        ),
+        Patch(
+            Way.REPLACE,
             "Gemma4ForCausalLM.load_weights",
             "versions.gemma4",
             "vLLM has K and V weights in layers that read another's cache, and transformers none.",
