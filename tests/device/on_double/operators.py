@@ -1,5 +1,9 @@
 """Holds a call against the operators that a Gaudi has."""
 
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
 from hpu_attn.cost.operators import DTYPES, MAX_RANK, name_of
 
 # These take indices or a mask beside their data, at that place among their arguments.
@@ -23,3 +27,22 @@ def objection(operator, args, tensors):
     if wrong := {x.dtype for x in tensors} - DTYPES[name]:
         return f"{operator} in {', '.join(sorted(map(str, wrong)))}"
     return None
+
+
+class Objections(TorchDispatchMode):
+    """In inference mode composite operators arrive whole, and a card runs their parts."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if name_of(func) not in DTYPES:
+            with self:
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        result = func(*args, **kwargs)
+        tensors = [leaf for leaf in tree_leaves((args, result)) if torch.is_tensor(leaf)]
+        self.found.add(objection(func, args, tensors))
+        return result

@@ -69,6 +69,14 @@ class WatchedWorker(Worker):
         }
 
 
+class GreedyWorker(Worker):
+    """Warms only the sampler for greedy tokens with their logprobs."""
+
+    def initialize_from_config(self, kv_cache_config):
+        with greedy_sampler_only(logprobs=True):
+            super().initialize_from_config(kv_cache_config)
+
+
 class MixedWorker(Worker):
     """Has the few buckets that `check_mixed_steps` is written for."""
 

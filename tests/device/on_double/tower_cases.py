@@ -7,12 +7,9 @@ from unittest.mock import patch
 import pytest
 import torch
 from habana_frameworks import machine
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from hpu_attn.cost.operators import DTYPES, name_of
 from tests.device.on_double.engines import engine_on_double, greedy_sampler_only
-from tests.device.on_double.operators import objection
+from tests.device.on_double.operators import Objections
 from tests.images import picture, save_image_model
 from tests.models import reference_model
 from tests.towers import (
@@ -36,29 +33,10 @@ def tower_on_double(model, dtype="float32"):
         yield TowerTrial(worker)
 
 
-class _Objections(TorchDispatchMode):
-    """In inference mode composite operators arrive whole, and a card runs their parts."""
-
-    def __init__(self):
-        super().__init__()
-        self.found = set()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if name_of(func) not in DTYPES:
-            with self:
-                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-                    return result
-        result = func(*args, **kwargs)
-        tensors = [leaf for leaf in tree_leaves((args, result)) if torch.is_tensor(leaf)]
-        self.found.add(objection(func, args, tensors))
-        return result
-
-
 def objections_to(trial):
     graph = trial.encoder.largest_graph()
     inputs = graph.idle_inputs()
-    with torch.inference_mode(), _Objections() as objections:
+    with torch.inference_mode(), Objections() as objections:
         graph.program(inputs)
     return sorted(objections.found - {None})
 
