@@ -83,6 +83,8 @@ class Unquantized:
         self.folder, self._oracle = folder, oracle
 
     def logprobs(self, tokens, **pictures):
+        if pictures and self._oracle.config.model_type == "llama4":  # The others convert them.
+            pictures["pixel_values"] = pictures["pixel_values"].to(self._oracle.dtype)
         return logprobs_of(self._oracle, tokens, **pictures)
 
     @torch.inference_mode()
