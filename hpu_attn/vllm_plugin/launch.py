@@ -1,5 +1,6 @@
 """Starts vLLM with this plugin, for our own commands. vLLM is imported only once it is needed."""
 
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -11,6 +12,9 @@ from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.translation.pool import concealed_flags
 from hpu_attn.vllm_plugin.versions import check_version
 from hpu_attn.vllm_plugin.versions.server import EngineDiedError
+
+# From torch 2.14 these tell users that names are deprecated which only vLLM uses.
+_LOGS_OF_DEPRECATIONS = ("torch._opaque_base", "torch._library.opaque_object")
 
 
 class Completion(NamedTuple):
@@ -89,5 +93,7 @@ def opt_in_quietly(device: str) -> None:
 def _opt_in(device: str) -> None:
     check_version()
     os.environ["HPU_ATTN_DEVICE"] = device
+    for name in _LOGS_OF_DEPRECATIONS:
+        logging.getLogger(name).setLevel(logging.ERROR)
     if find_spec("vllm_gaudi"):  # vLLM allows only one platform plugin.
         os.environ.setdefault("VLLM_PLUGINS", "hpu_attn")
