@@ -51,6 +51,13 @@ def _leave_no_process_group(failure, *_):
         cleanup_dist_env_and_memory()
 
 
+def _forget_other_stages_layers():
+    """vLLM keeps them by the id of a model, which a later model of this process may get."""
+    from vllm.model_executor.models import utils
+
+    utils._model_to_pp_missing_layer_names.clear()
+
+
 @pytest.fixture(scope="session")
 def engine():
     """`with engine(model, flags, **vllm_arguments)` runs a small engine."""
@@ -68,6 +75,7 @@ def engine():
             restore.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
             gc.collect()  # A forked engine hangs if it collects what an earlier engine left.
+        _forget_other_stages_layers()
         restore.push(_leave_no_process_group)
         with (
             restore,

@@ -20,6 +20,8 @@ from tests.models import assert_greedy, random_prompts
 from tests.servers import PLAIN_TEMPLATE, Forked, serving, wait_for_end, wait_until
 
 LONGEST = 100_000  # No request of so many tokens finishes during a test.
+# A new client for each poll would load the machine's certificates each time.
+POLLING = httpx.Client(timeout=60, headers={"Connection": "close"})
 REFUSALS = (openai.APIError, anthropic.APIError)
 ENGINE_DEAD = "EngineCore|The server had an error"
 
@@ -51,7 +53,7 @@ def calls_of_each_api(server):
 
 
 def health(server):
-    return httpx.get(f"{server.url}/health", timeout=60).status_code
+    return POLLING.get(f"{server.url}/health").status_code
 
 
 def test_the_version_is_ours_and_vllms(capsys):
