@@ -13,8 +13,8 @@ from hpu_attn.vllm_plugin.translation.pool import concealed_flags
 from hpu_attn.vllm_plugin.versions import check_version
 from hpu_attn.vllm_plugin.versions.server import EngineDiedError
 
-# From torch 2.14 these tell users that names are deprecated which only vLLM uses.
-_LOGS_OF_DEPRECATIONS = ("torch._opaque_base", "torch._library.opaque_object")
+# As vLLM is imported, these warn of names that it uses, and that the machine has no CUDA.
+_NOISY_LOGS = ("torch._opaque_base", "torch._library.opaque_object", "torch.utils.cpp_extension")
 
 
 class Completion(NamedTuple):
@@ -93,7 +93,7 @@ def opt_in_quietly(device: str) -> None:
 def _opt_in(device: str) -> None:
     check_version()
     os.environ["HPU_ATTN_DEVICE"] = device
-    for name in _LOGS_OF_DEPRECATIONS:
+    for name in _NOISY_LOGS:
         logging.getLogger(name).setLevel(logging.ERROR)
     if find_spec("vllm_gaudi"):  # vLLM allows only one platform plugin.
         os.environ.setdefault("VLLM_PLUGINS", "hpu_attn")
