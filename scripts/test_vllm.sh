@@ -15,7 +15,7 @@ vllm=$1
 shift
 case $vllm in
 0.26.*) torch=${TORCH:-2.11.0} ;; # as in Gaudi software 1.24.1
-*) torch=${TORCH:-2.13.0} ;;
+*) torch=${TORCH:-2.14.1} ;; # as in scripts/setup.sh, for torchvision
 esac
 venv=${VENV:-${XDG_CACHE_HOME:-$HOME/.cache}/hpu_attn/torch-$torch-vllm-$vllm}
 python=$venv/bin/python
