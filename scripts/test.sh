@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Sets up .venv and runs every check. Arguments go to pytest.
-# With "quick" first, it leaves out the slow tests.
+# With none it leaves out the tests of tests/wide.py, and with "all" first it runs those too.
+# With "quick" first, it leaves out the slow tests as well.
 # With "--device hpu" it runs only the kernel and graph tests, on the card.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -34,16 +35,19 @@ fi
 ruff check .
 ruff format --check .
 lint-imports
-if [[ ${1:-} == quick ]]; then
-    set -- -m "not slow" "${@:2}"
-fi
+case ${1:-} in
+"") set -- -m "not wide" ;;
+all) shift ;;
+quick) set -- -m "not slow and not wide" "${@:2}" ;;
+esac
 # mypy uses one core, so it runs beside the tests, and its verdict comes after theirs.
 types=$(mktemp)
 trap 'rm -f "$types"' EXIT
 mypy >"$types" 2>&1 &
 status=0
-# The tests of a file share their engines, so a file stays in one process.
-OMP_NUM_THREADS=1 pytest -n 2 --dist loadfile --no-loadscope-reorder "$@" || status=$?
+# The tests of a file share their engines, so a file stays in one process. Three processes keep two
+# cores busy while a test waits for a server.
+OMP_NUM_THREADS=1 pytest -n 3 --dist loadfile --no-loadscope-reorder "$@" || status=$?
 wait $! || status=$?
 cat "$types"
 exit $status

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from hpu_attn.config.settings import IDLE_FLAGS, Settings
 from tests.garbage import FrozenImports
+from tests.wide import is_wide
 
 settings.register_profile(
     "seeded",
@@ -51,7 +52,7 @@ SLOW = (
 
 def pytest_ignore_collect(collection_path, config):
     """A quick run does not even import the slow tests, since they import vLLM."""
-    is_quick = config.option.markexpr == "not slow"
+    is_quick = "not slow" in config.option.markexpr
     if is_quick and any(collection_path == config.rootpath / slow for slow in SLOW):
         return True
     return None
@@ -59,7 +60,7 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The slow tests run first, so that both processes end at about the same time."""
+    """The slow tests run first, so that the processes end at about the same time."""
 
     def rank(item):
         for position, path in enumerate(SLOW):
@@ -70,6 +71,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if rank(item) < len(SLOW):
             item.add_marker("slow")
+        if is_wide(item.nodeid):
+            item.add_marker("wide")
     items.sort(key=rank)
 
 

@@ -17,7 +17,7 @@ RUNS = {
 
 
 @pytest.mark.parametrize(("lazy", "files"), RUNS.values(), ids=RUNS)
-def test_the_cases_pass_on_the_double(tmp_path, lazy, files):
+def test_the_cases_pass_on_the_double(tmp_path, pytestconfig, lazy, files):
     paths = [f"tests/device/on_double/{name}_cases.py" for name in files]
     options = [
         "-q",
@@ -28,5 +28,7 @@ def test_the_cases_pass_on_the_double(tmp_path, lazy, files):
         "-p",
         "no:cacheprovider",
     ]
+    if "not wide" in pytestconfig.option.markexpr:
+        options += ["-m", "not wide"]
     result = run_python("-m", "pytest", *options, *paths, home=tmp_path, PT_HPU_LAZY_MODE=lazy)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -13,7 +13,7 @@ from hpu_attn.vllm_plugin.translation.pool import concealed_flags
 from tests.models import GPT2, random_prompts
 from tests.pool.pooled import pool
 from tests.redis_server import RedisServer, eventually, free_port
-from tests.servers import serving
+from tests.servers import FORKING, serving
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +48,7 @@ def test_serve_shows_hits_bytes_and_errors_but_no_password(tiny_model, tmp_path)
 
     with RedisServer(tmp_path, "hunter2") as store:
         url = store.url.replace("//", "//:hunter2@")
-        with serving(model, *arguments, "--kv-pool", url, flags=flags) as server:
+        with serving(model, *arguments, "--kv-pool", url, flags=FORKING | flags) as server:
             text = complete()
             assert len(text.split()) == 4
             eventually(lambda: total("saved_bytes") > 5 * 4096)  # The answer did not wait for it.
