@@ -3,6 +3,7 @@
 Each check starts a server, which is too slow for the suite: pytest scripts/replica_checks.py
 """
 
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +15,7 @@ from tests.adapters import save_adapter
 from tests.image_hosts import data_url, image_host, saved
 from tests.images import picture, save_image_model
 from tests.models import save_tiny_model
+from tests.pool.pooled import pool
 from tests.replicas import check_each_replica, complete, start
 from tests.servers import (
     FORKING,
@@ -132,10 +134,12 @@ def test_requests_that_outlast_the_drain_of_several_api_servers_get_its_error(mo
 
 def test_plain_vllms_replicas_share_an_images_blocks_and_fetch_from_no_local_host(tmp_path):
     model = save_image_model(tmp_path / "model", "Qwen2.5-VL")
-    arguments = f"-dp 2 --dtype float32 --block-size 8 --kv-pool {tmp_path}/pool"
-    arguments += " --enable-prompt-tokens-details"
+    arguments = ["-dp", "2", "--dtype", "float32", "--block-size", "8"]
+    arguments.append("--enable-prompt-tokens-details")
+    transfer = pool(tmp_path / "pool")["kv_transfer_config"]
+    arguments += ["--kv-transfer-config", json.dumps(transfer)]
     flags = FORKING | {"HPU_ATTN_DEVICE": "cpu", "no_proxy": "*"}
-    with serving(model, *arguments.split(), command=PLAIN_VLLM, flags=flags) as server:
+    with serving(model, *arguments, command=PLAIN_VLLM, flags=flags) as server:
         wait_until(lambda: server.log.read_text().count("Application startup complete") == 2)
 
         def cached_tokens(replica, url):

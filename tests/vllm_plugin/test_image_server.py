@@ -1,5 +1,7 @@
 """Good and bad images on plain `vllm serve`. Every URL here is of a server that the test starts."""
 
+import json
+
 import httpx
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch
 from hpu_attn.vllm_plugin.versions import since
 from tests.image_hosts import data_url, image_host, saved
 from tests.images import IMAGE_MODELS, picture, reference_with_images, save_image_model
+from tests.pool.pooled import pool
 from tests.servers import FORKING, PLAIN_VLLM, serving
 
 FAMILY = "Qwen2.5-VL"
@@ -26,8 +29,9 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(model):
-    arguments = ARGUMENTS.split()
+def server(model, tmp_path_factory):
+    transfer = pool(tmp_path_factory.mktemp("pool"))["kv_transfer_config"]
+    arguments = [*ARGUMENTS.split(), "--kv-transfer-config", json.dumps(transfer)]
     if since("0.30"):
         arguments.append("--enable-scale-out")
     if since("0.36"):

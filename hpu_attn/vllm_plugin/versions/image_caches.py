@@ -11,6 +11,10 @@ def cache_in_front_end_only(choose: Callable[..., str | None], *args: Any) -> st
     return "processor_only" if choose(*args) else None
 
 
+def keep_embeddings_off(config: Any) -> None:
+    """A server with the KV pool gets whole images, like any other."""
+
+
 def salted_images(request: Any) -> list[Any] | None:
     """Give the request's images the names under which the encoder's cache keeps salts apart."""
     if not request.cache_salt or not request.mm_features:

@@ -225,6 +225,13 @@ PATCHES: dict[When, list[Patch]] = {
     When.EVERY_PROCESS_STARTS: [
         Patch(
             Way.REPLACE,
+            "vllm.config:VllmConfig._resolve_mm_embedding_inputs",
+            "versions.image_caches:keep_embeddings_off",
+            "vLLM would turn --enable-mm-embeds on for any engine that loads from a KV connector.",
+            since="0.30",
+        ),
+        Patch(
+            Way.REPLACE,
             "vllm.config.model:processor_has_attr",
             "versions.models:has_no_processor",
             "To learn whether a model transcribes speech, vLLM would import its image processor.",
