@@ -17,7 +17,6 @@ _COLUMNS = [
     "Their cache",
 ]
 _SERVED = "Served"
-_TEXT_ONLY = "Text only"
 
 
 @dataclass(frozen=True)
@@ -43,9 +42,7 @@ class Result:
 
 
 def count(statuses):
-    whole = statuses.count(_SERVED)
-    text_only = statuses.count(_TEXT_ONLY)
-    return f"{whole} of {len(statuses)} are served, and {text_only} more without their images"
+    return f"{statuses.count(_SERVED)} of {len(statuses)} are served"
 
 
 def write_table(results):

@@ -33,8 +33,8 @@ def test_the_sizes_give_the_published_count_of_parameters(row):
 def test_the_pages_have_every_row_and_the_same_count():
     table = PAGE.read_text().split("<!-- fleet -->")[1].split("<!-- end of fleet -->")[0]
     assert re.findall(r"^\| (\S+) \|", table, re.MULTILINE)[1:] == list(ROWS)
-    served, text_only = table.count("| Served |"), table.count("| Text only |")
-    count = f"{served} of {len(ROWS)} are served, and {text_only} more without their images"
+    served = table.count("| Served |")
+    count = f"{served} of {len(ROWS)} are served"
     assert count in table
     assert count in " ".join((PAGE.parents[1] / "README.md").read_text().split())
 

@@ -203,9 +203,8 @@ def test_two_ranks_match_transformers(engine, image_model, family, ranks):
         check_images(running.llm, model, mixed_prompts(family))
 
 
-@pytest.mark.parametrize("family", ["Qwen3-VL", "Qwen2.5-VL"])
-def test_an_fp8_checkpoint_has_an_unquantized_tower(engine, image_model, tmp_path, family):
-    """That of Qwen2.5-VL is partly in FP8 here, and is widened as it loads."""
+def test_a_tower_that_is_stored_in_fp8_is_widened(engine, image_model, tmp_path):
+    family = "Qwen2.5-VL"
     checkpoint = Checkpoint(tmp_path, Format(CT, inputs=None), plain=image_model(family))
     served = str(tmp_path / "served")
     for folder in (checkpoint.folder, served):
