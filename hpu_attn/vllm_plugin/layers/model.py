@@ -74,7 +74,8 @@ class VllmModel:
             tabulate_rotations(self.module, config.model_config, self._where)
             self.images = _images_of(self.module, config, options)
             text_model = self.module.language_model if self.images else self.module
-            for part in (text_model, self.module.merge) if self.images else (text_model,):
+            parts: list[Any] = [text_model, self.module.merge] if self.images else [text_model]
+            for part in parts:
                 check_position_tables(part, config.model_config.max_model_len)
             attentions = _checked_attentions(config)
             let_layers_look_ahead(attentions, config)
