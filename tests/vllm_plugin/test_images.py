@@ -8,6 +8,7 @@ import torch
 
 from hpu_attn.config.errors import InputError
 from hpu_attn.engine.sampling import FAILURES, LOGITS_NOT_FINITE
+from hpu_attn.vllm_plugin.versions import since
 from tests.adapters import save_adapter
 from tests.engines import GRAPHS_ON_DEMAND, vllm_metric
 from tests.fp8_oracle import CT, Checkpoint, Format
@@ -35,6 +36,8 @@ def limits(family, **changes):
         arguments["num_gpu_blocks_override"] = 256
     if family == "Gemma 4":
         arguments["max_num_batched_tokens"] = 80
+    if "Qwen3.5" in family and not since("0.30"):
+        arguments["enable_prefix_caching"] = False
     return arguments | changes
 
 
@@ -100,6 +103,13 @@ def test_preempted_requests_and_hits_within_an_image_match_transformers(
     shared = picture(48, 32)
     prompts = [prompt_with(family, 13, shared, 9, picture(32, 24, seed), 2) for seed in range(1, 5)]
     arguments = limits(family, max_model_len=96, num_gpu_blocks_override=blocks)
+    if family == "Qwen3.5" and not since("0.30"):
+        with (
+            pytest.raises(InputError, match="can hang on a prompt with two images"),
+            engine(model, **arguments | {"enable_prefix_caching": True}),
+        ):
+            pass
+        return
     with engine(model, **arguments) as running, noting_chunks(running) as within:
         for _ in range(2):
             check_images(running.llm, model, prompts, count=24, prompt_logprobs=False)

@@ -9,6 +9,7 @@ from hpu_attn.vllm_plugin.translation.families import HYBRIDS, TEXT_ARCHITECTURE
 from hpu_attn.vllm_plugin.translation.image_families import IMAGE_FAMILIES
 from hpu_attn.vllm_plugin.translation.image_requests import with_default_count
 from hpu_attn.vllm_plugin.translation.validation import RequestError
+from hpu_attn.vllm_plugin.versions import since
 from hpu_attn.vllm_plugin.versions.wrapping import edited, replace
 
 _TEXT_MODELS = "hpu_attn.vllm_plugin.layers.text_model"
@@ -46,7 +47,21 @@ def keep_chosen_class(model: Any, arguments: Any) -> None:
             f"hpu_attn does not support the images of {name}. Serve it with --language-model-only, "
             "which loads its text model alone."
         )
+    if _wants_images(arguments) and TEXT_ARCHITECTURES[name] in HYBRIDS:
+        _check_hybrid_takes_images(arguments)
     model.model_class_overrides = {name: _class_for(name, arguments)} | model.model_class_overrides
+
+
+def _check_hybrid_takes_images(arguments: Any) -> None:
+    """Before 0.30, a chunk that stops before an image is moved back to the end of a block.
+
+    The image before it then never leaves the encoder cache, and the request waits for ever.
+    """
+    if not since("0.30") and arguments.enable_prefix_caching is not False:
+        raise InputError(
+            "Before vLLM 0.30, a hybrid model with prefix caching can hang on a prompt with two "
+            "images. Use vLLM 0.30, or add --no-enable-prefix-caching or --language-model-only."
+        )
 
 
 def _class_for(architecture: str, arguments: Any) -> str:
