@@ -25,6 +25,7 @@ _HAVE_AN_AXIS_OF_IMAGES = ("Gemma 4", "Mistral 3", "SmolVLM")
 _CACHE_ROWS = 100
 # One step has to hold the 70 tokens of Gemma 4's largest image.
 ENGINE = {"max_model_len": 128, "max_num_batched_tokens": 80, "skip_tokenizer_init": False}
+ENGINE["enable_prefix_caching"] = False  # Before vLLM 0.30, Qwen3.5's images are refused with it.
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The tests that `scripts/test.sh` leaves to `scripts/test.sh all`, so that CI keeps its time.
 
-Each takes seconds, and tries on another model, on more ranks or at length what a test that stays
-has tried. An entry is a file under `tests/`, with patterns for the names of its tests.
+Each takes seconds. Most try on another model or on more ranks what a test that stays has tried,
+and the rest run a benchmark or the soak. An entry is a file under `tests/`, with patterns for the names of its tests.
 """
 
 import os
@@ -27,6 +27,8 @@ WIDE = {
         "test_a_step_at_batch_1_*Gemma*",
         "test_a_step_at_batch_1_*Laguna*",
         "test_a_step_at_batch_1_*Llama-4*",
+        "test_a_step_at_batch_1_*MiniMax*",
+        "test_a_step_at_batch_1_*gpt-oss*",
         "test_a_step_at_batch_1_*Qwen3-235B*",
         "test_a_step_at_batch_1_*Qwen3-VL*",
         "test_a_step_at_batch_1_*Qwen3.5-122B*",
@@ -34,11 +36,13 @@ WIDE = {
     ],
     "scripts/test_soak.py": ["test_a_short_soak_loses_nothing"],
     "tools/bench/test_constants.py": ["test_two_ranks_on_the_cpu_time_*"],
-    "tools/on_vllm/test_bench_suites.py": ["test_placement_keeps_the_span_short_*"],
+    "tools/on_vllm/test_bench_suites.py": [
+        "test_placement_keeps_the_span_short_*",
+        "test_an_fp8_cache_raises_a_real_models_perplexity_*",
+    ],
     "tools/on_vllm/test_traffic_loops.py": ["test_no_step_of_ours_*gaudi3*"],
     "vllm_plugin/test_async.py": ["test_it_is_the_default_*flags2-2*"],
-    "vllm_plugin/test_gemma4.py": ["test_results_are_right_*exact-26B*", "*padded-E2B*"],
-    "vllm_plugin/test_hybrids.py": ["test_ranks_give_*Granite*changes2*"],
+    "vllm_plugin/test_hybrids.py": ["test_ranks_give_*Granite*changes2*", "*Qwen3-Next-changes1*"],
     "vllm_plugin/test_models.py": ["test_a_real_model_*gpt2-false-portable*"],
     "vllm_plugin/test_parallel.py": [
         "test_ranks_agree_*tp-pp-graphs*",

@@ -122,7 +122,7 @@ class MixedSteps:
         self._receive(step, runner.sample()())
 
     def _schedule(self):
-        step = Step([], [], [], {}, self._finished, [], {}, {}, {}, {}, {}, {})
+        step = Step([], [], [], finished=self._finished, preempted=[])
         self._finished = []
         for id in self._running:
             self._add_to(step, id)

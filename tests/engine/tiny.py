@@ -157,7 +157,7 @@ class Scheduler:
         raise AssertionError("The requests do not finish.")
 
     def _schedule(self):
-        step = Step([], [], [], {}, self._finished, [], {}, {}, {}, {}, {}, {}, self._drafts)
+        step = Step([], [], [], finished=self._finished, preempted=[], drafts_wanted=self._drafts)
         self._finished, scheduled, budget = [], [], LIMITS.max_num_batched_tokens
         if self._running and self._random.random() < self._upsets:
             self._preempt(self._random.choice(self._running), step)

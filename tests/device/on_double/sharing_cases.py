@@ -78,7 +78,8 @@ def test_a_layer_keeps_to_its_chunks_and_uses_a_checkpoints_scales(queries, stor
     options = Options.of(device_for("cpu"), settings, stored)
     layer = AttentionLayer(4, 2, 16, scale=32, chunk_size=17)
     layer.set_scales(1 / 128 / 64, 64)
-    layer.attach(KVCache(scene.layout(dtype=stored), profile="gaudi2"), ContextEntry(), options)
+    cache = KVCache(scene.layout(dtype=stored), profile="gaudi2")
+    layer.attach(layer.with_scales(cache, options), ContextEntry(), options)
     scene.fill(layer.cache)
     batch = read_batch(scene.tables, scene.seq_lens, scene.query_lens, scene.num_blocks, size, 17)
     [plan] = (
