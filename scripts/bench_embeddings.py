@@ -66,26 +66,22 @@ def by_transformers(
     return embeddings
 
 
-def median_seconds(
-    sides: dict[str, Embed], texts: list[str], rounds: int, clock: Callable[[], float]
-) -> dict[str, float]:
+def median_seconds(sides: dict[str, Embed], texts: list[str], rounds: int) -> dict[str, float]:
     seconds: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(rounds):
         for name, embed in sides.items():
-            started = clock()
+            started = time.perf_counter()
             embed(texts)
-            seconds[name].append(clock() - started)
+            seconds[name].append(time.perf_counter() - started)
     return {name: statistics.median(times) for name, times in seconds.items()}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is not idle")
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error(f"--rounds {args.rounds} must be at least 1.")
-    clock = time.process_time if args.cpu_time else time.perf_counter
 
     tokenizer = AutoTokenizer.from_pretrained(MINILM)
     model = AutoModel.from_pretrained(MINILM, dtype=torch.float32, add_pooling_layer=False)
@@ -98,7 +94,7 @@ def main() -> int:
         # These runs also warm both sides up.
         expected = by_transformers(model, tokenizer, BATCH_SIZES[0], texts)
         difference = (by_our_engine(engine, texts) - expected).abs().max().item()
-        seconds = median_seconds(sides, texts, args.rounds, clock)
+        seconds = median_seconds(sides, texts, args.rounds)
 
     ours = seconds[OURS]
     num_tokens = sum(map(len, tokenizer(texts).input_ids))
