@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Makes or refreshes .venv. With "dev" it also installs the test tools. PYTHON names the interpreter.
+# Makes or refreshes .venv. PYTHON names the interpreter.
+# With "images" it also installs what images need, and with "dev" the test tools as well.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 exec >&2 # The standard output belongs to the command that comes next.
@@ -19,10 +20,10 @@ if [[ ! -x $python ]]; then
     "$base" -m venv .venv
 fi
 
-# The tests of images need a torchvision that was built for their torch. Habana's images have one.
-if [[ $extras == dev ]] && ! is_current images scripts/setup.sh && ! has_habana; then
+# Images need a torchvision that was built for the installed torch. Habana's images have one.
+if [[ $extras == dev || $extras == images ]] && ! is_current torchvision scripts/setup.sh && ! has_habana; then
     $python -m pip install --quiet torch==2.14.1 torchvision==0.29.1
-    mark_current images scripts/setup.sh
+    mark_current torchvision scripts/setup.sh
 fi
 
 if ! is_current vllm scripts/install_vllm.sh; then
