@@ -1,7 +1,8 @@
 """The tests that `scripts/test.sh` leaves to `scripts/test.sh all`, so that CI keeps its time.
 
 Each takes seconds. Most try on another model or on more ranks what a test that stays has tried,
-and the rest run a benchmark or the soak. An entry is a file under `tests/`, with patterns for the names of its tests.
+and the rest run a benchmark or the soak. An entry is a file under `tests/`, with patterns for the
+names of its tests.
 """
 
 import os
