@@ -19,7 +19,7 @@ from hpu_attn.vllm_plugin.layers.fp8_scheme import (
     take_scales,
     unloaded_scales,
 )
-from hpu_attn.vllm_plugin.layers.parameters import set_parameters
+from hpu_attn.vllm_plugin.layers.parameters import WHOLE_EXPERTS, set_parameters
 from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 
@@ -49,8 +49,7 @@ class Fp8ExpertsMethod(UnquantizedExperts):
         scheme = self.scheme
         inner = intermediate_size_per_partition
         if self.moe.tp_size > 1:
-            way_out = "--enable-expert-parallel, or a smaller --tensor-parallel-size"
-            scheme.check_share(layer.layer_name, inner, way_out)
+            scheme.check_share(layer.layer_name, inner, WHOLE_EXPERTS)
         self._stored = StoredWeights(layer.layer_name, params_dtype)
         load = attributes["weight_loader"]
         # The loader takes from `quant_method` how to cut scales.

@@ -21,7 +21,7 @@ from hpu_attn.vllm_plugin.layers.fp8_scheme import (
     take_scales,
     unloaded_scales,
 )
-from hpu_attn.vllm_plugin.layers.parameters import set_parameters
+from hpu_attn.vllm_plugin.layers.parameters import FEWER_RANKS, set_parameters
 from hpu_attn.vllm_plugin.versions.wrapping import overrides
 
 
@@ -50,7 +50,7 @@ class Fp8Linears(LinearMethodBase):
         rows = sum(output_partition_sizes)
         columns = input_size_per_partition
         if columns < input_size:
-            scheme.check_share(layer.prefix, columns, "a smaller --tensor-parallel-size")
+            scheme.check_share(layer.prefix, columns, FEWER_RANKS)
         load = attributes["weight_loader"]
         self._stored = StoredWeights(layer.prefix, params_dtype)
         if scheme.converts:

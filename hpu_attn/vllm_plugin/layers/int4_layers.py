@@ -23,11 +23,14 @@ from hpu_attn.ops.int4 import Int4Weight, int4_linear, repacked
 from hpu_attn.ops.int4_experts import int4_products
 from hpu_attn.ops.int4_matrix import GROUP_SIZES, Int4Matrix, joined_width, served_group_size
 from hpu_attn.vllm_plugin.layers.experts import UnquantizedExperts, activation_of, first_expert
-from hpu_attn.vllm_plugin.layers.parameters import set_parameters, unset_mark
+from hpu_attn.vllm_plugin.layers.parameters import (
+    FEWER_RANKS,
+    WHOLE_EXPERTS,
+    set_parameters,
+    unset_mark,
+)
 from hpu_attn.vllm_plugin.translation.four_bit import WHOLE_ROW
 from hpu_attn.vllm_plugin.versions.wrapping import overrides
-
-_FEWER_RANKS = "a smaller --tensor-parallel-size"
 
 
 class _Share:
@@ -142,7 +145,7 @@ class Int4Linears(LinearMethodBase):
         columns = input_size_per_partition
         self.rows = sum(output_partition_sizes)
         self.columns = columns
-        self._share = _Share(layer.prefix, columns, input_size, params_dtype, _FEWER_RANKS)
+        self._share = _Share(layer.prefix, columns, input_size, params_dtype, FEWER_RANKS)
         layer.weight = parameter.ModelWeightParameter(
             data=self._share.expecting(self._described_group_size, self.rows),
             output_dim=0,
@@ -182,10 +185,9 @@ class Int4ExpertsMethod(UnquantizedExperts):
         **attributes: Any,
     ) -> None:
         inner = intermediate_size_per_partition
-        way_out = f"--enable-expert-parallel, or {_FEWER_RANKS}"
         name = layer.layer_name
-        self._gate_up = _Share(name, hidden_size, hidden_size, params_dtype, way_out)
-        self._down = _Share(name, inner, inner * self.moe.tp_size, params_dtype, way_out)
+        self._gate_up = _Share(name, hidden_size, hidden_size, params_dtype, WHOLE_EXPERTS)
+        self._down = _Share(name, inner, inner * self.moe.tp_size, params_dtype, WHOLE_EXPERTS)
         matrices = ("w13_weight", self._gate_up, 2 * inner), ("w2_weight", self._down, hidden_size)
         for name, share, rows in matrices:
             room = share.expecting(self._described_group_size, num_experts, rows)

@@ -6,6 +6,10 @@ from torch import Tensor, nn
 from hpu_attn.attention.cache.layout import FP8
 from hpu_attn.device.registry import device_for
 
+# An error advises these where a quantized matrix cannot be divided among the ranks.
+FEWER_RANKS = "a smaller --tensor-parallel-size"
+WHOLE_EXPERTS = f"--enable-expert-parallel, or {FEWER_RANKS}"
+
 
 def unset_mark(dtype: torch.dtype) -> float:
     """A value that no trained weight has. In FP8 every finite value is an ordinary one."""
