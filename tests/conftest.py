@@ -2,6 +2,7 @@ import logging
 import os
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from hpu_attn.config.settings import IDLE_FLAGS, Settings
@@ -32,6 +33,11 @@ os.environ.update(
     # handlers to this level for good. Its default is ERROR.
     SAGEMAKER_CONTAINER_LOG_LEVEL="WARNING",
 )
+
+# Torch lists the functions that heed a default device once, at the first use of one. That must not
+# be while transformers loads a model, since it replaces `torch.linspace` for so long.
+with torch.device("meta"):
+    torch.empty(0)
 
 
 # These start vLLM or other processes, or trace many graphs. The longest come first.
