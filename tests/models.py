@@ -8,6 +8,7 @@ import torch
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+DISTILGPT2 = "distilbert/distilgpt2"
 CAPITALS = "The capital of Italy is Rome. The capital of France is"  # Both go on with " Paris."
 VOCABULARY = 256
 

@@ -14,6 +14,8 @@ from hpu_attn.cost.model_size import RecurrentSize
 # other passes are over its copy.
 _DECODE_PASSES = 11.4
 _RUN_PASSES = 8
+_DRAFTS_PASSES = 16  # for trying drafts, and then for taking the accepted ones
+_PASSES_FOR_EACH_QUERY = 0.4
 # How often a scan passes over a float32 key and value for each head and token.
 _PASSES_WITH_DELTA_RULE = 74
 _PASSES_WITHOUT = 30
@@ -28,6 +30,11 @@ class RecurrentTime:
     def decode(self, rows: Numbers) -> Numbers:
         """One token in each row. A row of padding costs as much as any other."""
         return self.size.layers * self.card.moving(rows * _DECODE_PASSES * self.size.state_bytes)
+
+    def drafts(self, rows: Numbers, queries: Numbers) -> Numbers:
+        """A token and its drafts in each row."""
+        passes = _DRAFTS_PASSES + _PASSES_FOR_EACH_QUERY * queries
+        return self.size.layers * self.card.moving(rows * passes * self.size.state_bytes)
 
     def scan(self, tokens: Numbers, runs: Numbers) -> Numbers:
         """A scan with room for so many tokens of so many prompts, each of which begins a chunk."""

@@ -15,7 +15,7 @@ from hpu_attn.engine.counters import Counters
 from hpu_attn.engine.groups.base import CacheGroup, CacheSetup, GroupLayout
 from hpu_attn.engine.groups.lookahead import LookaheadGroup
 from hpu_attn.engine.programs import Graphs
-from hpu_attn.engine.requests import Requests
+from hpu_attn.engine.requests import Requests, ScheduledStep
 
 
 class Caches:
@@ -31,11 +31,13 @@ class Caches:
     ) -> None:
         self.tables = setup.tables
         self.widest = setup.widest
-        self.groups = _create_groups(layouts, setup)
-        lookahead_groups = LookaheadGroup.create(layouts, setup)  # Their parts must run last.
-        self.groups += lookahead_groups
-        self.looks_ahead = bool(lookahead_groups)
-        caches = {name: cache for group in self.groups for name, cache in group.caches.items()}
+        drafter_layouts = setup.drafter.layouts if setup.drafter else ()
+        groups = _create_groups([*layouts, *drafter_layouts], setup)
+        self.groups = groups[: len(layouts)]
+        self.drafter_groups = groups[len(layouts) :]
+        self.groups += LookaheadGroup.create(layouts, setup)  # Their parts must run last.
+        self._readers = [group.layout for group in groups if group.reads_blocks]
+        caches = {name: cache for group in groups for name, cache in group.caches.items()}
         self.checkpoints = Checkpoints(setup, list(caches.values()), graphs, self.to_physical)
         caches.update(self.checkpoints.caches)
         # A layer that reads another's cache is not among these. Nor is a recurrent layer without
@@ -82,8 +84,7 @@ class Caches:
         """
         if not self._remaps:
             return True
-        readers = [group.layout for group in self.groups if group.reads_blocks]
-        if any(layout.window or layout.table != self.widest.table for layout in readers):
+        if any(layout.window or layout.table != self.widest.table for layout in self._readers):
             return False  # A window frees blocks, and another table's could be in the way.
         if len(self.tables) > 1:
             self._remapping.keep(fresh_blocks.ravel())
@@ -93,8 +94,15 @@ class Caches:
         self._move(moves)
         return True
 
+    def settle(self, scheduled: ScheduledStep) -> None:
+        """Call it once a step's drafts are judged. The caches then hold the step's outcome."""
+        for group in self.groups:
+            group.settle(self._graphs)
+        self.checkpoints.save(scheduled)
+
     def graphs(self) -> list[Graph]:
-        graphs = self.checkpoints.graphs()
+        graphs = [graph for group in self.groups for graph in group.graphs()]
+        graphs += self.checkpoints.graphs()
         if self._remaps and self.storages:
             graphs += [self._graph(size) for size in reversed(MOVE_SIZES)]
         return graphs

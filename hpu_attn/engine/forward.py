@@ -20,10 +20,11 @@ from hpu_attn.engine.context import ForwardContext
 from hpu_attn.engine.groups.base import CacheGroup, PartShape
 from hpu_attn.engine.images import ImageCache
 from hpu_attn.engine.inputs import GroupInputs, PassInputs
-from hpu_attn.engine.model import Model
+from hpu_attn.engine.lags import Lags
+from hpu_attn.engine.model import Network
 from hpu_attn.engine.options import Options
 from hpu_attn.engine.token_table import TokenTable
-from hpu_attn.ops.recurrent.planning import StateDecodeShape
+from hpu_attn.ops.recurrent.planning import StateDecodeShape, StateDraftsShape
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,12 @@ class Forward:
 
     Args:
         idle_inputs: gives the inputs of a pass of a given shape in which all tokens are padding.
+        ids_ahead: 1 for a draft head, which takes each position with the id of the next.
     """
 
     def __init__(
         self,
-        model: Model,
+        model: Network,
         groups: Sequence[CacheGroup],
         table: TokenTable,
         options: Options,
@@ -55,7 +57,12 @@ class Forward:
         buckets: Buckets,
         idle_inputs: Callable[[PassShape], PassInputs[np.ndarray]],
         images: ImageCache | None = None,
+        *,
+        lags: Lags | None = None,
+        ids_ahead: int = 0,
     ) -> None:
+        self._lags = lags
+        self._ids_ahead = ids_ahead
         self._model = model
         self._groups = groups
         self._table = table
@@ -132,15 +139,21 @@ class Forward:
         return [*map(self.part_graph, decodes), *graphs]
 
     def _is_decode_part(self, shape: PartShape) -> bool:
-        return isinstance(shape, StateDecodeShape) or shape in self._buckets.decode_parts
+        is_of_states = isinstance(shape, StateDecodeShape | StateDraftsShape)
+        return is_of_states or shape in self._buckets.decode_parts
 
     def _may_capture(self, tokens: int, prompt: PartShape | None) -> bool:
         return _captured_tokens(tokens, prompt, self._block_size) <= self._most_captured
 
     def _run(self, inputs: PassInputs[Tensor]) -> None:
+        if self._lags:
+            inputs = _without_lags(inputs, self._lags)
         tokens = inputs.tokens
         self._context.open(self._for_layers(inputs))
-        ids = self._table.flat.index_select(0, tokens.table_offsets).long()
+        id_offsets = tokens.table_offsets
+        if self._ids_ahead:
+            id_offsets = id_offsets + self._ids_ahead
+        ids = self._table.flat.index_select(0, id_offsets).long()
         received = {
             name: buffer.index_select(0, tokens.step_indices)
             for name, buffer in self.received.items()
@@ -160,6 +173,16 @@ class Forward:
         if self._images:
             values.append(self._images.inputs(inputs.tokens.step_indices))
         return values
+
+
+def _without_lags(inputs: PassInputs[Tensor], lags: Lags) -> PassInputs[Tensor]:
+    """Move the tokens to their true positions. Each cache group does the same for its inputs."""
+    planned = inputs.tokens
+    by_token = lags.of_tokens(planned.table_offsets)
+    tokens = planned._replace(
+        table_offsets=planned.table_offsets - by_token, positions=planned.positions - by_token
+    )
+    return inputs._replace(tokens=tokens, lags=by_token)
 
 
 def worth_running(buckets: Buckets, options: Options, limits: Limits) -> Buckets:

@@ -28,3 +28,4 @@ class PassInputs(NamedTuple, Generic[Array]):
     # It is None if the pass is cut, or if its tokens are those of its parts, end to end. A token of
     # the pass that is padding takes one more result, after those of the parts.
     padding: PaddingIndex[Array] | None = None
+    lags: Array | None = None  # With a drafter, the pass finds each token's on the device.

@@ -16,6 +16,8 @@ from hpu_attn.device.graph_backend import Program
 from hpu_attn.device.graphs.graph_set import Graph
 from hpu_attn.device.graphs.parts import PartProgram, at_cuts
 from hpu_attn.device.graphs.static_inputs import StaticInputs
+from hpu_attn.engine.drafting.models import Drafter, layers_with_drafter
+from hpu_attn.engine.forward import Forward
 from hpu_attn.engine.groups.base import PartShape, specs_of
 from hpu_attn.engine.groups.paged import attention_layers
 from hpu_attn.engine.groups.recurrent import recurrent_layers
@@ -24,7 +26,7 @@ from hpu_attn.engine.options import Options
 from hpu_attn.engine.runner import Runner
 from hpu_attn.engine.sampling import SamplerConfig
 from hpu_attn.engine.towers.encoder import ImageEncoder
-from hpu_attn.ops.recurrent.planning import ScanShape, StateDecodeShape
+from hpu_attn.ops.recurrent.planning import ScanShape, StateDecodeShape, StateDraftsShape
 
 
 def divide_memory(
@@ -34,6 +36,7 @@ def divide_memory(
     sampling: SamplerConfig,
     ranks: Ranks,
     utilization: float,
+    drafter: Drafter | None = None,
 ) -> tuple[int, int]:
     """Give the bytes for the cache, and those for the graphs. `limits.num_blocks` is not read.
 
@@ -42,7 +45,8 @@ def divide_memory(
     """
     memory = options.device.memory
     by_window = Counter[int | None]()
-    for spec in specs_of(attention_layers(model.layers), options, limits).values():
+    layers = attention_layers(layers_with_drafter(model, drafter))
+    for spec in specs_of(layers, options, limits).values():
         by_window[spec.window] += spec.block_bytes
     block_bytes = by_window.total()
     least_blocks = ceil_div(limits.max_model_len, limits.block_size) + 1
@@ -51,7 +55,9 @@ def divide_memory(
         # With a table for each window, a block id may hold no more than the rarest kind of layer.
         most_blocks = memory.state().free // min(by_window.values()) + 1
     limits = replace(limits, num_blocks=ranks.agree(most_blocks))
-    run_largest_steps = partial(_run_largest_steps, model, options, limits, sampling, ranks)
+    run_largest_steps = partial(
+        _run_largest_steps, model, drafter, options, limits, sampling, ranks
+    )
     state_bytes = running_state_bytes(model, limits)
     least_bytes = least_blocks * block_bytes + state_bytes
     # The trial has the states of one request, and those for padding.
@@ -66,8 +72,9 @@ def divide_memory(
 
 def running_state_bytes(model: Model, limits: Limits) -> int:
     """What the recurrent layers keep for running requests, with one more state for padding."""
-    layers = recurrent_layers(model.layers).values()
-    return (limits.max_num_seqs + 1) * sum(layer.state_spec.state_bytes for layer in layers)
+    specs = [layer.state_spec for layer in recurrent_layers(model.layers).values()]
+    of_request = sum(spec.running_bytes(limits.tokens_per_decode) for spec in specs)
+    return (limits.max_num_seqs + 1) * of_request
 
 
 class LargeStep(NamedTuple):
@@ -121,8 +128,11 @@ def _largest_parts(shapes: Sequence[Shape]) -> list[Shape]:
 
 def _largest_state_parts(shapes: Sequence[PartShape]) -> list[PartShape]:
     decodes = [shape for shape in shapes if isinstance(shape, StateDecodeShape)]
+    with_drafts = [shape for shape in shapes if isinstance(shape, StateDraftsShape)]
     scans = [shape for shape in shapes if isinstance(shape, ScanShape)]
-    return [max(decodes), max(scans)] if scans else []
+    if not scans:
+        return []
+    return [max(decodes), *sorted(with_drafts)[-1:], max(scans)]
 
 
 def _shared_pairs(shape: DecodeShape) -> int:
@@ -130,20 +140,37 @@ def _shared_pairs(shape: DecodeShape) -> int:
 
 
 def _run_largest_steps(
-    model: Model, options: Options, limits: Limits, sampling: SamplerConfig, ranks: Ranks
+    model: Model,
+    drafter: Drafter | None,
+    options: Options,
+    limits: Limits,
+    sampling: SamplerConfig,
+    ranks: Ranks,
 ) -> None:
-    runner = Runner(model, options, limits, sampling, ranks=ranks, allocated_blocks=1)
+    runner = Runner(
+        model, options, limits, sampling, ranks=ranks, drafter=drafter, allocated_blocks=1
+    )
     held: list[StaticInputs] = []  # until the last step has run
     if runner.images and runner.images.encoder:
         run_largest_image(runner.images.encoder, options, held)
     for step in largest_steps(limits, runner.buckets):
-        shapes: list[PartShape] = list(step.cut_parts) if attention_layers(model.layers) else []
-        if step.shape.is_cut:
-            shapes += _largest_state_parts(runner.passes.part_shapes())
-        parts = [runner.passes.part_graph(shape) for shape in shapes]
-        _run_as_in_serving(runner.passes.graph(step.shape), parts, options)
-    for graph in runner.head.largest_graphs():
+        if not attention_layers(model.layers):
+            step = step._replace(cut_parts=())
+        _run_step(runner.passes, step, options)
+    if passes := runner.drafter_passes:
+        for step in largest_steps(passes.limits, passes.buckets):
+            _run_step(passes.forward, step, options)
+    settling = [graph for group in runner.caches.groups for graph in group.graphs()[:1]]
+    for graph in runner.head.largest_graphs() + settling:
         _run_as_in_serving(graph, [], options)
+
+
+def _run_step(passes: Forward, step: LargeStep, options: Options) -> None:
+    shapes: list[PartShape] = list(step.cut_parts)
+    if step.shape.is_cut:
+        shapes += _largest_state_parts(passes.part_shapes())
+    parts = [passes.part_graph(shape) for shape in shapes]
+    _run_as_in_serving(passes.graph(step.shape), parts, options)
 
 
 def run_largest_image(encoder: ImageEncoder, options: Options, held: list[StaticInputs]) -> None:

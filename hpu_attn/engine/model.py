@@ -14,18 +14,16 @@ from hpu_attn.engine.pooler import Pooler
 Activations = dict[str, Tensor]  # each is [tokens, ...]
 
 
-class Model(Protocol):
-    """This rank's share of a model. Graphs hold `forward` and `logits`."""
-
-    dtype: torch.dtype
-    adapters: Adapters | None  # with LoRA
-    images: Images | None  # if it takes any
-    pooler: Pooler | None  # A model that has one gives no logits.
-    size: ModelSize  # without attention, which the engine adds for each cache group
+class Network(Protocol):
+    """What a forward pass runs."""
 
     @property
-    def layers(self) -> Layers:
-        """The layers that keep something between steps, by name and in order."""
+    def adapters(self) -> Adapters | None:
+        """It has them with LoRA."""
+
+    @property
+    def images(self) -> Images | None:
+        """It has them if it takes any."""
 
     def buffers(self, tokens: int) -> tuple[Activations, Activations]:
         """Make room for what `forward` receives from the stage before, and for what it gives.
@@ -34,6 +32,18 @@ class Model(Protocol):
         """
 
     def forward(self, ids: Tensor, positions: Tensor, received: Activations) -> Activations: ...
+
+
+class Model(Network, Protocol):
+    """This rank's share of a model. Graphs hold `forward` and `logits`."""
+
+    dtype: torch.dtype
+    pooler: Pooler | None  # A model that has one gives no logits.
+    size: ModelSize  # without attention, which the engine adds for each cache group
+
+    @property
+    def layers(self) -> Layers:
+        """The layers that keep something between steps, by name and in order."""
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         """The LM head gives [tokens, vocabulary], the same on every rank."""

@@ -5,11 +5,10 @@ from dataclasses import replace
 
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.cost.model_size import AttentionSize, ModelSize, RecurrentSize
-from hpu_attn.engine.groups.base import GroupLayout
+from hpu_attn.engine.groups.base import GroupLayout, Layers
 from hpu_attn.engine.groups.encoder import encoder_layers
 from hpu_attn.engine.groups.paged import attention_layers
 from hpu_attn.engine.groups.recurrent import SCAN_RUNS, recurrent_layers
-from hpu_attn.engine.model import Model
 from hpu_attn.engine.options import Options
 from hpu_attn.ops.recurrent.planning import CHUNK_SIZE
 
@@ -19,14 +18,18 @@ _NO_ATTENTION = AttentionSize(
 )
 
 
-def size_of(
-    model: Model, layouts: Sequence[GroupLayout], options: Options, limits: Limits
+def size_with_layers(
+    weights: ModelSize,
+    layers: Layers,
+    layouts: Sequence[GroupLayout],
+    options: Options,
+    limits: Limits,
 ) -> ModelSize:
-    """Add the layers of each cache group to what the model says of its weights."""
-    attentions = attention_layers(model.layers)
+    """Add the layers of each cache group to what a model says of its weights."""
+    attentions = attention_layers(layers)
     groups = []
     for layout in layouts:
-        if encoder := encoder_layers(model.layers).get(layout.layers[0]):
+        if encoder := encoder_layers(layers).get(layout.layers[0]):
             groups.append(encoder.size(len(layout.layers), options))
         layer = attentions.get(layout.layers[0])
         if layer is None:
@@ -35,12 +38,12 @@ def size_of(
         size = layer.kernel_for(cache_layout, options).size
         groups.append(replace(size, layers=len(layout.layers), window=layout.window))
     attention = tuple(groups) or (_NO_ATTENTION,)
-    return replace(model.size, attention=attention, recurrent=_recurrent_size(model, limits))
+    return replace(weights, attention=attention, recurrent=_recurrent_size(layers, limits))
 
 
-def _recurrent_size(model: Model, limits: Limits) -> RecurrentSize | None:
+def _recurrent_size(all_layers: Layers, limits: Limits) -> RecurrentSize | None:
     """The first recurrent layer stands for all."""
-    layers = list(recurrent_layers(model.layers).values())
+    layers = list(recurrent_layers(all_layers).values())
     if not layers:
         return None
     spec = layers[0].state_spec

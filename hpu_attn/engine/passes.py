@@ -26,6 +26,7 @@ from hpu_attn.attention.planning.workloads import planner_for
 from hpu_attn.engine.caches import Caches
 from hpu_attn.engine.counters import StepCounts
 from hpu_attn.engine.groups.base import CacheGroup, GroupLayout, GroupPart, PartShape, PassPlan
+from hpu_attn.engine.groups.lookahead import LookaheadGroup
 from hpu_attn.engine.images import image_runs
 from hpu_attn.engine.inputs import GroupInputs, PassInputs, TokenInputs
 from hpu_attn.engine.options import Options
@@ -52,6 +53,7 @@ class StepPlanner:
     def __init__(
         self,
         caches: Caches,
+        groups: Sequence[CacheGroup],
         table: TokenTable,
         options: Options,
         limits: Limits,
@@ -59,6 +61,8 @@ class StepPlanner:
         time: StepTime,
     ) -> None:
         self._caches = caches
+        self._groups = groups
+        self._looks_ahead = any(isinstance(group, LookaheadGroup) for group in groups)
         self._table = table
         self._block_size = limits.block_size
         self._attention = planner_for(limits.workload, time, options.settings.contiguous, buckets)
@@ -68,9 +72,9 @@ class StepPlanner:
         )
 
     def plan(self, scheduled: ScheduledStep) -> PlannedStep:
-        groups = self._caches.groups
+        groups = self._groups
         batches = [self.batch(scheduled, group.layout) for group in groups]
-        runs = image_runs(scheduled) if self._caches.looks_ahead else None
+        runs = image_runs(scheduled) if self._looks_ahead else None
         by_group = list(zip(groups, batches, strict=True))
 
         def all_hold(shape: PassShape) -> bool:
@@ -92,10 +96,22 @@ class StepPlanner:
         counts = StepCounts.of(step_plan, num_tokens)
         return PlannedStep(plan.shape, inputs, cut_parts, counts, step_plan.reason)
 
+    def plan_writes(self, scheduled: ScheduledStep, size: int) -> PassInputs[np.ndarray]:
+        """Plan a pass of `size` tokens that only stores the step's K and V, and so has no parts."""
+        step_indices = np.arange(size)
+        step_indices[scheduled.step.num_scheduled_tokens.sum() :] = -1
+        group_inputs = []
+        for group in self._groups:
+            batch = self.batch(scheduled, group.layout)
+            plan = PassPlan(PassShape(size), (), batch, step_indices, True, scheduled.rows)
+            group_inputs.append(group.plan(batch, plan))
+        columns = self._token_columns(scheduled).take(step_indices, 1)
+        return PassInputs(TokenInputs._make(columns), tuple(group_inputs))
+
     def idle_inputs(self, shape: PassShape) -> PassInputs[np.ndarray]:
         """Give the inputs of a pass in which every token is padding."""
         tokens: TokenInputs[Ints] = TokenInputs._make(self._padding_token.repeat(shape.tokens, 1))
-        group_inputs = tuple(group.idle_inputs(shape) for group in self._caches.groups)
+        group_inputs = tuple(group.idle_inputs(shape) for group in self._groups)
         padding = None
         if not (shape.is_cut or shape.is_one_part):
             padding = _padding_index([_idle_plan(part) for part in shape.parts], shape.tokens)
@@ -105,7 +121,8 @@ class StepPlanner:
         """Give the step's sequences with the physical blocks that one group reads for them."""
         step = scheduled.step
         seq_lens = step.seq_lens
-        firsts = first_visible(step.num_computed_tokens, layout.window) // self._block_size
+        least_starts = step.num_computed_tokens - scheduled.most_lags
+        firsts = first_visible(least_starts, layout.window) // self._block_size
         stops = ceil_div(seq_lens, self._block_size)  # A table may have more, as for drafts.
         bounds = zip(scheduled.requests, firsts.tolist(), stops.tolist(), strict=True)
         table = layout.table
@@ -117,6 +134,8 @@ class StepPlanner:
             query_lens=step.num_scheduled_tokens,
             block_size=self._block_size,
             window=layout.window,
+            most_lags=scheduled.most_lags,
+            num_drafts=scheduled.num_drafts,
         )
 
     def _token_columns(self, scheduled: ScheduledStep) -> Ints:

@@ -44,6 +44,7 @@ class ScheduledStep(NamedTuple):
     requests: list[Request]
     rows: Ints  # in the token table
     num_drafts: Ints
+    most_lags: Ints  # by how much it may lie before its `num_computed_tokens`; see `Lags`
     num_samples: Ints  # one for the next token and one for each draft; none within a prompt
     scoring: list[int]  # the requests that owe their prompt's logprobs
     only_decodes: bool  # Every request computes one token and samples the next.
@@ -131,7 +132,10 @@ class Requests:
     def _schedule(self, step: Step, requests: list[Request]) -> ScheduledStep:
         rows = np.array([request.row for request in requests], np.int64)
         self._last_step[rows] = self._num_steps
-        self._num_computed[rows] = step.num_computed_tokens
+        most_lags = np.zeros_like(rows)
+        if step.unsettled_drafts:
+            most_lags[:] = [step.unsettled_drafts.get(id, 0) for id in step.request_ids]
+        self._num_computed[rows] = step.num_computed_tokens - most_lags
         num_drafts = np.zeros_like(rows)
         if step.drafts:
             num_drafts[:] = [len(step.drafts.get(id, ())) for id in step.request_ids]
@@ -142,7 +146,9 @@ class Requests:
         only_decodes = bool(
             requests and not scoring and num_samples.all() and step.num_scheduled_tokens.max() == 1
         )
-        return ScheduledStep(step, requests, rows, num_drafts, num_samples, scoring, only_decodes)
+        return ScheduledStep(
+            step, requests, rows, num_drafts, most_lags, num_samples, scoring, only_decodes
+        )
 
     def _update_blocks(self, step: Step) -> Ints:
         """Gives the fresh blocks."""
@@ -194,6 +200,7 @@ def _relayed_and_drafted(step: Step, requests: Sequence[Request]) -> list[TokenR
     for request, start, seq_len in zip(requests, starts, seq_lens, strict=True):
         if relayed := step.relayed_tokens.get(request.id):
             runs.append(TokenRun(request.row, start, relayed))
-        if drafts := step.drafts.get(request.id):
+        drafts = step.drafts.get(request.id)
+        if drafts and drafts[0] >= 0:
             runs.append(TokenRun(request.row, seq_len - len(drafts), drafts))
     return runs

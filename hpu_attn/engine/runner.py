@@ -16,16 +16,21 @@ from hpu_attn.device.graphs.graph_set import GraphSet, PartRun
 from hpu_attn.engine.caches import Caches
 from hpu_attn.engine.clock import HostClock
 from hpu_attn.engine.counters import Counters
+from hpu_attn.engine.drafting.assembly import Served, proposing_head
+from hpu_attn.engine.drafting.models import Drafter, drafter_layers, layers_with_drafter
+from hpu_attn.engine.drafting.passes import DrafterPasses
+from hpu_attn.engine.drafting.verifier import Verifier
 from hpu_attn.engine.forward import Forward, worth_running
-from hpu_attn.engine.groups.base import CacheSetup, group_layouts
+from hpu_attn.engine.groups.base import CacheSetup, DrafterSetup, group_layouts
 from hpu_attn.engine.heads.base import Head
 from hpu_attn.engine.heads.lm_head import LmHead
 from hpu_attn.engine.heads.ngram import NgramConfig, NgramDrafts, NgramHead
 from hpu_attn.engine.heads.pooling import PoolingHead
 from hpu_attn.engine.heads.sampling import SamplingHead
 from hpu_attn.engine.images import ImageCache
+from hpu_attn.engine.lags import Lags
 from hpu_attn.engine.model import Model, Ranks
-from hpu_attn.engine.model_size import size_of
+from hpu_attn.engine.model_size import size_with_layers
 from hpu_attn.engine.options import Options
 from hpu_attn.engine.passes import StepPlanner
 from hpu_attn.engine.programs import Graphs, geometric_sizes, padded_size
@@ -58,6 +63,7 @@ class Runner:
         *,
         ranks: Ranks | None = None,
         ngram: NgramConfig | None = None,
+        drafter: Drafter | None = None,
         counters: Counters | None = None,
         tables: Sequence[Sequence[str]] = (),
         allocated_blocks: int | None = None,
@@ -67,11 +73,12 @@ class Runner:
         self._options = options
         self._ranks = ranks or Ranks()
         self._counters = counters or Counters()
-        tables = tables or [list(model.layers)]
+        layers = layers_with_drafter(model, drafter)
+        tables = tables or [list(layers)]
         layouts = group_layouts(model.layers, tables, options, limits)
-        size = size_of(model, layouts, options, limits)
+        size = size_with_layers(model.size, model.layers, layouts, options, limits)
         card = CardTime(options.profile, size, is_lazy=device.runtime.lazy)
-        self.time = StepTime(card, limits.block_size)
+        self.time = StepTime(card, limits.block_size, limits.tokens_per_decode)
 
         self.buckets: Buckets | None = None
         self._graphs: Graphs = Eager(device)
@@ -85,8 +92,22 @@ class Runner:
 
         # What lasts from step to step.
         self._saturation = Saturation(options, self._counters)
+        table_width = limits.max_model_len + limits.tokens_per_decode
+        self.table = TokenTable(sampling.max_requests, table_width, device.torch_device)
+        most_drafts = limits.tokens_per_decode - 1
+        verifier = Verifier(self.table, most_drafts, device, self._graphs) if most_drafts else None
+        self._verifier = verifier
+        self._lags = None  # Only a drafter lets the host run ahead of the drafts.
+        drafter_setup = None
+        if drafter and verifier:
+            self._lags = verifier.lags
+            drafter_setup = DrafterSetup(
+                group_layouts(drafter_layers(drafter), tables, options, limits),
+                # It lags by two steps' rejections, and by the drafts that are still to come.
+                Lags(self.table, 3 * most_drafts - 1),
+            )
         setup = CacheSetup(
-            layers=model.layers,
+            layers=layers,
             tables=tables,
             widest=layouts[0],
             options=options,
@@ -95,10 +116,11 @@ class Runner:
             time=self.time,
             dtype=model.dtype,
             saturated=self._saturation.count,
+            rejected=verifier.rejected if verifier else None,
+            lags=self._lags,
+            drafter=drafter_setup,
         )
         self.caches = Caches(layouts, setup, self.buckets, self._graphs, self._counters)
-        table_width = limits.max_model_len + limits.tokens_per_decode
-        self.table = TokenTable(sampling.max_requests, table_width, device.torch_device)
         self._requests = Requests(sampling.max_requests, limits.block_size, len(tables))
         self.images = None
         if model.images:
@@ -107,7 +129,7 @@ class Runner:
 
         # What plans a step, and what runs it.
         self._planner = StepPlanner(
-            self.caches, self.table, options, limits, self.buckets, self.time
+            self.caches, self.caches.groups, self.table, options, limits, self.buckets, self.time
         )
         self._steady = SteadyDecode(
             self._requests, self.caches, limits.block_size, options.bucketing
@@ -121,8 +143,14 @@ class Runner:
             self.buckets or Buckets(),
             self._planner.idle_inputs,
             self.images,
+            lags=self._lags,
         )
-        self.head = self._create_head(model, limits, sampling, ngram)
+        self.drafter_passes = None
+        if drafter and drafter_setup:
+            self.drafter_passes = DrafterPasses(
+                drafter, self.caches, self.table, drafter_setup.lags, options, limits, self._graphs
+            )
+        self.head = self._create_head(model, limits, sampling, ngram, drafter)
 
         self._recorder = None
         if settings.record_steps and self._ranks.is_first and not allocated_blocks:
@@ -138,6 +166,7 @@ class Runner:
             if self.images:
                 self.images.free(step.freed_images)
                 self.images.prepare(self._scheduled, is_steady=steady is not None)
+            self.head.prepare(self._scheduled)
         if step.finished and not step.request_ids:  # No step may follow for long.
             self._saturation.catch_up()
 
@@ -156,7 +185,6 @@ class Runner:
                 parts.append(PartRun(self.passes.part_graph(part.shape), part.inputs))
             self._graphs.run(self.passes.graph(planned.shape), planned.inputs, parts)
             self._ranks.send(self.passes.results, transfer_size)
-            self.caches.checkpoints.save(scheduled)
 
             # The accounts come last, while the device is busy.
             self._counters.count_step(planned.counts)
@@ -167,10 +195,11 @@ class Runner:
                 self._recorder.record(scheduled.is_decode, batch)
 
     def sample(self, grammar: Grammar | None = None) -> WaitForOutput:
-        """Run the head on the step that `forward` has run."""
+        """Run the head on the step that `forward` has run. Afterwards the KV pool may save."""
         assert self._scheduled is not None
         with self._clock.running():
             wait = self.head.start(self._scheduled, grammar)
+            self.caches.settle(self._scheduled)
             self._counters.set("late_compilations", self._graphs.late_compilations)
             self._saturation.after_step()
         return wait
@@ -193,6 +222,8 @@ class Runner:
         graphs = self.passes.decode_graphs() + self.caches.graphs()
         if self.passes.adapter_slots:
             graphs.append(self.passes.adapter_slots.graph())
+        if self.drafter_passes:
+            graphs += self.drafter_passes.decode_graphs() + self.drafter_passes.mixed_graphs()
         graphs += self.passes.mixed_graphs()
         if self.images and self.images.encoder:
             graphs += self.images.encoder.graphs()
@@ -226,7 +257,12 @@ class Runner:
         return update.scheduled
 
     def _create_head(
-        self, model: Model, limits: Limits, sampling: SamplerConfig, ngram: NgramConfig | None
+        self,
+        model: Model,
+        limits: Limits,
+        sampling: SamplerConfig,
+        ngram: NgramConfig | None,
+        drafter: Drafter | None,
     ) -> Head:
         if not self._ranks.is_last_stage:
             return Head()
@@ -242,8 +278,16 @@ class Runner:
             self._graphs,
             limits,
             self.buckets,
+            self._lags,
         )
+        verifier = self._verifier
+        if drafter and self.drafter_passes and verifier:
+            batch_of = partial(self._planner.batch, layout=self.caches.widest)
+            results = self.passes.results
+            served = Served(results, lm_head, verifier, self.time, self.buckets, batch_of)
+            passes = self.drafter_passes
+            return proposing_head(drafter, passes, served, self._options, limits, self._graphs)
         if ngram is None:
-            return SamplingHead(lm_head)
+            return SamplingHead(lm_head, verifier)
         drafts = NgramDrafts(ngram, sampling.max_requests, self.table.width, limits.max_model_len)
-        return NgramHead(lm_head, drafts, self._clock)
+        return NgramHead(lm_head, verifier, drafts, self._clock)

@@ -31,9 +31,10 @@ class SteadyDecode:
 
     def remember(self, scheduled: ScheduledStep, planned: PlannedStep) -> None:
         """Take note of a step that has run, from which the next may follow."""
-        self._scheduled = scheduled if scheduled.only_decodes else None
+        is_plain = scheduled.only_decodes and not scheduled.step.unsettled_drafts
+        self._scheduled = scheduled if is_plain else None
         # An exact shape changes with every new block, whereas a bucket has room.
-        may_follow = scheduled.only_decodes and self._is_bucketed and _is_plain(planned.shape)
+        may_follow = is_plain and self._is_bucketed and _is_plain(planned.shape)
         self.planned = planned if may_follow else None
 
     def advance(self, step: Step) -> ScheduledStep | None:

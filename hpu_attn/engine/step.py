@@ -60,8 +60,11 @@ class Step:
     loaded_blocks: Mapping[str, BlockIds] = field(default_factory=dict)
     # A pipeline stage that does not sample is told the tokens from `num_computed_tokens` on.
     relayed_tokens: Mapping[str, TokenIds] = field(default_factory=dict)
-    # These are the last of a request's scheduled tokens.
+    # These are the last of a request's scheduled tokens. If they are -1, the token table has them.
     drafts: Mapping[str, TokenIds] = field(default_factory=dict)
+    # Those of the step before, if its output has not reached the scheduler. `num_computed_tokens`
+    # counts them all as accepted.
+    unsettled_drafts: Mapping[str, int] = field(default_factory=dict)
     drafts_wanted: int = 0  # for the next step
 
     @property
@@ -96,6 +99,7 @@ class StepOutput:
     pooled: dict[str, Tensor] = field(default_factory=dict)
     # The requests that have no next token, and why. The scheduler has to end them.
     failures: dict[str, str] = field(default_factory=dict)
+    drafts_wanted: int | None = None  # With a drafter, how many drafts would pay from now on.
 
 
 # It waits for the device. It may be called from another thread, and after the next step has begun.

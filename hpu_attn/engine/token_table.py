@@ -36,6 +36,7 @@ class TokenTable:
     """A row for each request, and a last one for padding. The rows lie end to end in `flat`."""
 
     def __init__(self, rows: int, width: int, device: torch.device) -> None:
+        self.rows = rows
         self.width = width
         self.padding_offset = rows * width
         self.flat = torch.zeros((rows + 1) * width, dtype=torch.int32, device=device)
@@ -53,7 +54,7 @@ class TokenTable:
         starts = np.array([run.row * self.width + run.position for run in runs])
         offsets = ranges(starts, np.array([len(run.tokens) for run in runs]))
         tokens = np.concatenate([np.asarray(run.tokens, np.int32) for run in runs])
-        tokens = tokens.clip(min=0)  # A draft of -1 stands for no token, so any will do.
+        tokens = tokens.clip(min=0)  # A last draft of -1 stands for no token, so any will do.
         largest = _WRITE_SIZES[-1]
         for start in range(0, len(offsets), largest):
             piece = slice(start, start + largest)

@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections.abc import Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -18,12 +20,13 @@ from vllm.forward_context import set_forward_context
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from hpu_attn.device import habana, host_threads, recipe_cache
 from hpu_attn.engine.counters import Counters
-from hpu_attn.engine.groups.base import specs_of
+from hpu_attn.engine.drafting.models import layers_with_drafter
+from hpu_attn.engine.groups.base import LayerSpec, specs_of
 from hpu_attn.engine.kv_scales import calibrated_scales
 from hpu_attn.engine.memory import divide_memory, running_state_bytes
 from hpu_attn.engine.runner import Runner
@@ -33,6 +36,7 @@ from hpu_attn.vllm_plugin.connector.checkpoint import Checkpoint, PinnedCheckpoi
 from hpu_attn.vllm_plugin.connector.code import foreign_code
 from hpu_attn.vllm_plugin.connector.messages import Loaded
 from hpu_attn.vllm_plugin.connector.states import stage_layers
+from hpu_attn.vllm_plugin.layers.draft_head import load_drafter
 from hpu_attn.vllm_plugin.layers.model import VllmModel
 from hpu_attn.vllm_plugin.lora.registry import Outcome
 from hpu_attn.vllm_plugin.parallel import VllmRanks, of_all_stages, open_collectives
@@ -42,8 +46,10 @@ from hpu_attn.vllm_plugin.translation import config as translated
 from hpu_attn.vllm_plugin.translation import replicas
 from hpu_attn.vllm_plugin.translation.params import sampling_notices
 from hpu_attn.vllm_plugin.translation.pooling import is_encoder, task_of
+from hpu_attn.vllm_plugin.translation.speculation import has_head, method_of
 from hpu_attn.vllm_plugin.versions import steps
 from hpu_attn.vllm_plugin.versions.cache_specs import stage_specs, tables_of
+from hpu_attn.vllm_plugin.versions.drafters import config_of_drafter
 from hpu_attn.vllm_plugin.versions.options import memory_utilization
 from hpu_attn.vllm_plugin.versions.profiler import torch_profiler
 from hpu_attn.vllm_plugin.versions.workers import AnyReleaseWorker
@@ -64,15 +70,18 @@ _CALLED_BY_VLLM = (
 )
 
 
-@overrides(adds=[*_CALLED_BY_VLLM, "report", "load_adapter", "keep_adapters", "_new_counters"])
+_OUR_OWN = ("report", "load_adapter", "keep_adapters", "layer_specs", "_new_counters")
+
+
+@overrides(adds=[*_CALLED_BY_VLLM, *_OUR_OWN])
 class Worker(AnyReleaseWorker):
     runner: Runner
     _graph_bytes = 0
-    _checkpoint: Checkpoint | None = None  # with a KV pool, on the first rank of each host
+    # With a KV pool, the first rank of each host has the model's, and then that of an EAGLE head.
+    _checkpoints: Sequence[Checkpoint] = ()
     _counters_file: Path | None = None
     _profiler: Any = None  # from `start_profile` to `stop_profile`
     _awaits_sampling = False
-    _transfers: KVConnectorOutput | None = None
 
     def init_device(self) -> None:
         self.options = translated.options_of(self.vllm_config, DEVICE)
@@ -106,18 +115,26 @@ class Worker(AnyReleaseWorker):
         dtype = self.model_config.dtype
         agree = VllmRanks(self.rank).agree_across_stages
         self.options = self.options.with_precision_tried(dtype, agree)
-        if not self.vllm_config.kv_transfer_config:
-            self.model = VllmModel(self.vllm_config, self.options)
-            return
-        pinned = PinnedCheckpoint(self.vllm_config)
-        self.model = VllmModel(self.vllm_config, self.options)
+        config = self.vllm_config
+        pinned = []
+        if config.kv_transfer_config:
+            pinned.append(PinnedCheckpoint(config))
+            if method_of(config) in ("eagle", "eagle3"):
+                pinned.append(PinnedCheckpoint(config_of_drafter(config)))
+        self.model = VllmModel(config, self.options)
+        self.drafter = load_drafter(config, self.model, self.options)
         if self.local_rank == 0:
-            self._checkpoint = pinned.identify()
-        else:
-            pinned.check()
+            self._checkpoints = [checkpoint.identify() for checkpoint in pinned]
+            return
+        for checkpoint in pinned:
+            checkpoint.check()
+
+    def layer_specs(self) -> dict[str, LayerSpec]:
+        layers = layers_with_drafter(self.model, self.drafter)
+        return specs_of(layers, self.options, translated.limits_of(self.vllm_config, 1))
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
-        specs = specs_of(self.model.layers, self.options, translated.limits_of(self.vllm_config, 1))
+        specs = self.layer_specs()
         everywhere = dict(of_all_stages([*specs.items()]))
         return stage_specs(self.vllm_config, specs, everywhere)
 
@@ -140,6 +157,7 @@ class Worker(AnyReleaseWorker):
             translated.sampler_config_of(self.vllm_config),
             VllmRanks(self.rank),
             memory_utilization(self.vllm_config),
+            self.drafter,
         )
         return cache_bytes
 
@@ -156,6 +174,7 @@ class Worker(AnyReleaseWorker):
             translated.sampler_config_of(config),
             ranks=VllmRanks(self.rank),
             ngram=translated.ngram_config_of(config),
+            drafter=self.drafter,
             counters=self._new_counters(),
             tables=tables_of(kv_cache_config),
         )
@@ -195,14 +214,14 @@ class Worker(AnyReleaseWorker):
             self._profiler.step()
         step = steps.step_of(scheduler_output, is_encoder(self.model_config))
         self.runner.prepare(step)
-        with steps.pool_transfers(scheduler_output) as self._transfers:
-            if step.request_ids:
-                with set_forward_context(None, self.vllm_config):
-                    self.runner.forward()
-        self._awaits_sampling = bool(step.request_ids)
-        if self._awaits_sampling:  # For a pooling model, vLLM makes no second call.
-            return self.sample_tokens(None) if self.model.pooler else None
-        return steps.runner_output(StepOutput([], []), self._transfers)
+        steps.advance_loads(scheduler_output)
+        if not step.request_ids:
+            return steps.runner_output(StepOutput([], []), steps.start_saves())
+        with set_forward_context(None, self.vllm_config):
+            self.runner.forward()
+        self._awaits_sampling = True
+        # For a pooling model, vLLM makes no second call.
+        return self.sample_tokens(None) if self.model.pooler else None
 
     @torch.inference_mode()
     def sample_tokens(
@@ -211,8 +230,9 @@ class Worker(AnyReleaseWorker):
         if not self._awaits_sampling:  # `execute_model` failed, and vLLM reports that error.
             return None
         self._awaits_sampling = False
-        wait = self.runner.sample(steps.grammar_of(grammar_output))
-        pending = steps.PendingOutput(wait, self._transfers)
+        with set_forward_context(None, self.vllm_config) if self.drafter else nullcontext():
+            wait = self.runner.sample(steps.grammar_of(grammar_output))
+        pending = steps.PendingOutput(wait, steps.start_saves())
         if self.scheduler_config.async_scheduling:
             return pending
         return pending.get_output()
@@ -262,12 +282,14 @@ class Worker(AnyReleaseWorker):
 
     def get_kv_connector_handshake_metadata(self) -> dict[tuple[int, int], Loaded]:
         """What the KV pool's key needs of this rank."""
+        pooled_drafter = self.drafter if has_head(self.vllm_config) else None
         loaded = Loaded(
-            checkpoint=self._checkpoint,
+            checkpoint=self._checkpoints[0] if self._checkpoints else None,
+            head_checkpoints=self._checkpoints[1:],
             foreign_code=foreign_code(self.model.module),
             precision=self.options.precision,
             kv_scales=calibrated_scales(self.model.layers),
-            layers=stage_layers(self.model.layers),
+            layers=stage_layers(layers_with_drafter(self.model, pooled_drafter)),
         )
         return {divmod(self.rank, self.parallel_config.tensor_parallel_size): loaded}
 

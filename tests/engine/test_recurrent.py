@@ -156,11 +156,6 @@ def test_running_states_take_at_most_half_the_share_of_graphs_that_lend_memory(
     assert found == (100_000 - graph_bytes - (max_num_seqs + 1) * 624 - 256, graph_bytes)
 
 
-def test_drafts_are_refused():
-    with pytest.raises(InputError, match="cannot take back drafts"):
-        runner_of(HybridModel(), limits=replace(tiny.LIMITS, tokens_per_decode=2))
-
-
 @pytest.mark.parametrize("page_words", [7, 32, 1000])
 def test_any_bits_return_from_the_pages_and_v_is_small_in_every_type(page_words):
     generator = torch.Generator().manual_seed(page_words)

@@ -217,9 +217,7 @@ def test_a_hybrid_caches_prefixes_and_keeps_32_states_by_default(hybrid, given, 
     assert config.scheduler_config.max_num_seqs == sequences
 
 
-NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
 REFUSED = {
-    "--speculative-config": {"speculative_config": NGRAM},
     "--mamba-cache-dtype float32": {"mamba_cache_dtype": "float32"},
     "--mamba-ssm-cache-dtype float16": {"mamba_ssm_cache_dtype": "float16"},
     "--mamba-block-size 64": {"mamba_block_size": 64},

@@ -22,6 +22,9 @@ _LEAST_BUDGET_TO_DIVIDE = 10
 _USUAL_QUERIES = 4  # a token and three drafts
 _DRAFTS_SHARE = 8  # One in so many graphs is for drafts that the library was not told of.
 _PARTS_SHARE = 5  # Buckets that are given by hand get one in so many prompt graphs beside them.
+# With a drafter, each width of rows gets one more graph for so many of the budget.
+_EVEN_DECODES_SHARE = 3
+_EVEN_PARTS_SHARE = 12
 
 
 def design_buckets(limits: Limits, settings: Settings, time: StepTime) -> Buckets:
@@ -29,8 +32,34 @@ def design_buckets(limits: Limits, settings: Settings, time: StepTime) -> Bucket
     if limits.workload is Workload.ENCODING:
         _, prompt_graphs = budgets(target, settings)
         return encoder_buckets(target, prompt_graphs)
+    if limits.even_drafts and not settings.bucket_file:
+        return _with_even_drafts(target, settings)
     buckets = _decoder_buckets(target, settings)
     return without_decodes(buckets) if limits.workload is Workload.PROMPTS else buckets
+
+
+def _with_even_drafts(target: Target, settings: Settings) -> Buckets:
+    """Steps without drafts keep all their buckets, so that a drafter at rest costs no padding.
+
+    Further buckets have rows for all drafts, and for a single one, which suits large batches.
+    """
+
+    def with_width(queries: int) -> Target:
+        limits = replace(target.limits, tokens_per_decode=queries, even_drafts=queries > 1)
+        return replace(target, limits=limits)
+
+    buckets = _decoder_buckets(with_width(1), settings)
+    decode = list(buckets.decode)
+    decode_parts = list(buckets.decode_parts)
+    decode_budget, prompt_budget = budgets(target, settings)
+    for queries in sorted({2, target.limits.tokens_per_decode}):
+        wide = with_width(queries)
+        budget = max(decode_budget // _EVEN_DECODES_SHARE, len(wide.covering_decodes([queries])))
+        fit = default_fit(wide, budget)
+        decode += fit.decodes(budget, only_widest=True)
+        parts_budget = max(prompt_budget // _EVEN_PARTS_SHARE, len(wide.covering_decode_parts()))
+        decode_parts += fit.decode_parts(parts_budget)
+    return in_order(buckets._replace(decode=decode, decode_parts=decode_parts), target.time)
 
 
 def _decoder_buckets(target: Target, settings: Settings) -> Buckets:
@@ -109,18 +138,10 @@ def as_listed(target: Target, settings: Settings, listed: Listed) -> Buckets:
 
 
 def _completed(target: Target, settings: Settings, buckets: Buckets) -> Buckets:
-    """Add what a cut pass needs if the buckets lack it, and put each list's cheapest first."""
-    time = target.time
-
-    def by_time(shape: Shape) -> tuple[float, str]:
-        return time.of_part(shape), str(shape)
-
-    def by_pass_time(shape: PassShape) -> tuple[float, str]:
-        return time.of_bucket(shape), str(shape)
-
-    prompt_parts = sorted(buckets.prompt_parts, key=by_time)
+    """Add what a cut pass needs if the buckets lack it."""
     if not target.runs_model:
-        return Buckets(decode_parts=sorted(buckets.decode, key=by_time), prompt_parts=prompt_parts)
+        parts = Buckets(decode_parts=buckets.decode, prompt_parts=buckets.prompt_parts)
+        return in_order(parts, target.time)
 
     _, budget = budgets(target, settings)
     cut_sizes = [shape.tokens for shape in buckets.cut]
@@ -130,12 +151,28 @@ def _completed(target: Target, settings: Settings, buckets: Buckets) -> Buckets:
     if not decode_parts:
         decode_parts = default_fit(target, budget).decode_parts(budget // _PARTS_SHARE)
     most_tokens = target.limits.max_num_batched_tokens
+    completed = buckets._replace(
+        cut=[PassShape(tokens) for tokens in [*cut_sizes, most_tokens]],
+        decode_parts=[*decode_parts, *target.covering_decode_parts()],
+    )
+    return in_order(completed, target.time)
+
+
+def in_order(buckets: Buckets, time: StepTime) -> Buckets:
+    """Put each list's cheapest first, and keep each shape once."""
+
+    def by_time(shape: Shape) -> tuple[float, str]:
+        return time.of_part(shape), str(shape)
+
+    def by_pass_time(shape: PassShape) -> tuple[float, str]:
+        return time.of_bucket(shape), str(shape)
+
     return Buckets(
-        decode=sorted(buckets.decode, key=lambda shape: by_pass_time(PassShape.of(shape))),
-        mixed=sorted(buckets.mixed, key=by_pass_time),
-        cut=[PassShape(tokens) for tokens in sorted({*cut_sizes, most_tokens})],
-        decode_parts=sorted({*decode_parts, *target.covering_decode_parts()}, key=by_time),
-        prompt_parts=prompt_parts,
+        decode=sorted(set(buckets.decode), key=lambda shape: by_pass_time(PassShape.of(shape))),
+        mixed=sorted(set(buckets.mixed), key=by_pass_time),
+        cut=sorted(set(buckets.cut), key=lambda shape: shape.tokens),
+        decode_parts=sorted(set(buckets.decode_parts), key=by_time),
+        prompt_parts=sorted(set(buckets.prompt_parts), key=by_time),
     )
 
 

@@ -11,8 +11,9 @@ import msgspec
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.config.fields import Positive
 
-# Only a model that generates has its steps recorded, or buckets fitted to them.
-_NAMES = [field.name for field in fields(Limits) if field.name != "workload"]
+# Only a model that generates has its steps recorded, or buckets fitted to them. Recorded steps
+# show for themselves how their drafts are spread.
+_NAMES = [field.name for field in fields(Limits) if field.name not in ("workload", "even_drafts")]
 _Share = Annotated[float, msgspec.Meta(gt=0, lt=1)]
 _Groups = Annotated[tuple[tuple[Positive | None, _Share], ...], msgspec.Meta(max_length=256)]
 

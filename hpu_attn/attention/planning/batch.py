@@ -4,7 +4,7 @@ Planning never loops over sequences. It keeps lists of different lengths end to 
 as the CSR format does, and works on all of them at once.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Generic, TypeVar
 
@@ -71,6 +71,10 @@ class Batch:
     query_lens: Ints
     block_size: int
     window: int | None = None
+    # By how much each sequence may turn out to be shorter, when the device takes rejected drafts
+    # off its positions. A window may then begin so much earlier.
+    most_lags: Ints | None = None
+    num_drafts: Ints | None = None  # among each sequence's queries
 
     @classmethod
     def compact(cls, seq_lens: Ints, query_lens: Ints, block_size: int) -> "Batch":
@@ -89,6 +93,17 @@ class Batch:
         """How many of each sequence's tokens were computed before this step."""
         return self.seq_lens - self.query_lens
 
+    def select(self, which: Mask) -> "Batch":
+        """Give some of the sequences, without what is known of their drafts."""
+        return replace(
+            self,
+            table_starts=self.table_starts[which],
+            seq_lens=self.seq_lens[which],
+            query_lens=self.query_lens[which],
+            most_lags=None,
+            num_drafts=None,
+        )
+
     def slots(self, sequences: Ints, positions: Ints) -> Ints:
         """Return the cache slots of these positions. The two arrays broadcast."""
         columns, offsets = np.divmod(positions, self.block_size)
@@ -99,6 +114,14 @@ class Batch:
         positions = ranges(self.context_lens, self.query_lens)
         sequences = np.arange(len(self.seq_lens)).repeat(self.query_lens)
         return positions, self.slots(sequences, positions)
+
+    def earlier_slots(self, most_lag: int) -> Ints:
+        """Return [queries, most_lag]: each query's slot if its sequence lags by 1, 2 and so on."""
+        positions = ranges(self.context_lens, self.query_lens)
+        sequences = np.arange(len(self.seq_lens)).repeat(self.query_lens)[:, None]
+        assert self.most_lags is not None
+        lags = np.minimum(np.arange(1, most_lag + 1), self.most_lags[sequences])
+        return self.slots(sequences, positions[:, None] - lags)
 
     def first_tokens(self, chunks: "Chunks") -> Ints:
         """Return the index of each chunk's first query among the step's tokens."""
@@ -147,6 +170,8 @@ class Chunks(NamedTuple):
 
     def first_keys(self, batch: Batch) -> Ints:
         """Return the earliest position that any query of each chunk sees."""
+        if batch.window and batch.most_lags is not None:
+            return first_visible(self.starts - batch.most_lags[self.sequences], batch.window)
         return first_visible(self.starts, batch.window)
 
     def first_columns(self, batch: Batch) -> Ints:

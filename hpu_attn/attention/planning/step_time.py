@@ -218,6 +218,7 @@ class StepTime:
 
     card: CardTime
     block_size: int
+    tokens_per_decode: int = 1  # A row of up to so many queries is a token with its drafts.
     _known: dict[PassShape, float] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
@@ -281,14 +282,15 @@ class StepTime:
         return self.of_bucket(shape) + sum(self.of_part(part) + self.part_launch for part in parts)
 
     def _states_in_decode(self, rows: Numbers, entries: Numbers, queries: Numbers) -> Numbers:
-        """A decode without entries, or with several queries to a row, serves prompts."""
+        """A decode without entries, or with more queries than drafts give, serves prompts."""
         size = self.card.model.recurrent
         if size is None:
             return 0.0
         time = RecurrentTime(self.card, size)
-        serves_prompts = np.logical_or(entries == 0, queries > 1)
+        serves_prompts = np.logical_or(entries == 0, queries > self.tokens_per_decode)
         scan = time.scan(rows * queries, size.scan_runs)
-        return np.where(serves_prompts, scan, time.decode(rows))
+        decode = np.where(queries > 1, time.drafts(rows, queries), time.decode(rows))
+        return np.where(serves_prompts, scan, decode)
 
     def _states_in_prefill(self, rows: Numbers, queries: Numbers, packed: Numbers) -> Numbers:
         size = self.card.model.recurrent

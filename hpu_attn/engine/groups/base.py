@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -17,9 +17,12 @@ from hpu_attn.attention.planning.planner import PartPlan
 from hpu_attn.attention.planning.shapes import Buckets, PassShape, Shape
 from hpu_attn.attention.planning.step_time import StepTime
 from hpu_attn.device.cuts import CutLayer
+from hpu_attn.device.graphs.graph_set import Graph
 from hpu_attn.engine.context import ContextEntry
 from hpu_attn.engine.inputs import GroupInputs, PassInputs
+from hpu_attn.engine.lags import Lags
 from hpu_attn.engine.options import Options
+from hpu_attn.engine.programs import Graphs
 from hpu_attn.ops.recurrent.planning import StateShape
 
 PartShape = Shape | StateShape | LookaheadShape
@@ -57,6 +60,13 @@ class GroupLayout(NamedTuple):
     layers: tuple[str, ...]
 
 
+class DrafterSetup(NamedTuple):
+    """A drafter's groups lie in the same cache as the model's, but serve passes of their own."""
+
+    layouts: Sequence[GroupLayout]  # with the widest first
+    lags: Lags
+
+
 @dataclass(frozen=True)
 class CacheSetup:
     """What every kind is told when it creates its groups."""
@@ -70,6 +80,15 @@ class CacheSetup:
     time: StepTime
     dtype: torch.dtype  # of the model's activations
     saturated: Tensor  # An FP8 cache adds to this the number of values that it clamps.
+    rejected: Tensor | None = None  # With speculation, the `Verifier`'s.
+    lags: Lags | None = None  # with a drafter
+    drafter: DrafterSetup | None = None
+
+    def for_group(self, layout: GroupLayout) -> "CacheSetup":
+        """Give a drafter's group the widest group and the lags of the drafter."""
+        if self.drafter and layout in self.drafter.layouts:
+            return replace(self, widest=self.drafter.layouts[0], lags=self.drafter.lags)
+        return self
 
     @property
     def has_checkpoints(self) -> bool:
@@ -148,6 +167,16 @@ class CacheGroup(ABC, Generic[OnHost, OnDevice]):
         """Derive a steady decode's inputs from the last one's. None has the step planned anew."""
         return None
 
+    def settle(self, graphs: Graphs) -> None:
+        """Keep what the pass has left open until its drafts were judged.
+
+        K and V need nothing, since the next step writes over those of rejected drafts.
+        """
+
+    def graphs(self) -> list[Graph]:
+        """Give every graph that `settle` may run, with the largest first."""
+        return []
+
     def for_layers(self, inputs: OnDevice, whole: PassInputs[Tensor]) -> object:
         """Compute, on the device and once in a pass, what the layers find in their entry."""
         return inputs
@@ -183,7 +212,7 @@ def group_layouts(
     members: dict[tuple[type[CacheGroup], int, int | None], list[str]] = {}
     for table, names in enumerate(tables):
         for name in names:
-            if layers[name].kind.reads_blocks:
+            if name in layers and layers[name].kind.reads_blocks:
                 key = (layers[name].kind, table, specs[name].window)
                 members.setdefault(key, []).append(name)
     for name, layer in layers.items():

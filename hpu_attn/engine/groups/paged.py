@@ -18,7 +18,7 @@ from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.attention.kernels.kernel import Kernel, Part
 from hpu_attn.attention.kernels.scoring import Scoring
 from hpu_attn.attention.planning.advancing import one_token_later
-from hpu_attn.attention.planning.batch import Array, Batch, PaddingIndex, ranges
+from hpu_attn.attention.planning.batch import Array, Batch, Ints, PaddingIndex, ranges
 from hpu_attn.attention.planning.decode import DecodeIndex, DecodeShape
 from hpu_attn.attention.planning.planner import PartPlan
 from hpu_attn.attention.planning.prefill import PrefillIndex, PrefillShape
@@ -39,8 +39,10 @@ from hpu_attn.engine.groups.base import (
     PassPlan,
     specs_of,
 )
+from hpu_attn.engine.groups.lagging import index_without_lags, slots_without_lags
 from hpu_attn.engine.inputs import PassInputs
 from hpu_attn.engine.options import Options
+from hpu_attn.engine.programs import padded
 
 _CHECKPOINT_FP8_MAX = 448  # A checkpoint's scales are for this range, which a Gaudi 2 lacks.
 
@@ -52,6 +54,7 @@ class PagedInputs(NamedTuple, Generic[Array]):
     slots: Array  # where each token's K and V are written
     shapes: tuple[Shape, ...]  # one for each part of the pass, and none if it is cut
     indices: tuple[Index[Array], ...]  # likewise
+    earlier_slots: Array | None = None  # With lags, [tokens, the most]: its slot for each of them.
 
 
 class PartInputs(NamedTuple, Generic[Array]):
@@ -61,6 +64,7 @@ class PartInputs(NamedTuple, Generic[Array]):
     part_index: Index[Array]
     buffer_rows: Array  # each query's row in the `CutBuffers`
     positions: Array | None  # of its queries, which only chunked layers need
+    table_rows: Array | None = None  # With lags, the token table's row for each of a decode's.
 
 
 class AttentionMetadata(NamedTuple):
@@ -121,9 +125,11 @@ class PagedGroup(CacheGroup[PagedInputs[np.ndarray], PagedInputs[Tensor]]):
             cache = attentions[source].with_scales(caches[source], setup.options)
             layer.attach(cache, self.entry, setup.options)
         cache = self._layers[0].cache
-        size = replace(
-            self._layers[0].kernel_for(cache.layout, setup.options).size, window=layout.window
-        )
+        self._lags = setup.lags
+        reach = layout.window  # The plan holds the blocks that the window has at any lag.
+        if reach and setup.lags:
+            reach += setup.lags.most
+        size = replace(self._layers[0].kernel_for(cache.layout, setup.options).size, window=reach)
         time = GroupTime(setup.time.card, size, setup.limits.block_size)
         # Every step asks again, for one of a few buckets. Exact shapes are countless.
         self._narrowed = lru_cache(maxsize=4096)(time.narrowed)
@@ -148,7 +154,7 @@ class PagedGroup(CacheGroup[PagedInputs[np.ndarray], PagedInputs[Tensor]]):
         layers = attention_layers(setup.layers).values()
         if options.bucketing or any(layer.image_tokens for layer in layers):
             _give_cut_buffers(layers, setup)
-        return [cls(layout, caches, setup) for layout in layouts]
+        return [cls(layout, caches, setup.for_group(layout)) for layout in layouts]
 
     def plan(self, batch: Batch, forward_pass: PassPlan) -> PagedInputs[np.ndarray]:
         batch = self._in_cache(batch)
@@ -161,12 +167,20 @@ class PagedGroup(CacheGroup[PagedInputs[np.ndarray], PagedInputs[Tensor]]):
                 shape, index = self._shape_and_index(batch, forward_pass, part)
                 shapes.append(shape)
                 indices.append(index)
-        return PagedInputs(slots[forward_pass.step_indices], tuple(shapes), tuple(indices))
+        step_indices = forward_pass.step_indices
+        earlier_slots = None
+        if self._lags:
+            of_padding = np.full((1, self._lags.most), self._scratch_slot)
+            by_token = np.concatenate([batch.earlier_slots(self._lags.most), of_padding])
+            earlier_slots = by_token[step_indices]
+        return PagedInputs(slots[step_indices], tuple(shapes), tuple(indices), earlier_slots)
 
     def idle_inputs(self, shape: PassShape) -> PagedInputs[np.ndarray]:
         shapes = tuple(self._shape(part) for part in shape.parts)
         slots = np.full(shape.tokens, self._scratch_slot)
-        return PagedInputs(slots, shapes, tuple(part.idle_index() for part in shapes))
+        indices = tuple(part.idle_index() for part in shapes)
+        earlier_slots = slots[:, None].repeat(self._lags.most, 1) if self._lags else None
+        return PagedInputs(slots, shapes, indices, earlier_slots)
 
     def advance(
         self, inputs: PagedInputs[np.ndarray], next_tokens: NextTokens
@@ -184,19 +198,25 @@ class PagedGroup(CacheGroup[PagedInputs[np.ndarray], PagedInputs[Tensor]]):
             return None
         slots = inputs.slots + next_tokens.increments
         slots[next_tokens.growing] = new_blocks * self._block_size
-        return PagedInputs(slots, inputs.shapes, (index,))
+        return inputs._replace(slots=slots, indices=(index,))  # No steady decode lags.
 
     def for_layers(
         self, inputs: PagedInputs[Tensor], whole: PassInputs[Tensor]
     ) -> AttentionMetadata:
         positions: Sequence[Tensor | None] = [None] * len(inputs.shapes)
         if self._is_chunked and inputs.shapes:
-            positions = _positions_by_part(inputs.shapes, whole)
+            positions = _by_part(whole.tokens.positions, inputs.shapes, whole.padding)
+        slots = inputs.slots
+        indices = list(inputs.indices)
+        if whole.lags is not None:
+            assert inputs.earlier_slots is not None
+            slots = slots_without_lags(slots, inputs.earlier_slots, whole.lags)
+            for i, lags in enumerate(_by_part(whole.lags, inputs.shapes, whole.padding)):
+                indices[i] = index_without_lags(indices[i], lags[:: inputs.shapes[i].queries])
         parts = []
         for i, shape in enumerate(inputs.shapes):
-            parts.append(self._with_masks(shape, inputs.indices[i], positions[i]))
-        step_indices = whole.tokens.step_indices
-        return AttentionMetadata(inputs.slots, tuple(parts), whole.padding, step_indices)
+            parts.append(self._with_masks(shape, indices[i], positions[i]))
+        return AttentionMetadata(slots, tuple(parts), whole.padding, whole.tokens.step_indices)
 
     def part_shapes(self, buckets: Buckets) -> list[Shape]:
         return buckets.parts
@@ -223,17 +243,30 @@ class PagedGroup(CacheGroup[PagedInputs[np.ndarray], PagedInputs[Tensor]]):
         if self._is_chunked:
             by_token = ranges(batch.context_lens, batch.query_lens)
             positions = np.append(by_token, 0)[part.token_indices]
-        return PartInputs(shape, index, buffer_rows, positions)
+        table_rows = self._table_rows(shape, forward_pass.rows[part.rows.sequences])
+        return PartInputs(shape, index, buffer_rows, positions, table_rows)
+
+    def _table_rows(self, shape: Shape, real_rows: Ints) -> Ints | None:
+        if self._lags is None or isinstance(shape, PrefillShape):  # A prompt never lags.
+            return None
+        return padded(real_rows, shape.rows, self._lags.padding_row)
 
     def idle_part(self, shape: Shape) -> PartInputs[np.ndarray]:
         shape = self._shape(shape)
         buffer_rows = np.full(shape.tokens, self._padding_row)
         positions = np.zeros(shape.tokens, np.int64) if self._is_chunked else None
-        return PartInputs(shape, shape.idle_index(), buffer_rows, positions)
+        table_rows = self._table_rows(shape, np.zeros(0, np.int64))
+        return PartInputs(shape, shape.idle_index(), buffer_rows, positions, table_rows)
 
     def part_for_layers(self, inputs: PartInputs[Tensor]) -> PartMetadata:
-        part = self._with_masks(inputs.shape, inputs.part_index, inputs.positions)
-        return PartMetadata(part, inputs.buffer_rows)
+        index = inputs.part_index
+        positions = inputs.positions
+        if self._lags and inputs.table_rows is not None:
+            lags = self._lags.of_rows(inputs.table_rows)
+            index = index_without_lags(index, lags)
+            if positions is not None:
+                positions = (positions.view(len(lags), -1) - lags[:, None]).flatten()
+        return PartMetadata(self._with_masks(inputs.shape, index, positions), inputs.buffer_rows)
 
     def _with_masks(self, shape: Shape, index: Index[Tensor], positions: Tensor | None) -> Part:
         part = Part(shape, index, masks={}, positions=positions)
@@ -352,6 +385,10 @@ class AttentionLayer(CachedLayer[CacheSpec]):
             return self._attend_parts(query, metadata.parts)
         return self._attend_by_index(query, metadata.parts, metadata.padding)
 
+    def store(self, key: Tensor, value: Tensor) -> None:
+        """Write K and V as `attend` does, for a pass that needs no attention."""
+        self.cache.store(key, value, self.entry.read().slots)
+
     def run_part(self, arguments: PartMetadata) -> None:
         """Attend for one part of a cut pass, whose queries are in the buffer."""
         query = self.cut_buffers.queries.index_select(0, arguments.buffer_rows)
@@ -418,8 +455,12 @@ def _give_cut_buffers(layers: Iterable[AttentionLayer], setup: CacheSetup) -> No
         layer.cut_buffers = by_size[size]
 
 
-def _positions_by_part(shapes: Sequence[Shape], whole: PassInputs[Tensor]) -> Sequence[Tensor]:
-    positions = whole.tokens.positions
-    if whole.padding is not None:
-        positions = positions.index_select(0, whole.padding.pad)
-    return positions.split([shape.tokens for shape in shapes])
+def _by_part(
+    by_token: Tensor, shapes: Sequence[Shape], padding: PaddingIndex[Tensor] | None
+) -> Sequence[Tensor]:
+    """Lay out a number for each token of a pass as the tokens of its parts lie."""
+    if not shapes:
+        return []
+    if padding is not None:
+        by_token = by_token.index_select(0, padding.pad)
+    return by_token.split([shape.tokens for shape in shapes])

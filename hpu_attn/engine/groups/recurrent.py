@@ -20,7 +20,9 @@ from hpu_attn.attention.planning.prefill import PrefillShape
 from hpu_attn.attention.planning.shapes import Buckets, PassShape
 from hpu_attn.config.errors import InputError
 from hpu_attn.device.cuts import Cut
+from hpu_attn.device.graphs.graph_set import Graph
 from hpu_attn.engine.context import ContextEntry
+from hpu_attn.engine.groups.accepted_states import AcceptedStates
 from hpu_attn.engine.groups.base import (
     CachedLayer,
     CacheGroup,
@@ -33,7 +35,7 @@ from hpu_attn.engine.groups.base import (
 )
 from hpu_attn.engine.inputs import PassInputs
 from hpu_attn.engine.options import Options
-from hpu_attn.engine.programs import geometric_sizes
+from hpu_attn.engine.programs import Graphs, geometric_sizes
 from hpu_attn.ops.recurrent.kernel import RecurrentKernel
 from hpu_attn.ops.recurrent.planning import (
     CHUNK_SIZE,
@@ -42,13 +44,14 @@ from hpu_attn.ops.recurrent.planning import (
     ScanIndex,
     ScanShape,
     StateDecodeShape,
+    StateDraftsShape,
     StateIndex,
     StatePlan,
     StateShape,
     result_rows,
 )
 from hpu_attn.ops.recurrent.rules import Rule
-from hpu_attn.ops.recurrent.states import StateCache, StateSize
+from hpu_attn.ops.recurrent.states import Pending, StateCache, StateSize
 
 # A padded scan has room for so many prompts. Each costs a state's read and write, used or not.
 SCAN_RUNS = 4
@@ -73,6 +76,13 @@ class StateSpec:
     @property
     def state_bytes(self) -> int:
         return self.size.state_bytes(self.conv_dtype, self.recurrent_dtype)
+
+    def running_bytes(self, tokens_per_decode: int) -> int:
+        """A request's state, and with speculation its `Pending`."""
+        if tokens_per_decode == 1:
+            return self.state_bytes
+        inputs, *others = map(math.prod, self.size.pending_shapes(tokens_per_decode))
+        return self.state_bytes + inputs * self.conv_dtype.itemsize + 4 * sum(others)
 
 
 class StateInputs(NamedTuple, Generic[Array]):
@@ -118,10 +128,13 @@ class StateBuffers(NamedTuple):
 
 
 class RecurrentGroup(CacheGroup[StateInputs[np.ndarray], StateInputs[Tensor]]):
-    """All recurrent layers of a rank. Their parts are a decode of states, and a scan of prompts."""
+    """All recurrent layers of a rank. Their parts are a decode of states, and a scan of prompts.
+
+    A decode with drafts leaves its states as they are until `settle`.
+    """
 
     reads_blocks = False
-    part_types = (StateDecodeShape, ScanShape)
+    part_types = (StateDecodeShape, StateDraftsShape, ScanShape)
 
     def __init__(self, layout: GroupLayout, setup: CacheSetup) -> None:
         super().__init__(layout, caches={})
@@ -139,19 +152,26 @@ class RecurrentGroup(CacheGroup[StateInputs[np.ndarray], StateInputs[Tensor]]):
         self._padding_row = limits.max_num_batched_tokens + 1  # of a part, in `StateBuffers`
         self._decode_parts = _decode_parts(limits)
         self._scan_parts = _scan_parts(limits, self._history, self._chunk_size)
+        self._tokens_per_decode = limits.tokens_per_decode
+        self._drafts_parts: list[StateDraftsShape] = []
+        self._accepted = None
+        self._unsettled = Runs.none()  # those of the step's part with drafts
+        if setup.rejected is not None:
+            sizes = [shape.rows for shape in self._decode_parts]
+            self._drafts_parts = [StateDraftsShape(n, limits.tokens_per_decode) for n in sizes]
+            states = [(layer.kernel, layer.cache) for layer in layers]
+            sizes = sizes if setup.options.bucketing else []
+            self._accepted = AcceptedStates(states, setup.rejected, self._scratch_row, sizes)
 
     @classmethod
     def create(cls, layouts: Sequence[GroupLayout], setup: CacheSetup) -> list["RecurrentGroup"]:
-        if setup.limits.tokens_per_decode > 1:
-            raise InputError("A recurrent state cannot take back drafts. Turn speculation off.")
         if len(layouts) > 1:
             widths = [layout.window for layout in layouts]
             raise InputError(f"hpu_attn does not support convolutions of several widths: {widths}.")
         return [cls(layouts[0], setup)]
 
     def holds(self, batch: Batch, shape: PassShape) -> bool:
-        runs = _runs_of(batch, rows=np.arange(len(batch.seq_lens)))
-        decodes, prompts = _decodes_and_prompts(runs)
+        decodes, prompts = _decodes_and_prompts(batch, rows=np.arange(len(batch.seq_lens)))
         decode = self._decode_in(shape)
         scan = self._scan_in(shape)
         if len(decodes.lengths) and not (decode and decode.holds(decodes)):
@@ -162,11 +182,13 @@ class RecurrentGroup(CacheGroup[StateInputs[np.ndarray], StateInputs[Tensor]]):
         shape = forward_pass.shape
         if shape.is_cut:
             return StateInputs(indices=(), result_rows=None)
-        decodes, prompts = _decodes_and_prompts(_runs_of(batch, forward_pass.rows))
+        decodes, prompts = _decodes_and_prompts(batch, forward_pass.rows)
         if forward_pass.is_bucketed:
             plans = self._plans_in_bucket(shape, decodes, prompts)
         else:
             plans = self._exact_plans(decodes, prompts)
+        if isinstance(plans[0].shape, StateDraftsShape):
+            self._unsettled = decodes
         pass_rows = _pass_rows(forward_pass.step_indices)
         return _inputs_of([_in_pass(plan, pass_rows) for plan in plans], shape.tokens)
 
@@ -180,16 +202,29 @@ class RecurrentGroup(CacheGroup[StateInputs[np.ndarray], StateInputs[Tensor]]):
     ) -> StateInputs[np.ndarray]:
         return inputs  # The requests keep their rows.
 
+    def settle(self, graphs: Graphs) -> None:
+        if self._accepted and len(self._unsettled.lengths):
+            self._accepted.run(self._unsettled, graphs)
+        self._unsettled = Runs.none()
+
+    def graphs(self) -> list[Graph]:
+        return self._accepted.graphs() if self._accepted else []
+
     def for_layers(self, inputs: StateInputs[Tensor], whole: PassInputs[Tensor]) -> StateMetadata:
         return StateMetadata(inputs, whole.tokens.step_indices)
 
     def part_shapes(self, buckets: Buckets) -> list[StateShape]:
-        return [*self._decode_parts, *self._scan_parts] if buckets.cut else []
+        if not buckets.cut:
+            return []
+        return [*self._decode_parts, *self._drafts_parts, *self._scan_parts]
 
     def plan_parts(self, batch: Batch, forward_pass: PassPlan) -> list[GroupPart]:
-        decodes, prompts = _decodes_and_prompts(_runs_of(batch, forward_pass.rows))
+        decodes, prompts = _decodes_and_prompts(batch, forward_pass.rows)
         parts = []
-        if len(decodes.lengths):
+        if decodes.lengths.max(initial=0) > 1:
+            parts.append(self._least_part(self._drafts_parts, decodes))
+            self._unsettled = decodes
+        elif len(decodes.lengths):
             parts.append(self._least_part(self._decode_parts, decodes))
         for runs in self._scan_parts[-1].divide(prompts):
             parts.append(self._least_part(self._scan_parts, runs))
@@ -210,7 +245,8 @@ class RecurrentGroup(CacheGroup[StateInputs[np.ndarray], StateInputs[Tensor]]):
     def _exact_plans(self, decodes: Runs, prompts: Runs) -> list[StatePlan]:
         plans = []
         if len(decodes.lengths):
-            plans.append(StateDecodeShape(len(decodes.lengths)).plan(decodes, self._scratch_row))
+            decode = _decode_shape(len(decodes.lengths), int(decodes.lengths.max()))
+            plans.append(decode.plan(decodes, self._scratch_row))
         if len(prompts.lengths):
             scan = ScanShape.of(prompts, self._history, self._chunk_size)
             plans.append(scan.plan(prompts, self._scratch_row))
@@ -224,11 +260,12 @@ class RecurrentGroup(CacheGroup[StateInputs[np.ndarray], StateInputs[Tensor]]):
             plans.append(scan.plan(prompts, self._scratch_row))
         return plans
 
-    def _decode_in(self, shape: PassShape) -> StateDecodeShape | None:
+    def _decode_in(self, shape: PassShape) -> StateDecodeShape | StateDraftsShape | None:
         """The decode of states that a whole graph of this shape has."""
         if shape.decode is None:
             return None
-        return StateDecodeShape(min(shape.decode.rows, shape.tokens, self._max_num_seqs))
+        rows = min(shape.decode.rows, shape.tokens, self._max_num_seqs)
+        return _decode_shape(rows, min(shape.decode.queries, self._tokens_per_decode))
 
     def _scan_in(self, shape: PassShape) -> ScanShape | None:
         """The scan that a whole graph of this shape has."""
@@ -274,6 +311,9 @@ class RecurrentLayer(CachedLayer[StateSpec]):
                 spec.recurrent_dtype,
                 device.torch_device,
             )
+            if setup.rejected is not None:
+                queries = setup.limits.tokens_per_decode
+                self.cache.pending = Pending.zeros(queries, spec.size, self.cache.conv)
         self.entry = entry
         self.cut = Cut(device.graphs.at_cut)
 
@@ -342,15 +382,20 @@ def _scan_parts(limits: Limits, history: int, chunk_size: int) -> list[ScanShape
     ]
 
 
-def _runs_of(batch: Batch, rows: Ints) -> Runs:
-    """Give one run for each request, whose tokens lie as in the step."""
-    read_rows = np.where(batch.context_lens > 0, rows, ZERO_STATE)
-    return Runs(batch.token_starts, batch.query_lens, read_blocks=read_rows, write_blocks=rows)
+def _decode_shape(rows: int, queries: int) -> StateDecodeShape | StateDraftsShape:
+    return StateDraftsShape(rows, queries) if queries > 1 else StateDecodeShape(rows)
 
 
-def _decodes_and_prompts(runs: Runs) -> tuple[Runs, Runs]:
-    """A prompt of one token is scanned, so that no decode has to clear a state."""
-    is_decode = (runs.lengths == 1) & (runs.read_blocks != ZERO_STATE)
+def _decodes_and_prompts(batch: Batch, rows: Ints) -> tuple[Runs, Runs]:
+    """Give one run for each request, whose tokens lie as in the step.
+
+    A prompt of one token is scanned, so that no decode has to clear a state.
+    """
+    has_state = batch.context_lens > 0
+    read_rows = np.where(has_state, rows, ZERO_STATE)
+    runs = Runs(batch.token_starts, batch.query_lens, read_blocks=read_rows, write_blocks=rows)
+    assert batch.num_drafts is not None
+    is_decode = has_state & (batch.query_lens == 1 + batch.num_drafts)
     return runs.select(is_decode), runs.select(~is_decode)
 
 

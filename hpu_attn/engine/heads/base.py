@@ -19,6 +19,9 @@ class Head:
     def note_tokens(self, runs: Sequence[TokenRun]) -> None:
         """The host has written these to the token table."""
 
+    def prepare(self, scheduled: ScheduledStep) -> None:
+        """The token table is ready for this step, which may have no tokens."""
+
     def start(self, scheduled: ScheduledStep, grammar: Grammar | None) -> WaitForOutput:
         """Launch the head's work on a step whose forward pass has been launched."""
         return lambda: StepOutput(scheduled.step.request_ids, [])

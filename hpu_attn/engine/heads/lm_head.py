@@ -14,6 +14,7 @@ from hpu_attn.attention.planning.shapes import Buckets
 from hpu_attn.device.base import Device
 from hpu_attn.device.graphs.graph_set import Graph
 from hpu_attn.engine.heads.row_sizes import row_sizes
+from hpu_attn.engine.lags import Lags
 from hpu_attn.engine.model import Model
 from hpu_attn.engine.programs import Graphs, padded, padded_size
 from hpu_attn.engine.sampling import (
@@ -36,7 +37,7 @@ class Sampled(NamedTuple):
     logprobs: Logprobs[np.ndarray] | None  # if any request asked for them
 
 
-class _SampleInputs(NamedTuple, Generic[Array]):
+class SampleInputs(NamedTuple, Generic[Array]):
     step_indices: Array  # of the hidden states
     sampling: SamplingInputs[Array]
 
@@ -46,7 +47,7 @@ class _ScoreInputs(NamedTuple, Generic[Array]):
     target_offsets: Array  # where the token table holds the token that follows each
 
 
-class _SamplingKey(NamedTuple):
+class SamplingKey(NamedTuple):
     size: int
     variant: Variant
 
@@ -68,6 +69,7 @@ class LmHead:
         graphs: Graphs,
         limits: Limits,
         buckets: Buckets | None,
+        lags: Lags | None = None,
     ) -> None:
         self.sampler = Sampler(config, device.torch_device)
         self.table = table
@@ -76,12 +78,13 @@ class LmHead:
         self._model = model
         self._hidden_states = hidden_states
         self._graphs = graphs
+        self._lags = lags
         self._most_rows = limits.decode_tokens
-        self._sizes: list[int] = []
+        self.sizes: list[int] = []
         self._scoring_sizes: list[int] = []
         if buckets:
-            self._sizes = row_sizes(buckets, limits)
-            smaller = [size for size in self._sizes if size < self.prompt_rows]
+            self.sizes = row_sizes(buckets, limits)
+            smaller = [size for size in self.sizes if size < self.prompt_rows]
             self._scoring_sizes = [*smaller, self.prompt_rows]
         self._download = device.runtime.download
         self._write_rows = device.graphs.write_rows
@@ -91,7 +94,7 @@ class LmHead:
             return torch.zeros(rows, *width, dtype=dtype, device=device.torch_device)
 
         keeps_all = config.needs_all_logprobs(config.max_logprobs)
-        self._tokens = buffer(dtype=torch.int32)
+        self.tokens = buffer(dtype=torch.int32)
         self._logprobs = Logprobs(
             token_ids=buffer(1 + config.top_logprobs, dtype=torch.int32),
             values=buffer(1 + config.top_logprobs),
@@ -107,9 +110,9 @@ class LmHead:
 
         `step_indices` pick the hidden states. The result waits for the device.
         """
-        size = padded_size(len(rows), self._sizes)
+        size = padded_size(len(rows), self.sizes)
         inputs, needed = self.sampler.prepare(rows, lengths, size, grammar)
-        if self._sizes:
+        if self.sizes:
             variant = self.sampler.graph_variant(needed)
             width = self.table.width
             stored = self._most_rows  # So little is written that one graph serves every size.
@@ -118,11 +121,11 @@ class LmHead:
             width = int(lengths.max())
             stored = size
         graph = self._sampling_graph(size, variant, width)
-        self._graphs.run(graph, _sample_inputs(step_indices, inputs, variant))
+        self._graphs.run(graph, sample_inputs(step_indices, inputs, variant))
         offsets = padded(self.table.offsets(rows, lengths), stored, self.table.padding_offset)
         self._graphs.run(self._storing_graph(stored), offsets)
 
-        results = [self._tokens[:size]]
+        results = [self.tokens[:size]]
         if needed.logprobs:
             results += self._logprob_rows(size, needed.all_logprobs)
         download = self._download(results)
@@ -146,7 +149,7 @@ class LmHead:
 
     def graphs(self) -> list[Graph]:
         graphs = []
-        for size in reversed(self._sizes):
+        for size in reversed(self.sizes):
             for variant in reversed(self.sampler.graph_variants):
                 graphs.append(self._sampling_graph(size, variant, self.table.width))
         graphs.append(self._storing_graph(self._most_rows))
@@ -162,8 +165,8 @@ class LmHead:
 
     def warm_up_downloads(self) -> None:
         """A card compiles a copy for each shape, and in lazy mode for each list of shapes."""
-        for size in self._sizes:
-            tokens = self._tokens[:size]
+        for size in self.sizes:
+            tokens = self.tokens[:size]
             self._download([tokens])()
             for with_all in (False, True):
                 self._download([tokens, *self._logprob_rows(size, with_all)])()
@@ -172,19 +175,20 @@ class LmHead:
                 self._download(self._logprob_rows(size, with_all))()
 
     def _sampling_graph(self, size: int, variant: Variant, width: int) -> Graph:
-        def program(inputs: _SampleInputs[Tensor]) -> None:
+        def program(inputs: SampleInputs[Tensor]) -> None:
             logits = self._logits(inputs.step_indices)
             history = self.table.by_row[:, :width]
-            output = self.sampler.sample(logits, inputs.sampling, history, variant)
-            self._write_rows(self._tokens, output.tokens)
+            sampling = inputs.sampling.less(self._lags.by_row) if self._lags else inputs.sampling
+            output = self.sampler.sample(logits, sampling, history, variant)
+            self._write_rows(self.tokens, output.tokens)
             if output.logprobs is not None:
                 self._keep(output.logprobs)
 
-        def idle_inputs() -> _SampleInputs[np.ndarray]:
+        def idle_inputs() -> SampleInputs[np.ndarray]:
             inputs, _ = self.sampler.prepare(_NO_ROWS, _NO_ROWS, size)
-            return _sample_inputs(_NO_ROWS, inputs, variant)
+            return sample_inputs(_NO_ROWS, inputs, variant)
 
-        return Graph(_SamplingKey(size, variant), program, idle_inputs)
+        return Graph(SamplingKey(size, variant), program, idle_inputs)
 
     def _scoring_graph(self, size: int) -> Graph:
         def program(inputs: _ScoreInputs[Tensor]) -> None:
@@ -201,7 +205,9 @@ class LmHead:
         """It is a graph apart, since hpu_backend would copy a table that a graph also reads."""
 
         def program(offsets: Tensor) -> None:
-            self.table.flat.index_copy_(0, offsets, self._tokens[:size].clamp(min=0))
+            if self._lags:
+                offsets = offsets - self._lags.of_tokens(offsets)
+            self.table.flat.index_copy_(0, offsets, self.tokens[:size].clamp(min=0))
 
         def idle_inputs() -> Ints:
             return np.full(size, self.table.padding_offset)
@@ -222,9 +228,9 @@ class LmHead:
         return [buffer[:size] for buffer in buffers if buffer is not None]
 
 
-def _sample_inputs(
+def sample_inputs(
     step_indices: Ints, inputs: SamplingInputs[np.ndarray], variant: Variant
-) -> _SampleInputs[np.ndarray]:
+) -> SampleInputs[np.ndarray]:
     if not variant.grammar:
         inputs = inputs._replace(grammar_bitmask=None)
-    return _SampleInputs(padded(step_indices, len(inputs.lengths), 0), inputs)
+    return SampleInputs(padded(step_indices, len(inputs.lengths), 0), inputs)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hpu_attn.engine.clock import HostClock
+from hpu_attn.engine.drafting.verifier import Verifier
 from hpu_attn.engine.heads.lm_head import LmHead
 from hpu_attn.engine.heads.sampling import SamplingHead
 from hpu_attn.engine.requests import ScheduledStep
@@ -54,8 +55,10 @@ class NgramDrafts:
 class NgramHead(SamplingHead):
     """It samples, and then proposes drafts. That is done on the host, so it waits for each step."""
 
-    def __init__(self, lm_head: LmHead, drafts: NgramDrafts, clock: HostClock) -> None:
-        super().__init__(lm_head)
+    def __init__(
+        self, lm_head: LmHead, verifier: Verifier | None, drafts: NgramDrafts, clock: HostClock
+    ) -> None:
+        super().__init__(lm_head, verifier)
         self._drafts = drafts
         self._clock = clock
         self._proposed: dict[str, list[int]] = {}

@@ -1,12 +1,13 @@
 """The head that gives each request its next token, and checks its drafts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import pairwise
 
 import numpy as np
 
-from hpu_attn.attention.planning.batch import ranges, starts_of
+from hpu_attn.attention.planning.batch import Ints, ranges, starts_of
 from hpu_attn.device.graphs.graph_set import Graph
+from hpu_attn.engine.drafting.verifier import Verifier
 from hpu_attn.engine.heads.base import Head
 from hpu_attn.engine.heads.lm_head import LmHead, Sampled
 from hpu_attn.engine.heads.prompt_logprobs import score_prompts
@@ -16,13 +17,20 @@ from hpu_attn.engine.step import Grammar, StepOutput, TokenLogprobs, WaitForOutp
 
 
 class SamplingHead(Head):
-    def __init__(self, lm_head: LmHead) -> None:
+    """It has a `verifier` if steps may bring drafts."""
+
+    def __init__(self, lm_head: LmHead, verifier: Verifier | None) -> None:
         self.lm_head = lm_head
+        self._verifier = verifier
 
     def admit(self, request: Request) -> None:
         request.params = self.lm_head.sampler.admit(request.row, request.params, request.prompt_len)
         # Lazy mode would otherwise compile these writes anew with whatever is queued after them.
         self.lm_head.device.runtime.launch()
+
+    def prepare(self, scheduled: ScheduledStep) -> None:
+        if self._verifier and scheduled.requests:
+            self._verifier.begin(scheduled)
 
     def start(self, scheduled: ScheduledStep, grammar: Grammar | None) -> WaitForOutput:
         request_ids = scheduled.step.request_ids
@@ -30,9 +38,14 @@ class SamplingHead(Head):
         if not (scheduled.only_decodes or scheduled.num_samples.any()):
             return lambda: StepOutput(request_ids, [[] for _ in request_ids])
         wait_for_tokens = self._sample(scheduled, grammar)
+        wait_for_accepted = None
+        if scheduled.step.drafts:
+            assert self._verifier is not None
+            wait_for_accepted = self._verifier.accept(scheduled, self.lm_head.tokens)
 
         def wait() -> StepOutput:
-            output = _output(scheduled, wait_for_tokens())
+            num_accepted = wait_for_accepted() if wait_for_accepted else scheduled.num_drafts
+            output = _output(scheduled, wait_for_tokens(), num_accepted)
             for prompt in prompts:
                 output.prompt_logprobs[prompt.request.id] = prompt.wait()
             return output
@@ -40,13 +53,16 @@ class SamplingHead(Head):
         return wait
 
     def graphs(self) -> list[Graph]:
-        return self.lm_head.graphs()
+        verifying = self._verifier.graphs(self.lm_head.tokens) if self._verifier else []
+        return self.lm_head.graphs() + verifying
 
     def largest_graphs(self) -> list[Graph]:
         return self.lm_head.largest_graphs()
 
     def warm_up_downloads(self) -> None:
         self.lm_head.warm_up_downloads()
+        if self._verifier:
+            self._verifier.warm_up_downloads()
 
     def _sample(self, scheduled: ScheduledStep, grammar: Grammar | None) -> Callable[[], Sampled]:
         step = scheduled.step
@@ -76,14 +92,12 @@ def _grammar_rows(scheduled: ScheduledStep, grammar: Grammar) -> GrammarRows:
     )
 
 
-def _output(scheduled: ScheduledStep, sampled: Sampled) -> StepOutput:
+def _output(scheduled: ScheduledStep, sampled: Sampled, num_accepted: Ints) -> StepOutput:
     step = scheduled.step
     tokens = sampled.tokens[: scheduled.num_samples.sum()]
     output = StepOutput(step.request_ids, _by_request(tokens, scheduled))
     for i in scheduled.num_drafts.nonzero()[0]:
-        drafts = step.drafts[step.request_ids[i]]
-        num_accepted = _num_accepted(drafts, output.tokens[i])
-        del output.tokens[i][num_accepted + 1 :]
+        del output.tokens[i][num_accepted[i] + 1 :]
     if np.count_nonzero(tokens < 0):
         _take_out_failures(output)
     if sampled.logprobs:
@@ -99,21 +113,11 @@ def _by_request(tokens: np.ndarray, scheduled: ScheduledStep) -> list[list[int]]
     return [flat[start:stop] for start, stop in pairwise(bounds)]
 
 
-def _num_accepted(drafts: Sequence[int], tokens: Sequence[int]) -> int:
-    """A draft stands only if the model has sampled that very token, so drafts change no result."""
-    for i, (draft, token) in enumerate(zip(drafts, tokens, strict=False)):
-        if draft != token:
-            return i
-    return len(drafts)
-
-
 def _take_out_failures(output: StepOutput) -> None:
-    """A failure after an accepted draft is left to the next step: the request may stop first."""
+    """The verifier accepts no draft before a failure, so that is its request's only token."""
     for id, tokens in zip(output.request_ids, output.tokens, strict=True):
-        if tokens and tokens[-1] < 0:  # It agrees with no draft, so it is the last.
-            failure = tokens.pop()
-            if not tokens:
-                output.failures[id] = FAILURES[failure]
+        if tokens and tokens[0] < 0:
+            output.failures[id] = FAILURES[tokens.pop()]
 
 
 def _add_logprobs(

@@ -6,6 +6,7 @@ from typing import Any, Generic
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 from typing_extensions import NamedTuple
 
 from hpu_attn.attention.planning.batch import Array
@@ -38,6 +39,11 @@ class SamplingInputs(NamedTuple, Generic[Array]):
     ints: Array  # int32 [rows, 16]
     floats: Array  # float32 [rows, 7]
     grammar_bitmask: Array | None  # int32 [rows, bitmask words]; read only if `variant.grammar`
+
+    def less(self: "SamplingInputs[Tensor]", by_row: Tensor) -> "SamplingInputs[Tensor]":
+        """Take off each length the number that its row of the token table has in `by_row`."""
+        lags = by_row.index_select(0, self.ints[:, TABLE_ROW]).int()
+        return self._replace(lengths=(self.lengths - lags).clamp(min=0))  # Padding has length 0.
 
 
 class RequestArrays:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hpu_attn.device.custom_ops import define_operator
 from hpu_attn.ops.recurrent.decode import decode_terms
-from hpu_attn.ops.recurrent.planning import ZERO_STATE, ScanIndex, StateDecodeIndex, StateIndex
+from hpu_attn.ops.recurrent.planning import ZERO_STATE, AdvancingIndex, ScanIndex, StateDecodeIndex
 from hpu_attn.ops.recurrent.rules import Rule, Terms
 from hpu_attn.ops.recurrent.scan import Decays, causal, chunk_taps, chunk_terms, histories
 from hpu_attn.ops.recurrent.states import StateCache
@@ -19,7 +19,7 @@ _MOST_TOKENS = 32  # A longer chunk is cut, since the work within it grows with 
 
 
 def advance_in_place(
-    rule: Rule, inputs: Tensor, gates: Tensor, cache: StateCache, index: StateIndex[Tensor]
+    rule: Rule, inputs: Tensor, gates: Tensor, cache: StateCache, index: AdvancingIndex[Tensor]
 ) -> Tensor:
     """Run one part, and return its results as [the part's tokens, heads, value_size]."""
     history = cache.conv.index_select(0, index.read_blocks)

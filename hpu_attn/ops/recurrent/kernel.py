@@ -8,8 +8,9 @@ from torch import Tensor
 from hpu_attn.device.base import Device
 from hpu_attn.device.cpu import CpuDevice
 from hpu_attn.ops.recurrent.decode import decode
+from hpu_attn.ops.recurrent.drafts import accept, try_drafts
 from hpu_attn.ops.recurrent.in_place import advance_in_place
-from hpu_attn.ops.recurrent.planning import ScanIndex, StateIndex
+from hpu_attn.ops.recurrent.planning import AdvancingIndex, ScanIndex, StateDraftsIndex, StateIndex
 from hpu_attn.ops.recurrent.rules import Rule
 from hpu_attn.ops.recurrent.scan import joined, scan
 from hpu_attn.ops.recurrent.states import StateCache, States
@@ -33,7 +34,8 @@ class RecurrentKernel:
         """Advance the parts' states, and return [results, heads, value_size] in the inputs' dtype.
 
         No part may read a block that another writes. The calls among which a scan is divided
-        therefore each need a `run` of their own.
+        therefore each need a `run` of their own. A part with drafts must come first, and its states
+        advance only in `accept`.
 
         Args:
             inputs: [tokens, channels], as they are before the convolution.
@@ -42,17 +44,42 @@ class RecurrentKernel:
                 inputs do, with zeros for padding. Without it they lie as in the parts, end to end,
                 and those of padding may be anything.
         """
+        results = []
+        advancing = []
+        for index in parts:
+            if isinstance(index, StateDraftsIndex):
+                results.append(self._try_drafts(inputs, gates, cache, index))
+            else:
+                advancing.append(index)
         if self._in_place:
-            results = [advance_in_place(self.rule, inputs, gates, cache, index) for index in parts]
-        else:
-            results = self._advance(inputs, gates, cache, parts)
+            for index in advancing:
+                results.append(advance_in_place(self.rule, inputs, gates, cache, index))
+        elif advancing:
+            results += self._advance(inputs, gates, cache, advancing)
         if result_rows is None:
             return joined(results)
         results.append(results[0].new_zeros(1, *results[0].shape[1:]))
         return torch.cat(results).index_select(0, result_rows)
 
+    def accept(self, cache: StateCache, blocks: Tensor, counts: Tensor) -> None:
+        """Advance these states by the first `counts` tokens of their last part with drafts."""
+        assert cache.pending is not None
+        cache.write(blocks, accept(cache.read(blocks), cache.pending.read(blocks), counts))
+
+    def _try_drafts(
+        self, inputs: Tensor, gates: Tensor, cache: StateCache, index: StateDraftsIndex[Tensor]
+    ) -> Tensor:
+        assert cache.pending is not None
+        result, pending = try_drafts(self.rule, inputs, gates, cache.read(index.blocks), index)
+        cache.pending.write(index.blocks, pending)
+        return result
+
     def _advance(
-        self, inputs: Tensor, gates: Tensor, cache: StateCache, parts: Sequence[StateIndex[Tensor]]
+        self,
+        inputs: Tensor,
+        gates: Tensor,
+        cache: StateCache,
+        parts: Sequence[AdvancingIndex[Tensor]],
     ) -> list[Tensor]:
         """All parts' states are written at once, since each write ends a compiled graph."""
         results = []

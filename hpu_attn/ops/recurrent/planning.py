@@ -40,6 +40,11 @@ class StateDecodeIndex(NamedTuple, Generic[Array]):
     write_blocks: Array
 
 
+class StateDraftsIndex(NamedTuple, Generic[Array]):
+    tokens: Array  # [rows, queries]: rows of the input. Padding repeats its run's last token.
+    blocks: Array  # [rows]
+
+
 class ScanIndex(NamedTuple, Generic[Array]):
     """Each run begins a chunk. So no chunk, and no product, holds tokens of two sequences."""
 
@@ -58,7 +63,8 @@ class ScanIndex(NamedTuple, Generic[Array]):
     history_rows: Array  # rows of the runs' cached histories, which lie end to end
 
 
-StateIndex = StateDecodeIndex[Array] | ScanIndex[Array]
+AdvancingIndex = StateDecodeIndex[Array] | ScanIndex[Array]  # These change their states.
+StateIndex = AdvancingIndex[Array] | StateDraftsIndex[Array]
 
 
 class StatePlan(NamedTuple):
@@ -100,6 +106,37 @@ class StateDecodeShape:
 
     def __str__(self) -> str:
         return f"decode of {self.rows} states"
+
+
+@dataclass(frozen=True, order=True)
+class StateDraftsShape:
+    """Runs of a token and its drafts, each in a row. They leave their states as they are."""
+
+    rows: int
+    queries: int
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.queries
+
+    def holds(self, runs: Runs) -> bool:
+        is_decode = (runs.lengths <= self.queries) & (runs.read_blocks != ZERO_STATE)
+        return len(runs.lengths) <= self.rows and bool(is_decode.all())
+
+    def plan(self, runs: Runs, scratch_block: int) -> StatePlan:
+        _check_holds(self, runs)
+        columns = np.arange(self.queries)
+        lengths = runs.lengths[:, None]
+        tokens = runs.first_tokens[:, None] + np.minimum(columns, lengths - 1)
+        index = StateDraftsIndex(
+            tokens=_padded(tokens, self.rows, 0),
+            blocks=_padded(runs.read_blocks, self.rows, scratch_block),
+        )
+        token_indices = _padded(np.where(columns < lengths, tokens, -1), self.rows, -1)
+        return StatePlan(self, index, token_indices.ravel())
+
+    def __str__(self) -> str:
+        return f"decode of {self.rows} states with {self.queries - 1} drafts"
 
 
 @dataclass(frozen=True, order=True)
@@ -200,7 +237,7 @@ class ScanShape:
         return f"scan of {self.runs} runs in {self.chunks} chunks of {self.chunk_size} tokens"
 
 
-StateShape = StateDecodeShape | ScanShape
+StateShape = StateDecodeShape | StateDraftsShape | ScanShape
 
 
 def result_rows(plans: Sequence[StatePlan], num_tokens: int) -> Ints:

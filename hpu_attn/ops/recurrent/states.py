@@ -44,6 +44,41 @@ class StateSize:
         conv_bytes = math.prod(self.conv_shape) * conv_dtype.itemsize
         return conv_bytes + math.prod(self.recurrent_shape) * recurrent_dtype.itemsize
 
+    def pending_shapes(self, queries: int) -> tuple[tuple[int, ...], ...]:
+        """Those of one sequence's `Pending`."""
+        return (
+            (queries, self.channels),
+            (queries, self.key_heads, self.key_size),
+            (queries, self.heads, self.value_size),
+            (queries, self.heads),
+        )
+
+
+class Pending(NamedTuple):
+    """What a token and its drafts would add to some states. Each begins with [rows, queries]."""
+
+    inputs: Tensor  # of the convolution, in the dtype of its history. The others are float32.
+    key: Tensor
+    update: Tensor
+    log_decay: Tensor
+
+    @classmethod
+    def zeros(cls, queries: int, size: StateSize, conv: Tensor) -> "Pending":
+        """Make room beside each history of a cache."""
+        inputs, *others = [(len(conv), *shape) for shape in size.pending_shapes(queries)]
+        in_float32 = [conv.new_zeros(shape, dtype=torch.float32) for shape in others]
+        return cls(conv.new_zeros(inputs), *in_float32)
+
+    def read(self, blocks: Tensor) -> "Pending":
+        return Pending._make(stored.index_select(0, blocks) for stored in self)
+
+    def write(self, blocks: Tensor, rows: "Pending") -> None:
+        """`rows` may have fewer queries."""
+        for stored, new in zip(self, rows, strict=True):
+            if missing := stored.shape[1] - new.shape[1]:
+                new = torch.cat([new, new.new_zeros(len(new), missing, *new.shape[2:])], 1)
+            stored.index_copy_(0, blocks, new)
+
 
 class States(NamedTuple):
     """The states of some sequences."""
@@ -65,6 +100,7 @@ class StateCache:
     def __init__(self, conv: Tensor, recurrent: Tensor) -> None:
         self.conv = conv
         self.recurrent = recurrent
+        self.pending: Pending | None = None  # with speculation
 
     @classmethod
     def zeros(

@@ -27,6 +27,7 @@ from hpu_attn.vllm_plugin.connector.messages import Loaded, StageLayers
 from hpu_attn.vllm_plugin.platform import DEVICE
 from hpu_attn.vllm_plugin.translation.config import options_of
 from hpu_attn.vllm_plugin.translation.quantization import has_fp8_blocks, keeps_fp8_blocks
+from hpu_attn.vllm_plugin.translation.speculation import has_head, method_of
 from hpu_attn.vllm_plugin.versions.corrections import corrections_of
 
 # Settings of vLLM that enter the key as they are, each with its default. A version may lack some.
@@ -87,7 +88,7 @@ def model_name(config: VllmConfig) -> str:
 
 def _space(config: VllmConfig, options: Options, digest: str, layerwise: bool) -> KeySpace:
     model = config.model_config
-    layers = model.get_total_num_hidden_layers()
+    layers = model.get_total_num_hidden_layers() + has_head(config)  # which has only one stage
     stages = config.parallel_config.pipeline_parallel_size
     cache_dtype = str(options.cache_dtype).removeprefix("torch.")
     if options.cache_dtype == FP8:  # Gaudi 2 reads what lies above its maximum as Inf or NaN.
@@ -140,9 +141,19 @@ def _departures(
         "device": "gaudi" if DEVICE.ops.hpu is not None else None,
         "precision": _unusual_precision(config, ranks[0].precision),
         "kv_scales": {name: pair for rank in ranks for name, pair in rank.kv_scales.items()},
+        "draft_head": _draft_head(config, ranks),
         "other_hosts": [other.weights for other in checkpoints if other.weights != first.weights],
     }
     return _as_json({name: value for name, value in found.items() if value})
+
+
+def _draft_head(config: VllmConfig, ranks: Sequence[Loaded]) -> Fields | None:
+    """A head's K and V cannot be computed again without the model, so each entry holds them."""
+    if not has_head(config):
+        return None
+    checkpoints = [checkpoint for rank in ranks for checkpoint in rank.head_checkpoints]
+    identities = {digest_of(asdict(checkpoint)) for checkpoint in checkpoints}
+    return {"method": method_of(config), "checkpoints": sorted(identities)}
 
 
 def _changed_settings(config: VllmConfig) -> Fields:

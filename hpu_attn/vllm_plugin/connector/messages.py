@@ -1,6 +1,6 @@
 """What the scheduler and the workers tell each other, at start-up and in each step."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ class StageLayers(NamedTuple):
     state_dtypes: tuple[str, ...]  # of the tensors of one layer's state
 
 
-@overrides()
+@overrides(adds=["head_checkpoints"])
 @dataclass(frozen=True)
 class Loaded(KVConnectorHandshakeMetadata):
     """The part of the key that only a worker knows, once it has started."""
@@ -36,6 +36,7 @@ class Loaded(KVConnectorHandshakeMetadata):
     precision: Precision
     kv_scales: dict[str, tuple[float, float]]  # by layer, where start-up chose others than 1
     layers: StageLayers
+    head_checkpoints: Sequence[Checkpoint] = ()  # that of an EAGLE head, likewise
 
 
 class LoadOrder(NamedTuple):

@@ -9,6 +9,7 @@ from vllm.distributed import get_pp_group, get_tp_group
 
 from hpu_attn.config.errors import InputError
 from hpu_attn.engine.caches import Caches
+from hpu_attn.engine.drafting.models import PREFIX
 from hpu_attn.pool.address import Address
 from hpu_attn.pool.block import Block, Stagings
 from hpu_attn.pool.connection import connect
@@ -17,6 +18,7 @@ from hpu_attn.pool.saves import Saves
 from hpu_attn.pool.staging import Staging
 from hpu_attn.vllm_plugin.connector.messages import Orders, Receipt
 from hpu_attn.vllm_plugin.connector.states import StateStaging
+from hpu_attn.vllm_plugin.translation.speculation import has_head
 
 _SHARE_FOR_LOADS = 0.05  # of a step's time, to copy blocks in beyond the first batch
 _LONGEST_STEP = 1.0  # seconds. A longer time since the last step was mostly idle.
@@ -26,17 +28,21 @@ class WorkerHalf:
     """`receipt` is the current step's."""
 
     def __init__(self, config: Any, address: Address, caches: Caches) -> None:
-        layers = config.model_config.get_num_layers(config.parallel_config)
-        if address.layerwise and len(caches.by_layer) != layers:
+        # A draft model computes what it lacks, so servers with and without one share entries.
+        names = [
+            name for name in caches.by_layer if has_head(config) or not name.startswith(PREFIX)
+        ]
+        layers = config.model_config.get_num_layers(config.parallel_config) + has_head(config)
+        if address.layerwise and len(names) != layers:
             raise InputError(
-                f"This stage has {len(caches.by_layer)} caches for {layers} layers, so the KV pool "
+                f"This stage has {len(names)} caches for {layers} layers, so the KV pool "
                 "cannot name them by layer. Remove layerwise from its URL."
             )
         self._store = connect(address)
         self._caches = caches
         table_of = {name: table for table, layers in enumerate(caches.tables) for name in layers}
-        with_states = [name for name in caches.by_layer if name in caches.checkpoints.caches]
-        with_kv = [name for name in caches.by_layer if name not in with_states]
+        with_states = [name for name in names if name in caches.checkpoints.caches]
+        with_kv = [name for name in names if name not in with_states]
         self._kv_tables = [table_of[name] for name in with_kv]
         self._state_tables = [table_of[name] for name in with_states]
         stagings = Stagings(

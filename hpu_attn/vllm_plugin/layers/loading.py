@@ -30,7 +30,9 @@ _SCALES = re.compile(r"((weight|input)_scale(_inv)?|\.(q|k|v|prob)_(scale|zero_p
 _MOST_NAMES = 12
 
 
-def load_whole_model(config: VllmConfig) -> nn.Module:
+def load_whole_model(
+    config: VllmConfig, before_loading: Callable[[nn.Module], None] | None = None
+) -> nn.Module:
     loader = get_model_loader(config.load_config)
 
     def load_and_check(
@@ -38,6 +40,8 @@ def load_whole_model(config: VllmConfig) -> nn.Module:
     ) -> None:
         mend_modules(model, model_config)
         check_tied_head(model, model_config.dtype)
+        if before_loading:
+            before_loading(model)
         for _, parameter in _needed_parameters(model):
             parameter.data.fill_(unset_mark(parameter.dtype))
         with reading_quantized_layouts(model, config):

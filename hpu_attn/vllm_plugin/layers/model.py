@@ -48,9 +48,10 @@ from hpu_attn.vllm_plugin.towers.registry import tower_of
 from hpu_attn.vllm_plugin.translation.families import is_of_hybrid_family
 from hpu_attn.vllm_plugin.versions import models, multimodal, patches
 from hpu_attn.vllm_plugin.versions.attention_kinds import chunk_size_of
+from hpu_attn.vllm_plugin.versions.drafters import feature_layers
 from hpu_attn.vllm_plugin.versions.image_runs import let_layers_look_ahead
 from hpu_attn.vllm_plugin.versions.patch_record import When
-from hpu_attn.vllm_plugin.versions.wrapping import apply
+from hpu_attn.vllm_plugin.versions.wrapping import apply, replace
 
 
 class VllmModel:
@@ -60,6 +61,7 @@ class VllmModel:
         self._config = config
         self._where = device.torch_device
         self.dtype = config.model_config.dtype
+        self.max_model_len = config.model_config.max_model_len
         if has_fused_layers(self._where):
             register_fused_layers()
         register_experts()
@@ -74,6 +76,8 @@ class VllmModel:
             tabulate_rotations(self.module, config.model_config, self._where)
             self.images = _images_of(self.module, config, options)
             text_model = self.module.language_model if self.images else self.module
+            self.text_model = text_model
+            gives_features = _give_features(text_model, config)
             parts: list[Any] = [text_model, self.module.merge] if self.images else [text_model]
             for part in parts:
                 check_position_tables(part, config.model_config.max_model_len)
@@ -86,7 +90,9 @@ class VllmModel:
                 mixer.build_layer(self.dtype)
             use_kv_scales(attentions.values())
             self.size = measure(text_model, config)
-            self.fused_all_reduces = fuse_all_reduces(self.module, not compiles)
+            # Features are read between layers, where the ranks' results must be summed already.
+            across_layers = not (compiles or gives_features)
+            self.fused_all_reduces = fuse_all_reduces(self.module, across_layers)
             self.fp8_all_reduces = 0 if config.lora_config else round_in_all_reduces(self.module)
             if not options.graphs:  # A packed weight cannot be traced.
                 pack_linears(text_model, device)
@@ -115,9 +121,11 @@ class VllmModel:
         if not get_pp_group().is_last_rank:
             return self._received(tokens), self._between_stages(tokens)
         # As in the trial: some models project their last hidden states to another size.
-        tried = self._tried["hidden_states"]
-        hidden_states = torch.zeros(tokens, *tried.shape[1:], dtype=tried.dtype, device=self._where)
-        return self._received(tokens), {"hidden_states": hidden_states}
+        results = {
+            name: torch.zeros(tokens, *tried.shape[1:], dtype=tried.dtype, device=self._where)
+            for name, tried in self._tried.items()
+        }
+        return self._received(tokens), results
 
     def forward(self, ids: Tensor, positions: Tensor, received: Activations) -> Activations:
         with set_forward_context(None, self._config):
@@ -127,6 +135,9 @@ class VllmModel:
                 intermediate_tensors=IntermediateTensors(received) if received else None,
                 inputs_embeds=None,
             )
+        if isinstance(output, tuple):
+            hidden_states, features = output
+            return {"hidden_states": hidden_states, "features": torch.cat(features, 1)}
         return {"hidden_states": output} if isinstance(output, Tensor) else output.tensors
 
     def logits(self, hidden_states: Tensor) -> Tensor:
@@ -174,6 +185,17 @@ def _load(config: VllmConfig) -> nn.Module:
     transformers_code.complete_lm_head(model)
     transformers_code.fix_rope(model)
     return model
+
+
+def _give_features(text_model: Any, config: VllmConfig) -> bool:
+    """Have the model also give what an EAGLE-3 head reads. It says whether there is such a head."""
+    layers = feature_layers(config, config.model_config.get_total_num_hidden_layers())
+    if layers:
+        body = getattr(text_model, "model", None)
+        if not hasattr(body, "aux_hidden_state_layers"):
+            raise InputError("vLLM's code for it does not give the layers that EAGLE-3 reads.")
+        replace(body, "aux_hidden_state_layers", layers)
+    return bool(layers)
 
 
 def _images_of(model: nn.Module, config: VllmConfig, options: Options) -> Images | None:

@@ -112,7 +112,7 @@ class HybridTextModel(TextModel):
         "in_proj_qkvz": ["in_proj_qkv", "in_proj_z"],
         "in_proj_ba": ["in_proj_b", "in_proj_a"],
     }
-    # The head that predicts further tokens serves only speculation.
+    # The head that predicts further tokens is loaded apart, and only for speculation.
     hf_to_vllm_mapper = TextModel.hf_to_vllm_mapper | WeightsMapper(
         orig_to_new_prefix={"mtp.": None}
     )

@@ -28,13 +28,14 @@ from hpu_attn.cost.known_shapes import KnownShapes
 from hpu_attn.cost.meter import Cost, Meter
 from hpu_attn.device.registry import device_for
 from hpu_attn.engine.counters import Counters
-from hpu_attn.engine.groups.base import specs_of
 from hpu_attn.engine.groups.encoder import EncoderLayer
 from hpu_attn.engine.groups.paged import AttentionLayer
 from hpu_attn.engine.groups.recurrent import RecurrentLayer, recurrent_layers
 from hpu_attn.engine.memory import run_largest_image
 from hpu_attn.engine.step import Step
 from hpu_attn.vllm_plugin import platform, worker
+from hpu_attn.vllm_plugin.layers.draft_head import VllmHead
+from hpu_attn.vllm_plugin.layers.model import VllmModel
 from hpu_attn.vllm_plugin.layers.recurrent import RecurrentMixer
 from hpu_attn.vllm_plugin.towers.limits import ImageLimits
 from hpu_attn.vllm_plugin.translation import config as translated
@@ -143,11 +144,7 @@ class DryRun:
 
     def _specs(self) -> list[Any]:
         """What the stages would tell each other of their layers."""
-        limits = translated.limits_of(self.config, 1)
-        specs: list[Any] = []
-        for stage in self.stages:
-            specs += specs_of(stage.model.layers, stage.options, limits).items()
-        return specs
+        return [item for stage in self.stages for item in stage.layer_specs().items()]
 
     def _overflow(self, what: str) -> str | None:
         needed = max(sum(stage.shares()) for stage in self.stages)
@@ -190,7 +187,10 @@ class Stage(worker.Worker):
         module = self.model.module
         adapters = self.model.adapters
         slots = tree_leaves(adapters.on_device) if adapters else []
-        self.card.load([*module.parameters(), *module.buffers(), *slots])
+        modules = nn.ModuleList([module])
+        if isinstance(self.drafter, VllmModel | VllmHead):
+            modules.append(self.drafter.module)
+        self.card.load([*modules.parameters(), *modules.buffers(), *slots])
         if self.model.images and self.model.images.tower:
             self._tower_bytes = bytes_of([*module.towers.parameters(), *module.towers.buffers()])
         _count_like_layers_once(module, self.card.meter)
@@ -214,7 +214,7 @@ class Stage(worker.Worker):
         self._cache_bytes = bytes_of(stored)
         states = []
         for layer in recurrent_layers(self.model.layers).values():
-            states += [layer.cache.conv, layer.cache.recurrent]
+            states += [layer.cache.conv, layer.cache.recurrent, *(layer.cache.pending or ())]
         self._state_bytes = bytes_of(states)
         self.card.meter.name("cache", [*stored, *states])
         if self.runner.images and self.runner.images.encoder:

@@ -11,6 +11,7 @@ from hpu_attn.engine.heads.ngram import NgramConfig
 from hpu_attn.engine.options import Options
 from hpu_attn.engine.sampling import SamplerConfig
 from hpu_attn.vllm_plugin.translation.pooling import workload_of
+from hpu_attn.vllm_plugin.translation.speculation import has_drafter, method_of
 from hpu_attn.vllm_plugin.translation.support import FP8_CACHE_DTYPES
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ def limits_of(config: "VllmConfig", num_blocks: int) -> Limits:
         tokens_per_decode=1 + drafts,
         shared_blocks=bool(config.cache_config.enable_prefix_caching),
         workload=workload_of(config.model_config),
+        even_drafts=has_drafter(config),
     )
 
 
@@ -64,4 +66,6 @@ def sampler_config_of(config: "VllmConfig") -> SamplerConfig:
 
 def ngram_config_of(config: "VllmConfig") -> NgramConfig | None:
     asked = config.speculative_config
-    return NgramConfig(asked.prompt_lookup_min, asked.prompt_lookup_max) if asked else None
+    if method_of(config) != "ngram":
+        return None
+    return NgramConfig(asked.prompt_lookup_min, asked.prompt_lookup_max)

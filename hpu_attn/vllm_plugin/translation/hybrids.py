@@ -12,7 +12,6 @@ def missing_features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
     model = config.model_config
     if not model.is_hybrid:
         return
-    yield "speculation (--speculative-config) with a hybrid model", config.speculative_config
     if not config.cache_config.enable_prefix_caching:  # Only that keeps states between blocks.
         feature = "the KV pool (--kv-pool) with a hybrid model without prefix caching"
         yield feature, config.kv_transfer_config

@@ -4,6 +4,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from hpu_attn.config.errors import InputError
+from hpu_attn.vllm_plugin.translation.speculation import method_of
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -20,7 +21,7 @@ def choose_scheduling(config: "VllmConfig") -> None:
             "Asynchronous scheduling is turned off: with pipeline parallelism, tokens return to "
             "the first stage by way of the scheduler. The stages still overlap."
         )
-    if scheduling.async_scheduling and config.speculative_config:
+    if scheduling.async_scheduling and method_of(config) == "ngram":
         scheduling.async_scheduling = False
         logger.warning("Asynchronous scheduling is turned off: drafts are looked up on the host.")
 

@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING
 
 from hpu_attn.config.errors import InputError
 from hpu_attn.config.settings import Settings
-from hpu_attn.vllm_plugin.translation import experts, hybrids, image_requests, pool, replicas
+from hpu_attn.vllm_plugin.translation import (
+    experts,
+    hybrids,
+    image_requests,
+    pool,
+    replicas,
+    speculation,
+)
 from hpu_attn.vllm_plugin.translation.families import (
     check_family,
     is_of_hybrid_family,
@@ -121,9 +128,7 @@ def _features(config: "VllmConfig") -> Iterator[tuple[str, object]]:
     profiler = config.profiler_config.profiler
     yield f"the {profiler} profiler (use torch)", profiler not in (None, "torch")
     yield "weight transfer (--weight-transfer-config)", config.weight_transfer_config
-    if speculation := config.speculative_config:
-        yield f"speculation by {speculation.method} (use ngram)", speculation.method != "ngram"
-        yield "speculation with pipeline parallelism", parallel.pipeline_parallel_size > 1
+    yield from speculation.missing_features(config)
     if transfer := config.kv_transfer_config:
         # Other connectors expect vLLM's own cache layout, and blocks that stay where they are.
         yield f"the KV connector {transfer.kv_connector}", not pool.is_ours(transfer)

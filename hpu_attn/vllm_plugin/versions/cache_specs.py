@@ -15,8 +15,10 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from hpu_attn.attention.cache.specs import CacheSpec, are_alike, can_share_caches
 from hpu_attn.config.errors import InputError
 from hpu_attn.engine.checkpoints import block_size_for
+from hpu_attn.engine.drafting.models import PREFIX
 from hpu_attn.engine.groups.base import LayerSpec
 from hpu_attn.engine.groups.recurrent import StateSpec
+from hpu_attn.vllm_plugin.translation.speculation import has_drafter, has_head
 from hpu_attn.vllm_plugin.versions import since
 from hpu_attn.vllm_plugin.versions.wrapping import replace
 
@@ -61,6 +63,10 @@ def frees_windows(config: VllmConfig, specs: Mapping[str, CacheSpec]) -> bool:
     if config.scheduler_config.disable_hybrid_kv_cache_manager:
         return False
     if not can_share_caches(specs.values()):
+        return False
+    if has_drafter(config) and not _head_fits_in(config, specs):
+        if any(spec.window for spec in specs.values()):
+            logger.warning("Windowed layers keep whole sequences, since the drafter's layers do.")
         return False
     if not (given := config.cache_config.num_gpu_blocks_override):
         return True
@@ -121,6 +127,13 @@ def vllm_specs(specs: Mapping[str, CacheSpec], page: CacheSpec | None = None) ->
         _AND.join(names): _translated(page or specs[first], specs[first].window if page else None)
         for first, names in members.items()
     }
+
+
+def _head_fits_in(config: VllmConfig, specs: Mapping[str, CacheSpec]) -> bool:
+    """Whether the drafter is one more layer like the model's full ones."""
+    of_model = [spec for name, spec in specs.items() if not name.startswith(PREFIX)]
+    has_full_layers = any(spec.window is None for spec in of_model)
+    return has_head(config) and has_full_layers and are_alike(specs.values())
 
 
 def _largest(specs: Mapping[str, CacheSpec]) -> CacheSpec:

@@ -25,7 +25,7 @@ def create_checked_config(create: Callable[[Any], Any], arguments: Any) -> Any:
     multimodal.choose_classes(arguments)
     try:
         model = create(arguments)
-    except _ClassError as error:
+    except ClassError as error:
         raise InputError(str(error)) from error
     except RuntimeError as error:
         # By its name, since older releases of transformers lack the class.
@@ -105,7 +105,7 @@ def leave_class_alone(model: Any, **arguments: Any) -> None:
     """We do not use vLLM's compiler, so transformers' class needs no change."""
 
 
-class _ClassError(Exception):
+class ClassError(Exception):
     """It is no ValueError, which pydantic would bury in a report on all of the arguments."""
 
 
@@ -117,13 +117,13 @@ def run_in_this_process(fn: Callable[[], object]) -> object:
 def inspect_class(model_arch: str, model: Any) -> Any:
     is_ours = multimodal.is_our_image_class(model)
     if is_ours and (reason := multimodal.missing_extra(model_arch)):
-        raise _ClassError(reason)
+        raise ClassError(reason)
     try:
         found = model.inspect_model_cls()
     except (ImportError, NotImplementedError) as error:  # Some modules import only on a GPU.
-        raise _ClassError(_why_not_imported(model_arch, error)) from error
+        raise ClassError(_why_not_imported(model_arch, error)) from error
     if found.supports_multimodal and not is_ours:
-        raise _ClassError(multimodal.why_refused(model_arch))
+        raise ClassError(multimodal.why_refused(model_arch))
     return found
 
 

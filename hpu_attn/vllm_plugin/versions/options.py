@@ -41,7 +41,7 @@ def missing_features(config: Any) -> Iterator[tuple[str, object]]:
     yield "--checkpoint-prepare-on-startup", model.checkpoint_prepare_on_startup
     yield "--async-scheduling-depth above 2", config.scheduler_config.async_scheduling_depth > 2
     yield "LoRA on the embedding or the LM head", lora and lora.enable_embedding_modules
-    yield "a custom method of speculation (use ngram)", drafts and drafts.custom_method
+    yield "a custom method of speculation", drafts and drafts.custom_method
     if not since("0.36"):
         return
     yield "weights from other engines (--model-share-config)", config.model_share_config

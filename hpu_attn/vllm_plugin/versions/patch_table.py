@@ -128,6 +128,12 @@ PATCHES: dict[When, list[Patch]] = {
             "before a worker reads the weights.",
         ),
         Patch(
+            Way.WRAP,
+            "vllm.engine.arg_utils:EngineArgs.create_speculative_config",
+            "versions.drafters:create_checked_config",
+            "A draft model needs the corrections and checks of any model, and only once.",
+        ),
+        Patch(
             Way.REPLACE,
             "vllm.model_executor.models.registry:_run_in_subprocess",
             "versions.models:run_in_this_process",
@@ -250,6 +256,19 @@ PATCHES: dict[When, list[Patch]] = {
             "vllm:ModelRegistry",
             "versions.hybrids:register_qwen3_5",
             "vLLM's module for Qwen3.5 imports its image code, and with it torchvision.",
+        ),
+        Patch(
+            Way.EDIT,
+            "vllm:ModelRegistry",
+            "versions.drafters:register_qwen_heads",
+            "So does its module for Qwen3.5's MTP head.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "vllm.config:SpeculativeConfig.use_eagle",
+            "versions.drafters:keeps_whole_hits",
+            "With a head, vLLM would compute the last block of each prefix hit again.",
+            before="0.35",
         ),
     ],
     When.ENGINE_IS_CONFIGURED: [
@@ -825,6 +844,24 @@ PATCHES: dict[When, list[Patch]] = {
         ),
         Patch(
             Way.REPLACE,
+            ["Scheduler.dynamic_sd_lookup", "Scheduler.num_lookahead_tokens"],
+            "versions.drafts",
+            "vLLM's number of drafts follows from the batch's size alone.",
+        ),
+        Patch(
+            Way.ADD,
+            "SchedulerOutput.unsettled_drafts",
+            "versions.drafts",
+            "A worker cannot tell whether a request's position still counts rejected drafts.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "LlamaModel.aux_hidden_state_layers",
+            "layers.model",
+            "Our classes for whole models lack vLLM's method for setting them.",
+        ),
+        Patch(
+            Way.REPLACE,
             "Scheduler.defer_block_free",
             "versions.pool",
             "vLLM keeps a freed block from a load until the steps in flight have ended, which "
@@ -970,6 +1007,12 @@ PATCHES: dict[When, list[Patch]] = {
             "DefaultModelLoader.enable_weights_track",
             "layers.loading",
             "Our check for missing weights takes the place of vLLM's.",
+        ),
+        Patch(
+            Way.REPLACE,
+            "Module.load_weights",
+            "layers.head_loading",
+            "A draft head's checkpoint may lack the tables that it shares with the model.",
         ),
         Patch(
             Way.REPLACE,
@@ -1156,6 +1199,12 @@ PATCHES: dict[When, list[Patch]] = {
             "versions.queues_0_26",
             "vLLM may take a session that stops while it is preempted out of both queues.",
             before="0.35",
+        ),
+        Patch(
+            Way.OVERRIDE,
+            "Scheduler._update_after_schedule",
+            "versions.drafts",
+            "Only up to here do a request's placeholders tell its drafts in flight.",
         ),
         Patch(
             Way.OVERRIDE,

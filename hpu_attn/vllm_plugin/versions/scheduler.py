@@ -9,6 +9,7 @@ from vllm.v1.request import Request, StreamingUpdate
 from hpu_attn.config.errors import InputError
 from hpu_attn.vllm_plugin.translation.pooling import is_pooling
 from hpu_attn.vllm_plugin.versions import since
+from hpu_attn.vllm_plugin.versions.drafts import DraftScheduler
 from hpu_attn.vllm_plugin.versions.image_runs import looks_ahead, tokens_before_a_split_image
 from hpu_attn.vllm_plugin.versions.pool import PoolScheduler
 from hpu_attn.vllm_plugin.versions.wrapping import overrides, replace
@@ -20,7 +21,7 @@ else:
 
 
 @overrides()
-class Scheduler(PoolScheduler, QueueScheduler):
+class Scheduler(PoolScheduler, DraftScheduler, QueueScheduler):
     """No block is cached that will not be computed, and the waiting queue always moves."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -1,8 +1,6 @@
 """The output of vLLM's scheduler as a `Step`, and a `StepOutput` as vLLM's."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate, chain, compress
 
@@ -76,9 +74,8 @@ def step_of(output: SchedulerOutput, is_encoder: bool = False) -> Step:
         added_blocks=added_blocks,
         loaded_blocks=pool_orders.loaded_ids() if pool_orders else {},
         relayed_tokens=dict(zip(cached.req_ids, cached.new_token_ids, strict=False)),
-        # vLLM pads a request that starts at its last token with drafts of -1. Those are no tokens,
-        # so nothing that is sampled can agree with them.
         drafts=output.scheduled_spec_decode_tokens,
+        unsettled_drafts=getattr(output, "unsettled_drafts", {}),  # from `drafts.py`
         drafts_wanted=output.num_spec_tokens_to_schedule,
     )
 
@@ -110,25 +107,33 @@ def grammar_of(output: GrammarOutput | None) -> Grammar | None:
     if not output:
         return None
     request_ids = output.structured_output_request_ids
-    bitmask = output.grammar_bitmask
-    stride = len(bitmask) // len(request_ids) if since("0.35") else None
-    return Grammar(request_ids, bitmask, stride)
+    return Grammar(request_ids, output.grammar_bitmask, mask_stride(output))
 
 
-@contextmanager
-def pool_transfers(output: SchedulerOutput) -> Iterator[KVConnectorOutput | None]:
-    """Advances the loads on entry, and starts the saves on exit unless the forward pass failed."""
+def mask_stride(output: GrammarOutput) -> int | None:
+    """From 0.35 each request has as many rows of the bitmask, whatever its drafts."""
+    if not since("0.35"):
+        return None
+    return len(output.grammar_bitmask) // len(output.structured_output_request_ids)
+
+
+def advance_loads(output: SchedulerOutput) -> None:
+    """Call it once the step's blocks are placed, and `start_saves` once its work is launched."""
+    if has_kv_transfer_group():
+        connector = get_kv_transfer_group()
+        connector.bind_connector_metadata(output.kv_connector_metadata)
+        connector.start_load_kv(None)
+
+
+def start_saves() -> KVConnectorOutput | None:
     if not has_kv_transfer_group():
-        yield None
-        return
+        return None
     connector = get_kv_transfer_group()
     transfers = KVConnectorOutput()
-    connector.bind_connector_metadata(output.kv_connector_metadata)
-    connector.start_load_kv(None)
-    yield transfers
     connector.wait_for_save()
     replace(transfers, "kv_connector_worker_meta", connector.build_connector_worker_meta())
     connector.clear_connector_metadata()
+    return transfers
 
 
 @overrides(adds=[] if since("0.35") else ["get_kv_connector_output"])
@@ -144,10 +149,11 @@ class PendingOutput(AsyncModelRunnerOutput):
         return self._transfers
 
 
-@overrides()
+@overrides(adds=["drafts_wanted"])
 @dataclass
 class _RunnerOutput(ModelRunnerOutput):
     failures: dict[str, str] = field(default_factory=dict)  # for `failures.py`
+    drafts_wanted: int | None = None  # for `drafts.py`
 
 
 def runner_output(output: StepOutput, transfers: KVConnectorOutput | None) -> ModelRunnerOutput:
@@ -168,6 +174,7 @@ def runner_output(output: StepOutput, transfers: KVConnectorOutput | None) -> Mo
         pooler_output=pooled,
         kv_connector_output=transfers,
         failures=output.failures,
+        drafts_wanted=output.drafts_wanted,
         **indices,
     )
 

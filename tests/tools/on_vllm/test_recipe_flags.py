@@ -128,7 +128,9 @@ def test_each_model_at_hand_gets_the_verdict_of_start_up(parser, tiny_model, tmp
     expected = {
         f"vllm serve {hybrid} --mamba-ssm-cache-dtype float32": ("served", "accepts"),
         f"vllm serve {hybrid} --mamba-cache-dtype float16": ("refused", "--mamba-cache-dtype"),
-        f"vllm serve {hybrid} {ngram}": ("refused", "--speculative-config"),
+        f"vllm serve {hybrid} {ngram}": ("served", "accepts"),
+        f"vllm serve {hybrid} {ngram.replace('ngram', 'mtp')}": ("served", "accepts"),
+        f"vllm serve {llama} {ngram.replace('ngram', 'mtp')}": ("refused", "by mtp"),
         f"vllm serve {llama} {ngram}": ("served", "accepts"),
         f"vllm serve {llama}": ("served", "accepts"),
         f"vllm serve {gptq} -q gptq_hpu": ("served", "accepts"),

@@ -62,6 +62,9 @@ class _Load:
         count = self._requests
         contexts = self._prompt_lens(count) + self._random.integers(self._output, size=count)
         most_queries = self._limits.tokens_per_decode
+        if self._limits.even_drafts:
+            queries = np.full(count, most_queries)
+            return self._after_prefixes(1 - self._mixed_share, contexts, queries)
         if self._random.random() < 0.2:  # Not every step has drafts.
             most_queries = 1
         # In some loads all sequences have drafts, and in others few do.

@@ -45,7 +45,8 @@ def count_graphs(
     defaults = _ASSUMED | _SERVERS_DEFAULTS | {"--block-size": profile.block_size}
     given = {name: size for name in defaults if (size := _size(name, flags.get(name, "auto")))}
     sizes = defaults | given
-    drafts = re.search(r"num.speculative.tokens\W+(\d{1,3})", flags.get("--speculative-config", ""))
+    speculation = flags.get("--speculative-config", "")
+    drafts = re.search(r"num.speculative.tokens\W+(\d{1,3})", speculation)
     limits = Limits(
         max_num_seqs=sizes["--max-num-seqs"],
         max_model_len=sizes["--max-model-len"],
@@ -54,6 +55,7 @@ def count_graphs(
         block_size=sizes["--block-size"],
         tokens_per_decode=1 + (int(drafts[1]) if drafts else 0),
         shared_blocks="--no-enable-prefix-caching" not in flags,
+        even_drafts=bool(drafts) and "ngram" not in speculation,
     )
     others = {name: text for name, text in variables.items() if name not in BUCKET_FLAGS}
     has_bucket_flags = len(others) < len(variables)

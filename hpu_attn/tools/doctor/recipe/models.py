@@ -1,6 +1,7 @@
 """Says whether start-up would refuse a server's model, where its configuration is at hand."""
 
 import os
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -25,7 +26,7 @@ _MODEL_FLAGS = (
     *("--enable-mamba-shared-prefix-checkpoint", "--use-replayssm"),
 )
 # It stands for a recipe's speculation, whose own settings may name a model on another host.
-_SPECULATION = '--speculative-config={"method": "ngram", "num_speculative_tokens": 1}'
+_SPECULATION = '--speculative-config={{"method": "{method}", "num_speculative_tokens": 1}}'
 _MODEL_VARIABLES = ("HPU_ATTN_ALLOW_UNVERIFIED_MODEL", "VLLM_ALLOW_LONG_MAX_MODEL_LEN")
 
 
@@ -52,7 +53,8 @@ def trial_of(
         if flag.name == "--revision" and flag.values:
             revision = flag.values[0]
         elif flag.name == "--speculative-config" and flag.name not in refused_flags:
-            words.append(_SPECULATION)
+            is_mtp = any(re.search(r"\bmethod\W+(\w+_)?mtp\b", value) for value in flag.values)
+            words.append(_SPECULATION.format(method="mtp" if is_mtp else "ngram"))
         elif flag.name in _MODEL_FLAGS and flag.name not in refused_flags and is_known:
             words += flag.words()[:2]
     folder = local_folder(model, revision, _hub_caches(flags, variables))

@@ -53,7 +53,8 @@ def _for_experts(feature: str, values: str) -> Rule:
 _ABOVE_0 = r".*[1-9].*"
 _ABOVE_1 = r"(?!1$)\d+"
 _EXTERNAL_BALANCER = "replicas with a load balancer of yours: run separate servers"
-_NGRAM = """use --speculative-config '{"method": "ngram", "num_speculative_tokens": N}'"""
+_SPECULATION = """use --speculative-config '{"model": DRAFTER, "num_speculative_tokens": N}'"""
+_SERVED_METHODS = r"ngram|draft_model|eagle3?|(\w+_)?mtp"
 RULES = {
     "--quantization": [
         Rule("inc", "changed", "use --quantization fp8, which needs no calibration"),
@@ -78,10 +79,10 @@ RULES = {
         Rule(".*", "keep", "in lazy mode a longer prompt, with its context, gets no graph", False)
     ],
     "--weights-load-device": [Rule(".*", "drop", "FP8 weights are converted layer by layer")],
-    "--speculative-model": [Rule(".*", "changed", _NGRAM)],
-    "--num-speculative-tokens": [Rule(".*", "changed", _NGRAM)],
+    "--speculative-model": [Rule(".*", "changed", _SPECULATION)],
+    "--num-speculative-tokens": [Rule(".*", "changed", _SPECULATION)],
     "--speculative-config": [
-        _refused("speculation other than by n-grams", r"""(?!.*ngram["']).*\b(method|model)\b.*""")
+        _refused("this method of speculation", rf".*\bmethod\W+\b(?!({_SERVED_METHODS})\b).*")
     ],
     "--kv-transfer-config": [
         Rule("(?!.*PoolConnector).*", "changed", "the only KV connector is --kv-pool URL")
@@ -137,7 +138,7 @@ RULES = {
     "--async-scheduling-depth": [_refused("a depth above 2", r"(?![12]$)\d+")],
     "--model-share-config": [_refused("weights from other engines")],
     "--release-weight-page-cache": [_refused("dropping the checkpoint from the page cache")],
-    "--runner": [_refused("draft models", "draft")],
+    "--runner": [_refused("a draft model by itself", "draft")],
 }
 
 

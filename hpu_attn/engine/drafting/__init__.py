@@ -1,0 +1,1 @@
+"""Speculation: a drafter proposes tokens, and the model checks them in its next step."""
