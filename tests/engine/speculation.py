@@ -48,8 +48,7 @@ class TinyHead(DraftHead):
         self._layer = AttentionLayer(4, 2, WIDTH // 4, scale=0.5)
         self.layers = {"layer": self._layer}
         linears = weights_of([self._join, self._qkv])
-        self.writing_size = ModelSize(attention=(), layers=1, linears=linears)
-        self.size = replace(self.writing_size, lm_head=weights_of([self._head]))
+        self.size = ModelSize((), layers=1, linears=linears, lm_head=weights_of([self._head]))
 
     def buffers(self, tokens):
         def buffer():

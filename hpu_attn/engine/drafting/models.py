@@ -24,7 +24,6 @@ class DraftHead(ABC):
     dtype: torch.dtype
     layers: Layers  # It has one.
     size: ModelSize
-    writing_size: ModelSize  # of what `write` runs
 
     @abstractmethod
     def buffers(self, tokens: int) -> tuple[Activations, Activations]:

@@ -16,6 +16,7 @@ from hpu_attn.engine.programs import padded_size
 
 VERIFYING_GRAPHS = 2  # `Verifier` runs these in a step with drafts.
 GRAPHS_BESIDE_A_DRAFT = 2  # its start and its storing
+_USUAL_PADDING = 1.15  # of a decode's attention
 
 
 class PassPricer:
@@ -34,6 +35,7 @@ class PassPricer:
     ) -> None:
         self.time = time
         self.planner = Planner(time, contiguous, buckets)
+        self.exact_planner = Planner(time, contiguous)
         self._head_sizes = head_sizes
 
     def of_pass(self, plan: StepPlan, tokens: int) -> float:
@@ -45,11 +47,9 @@ class PassPricer:
     def of_lm_head(self, rows: int) -> float:
         return float(self.time.card.lm_head(padded_size(rows, self._head_sizes)))
 
-    def of_prompt_token(self, limits: Limits) -> float:
-        """What one more token adds to a full pass, outside attention."""
-        most = limits.max_num_batched_tokens
-        card = self.time.card
-        return float(card.outside_attention(2 * most) - card.outside_attention(most)) / most
+    def of_decodes(self, plan: StepPlan) -> float:
+        """Their attention alone."""
+        return sum(self.time.of_part(part.shape) for part in plan.decode)
 
 
 class DrafterPricer(NamedTuple):
@@ -73,25 +73,38 @@ class DraftPrices:
         self._model = model
         self._drafter = drafter
         self._limits = limits
-        self._prompt_token = model.of_prompt_token(limits)
-        # What a prompt's token costs only if there are drafts.
-        self.drafters_prompt_token = drafter.catches_up * drafter.passes.of_prompt_token(limits)
+        card = model.time.card
+        most = limits.max_num_batched_tokens
+        # What one more token adds to a full pass, outside attention.
+        self._token = float(card.outside_attention(2 * most) - card.outside_attention(most)) / most
+        self._least_pass = float(card.outside_attention(1))
+        self._beside_tokens = float(card.outside_attention(most)) - most * self._token
+
+    def of_prompts(self, batch: Batch, is_decode: Mask) -> float:
+        """What the step's prompts take only if there are drafts, as they do in a draft model."""
+        if not self._drafter.catches_up:
+            return 0.0
+        prompts = batch.select(~is_decode)
+        passes = self._drafter.passes
+        plan = passes.planner.plan(prompts, np.zeros(len(prompts.seq_lens), bool))
+        return passes.of_pass(plan, int(prompts.query_lens.sum()))
 
     def by_count(self, batch: Batch, is_decode: Mask) -> np.ndarray:
         """Give the time of the step if each decode had 0 drafts, or 1, and so on.
 
         What its prompts would take in any case is left out, since no number of drafts saves that.
+        A number for which the step has no room takes forever.
         """
         limits = self._limits
         room = limits.max_num_batched_tokens - np.count_nonzero(~is_decode)
-        most_queries = room // np.count_nonzero(is_decode)
+        most_queries = min(limits.tokens_per_decode, room // np.count_nonzero(is_decode))
         seconds = np.full(limits.tokens_per_decode, math.inf)
         seconds[0] = self._verifying(batch, is_decode, 0)
         if most_queries < 2:
             return seconds
         draft = self._drafter.of_draft(batch, is_decode)
         launches = VERIFYING_GRAPHS * self._model.time.card.launch
-        for count in range(1, min(limits.tokens_per_decode, most_queries)):
+        for count in range(1, most_queries):
             seconds[count] = self._verifying(batch, is_decode, count) + launches + count * draft
         return seconds
 
@@ -105,7 +118,26 @@ class DraftPrices:
         tokens = int(query_lens.sum())
 
         model = self._model
-        plan = model.planner.plan(replace(batch, query_lens=query_lens), is_decode)
-        of_prompts = sum(model.time.of_part(part.shape) for part in plan.prompt)
-        of_prompts += (tokens - decode_tokens) * self._prompt_token
-        return model.of_pass(plan, tokens) - of_prompts + model.of_lm_head(decode_tokens)
+        with_drafts = replace(batch, query_lens=query_lens)
+        plan = model.planner.plan(with_drafts, is_decode)
+        attention = model.of_decodes(plan)
+        is_full = batch.query_lens.sum() == self._limits.max_num_batched_tokens
+        if not plan.prompt:
+            outside = model.of_pass(plan, tokens) - attention
+        elif is_full:
+            outside = decode_tokens * self._token  # The prompts decide how many steps there are.
+        else:
+            outside = self._beside_prompts(plan, tokens) - (tokens - decode_tokens) * self._token
+        if is_full and count == 0 and plan.bucket:
+            # Without drafts more requests would be decoding, and would fill this step's padding.
+            decodes = with_drafts.select(is_decode)
+            exact = model.exact_planner.plan(decodes, is_decode[is_decode])
+            attention = min(attention, _USUAL_PADDING * model.of_decodes(exact))
+        return outside + attention + model.of_lm_head(decode_tokens)
+
+    def _beside_prompts(self, plan: StepPlan, tokens: int) -> float:
+        """Prompts come in any length, so one step's padding says nothing of the next one's."""
+        seconds = max(self._least_pass, self._beside_tokens + tokens * self._token)
+        if plan.bucket and plan.bucket.is_cut:
+            seconds += float(self._model.time.card.cuts(len(plan.decode) + 1))
+        return seconds

@@ -50,8 +50,7 @@ class ProposingHead(SamplingHead):
         # The scheduler may have made room for drafts that a request was never given.
         drafted = np.minimum(scheduled.num_drafts, self.proposer.num_proposed[scheduled.rows])
         self._wait_for_drafts = self.proposer.propose(scheduled)
-        query_lens = scheduled.step.num_scheduled_tokens
-        self._choice.note_step(query_lens, scheduled.is_decode, partial(self._batch_of, scheduled))
+        self._choice.note_step(scheduled, partial(self._batch_of, scheduled))
 
         def wait() -> StepOutput:
             output = wait_for_tokens()

@@ -1,6 +1,5 @@
 """One of vLLM's EAGLE or MTP modules, as the engine sees a draft head."""
 
-from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -11,7 +10,6 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
 
 from hpu_attn.config.errors import InputError
-from hpu_attn.cost.model_size import Weights
 from hpu_attn.engine.drafting.models import Drafter, DraftHead
 from hpu_attn.engine.model import Activations
 from hpu_attn.engine.options import Options
@@ -71,7 +69,6 @@ class VllmHead(DraftHead):
 
         self._writer = writer_of(self.module, attention)
         self.size = measure(self.module, config)
-        self.writing_size = replace(measure(self._writer, config), lm_head=Weights())
         if not options.graphs:
             pack_linears(self.module, device)
         with attention_without_caches(attentions):

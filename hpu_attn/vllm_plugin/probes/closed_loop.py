@@ -2,6 +2,7 @@
 
 import random
 from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning.batch import Batch, Ints, ceil_div, starts_of
-from hpu_attn.engine.requests import Requests, Update
+from hpu_attn.engine.requests import Requests, ScheduledStep, Update
 from hpu_attn.engine.step import StepOutput
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ class LoopStep(NamedTuple):
     """One decision of the scheduler. All blocks have the scheduler's ids."""
 
     batch: Batch
-    is_sampled: Ints  # for each sequence, 1 if the step gives it a token, and otherwise 0
+    is_sampled: Ints  # for each sequence, 0 within a prompt, and otherwise 1 and its drafts
     blocks_in_use: Ints  # by any running request, each block once
     fresh_blocks: Ints  # those that were just allocated
 
@@ -52,11 +53,15 @@ class LoopSteps(NamedTuple):
     steady: list[LoopStep]
 
 
+# It stands in for the model, and gives the output of a step with tokens.
+Answer = Callable[[Update, LoopStep], StepOutput]
+
+
 def record(
     loop: ClosedLoop, limits: Limits, prefix_caching: bool, num_steps: int, seed: int = 0
 ) -> LoopSteps:
     """Run the loop until it is steady, and then for `num_steps` more."""
-    server = _Server(loop, limits, prefix_caching, seed)
+    server = _Server(loop, limits, prefix_caching, seed, one_token_each)
     ramp = []
     while server.first_prompts:
         ramp.append(server.step())
@@ -64,10 +69,42 @@ def record(
     return LoopSteps(ramp, [server.step() for _ in range(num_steps)])
 
 
-class _Server:
-    """It keeps as many steps in flight as vLLM's engine does, and every sampled token is 0."""
+def serve(loop: ClosedLoop, limits: Limits, answer: Answer) -> Iterator[int]:
+    """Run the loop with prefix caching, and yield after each step how many requests have ended."""
+    server = _Server(loop, limits, prefix_caching=True, seed=0, answer=answer)
+    while True:
+        server.step()
+        yield server.num_sent - loop.clients
 
-    def __init__(self, loop: ClosedLoop, limits: Limits, prefix_caching: bool, seed: int) -> None:
+
+def batch_of(scheduled: ScheduledStep, block_size: int) -> Batch:
+    step = scheduled.step
+    counts = ceil_div(step.seq_lens, block_size)
+    tables = [
+        request.block_table[0, :count]
+        for request, count in zip(scheduled.requests, counts.tolist(), strict=True)
+    ]
+    return Batch(
+        blocks=np.concatenate(tables),
+        table_starts=starts_of(counts),
+        seq_lens=step.seq_lens,
+        query_lens=step.num_scheduled_tokens,
+        block_size=block_size,
+        num_drafts=scheduled.num_drafts,
+    )
+
+
+def one_token_each(update: Update, step: LoopStep) -> StepOutput:
+    tokens = [[0] * count for count in step.is_sampled.tolist()]
+    return StepOutput(update.scheduled.step.request_ids, tokens)
+
+
+class _Server:
+    """It keeps as many steps in flight as vLLM's engine does."""
+
+    def __init__(
+        self, loop: ClosedLoop, limits: Limits, prefix_caching: bool, seed: int, answer: Answer
+    ) -> None:
         from vllm.utils.hashing import sha256
         from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 
@@ -81,9 +118,10 @@ class _Server:
         self._requests = Requests(limits.max_num_seqs, limits.block_size, num_tables=1)
         self._in_flight: deque[tuple[SchedulerOutput, ModelRunnerOutput]] = deque()
         self._loop = loop
+        self._answer = answer
         self._block_size = limits.block_size
         self._random = random.Random(seed)
-        self._num_sent = 0
+        self.num_sent = 0
         self.first_prompts = set()  # the ids of the first requests that have no token yet
         for _ in range(loop.clients):
             request = self._next_request(is_under_way=True)
@@ -93,11 +131,10 @@ class _Server:
     def step(self) -> LoopStep:
         """Schedule until there is a step with tokens."""
         while True:
-            update = self._schedule()
-            if update.scheduled.requests:
-                return self._described(update)
+            if step := self._schedule():
+                return step
 
-    def _schedule(self) -> Update:
+    def _schedule(self) -> LoopStep | None:
         from hpu_attn.vllm_plugin.versions.steps import runner_output, step_of
 
         scheduler = self._scheduler
@@ -108,30 +145,18 @@ class _Server:
 
         decision = scheduler.schedule()
         update = self._requests.update(step_of(decision))
-        request_ids = update.scheduled.step.request_ids
-        tokens = [[0] * count for count in update.scheduled.num_samples.tolist()]
-        self._in_flight.append((decision, runner_output(StepOutput(request_ids, tokens), None)))
+        step = self._described(update) if update.scheduled.requests else None
+        output = self._answer(update, step) if step else StepOutput([], [])
+        self._in_flight.append((decision, runner_output(output, None)))
         if self.first_prompts:
-            self.first_prompts -= {id for id, new in zip(request_ids, tokens, strict=True) if new}
-        return update
+            answered = zip(output.request_ids, output.tokens, strict=True)
+            self.first_prompts -= {id for id, tokens in answered if tokens}
+        return step
 
     def _described(self, update: Update) -> LoopStep:
-        scheduled = update.scheduled
-        step = scheduled.step
-        counts = ceil_div(step.seq_lens, self._block_size)
-        tables = [
-            request.block_table[0, :count]
-            for request, count in zip(scheduled.requests, counts.tolist(), strict=True)
-        ]
-        batch = Batch(
-            blocks=np.concatenate(tables),
-            table_starts=starts_of(counts),
-            seq_lens=step.seq_lens,
-            query_lens=step.num_scheduled_tokens,
-            block_size=self._block_size,
-        )
+        batch = batch_of(update.scheduled, self._block_size)
         in_use = np.bincount(self._requests.blocks_in_use(table=0, window=None)).nonzero()[0]
-        return LoopStep(batch, scheduled.num_samples, in_use, update.fresh_blocks[0])
+        return LoopStep(batch, update.scheduled.num_samples, in_use, update.fresh_blocks[0])
 
     def _next_request(self, is_under_way: bool) -> "Request":
         """A request that `is_under_way` has a part of its output in its prompt.
@@ -151,7 +176,7 @@ class _Server:
         prefix = []
         if loop.prefixes:
             prefix = [self._random.randrange(loop.prefixes)] * loop.prefix_tokens
-        prompt = prefix + [loop.prefixes + self._num_sent] * prompt_len
-        self._num_sent += 1
+        prompt = prefix + [loop.prefixes + self.num_sent] * prompt_len
+        self.num_sent += 1
         params = SamplingParams(max_tokens=output_len, ignore_eos=True)
-        return Request(str(self._num_sent), prompt, params, None, block_hasher=self._hasher)
+        return Request(str(self.num_sent), prompt, params, None, block_hasher=self._hasher)

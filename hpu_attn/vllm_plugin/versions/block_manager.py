@@ -30,8 +30,11 @@ def scheduler(limits: Limits, prefix_caching: bool) -> Any:
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         "max_position_embeddings": limits.max_model_len,
+        "num_hidden_layers": 1,
     }
     with TemporaryDirectory() as folder:
+        drafts = limits.tokens_per_decode - 1
+        head = {"method": "eagle", "model": folder, "num_speculative_tokens": drafts}
         Path(folder, "config.json").write_text(json.dumps(model))
         arguments = EngineArgs(
             model=folder,
@@ -41,6 +44,7 @@ def scheduler(limits: Limits, prefix_caching: bool) -> Any:
             max_num_batched_tokens=limits.max_num_batched_tokens,
             block_size=limits.block_size,
             enable_prefix_caching=prefix_caching,
+            speculative_config=head if limits.even_drafts else None,
         )
         config = arguments.create_engine_config()
         replace(config.cache_config, "num_gpu_blocks", limits.num_blocks)

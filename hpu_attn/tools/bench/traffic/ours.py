@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.cache.moves import in_fixed_sizes
+from hpu_attn.attention.planning.batch import Batch
 from hpu_attn.attention.planning.placement import BlockRemapping, Moves
 from hpu_attn.attention.planning.planner import Planner
 from hpu_attn.attention.planning.shapes import Buckets, PassShape, Shape
@@ -34,13 +35,13 @@ def priced_steps(
     steps: LoopSteps, limits: Limits, buckets: Buckets, time: StepTime
 ) -> list[PricedStep]:
     """Price the steady steps, for a server with prefix caching and no flag."""
-    server = _Server(limits, buckets, time)
+    server = PricingServer(limits, buckets, time)
     for step in steps.ramp:
         server.place(step)
     return [server.run(step) for step in steps.steady]
 
 
-class _Server:
+class PricingServer:
     def __init__(self, limits: Limits, buckets: Buckets, time: StepTime) -> None:
         self._time = time
         self._planner = Planner(time, contiguous=None, buckets=buckets)
@@ -59,10 +60,15 @@ class _Server:
             return 0.0
         return self._time_of(self._remapping.arrange(step.blocks_in_use, step.fresh_blocks))
 
+    def placed(self, batch: Batch) -> Batch:
+        """Give the batch with its blocks where they lie."""
+        return replace(batch, blocks=self._remapping.physical[batch.blocks])
+
     def run(self, step: LoopStep) -> PricedStep:
         move_seconds = self.place(step)
-        batch = replace(step.batch, blocks=self._remapping.physical[step.batch.blocks])
-        plan = self._planner.plan(batch, batch.query_lens == 1)
+        batch = self.placed(step.batch)
+        num_drafts = 0 if batch.num_drafts is None else batch.num_drafts
+        plan = self._planner.plan(batch, batch.query_lens == 1 + num_drafts)
         assert plan.bucket is not None
         parts = [part.shape for part in plan.parts]
         return PricedStep(
