@@ -142,7 +142,7 @@ def _save_mtp(folder, family, **changes):
     fields = {"num_hidden_layers": 2, "num_nextn_predict_layers": 1, "mtp_num_hidden_layers": 1}
     if is_qwen:
         fields["layer_types"] = depth["layer_types"][:2]
-    model = _save_as(longer, folder / "model", tensors, fields)
+    model = save_as(longer, folder / "model", tensors, fields)
 
     def layer(ids, states, keywords):
         embedded = whole.model.embed_tokens(ids)
@@ -161,7 +161,7 @@ def _save_eagle(folder, model):
     join = _linear(2 * WIDTH, WIDTH)
     tensors = {f"layers.0.{name}": x for name, x in block.state_dict().items()}
     tensors |= {"fc.weight": join.weight, "embed_tokens.weight": target.model.embed_tokens.weight}
-    head = _save_as(source, folder / "eagle", tensors, {"max_position_embeddings": 32})
+    head = save_as(source, folder / "eagle", tensors, {"max_position_embeddings": 32})
 
     def layer(ids, states, keywords):
         states = block(join(torch.cat([target.model.embed_tokens(ids), states], -1)), **keywords)
@@ -188,7 +188,7 @@ def _save_eagle3(folder, model):
     tensors |= {"norm.weight": small.model.norm.weight, "d2t": torch.arange(VOCABULARY // 2)}
     tensors["t2d"] = torch.arange(VOCABULARY) % 2 == 0
     fields = {"draft_vocab_size": VOCABULARY // 2, "eagle_aux_hidden_state_layer_ids": _TAPPED}
-    head = _save_as(source, folder / "eagle3", tensors, fields)
+    head = save_as(source, folder / "eagle3", tensors, fields)
 
     def first_states(hidden):
         return join(torch.cat([hidden[i] for i in _TAPPED], -1))
@@ -216,7 +216,7 @@ def _linear(inputs, outputs):
     return linear
 
 
-def _save_as(source, folder, tensors, fields):
+def save_as(source, folder, tensors, fields):
     shutil.copytree(source, folder)
     tensors = {name: tensor.detach().clone() for name, tensor in tensors.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

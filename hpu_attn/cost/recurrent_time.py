@@ -14,8 +14,8 @@ from hpu_attn.cost.model_size import RecurrentSize
 # other passes are over its copy.
 _DECODE_PASSES = 11.4
 _RUN_PASSES = 8
-_DRAFTS_PASSES = 16  # for trying drafts, and then for taking the accepted ones
-_PASSES_FOR_EACH_QUERY = 0.4
+_DRAFTS_PASSES = 12.9  # for trying drafts, and then for taking the accepted ones
+_PASSES_FOR_EACH_QUERY = 0.7
 # How often a scan passes over a float32 key and value for each head and token.
 _PASSES_WITH_DELTA_RULE = 74
 _PASSES_WITHOUT = 30

@@ -20,6 +20,7 @@ from tests.device.on_double.engines import (
 )
 from tests.device.on_double.ranks import MixedWorker, two_ranks_on_double
 from tests.doubles.bridge_worker import BridgeWorker
+from tests.drafters import check_acceptance, save_head
 from tests.four_bit import EXPERTS, Int4, check_bfloat16, save_int4, save_mxfp4
 from tests.fp8_oracle import CT, QWEN3_MOE, Checkpoint, Format
 from tests.gemma4 import save_gemma_4
@@ -138,6 +139,21 @@ def mxfp4_weights(quantization: str, allowed_ratio: float) -> None:
             check_bfloat16(engine, twins.dequantized, PROMPTS[0], allowed_ratio)
 
 
+def with_head(name: str, ranks: int = 1) -> None:
+    with TemporaryDirectory() as folder:
+        head = save_head(folder, name)
+        options = OPTIONS | head.arguments
+        options |= {"disable_log_stats": False, "enable_prefix_caching": False}
+        if ranks == 1:
+            with engine_on_double(head.model, BY_LAYER, **options) as (engine, _):
+                check_acceptance(engine, head, PROMPTS[0][:35], count=16)
+            return
+        with two_ranks_on_double(head.model, BridgeWorker, BY_LAYER, **options) as engine:
+            check_acceptance(engine, head, PROMPTS[0][:35], count=16)
+            for of_rank in engine.llm.collective_rpc("verdicts"):
+                verdicts.extend(of_rank)
+
+
 def _kind(name: str) -> Callable[[str], str]:
     kind, changes = KINDS[name]
     return partial(save_tiny_model, kind=kind, **changes)
@@ -171,6 +187,8 @@ CASES = {
     "four-bit weights: MXFP4": partial(mxfp4_weights, "mxfp4", 2),
     # FP8 has four bits fewer than bfloat16.
     "four-bit weights: MXFP4 in FP8": partial(mxfp4_weights, "fp8", 2**4),
+    "drafts: tensor-parallel EAGLE-3": partial(with_head, "EAGLE-3", ranks=2),
+    "drafts: MTP with recurrent states": partial(with_head, "Qwen3.5"),
     "MLA": partial(one_rank, _kind("DeepSeek V3 with q_lora_rank"), BY_LAYER),
     "windows, by layer": partial(one_rank, _GEMMA_3, BY_LAYER),
     "windows, as one graph": partial(one_rank, _GEMMA_3, ONE_GRAPH),

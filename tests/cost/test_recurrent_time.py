@@ -17,8 +17,14 @@ from hpu_attn.cost.model_size import LLAMA_3_8B, RecurrentSize
 from hpu_attn.cost.recurrent_time import RecurrentTime
 from hpu_attn.device.registry import device_for
 from hpu_attn.ops.recurrent.kernel import RecurrentKernel
-from hpu_attn.ops.recurrent.planning import CHUNK_SIZE, ScanShape, StateDecodeShape
-from hpu_attn.ops.recurrent.states import StateCache, StateSize
+from hpu_attn.ops.recurrent.planning import (
+    CHUNK_SIZE,
+    Runs,
+    ScanShape,
+    StateDecodeShape,
+    StateDraftsShape,
+)
+from hpu_attn.ops.recurrent.states import Pending, StateCache, StateSize
 from tests.ops.recurrences import Layer
 
 GAUDI2 = load_profile("gaudi2")
@@ -56,16 +62,32 @@ def counted(layer, shape):
         inputs, gates = parameters.random_tokens(shape.tokens)
     kernel = RecurrentKernel(parameters.rule(), device_for("meta"))
     cache = StateCache.zeros(33, size, torch.bfloat16, torch.float32, "meta")
-    index = shape.idle_index(scratch_block=32)
+    index = shape.plan(Runs.none(), scratch_block=32).part_index
     index = tree_map_only(np.ndarray, lambda array: torch.from_numpy(array).to("meta"), index)
     inputs = inputs.bfloat16()
-    return measure(lambda: kernel.run(inputs, gates, cache, [index]))
+    if isinstance(shape, StateDraftsShape):
+        cache.pending = Pending.zeros(shape.queries, size, cache.conv)
+
+    def program():
+        kernel.run(inputs, gates, cache, [index])
+        if cache.pending:
+            kernel.accept(cache, index.blocks, counts=index.blocks)
+
+    return measure(program)
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_the_bytes_of_a_decode_are_within_a_tenth_of_the_meters(layer):
     priced = time_of(layer, bandwidth_gb_s=1e-9).decode(32)
     assert priced == pytest.approx(counted(layer, StateDecodeShape(32)).bytes_moved, rel=0.1)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("queries", [2, 4])
+def test_the_bytes_of_drafts_and_their_acceptance_are_within_a_tenth_of_the_meters(layer, queries):
+    priced = time_of(layer, bandwidth_gb_s=1e-9).drafts(32, queries)
+    cost = counted(layer, StateDraftsShape(32, queries))
+    assert priced == pytest.approx(cost.bytes_moved, rel=0.1)
 
 
 @pytest.mark.parametrize("layer", LAYERS)

@@ -7,7 +7,7 @@ from tests.doubles.processes import run_python
 # The device's cases read our log, which vLLM takes over once a later file imports it.
 PARTS = ["device", "pass", "doctor", "engine", "precision", "fused_softmax", "bench"]
 MODELS = ["layer", "rotary", "expert", "fp8", "kind", "hybrid", "lora", "scan", "parallel"]
-MODELS += ["four_bit", "tower", "pooling", "image"]
+MODELS += ["four_bit", "tower", "pooling", "image", "drafter"]
 # Under torch.compile they take two processes, so that neither comes near a test's time limit.
 RUNS = {
     "torch.compile": ("0", ["attention", "sharing", *PARTS]),

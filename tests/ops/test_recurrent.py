@@ -14,8 +14,15 @@ from hpu_attn.device.meta import MetaDevice
 from hpu_attn.device.uploads import uploaded
 from hpu_attn.ops.recurrent import in_place, scan
 from hpu_attn.ops.recurrent.kernel import RecurrentKernel
-from hpu_attn.ops.recurrent.planning import ZERO_STATE, Runs, ScanShape, StateDecodeShape
-from hpu_attn.ops.recurrent.states import StateCache, StateSize
+from hpu_attn.ops.recurrent.planning import (
+    ZERO_STATE,
+    Runs,
+    ScanShape,
+    StateDecodeShape,
+    StateDraftsShape,
+    result_rows,
+)
+from hpu_attn.ops.recurrent.states import Pending, StateCache, StateSize
 from hpu_attn.tools.bench.harness import Harness, WrongResultError
 from hpu_attn.tools.bench.recurrent import TransformersLayer, checked_rivals
 from tests.ops.recurrences import (
@@ -128,6 +135,27 @@ def test_runs_that_are_divided_among_calls_give_the_same(layer, device, seed):
     plans = [shape.plan(call, SCRATCH) for call in shape.divide(runs)]
     assert sum((plan.token_indices >= 0).sum() for plan in plans) == runs.lengths.sum()
     assert_close(sum(run(layer, device, inputs, gates, cache, [plan]) for plan in plans), expected)
+    assert_same_states(cache, expected_cache)
+
+
+@pytest.mark.parametrize("queries", [2, 4])
+def test_states_take_only_the_accepted_drafts_and_no_nan_of_a_rejected_one(layer, device, queries):
+    lengths = np.array([queries, 1, queries, 2])
+    counts = np.array([queries, 1, 1, 1])
+    blocks = np.array([7, 2, 30, 11])
+    runs = Runs(lengths.cumsum() - lengths, lengths, blocks, blocks)
+    inputs, gates = layer.random_tokens(int(lengths.sum()))
+    cache = layer.random_cache(SCRATCH + 1)
+    expected, _ = layer.expected(inputs, gates, cache, runs)
+    _, expected_cache = layer.expected(inputs, gates, cache, runs._replace(lengths=counts))
+    inputs[-1] = gates[-1] = torch.nan
+    cache.pending = Pending.zeros(4, layer.size, cache.conv)
+
+    plan = StateDraftsShape(rows=5, queries=queries).plan(runs, SCRATCH)
+    index, rows = uploaded((plan.part_index, result_rows([plan], len(inputs))), "cpu")
+    kernel = RecurrentKernel(layer.rule(), device)
+    assert_close(kernel.run(inputs, gates, cache, [index], rows)[:-1], expected[:-1])
+    kernel.accept(cache, torch.from_numpy(blocks), torch.from_numpy(counts))
     assert_same_states(cache, expected_cache)
 
 

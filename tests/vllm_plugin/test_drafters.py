@@ -1,35 +1,40 @@
 """Draft heads and draft models under vLLM's scheduler."""
 
 import json
+import re
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+from hpu_attn.attention.cache.layout import FP8
+from tests.adapters import check_mixed_batch, save_adapter
 from tests.drafters import (
     HEADS,
     best_allowed,
     check_acceptance,
     draft_metrics,
     narrow_greedy,
+    save_as,
     save_head,
     speculation,
 )
 from tests.engines import check_greedy, counters, vllm_metric
+from tests.fp8_oracle import Checkpoint, Format
 from tests.hybrids import save_hybrid
+from tests.images import check_images, mixed_prompts, save_image_model
 from tests.mixtures import MIXTURES
 from tests.models import DISTILGPT2, GPT2, assert_greedy, random_prompts, reference_logprobs
 from tests.pool.pooled import pool
+from tests.towers import worker_of
 
 [PROMPT] = random_prompts([41])
 # No prompt comes near the end of a hybrid's block, where steps have no drafts.
 WITHOUT_CHECKPOINTS = {"enable_prefix_caching": False}
 WINDOWED = {"kind": "gpt_oss"} | MIXTURES["gpt-oss"][1]
 WINDOWED["layer_types"] = ["sliding_attention", "full_attention"] * 2
-
-
-def worker_of(engine):
-    return engine.llm.llm_engine.model_executor.driver_worker.worker
 
 
 @pytest.fixture(scope="module")
@@ -217,3 +222,125 @@ def test_a_draft_model_computes_what_the_pool_has_given_the_model(engine, tiny_m
         check_greedy(drafting, model, [PROMPT[:25]], 21)
         metrics = draft_metrics(drafting)
     assert metrics["accepted_tokens"] == metrics["draft_tokens"] == 15
+
+
+def accepted_share(engine, prompt=PROMPT):
+    narrow_greedy(engine, [prompt], 40)
+    metrics = draft_metrics(engine)
+    return metrics["accepted_tokens"] / metrics["draft_tokens"]
+
+
+@pytest.mark.parametrize("method", ["fp8", None], ids=["stored", "at load"])
+def test_an_mtp_head_is_in_fp8_with_its_model(engine, heads, tmp_path, method):
+    head = heads("DeepSeek V3")
+    form = Format(
+        method, "block" if method else "channel", ignore=("model.layers.2.eh_proj",)
+    )  # as it is published
+    checkpoint = Checkpoint(tmp_path, form, plain=head.model, keeps_blocks=True)
+    with engine(checkpoint.folder, **checkpoint.arguments, **head.arguments) as running:
+        checkpoint.check(running, [PROMPT], count=8)
+        weights = dict(worker_of(running).drafter.module.named_parameters())
+        assert weights["model.layers.2.mtp_block.self_attn.o_proj.weight"].dtype == FP8
+        assert accepted_share(running) > 0
+
+
+def test_a_head_drafts_beside_images(engine, tmp_path):
+    model = Path(save_image_model(tmp_path / "images", "Qwen3.5"))
+    text = json.loads((model / "config.json").read_text())["text_config"]
+    sizes = {name: text[name] for name in ("intermediate_size", "head_dim", "num_key_value_heads")}
+    with_head = load_file(Path(save_head(tmp_path, "Qwen3.5", **sizes).model, "model.safetensors"))
+    tensors = load_file(model / "model.safetensors")
+    tensors |= {name: tensor for name, tensor in with_head.items() if name.startswith("mtp.")}
+    save_file(tensors, model / "model.safetensors", {"format": "pt"})
+    with engine(str(model), skip_tokenizer_init=False, **speculation("mtp")) as running:
+        check_images(running.llm, str(model), mixed_prompts("Qwen3.5"), count=8)
+        assert draft_metrics(running)["drafts"] > 0
+
+
+def test_a_head_drafts_beside_adapters_and_with_an_fp8_cache(engine, heads, tmp_path):
+    head = heads("EAGLE-3")
+    adapter = save_adapter(tmp_path, head.model, seed=0, scale=0.5)
+    with engine(head.model, enable_lora=True, max_lora_rank=8, **head.arguments) as running:
+        check_mixed_batch(running, head.model, [adapter], random_prompts([20, 3]), 8)
+        check_acceptance(running, head, PROMPT)
+    with engine(head.model, kv_cache_dtype="fp8") as alone:
+        expected = narrow_greedy(alone, [PROMPT], 20)
+    with engine(head.model, kv_cache_dtype="fp8", **head.arguments) as running:
+        assert narrow_greedy(running, [PROMPT], 20) == expected
+
+
+def changed(head, folder, drop="", **fields):
+    """Give the arguments for a copy of the head's checkpoint."""
+    config = head.arguments["speculative_config"]
+    source = Path(config.get("model", head.model))
+    tensors = load_file(source / "model.safetensors")
+    kept = {name: tensor for name, tensor in tensors.items() if not (drop and drop in name)}
+    copy = save_as(source, folder / "changed", kept, fields)
+    if "model" not in config:
+        return copy, head.arguments
+    return head.model, {"speculative_config": config | {"model": copy}}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("EAGLE-3", {"drop": "hidden_norm"}, r"eagle3 head of .* lacks .*hidden_norm"),
+        ("EAGLE-3", {"drop": "d2t"}, "lacks draft_id_to_target_id"),
+        ("EAGLE-3", {"drop": "lm_head"}, "lacks lm_head"),
+        ("EAGLE-3", {"eagle_aux_hidden_state_layer_ids": [1, 2, 9]}, r"layers \[1, 2, 9\], but"),
+        ("EAGLE", {"vocab_size": 300}, "vocabulary of 300 tokens, but .* has 256"),
+        ("EAGLE", {"num_hidden_layers": 2}, "an EAGLE head of several layers"),
+        ("GLM-4.5", {"num_nextn_predict_layers": 0}, "num_nextn_predict_layers of .* is 0"),
+        ("Qwen3.5", {"drop": "mtp."}, r"mtp head of .* lacks model\.fc"),
+    ],
+)
+def test_a_head_that_does_not_fit_is_refused_by_name(
+    engine, heads, tmp_path, name, changes, message
+):
+    model, arguments = changed(heads(name), tmp_path, **changes)
+    with pytest.raises(ValueError, match=message), engine(model, **arguments):
+        pass
+
+
+def test_what_speculation_lacks_is_refused_by_name(tiny_model, heads, tmp_path):
+    from vllm import EngineArgs
+
+    model = tiny_model()
+    hybrid = heads("Qwen3.5").model
+    granite = save_hybrid(tmp_path, "Granite 4.0-H")
+    itself = speculation("draft_model", model)
+    refused = {
+        "speculation by medusa. Use ngram": (model, speculation("medusa", model)),
+        "by mtp with LlamaForCausalLM": (model, speculation("mtp")),
+        "with pipeline parallelism": (model, itself | {"pipeline_parallel_size": 2}),
+        "parallel_drafting": (model, speculation("draft_model", model, parallel_drafting=True)),
+        "takes it for a head of mtp": (model, speculation("draft_model", hybrid)),
+        "a draft model with recurrent layers": (model, speculation("draft_model", granite)),
+        "beside a hybrid model's prefix caching": (hybrid, itself),
+        "holds 64 tokens, but --max-model-len is 256": (
+            model,
+            speculation("draft_model", tiny_model(max_position_embeddings=64)),
+        ),
+    }
+    for message, (target, arguments) in refused.items():
+        with pytest.raises(ValueError, match=message):
+            EngineArgs(target, skip_tokenizer_init=True, **arguments).create_engine_config()
+
+
+def test_no_draft_stands_that_the_grammar_has_not_seen(engine, tiny_model):
+    """The scheduler hears of no drafts here, as for a request that has left out a step."""
+    from vllm import SamplingParams
+    from vllm.sampling_params import StructuredOutputsParams
+
+    model = tiny_model(vocab_size=50257)
+    # Only the grammar keeps this model from saying " the" over and over.
+    grammar = StructuredOutputsParams(regex="( the[0-9]){6}")
+    params = SamplingParams(temperature=0, structured_outputs=grammar, logit_bias={262: 100})
+    arguments = {"tokenizer": GPT2, "skip_tokenizer_init": False}
+    with (
+        engine(model, **arguments, **speculation("draft_model", model)) as running,
+        patch.object(worker_of(running).runner.head, "take_drafts", dict),
+        patch.object(SamplingParams, "_validate_spec_decode"),
+    ):
+        [result] = running.llm.generate("Once", params, use_tqdm=False)
+    assert re.fullmatch(grammar.regex, result.outputs[0].text)

@@ -22,13 +22,19 @@ def create_checked_config(
     create: Callable[..., Any], arguments: Any, target_model_config: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Create the SpeculativeConfig, and correct and check its drafter as any model is."""
-    check_method((arguments.speculative_config or {}).get("method"), target_model_config)
+    method = (arguments.speculative_config or {}).get("method")
+    check_method(method, target_model_config)
     try:
         asked = create(arguments, target_model_config, *args, **kwargs)
     except ClassError as error:
         raise InputError(str(error)) from error
     if asked is None:
         return None
+    if method == "draft_model" and asked.method != method:
+        raise InputError(
+            f"{asked.model} cannot be a draft model, since vLLM takes it for a head of "
+            f"{asked.method}."
+        )
     if asked.method == "draft_model":
         drafter = asked.draft_model_config
         drafter.runner_type = "generate"
@@ -60,7 +66,6 @@ def config_of_drafter(config: Any) -> Any:
     result.lora_config = None
     result.compilation_config = copy(config.compilation_config)
     result.compilation_config.static_forward_context = {}
-    result.compilation_config.static_all_moe_layers = []
     if asked.method == "mtp":
         result.model_config = asked.draft_model_config = _mtp_config(config.model_config)
         return result
@@ -104,8 +109,7 @@ def _mtp_config(model: Any) -> Any:
     name = model.architectures[0]
     text = deepcopy(model.hf_text_config)
     text.architectures = [MTP_ARCHITECTURES[TEXT_ARCHITECTURES.get(name, name)]]
-    text.tie_word_embeddings = False
-    text.num_nextn_predict_layers = 1
+    text.update({"tie_word_embeddings": False, "num_nextn_predict_layers": 1})
     # It sees an image's tokens only through the model's hidden states, and takes them as text.
     (getattr(text, "rope_parameters", None) or {}).pop("mrope_section", None)
     head = copy(model)

@@ -16,6 +16,7 @@ from hpu_attn.cost.model_size import LLAMA_3_8B
 from scripts.fleet.full_size import full_size_flags
 from scripts.fleet.table import deployments
 from tests.attention_kinds import KINDS
+from tests.drafters import save_head, speculation
 from tests.engines import counters, greedy
 from tests.families import FAMILIES
 from tests.gemma4 import GEMMA_4
@@ -94,6 +95,34 @@ def test_blocks_weights_and_buckets_are_a_real_engines(engine, tiny_model, famil
     assert found["memory"][0]["weights"] == pytest.approx(weights, abs=64)  # A few scales differ.
     assert found["graphs"]["decode"] == buckets.decode_graphs
     assert found["graphs"]["prompt"] == buckets.prompt_graphs
+
+
+@pytest.mark.parametrize("name", ["EAGLE-3", "Qwen3.5", "draft model"])
+def test_a_drafters_weights_and_cache_are_a_real_engines(engine, tiny_model, tmp_path, name):
+    if name == "draft model":
+        model = tiny_model()
+        drafting = speculation("draft_model", tiny_model(num_key_value_heads=1))
+    else:
+        head = save_head(tmp_path, name)
+        model, drafting = head.model, head.arguments
+    arguments = LIMITS | {"max_num_batched_tokens": 64}
+    flags = flags_of(arguments | {"dtype": "float32", "profile": "cpu", "contexts": 64})
+    flags += ["--batch-sizes=8"]
+    _, plain = plan(model, *flags, env=UNWARMED)
+    config = json.dumps(drafting["speculative_config"])
+    status, found = plan(model, *flags, f"--speculative-config={config}", env=UNWARMED)
+    with engine(model, UNWARMED, **arguments, **drafting, num_gpu_blocks_override=None) as running:
+        worker = worker_of(running)
+        modules = [worker.model.module, worker.drafter.module]
+        weights = stored_bytes(x for m in modules for x in (*m.parameters(), *m.buffers()))
+        cache = stored_bytes(x for c in worker.runner.caches.by_layer.values() for x in c.stored)
+        blocks = running.llm.llm_engine.vllm_config.cache_config.num_gpu_blocks
+    assert status == 0, found
+    assert found["cache"]["blocks"] == blocks
+    assert found["cache"]["tokens"] < plain["cache"]["tokens"]
+    assert found["memory"][0]["cache"] == cache
+    assert found["memory"][0]["weights"] == pytest.approx(weights, abs=64)
+    assert weights > plain["memory"][0]["weights"]
 
 
 def test_a_towers_weights_buckets_and_encoder_cache_are_a_real_engines(engine, tmp_path):

@@ -9,7 +9,7 @@ from hpu_attn.cli.main import main
 from hpu_attn.config.profiles import load_profile
 from hpu_attn.config.settings import Settings
 from hpu_attn.tools.bench.results import Results
-from hpu_attn.tools.bench.traffic import loops
+from hpu_attn.tools.bench.traffic import loops, speculation
 from hpu_attn.tools.bench.traffic.comparison import peer_throughputs, step_time
 from hpu_attn.tools.bench.traffic.ideal import ideal_times
 from hpu_attn.tools.bench.traffic.loops import LIMITS
@@ -74,6 +74,19 @@ def test_the_command_gives_labelled_estimates_and_the_peers_best_flags(
     assert row.figures["peer"] == peers[row.case["peer's flags"]] == max(peers.values())
     assert row.figures["ours/peer"] == row.figures["ours"] / row.figures["peer"]
     assert 0 < row.figures["fitted/ideal"] <= 1
+
+
+def test_the_command_estimates_what_a_head_gains_for_one_client(monkeypatch, capsys):
+    """With 70% accepted, three drafts give 2.53 tokens a step, which bounds the gain."""
+    loop = ClosedLoop(1, Lengths(20, 40), Lengths(100, 120))
+    monkeypatch.setattr(loops, "LOOPS", {"small": loop})
+    monkeypatch.setattr(speculation, "CLIENTS", [1])
+    monkeypatch.setattr(speculation, "DRAFTERS", {"EAGLE-3": speculation.DRAFTERS["EAGLE-3"]})
+    assert main(["traffic", "--profile", "gaudi2", "--drafts", "--json"]) == 0
+    output = json.loads(capsys.readouterr().out)
+    [row] = output["suites"]["speculation"]
+    assert output["estimated"] is True
+    assert 1.7 < row["figures"]["1"] < 2.53
 
 
 def test_an_unknown_card_is_refused_by_name(capsys):
