@@ -6,10 +6,12 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from hpu_attn.vllm_plugin.versions import since
 from tests.hybrids import save_hybrid
 from tests.mixtures import save_mixture
 from tests.models import VOCABULARY, reference_logprobs, reference_model, save_tiny_model
@@ -87,7 +89,7 @@ def draft_metrics(engine):
         name = metric.name.removeprefix(prefix)
         if name == "accepted_tokens_per_pos":
             found.update(dict(enumerate(metric.values)))
-        elif metric.name.startswith(prefix):
+        elif name in ("drafts", "draft_tokens", "accepted_tokens"):
             found[name] = metric.value
     return found
 
@@ -111,6 +113,8 @@ def _save_mtp(folder, family, **changes):
     """The head's layer is the last of a model that has one layer more."""
     from transformers.modeling_layers import MtpLayer
 
+    if family.startswith("Qwen3.5") and not since("0.30"):
+        pytest.skip("This vLLM knows the head of Qwen3.5 only in a checkpoint with a vision tower.")
     is_qwen = family.startswith("Qwen")
     depth = {"num_hidden_layers": 3}
     if is_qwen:

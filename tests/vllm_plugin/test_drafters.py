@@ -140,7 +140,7 @@ def test_a_model_that_drafts_for_itself_has_its_drafts_accepted_also_when_it_sam
     settings = [
         {"temperature": 0},
         {"temperature": 1.2},
-        {"temperature": 1.5, "top_p": 0.9, "top_k": 50, "frequency_penalty": 1.0},
+        {"temperature": 1.5, "top_p": 0.9, "top_k": 50, "min_p": 0.01, "frequency_penalty": 1.0},
     ]
     with engine(model) as alone:
         expected = [sampled(alone, prompts, **sampling) for sampling in settings]
@@ -306,7 +306,7 @@ def test_what_speculation_lacks_is_refused_by_name(tiny_model, heads, tmp_path):
     from vllm import EngineArgs
 
     model = tiny_model()
-    hybrid = heads("Qwen3.5").model
+    hybrid = heads("Qwen3-Next").model
     granite = save_hybrid(tmp_path, "Granite 4.0-H")
     itself = speculation("draft_model", model)
     refused = {
@@ -314,7 +314,7 @@ def test_what_speculation_lacks_is_refused_by_name(tiny_model, heads, tmp_path):
         "by mtp with LlamaForCausalLM": (model, speculation("mtp")),
         "with pipeline parallelism": (model, itself | {"pipeline_parallel_size": 2}),
         "parallel_drafting": (model, speculation("draft_model", model, parallel_drafting=True)),
-        "takes it for a head of mtp": (model, speculation("draft_model", hybrid)),
+        "takes it for a head": (model, speculation("draft_model", heads("GLM-4.5").model)),
         "a draft model with recurrent layers": (model, speculation("draft_model", granite)),
         "beside a hybrid model's prefix caching": (hybrid, itself),
         "holds 64 tokens, but --max-model-len is 256": (
@@ -340,7 +340,6 @@ def test_no_draft_stands_that_the_grammar_has_not_seen(engine, tiny_model):
     with (
         engine(model, **arguments, **speculation("draft_model", model)) as running,
         patch.object(worker_of(running).runner.head, "take_drafts", dict),
-        patch.object(SamplingParams, "_validate_spec_decode"),
     ):
         [result] = running.llm.generate("Once", params, use_tqdm=False)
     assert re.fullmatch(grammar.regex, result.outputs[0].text)

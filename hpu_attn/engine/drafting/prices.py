@@ -16,7 +16,6 @@ from hpu_attn.engine.programs import padded_size
 
 VERIFYING_GRAPHS = 2  # `Verifier` runs these in a step with drafts.
 GRAPHS_BESIDE_A_DRAFT = 2  # its start and its storing
-_USUAL_PADDING = 1.15  # of a decode's attention
 
 
 class PassPricer:
@@ -129,10 +128,11 @@ class DraftPrices:
         else:
             outside = self._beside_prompts(plan, tokens) - (tokens - decode_tokens) * self._token
         if is_full and count == 0 and plan.bucket:
-            # Without drafts more requests would be decoding, and would fill this step's padding.
+            # Here drafts would leave fewer requests decoding, and those would be padded more. So
+            # they have to beat a step without any padding.
             decodes = with_drafts.select(is_decode)
             exact = model.exact_planner.plan(decodes, is_decode[is_decode])
-            attention = min(attention, _USUAL_PADDING * model.of_decodes(exact))
+            attention = min(attention, model.of_decodes(exact))
         return outside + attention + model.of_lm_head(decode_tokens)
 
     def _beside_prompts(self, plan: StepPlan, tokens: int) -> float:

@@ -129,15 +129,16 @@ class _Mtp(VllmHead):
     """Its next state is the normed one, as the model's own is and as transformers has it."""
 
     def _adapt(self) -> None:
-        # Qwen's module ends with its norm. The others leave theirs to their LM head.
+        # Qwen's module ends with its norm, and so does one that gives two results.
         modules = self.module.named_modules()
         self._norms = [module for name, module in modules if name.endswith("shared_head.norm")]
 
     def _results(self, output: Any) -> Activations:
-        hidden_states = output if isinstance(output, Tensor) else output[0]
-        for norm in self._norms:
-            hidden_states = norm(hidden_states)
-        return {"hidden_states": hidden_states, "states": hidden_states}
+        if isinstance(output, tuple):
+            _, output = output
+        elif self._norms:
+            output = self._norms[0](output)
+        return {"hidden_states": output, "states": output}
 
 
 class _Eagle3(VllmHead):

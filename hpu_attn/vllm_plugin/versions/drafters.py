@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import copy, deepcopy
+from importlib.metadata import version
 from typing import Any
 
 from hpu_attn.config.errors import InputError
@@ -28,15 +29,16 @@ def create_checked_config(
         asked = create(arguments, target_model_config, *args, **kwargs)
     except ClassError as error:
         raise InputError(str(error)) from error
+    except NotImplementedError as error:  # as 0.26 does for a Qwen3.5 that was saved as text alone
+        raise InputError(
+            f"vLLM {version('vllm')} cannot speculate by {method} with {target_model_config.model}."
+        ) from error
     if asked is None:
         return None
-    if method == "draft_model" and asked.method != method:
-        raise InputError(
-            f"{asked.model} cannot be a draft model, since vLLM takes it for a head of "
-            f"{asked.method}."
-        )
+    drafter = asked.draft_model_config
+    if method == "draft_model" and (asked.method != method or "MTP" in drafter.architectures[0]):
+        raise InputError(f"{asked.model} cannot be a draft model, since vLLM takes it for a head.")
     if asked.method == "draft_model":
-        drafter = asked.draft_model_config
         drafter.runner_type = "generate"
         restate_config(drafter)
         check_model(drafter)
@@ -57,6 +59,10 @@ def keeps_whole_hits(asked: Any) -> bool:
     draft, whereas a block may have 896 tokens.
     """
     return False
+
+
+def allow_every_parameter(params: Any, speculative_config: Any) -> None:
+    """Our sampler treats the position after a draft as any other."""
 
 
 def config_of_drafter(config: Any) -> Any:

@@ -270,6 +270,13 @@ PATCHES: dict[When, list[Patch]] = {
             "With a head, vLLM would compute the last block of each prefix hit again.",
             before="0.35",
         ),
+        Patch(
+            Way.REPLACE,
+            "vllm.sampling_params:SamplingParams._validate_spec_decode",
+            "versions.drafters:allow_every_parameter",
+            "With speculation, vLLM would refuse min_p and logit_bias.",
+            before="0.35",
+        ),
     ],
     When.ENGINE_IS_CONFIGURED: [
         Patch(
