@@ -17,6 +17,7 @@ WIDE = {
     "attention/kernels/test_sharing.py": ["test_it_is_right_in_warmed_shapes_too*-fused*"],
     "comm/test_all_reduce.py": ["test_the_patterns_replay_across_real_processes?4?"],
     "compat/test_graphs.py": ["test_it_compiles_with_dynamic_shapes_*contiguous*"],
+    "engine/test_drafting.py": ["test_warmed_graphs_*[[]head]"],
     "engine/test_one_pass.py": [
         "test_the_model_runs_once_*gather-one table*",
         "test_the_model_runs_once_*gather-chunks*",
@@ -43,6 +44,7 @@ WIDE = {
     ],
     "tools/on_vllm/test_traffic_loops.py": ["test_no_step_of_ours_*gaudi3*"],
     "vllm_plugin/test_async.py": ["test_it_is_the_default_*flags2-2*"],
+    "vllm_plugin/test_drafters.py": ["test_two_ranks_*EAGLE-3*", "test_a_head_drafts_beside_*"],
     "vllm_plugin/test_hybrids.py": ["test_ranks_give_*Granite*changes2*", "*Qwen3-Next-changes1*"],
     "vllm_plugin/test_models.py": ["test_a_real_model_*gpt2-false-portable*"],
     "vllm_plugin/test_parallel.py": [
@@ -60,6 +62,7 @@ WIDE = {
 # These cases of the double stay in lazy mode. Under torch.compile each traces many graphs.
 WIDE_WHEN_COMPILED = {
     "bench_cases.py": ["test_a_report_measures_*", "test_each_probe_*"],
+    "drafter_cases.py": ["test_graphs_accept_*DeepSeek*", "test_graphs_accept_*Qwen*", "*warmed*"],
     "doctor_cases.py": ["test_a_sound_machine_passes_*"],
     "engine_cases.py": ["test_graphs_give_*false*", "test_mixed_steps_*true*"],
     "expert_cases.py": ["test_graphs_give_*"],

@@ -95,8 +95,9 @@ class DraftPrices:
         A number for which the step has no room takes forever.
         """
         limits = self._limits
-        room = limits.max_num_batched_tokens - np.count_nonzero(~is_decode)
-        most_queries = min(limits.tokens_per_decode, room // np.count_nonzero(is_decode))
+        decodes = int(np.count_nonzero(is_decode))
+        room = limits.max_num_batched_tokens - (len(is_decode) - decodes)
+        most_queries = min(limits.tokens_per_decode, room // decodes)
         seconds = np.full(limits.tokens_per_decode, math.inf)
         seconds[0] = self._verifying(batch, is_decode, 0)
         if most_queries < 2:

@@ -18,6 +18,7 @@ from hpu_attn.engine.heads.lm_head import LmHead, SampleInputs, SamplingKey, sam
 from hpu_attn.engine.lags import Lags
 from hpu_attn.engine.programs import Graphs, padded, padded_size
 from hpu_attn.engine.sampling import Variant
+from hpu_attn.engine.sampling.inputs import without_lags
 
 _NO_ROWS = np.zeros(0, np.int64)
 
@@ -102,7 +103,7 @@ class DraftSampler:
 
     def _sample(self, variant: Variant, width: int, inputs: SampleInputs[Tensor]) -> None:
         logits = self._logits(inputs.step_indices)
-        sampling = inputs.sampling.less(self._lags.by_row)
+        sampling = without_lags(inputs.sampling, self._lags.by_row)
         output = self._sampler.sample(logits, sampling, self._table.by_row[:, :width], variant)
         self._write_rows(self._tokens, output.tokens)
 

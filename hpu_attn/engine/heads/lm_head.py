@@ -26,6 +26,7 @@ from hpu_attn.engine.sampling import (
     Variant,
 )
 from hpu_attn.engine.sampling.config import MAX_LOGPROB_TOKEN_IDS
+from hpu_attn.engine.sampling.inputs import without_lags
 from hpu_attn.engine.token_table import TokenTable
 
 PROMPT_ROWS = 128  # Prompts are scored so many positions at a time, to bound the logits.
@@ -178,7 +179,9 @@ class LmHead:
         def program(inputs: SampleInputs[Tensor]) -> None:
             logits = self._logits(inputs.step_indices)
             history = self.table.by_row[:, :width]
-            sampling = inputs.sampling.less(self._lags.by_row) if self._lags else inputs.sampling
+            sampling = inputs.sampling
+            if self._lags:
+                sampling = without_lags(sampling, self._lags.by_row)
             output = self.sampler.sample(logits, sampling, history, variant)
             self._write_rows(self.tokens, output.tokens)
             if output.logprobs is not None:

@@ -40,10 +40,11 @@ class SamplingInputs(NamedTuple, Generic[Array]):
     floats: Array  # float32 [rows, 7]
     grammar_bitmask: Array | None  # int32 [rows, bitmask words]; read only if `variant.grammar`
 
-    def less(self: "SamplingInputs[Tensor]", by_row: Tensor) -> "SamplingInputs[Tensor]":
-        """Take off each length the number that its row of the token table has in `by_row`."""
-        lags = by_row.index_select(0, self.ints[:, TABLE_ROW]).int()
-        return self._replace(lengths=(self.lengths - lags).clamp(min=0))  # Padding has length 0.
+
+def without_lags(inputs: SamplingInputs[Tensor], by_row: Tensor) -> SamplingInputs[Tensor]:
+    """Take off each length the number that its row of the token table has in `by_row`."""
+    lags = by_row.index_select(0, inputs.ints[:, TABLE_ROW]).int()
+    return inputs._replace(lengths=(inputs.lengths - lags).clamp(min=0))  # Padding has length 0.
 
 
 class RequestArrays:

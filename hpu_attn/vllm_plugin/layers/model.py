@@ -76,7 +76,7 @@ class VllmModel:
             tabulate_rotations(self.module, config.model_config, self._where)
             self.images = _images_of(self.module, config, options)
             text_model = self.module.language_model if self.images else self.module
-            self.text_model = text_model
+            self.text_model: Any = text_model
             gives_features = _give_features(text_model, config)
             parts: list[Any] = [text_model, self.module.merge] if self.images else [text_model]
             for part in parts:
