@@ -1,15 +1,21 @@
-"""Builds the fused CPU kernel. Everything else is declared in pyproject.toml."""
+"""Builds the CPU's C++ library. Everything else is declared in pyproject.toml."""
 
+import os
 import platform
 from glob import glob
+from pathlib import Path
+from runpy import run_path
 
 from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
 
-PACKAGE = "hpu_attn.attention.kernels.csrc"
+PACKAGE = "hpu_attn.native.csrc"
 FOLDER = PACKAGE.replace(".", "/")
+SOURCES = [*glob(f"{FOLDER}/*.h"), *glob(f"{FOLDER}/*.cpp")]
+builds = run_path("hpu_attn/native/builds.py")
 
 
-def kernel_library(name: str, *flags: str) -> Extension:
+def library(name: str, flags: list[str]) -> Extension:
     """A plain C library for ctypes: with no torch headers, one build serves every torch."""
     openmp = ["-fopenmp"] if platform.system() == "Linux" else []
     # Python's own flags have -fwrapv, which keeps the compiler from simplifying the loops' indices.
@@ -17,21 +23,34 @@ def kernel_library(name: str, *flags: str) -> Extension:
     return Extension(
         f"{PACKAGE}.{name}",
         sources=[f"{FOLDER}/{name}.cpp"],
-        depends=[*glob(f"{FOLDER}/*.h"), f"{FOLDER}/baseline.cpp"],
+        depends=SOURCES,
         extra_compile_args=[*usual, *openmp, *flags],
         extra_link_args=openmp,
         optional=True,  # Without a compiler the portable kernel still runs.
     )
 
 
-libraries = [kernel_library("baseline")]
-if platform.machine().lower() in ("x86_64", "amd64"):
-    libraries.append(kernel_library("avx2", "-mavx2", "-mfma", "-mf16c"))
-    avx512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"]
-    libraries.append(kernel_library("avx512", *avx512))
-    libraries.append(kernel_library("avx512_bf16", *avx512, "-mavx512bf16"))
-    libraries.append(kernel_library("amx", *avx512, "-mamx-tile", "-mamx-bf16"))
+class BuildLibraries(build_ext):
+    """A wheel gets every build. A checkout gets the one that will run, unless it has it already."""
 
+    def run(self) -> None:
+        if self.inplace:
+            self._remove_outdated()
+            runnable = builds["builds_for_this_cpu"]()
+            asked = os.environ.get("HPU_ATTN_CPU_BUILD", "").strip().lower()
+            name = f"{PACKAGE}.{asked if asked in runnable else runnable[0]}"
+            is_built = Path(self.get_ext_fullpath(name)).exists()
+            self.extensions = [x for x in self.extensions if x.name == name and not is_built]
+        super().run()
+
+    def _remove_outdated(self) -> None:
+        last_change = max(map(os.path.getmtime, [*SOURCES, __file__]))
+        for built in Path(FOLDER).glob("*.so"):
+            if built.stat().st_mtime < last_change:
+                built.unlink()
+
+
+libraries = [library(name, build.compiler_flags) for name, build in builds["BUILDS"].items()]
 setup(
     packages=[*find_packages(include=["hpu_attn*"]), "hpu_attn.configs"],
     package_dir={"hpu_attn.configs": "configs"},
@@ -41,5 +60,6 @@ setup(
         PACKAGE: ["*.h", "*.cpp"],
     },
     ext_modules=libraries,
+    cmdclass={"build_ext": BuildLibraries},
     options={"build_ext": {"parallel": len(libraries)}},
 )

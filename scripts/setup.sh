@@ -40,8 +40,8 @@ if ! is_current vllm scripts/install_vllm.sh; then
     mark_current vllm scripts/install_vllm.sh
 fi
 
-sources=(pyproject.toml setup.py hpu_attn/attention/kernels/csrc/*.{h,cpp})
-can_build_now() { ! compgen -G 'hpu_attn/attention/kernels/csrc/*.so' >/dev/null && command -v c++ >/dev/null; }
+sources=(pyproject.toml setup.py hpu_attn/native/csrc/*.{h,cpp})
+can_build_now() { ! compgen -G 'hpu_attn/native/csrc/*.so' >/dev/null && command -v c++ >/dev/null; }
 if ! is_current "$extras" "${sources[@]}" || can_build_now; then
     $python -m pip install --quiet --no-build-isolation --editable ".[$extras]" \
         --constraint <($python -c 'import importlib.metadata as m; print("torch==" + m.version("torch"))')

@@ -33,7 +33,7 @@ if ! is_current vllm "$inputs"; then
 fi
 
 # The install is editable, so it belongs to one checkout at a time.
-inputs="$PWD $(cat pyproject.toml setup.py hpu_attn/attention/kernels/csrc/*.{h,cpp} | cksum)"
+inputs="$PWD $(cat pyproject.toml setup.py hpu_attn/native/csrc/*.{h,cpp} | cksum)"
 if ! is_current project "$inputs"; then
     "$python" -m pip install --quiet --no-build-isolation --editable ".[dev]" \
         --constraint <(echo "torch==$torch")

@@ -283,7 +283,7 @@ class PagedAttention:
     ) -> Attended:
         if self._warmed and part.shape in self._buckets:
             return self._warmed.run(query, cache, part, with_lse, out)
-        padding = part.shape.tokens - len(query)
+        padding = part.shape.tokens - query.shape[0]
         if not padding:
             return self._kernel.attend(query, cache, part, with_lse)
         # The last row is short, or the plan comes from another layer, which was warmed up.
@@ -296,14 +296,14 @@ class PagedAttention:
     def _check_cache(self, cache: KVCache) -> None:
         if not isinstance(cache, KVCache):
             raise InputError(f"cache must be a KVCache, not {type(cache).__name__}.")
-        if cache.layout != self.layout:
+        if not _is_same(cache.layout, self.layout):
             raise InputError(f"The cache has another layout: {cache.layout}, not {self.layout}.")
 
     def _check(self, query: Tensor, cache: KVCache, plan: Plan, out: Tensor | None) -> None:
         self._check_cache(cache)
         if not isinstance(plan, Plan):
             raise InputError(f"plan must come from PagedAttention.plan, not {type(plan).__name__}.")
-        if plan._layout != self.layout:
+        if not _is_same(plan._layout, self.layout):
             raise InputError(
                 f"The plan was made for another layout: {plan._layout}, not {self.layout}."
             )
@@ -314,7 +314,11 @@ class PagedAttention:
                 f"sliding_window={window} needs. Plan with the widest window."
             )
         check_tokens("query", query, self.num_heads, self.layout)
-        if len(query) != plan._num_tokens:
+        if query.shape[0] != plan._num_tokens:
             raise InputError(f"query has {len(query)} tokens but the plan has {plan._num_tokens}.")
         if out is not None:
             check_alike("out", out, "the result", query[..., : self.layout.value_size])
+
+
+def _is_same(layout: CacheLayout, other: CacheLayout) -> bool:
+    return layout is other or layout == other  # Comparing the fields takes a microsecond.

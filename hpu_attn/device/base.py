@@ -1,5 +1,6 @@
 """The seam between the tensor program and the hardware."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,3 +20,7 @@ class Device:
     memory: Memory
     graphs: GraphBackend
     ops: Operators
+
+    def cache_zeros(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Allocate a tensor of a KV cache."""
+        return torch.zeros(shape, dtype=dtype, device=self.torch_device)

@@ -2,8 +2,8 @@
 
 import ctypes
 import os
-import platform
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -12,10 +12,10 @@ from torch import Tensor
 from hpu_attn.device.base import Device
 from hpu_attn.device.graph_backend import GraphBackend, Program
 from hpu_attn.device.memory import Memory, MemoryState
-from hpu_attn.device.operators import Linear, Operators
+from hpu_attn.device.operators import Operators
 from hpu_attn.device.runtime import Runtime
+from hpu_attn.native.pages import zeros_on_huge_pages
 
-_TYPICAL_ROWS = 32
 # oneDNN builds a kernel of about half a MiB for each shape of a product, so for each number of
 # tokens. It and torch's wrapper each keep 1,024, though a step needs only those of one layer.
 _KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
@@ -25,6 +25,9 @@ _KEPT_KERNELS = 32
 class CpuDevice(Device):
     def __init__(self, where: torch.device) -> None:
         super().__init__(where, _Runtime(), _Memory(), GraphBackend(), _Operators())
+
+    def cache_zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return zeros_on_huge_pages(shape, dtype)
 
 
 class _Runtime(Runtime):
@@ -59,15 +62,6 @@ class _Memory(Memory):
 
 
 class _Operators(Operators):
-    def packed_linear(self, weight: Tensor) -> Linear | None:
-        # BLAS repacks the weight on every call, which is most of the time for a decode's few rows.
-        has_onednn = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
-        if weight.dtype != torch.float32 or not has_onednn:
-            return None
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-        linear = torch.ops.mkldnn._linear_pointwise.default
-        return lambda x, bias: linear(x, packed, bias, "none", [], "")
-
     def copy_rows(self, target: Tensor, rows: Tensor, source: Tensor) -> None:
         target.index_put_((rows,), source)  # index_copy_ has no FP8 on the CPU.
 

@@ -1,11 +1,8 @@
 """The operators that a device has its own form of."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-
-Linear = Callable[[Tensor, Tensor | None], Tensor]  # takes the input and the bias
 
 
 class Operators:
@@ -16,10 +13,6 @@ class Operators:
     def float32_product(self, left: Tensor, right: Tensor) -> Tensor:
         """The matrix product of two bfloat16 tensors, in float32."""
         return left.float() @ right.float()
-
-    def packed_linear(self, weight: Tensor) -> Linear | None:
-        """A faster torch.nn.functional.linear for this weight, which it copies, if there is one."""
-        return None
 
     def copy_rows(self, target: Tensor, rows: Tensor, source: Tensor) -> None:
         """target[rows] = source, in place."""

@@ -10,8 +10,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hpu_attn import CacheLayout, KVCache, PagedAttention
-from hpu_attn.attention import native
+from hpu_attn import CacheLayout, KVCache, PagedAttention, native
 from hpu_attn.attention.kernels import kernel as kernels
 from tests.scenes import Scene
 

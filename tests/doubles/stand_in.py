@@ -6,7 +6,7 @@ habana.configure()
 
 import torch  # noqa: E402
 
-from hpu_attn.attention import native  # noqa: E402
+from hpu_attn import native  # noqa: E402
 from hpu_attn.device import registry  # noqa: E402
 from hpu_attn.device.hpu import HpuDevice  # noqa: E402
 

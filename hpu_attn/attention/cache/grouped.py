@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hpu_attn.attention import native
+from hpu_attn import native
 from hpu_attn.attention.cache.layout import check_indices
 from hpu_attn.config.errors import InputError, positive_int
 from hpu_attn.device.custom_ops import define_operator
@@ -168,11 +168,16 @@ def _copy_groups(source: Tensor, cache: Tensor, groups: _Groups) -> None:
     cache.index_put_((slots // block_size, slots % block_size), content)
 
 
+def _fields(groups: _Groups) -> tuple[int, ...]:
+    """Give the fields of `Groups` in native/csrc/groups.h."""
+    return (*map(Tensor.data_ptr, groups), len(groups.lengths))
+
+
 def _find_compiled(
     slots: Tensor, lengths: Tensor, first_tokens: Tensor, first_slots: Tensor, block_size: int
 ) -> None:
     groups = _Groups(lengths, first_tokens, first_slots)
-    native.call("find_groups", slots, *groups, len(slots), len(lengths), block_size)
+    native.call("find_groups", *_fields(groups), slots.data_ptr(), len(slots), block_size)
 
 
 def _copy_compiled(
@@ -184,8 +189,9 @@ def _copy_compiled(
     row_bytes = source.shape[1:].numel() * source.element_size()
     row_stride_bytes = source.stride(0) * source.element_size()
     num_slots = len(cache) * cache.shape[1]
-    sizes = (len(lengths), len(source), num_slots, row_bytes, row_stride_bytes)
-    if not native.call("copy_groups", source, cache, *groups, *sizes):
+    sizes = (len(source), num_slots, row_bytes, row_stride_bytes)
+    addresses = (source.data_ptr(), cache.data_ptr())
+    if not native.call("copy_groups", *_fields(groups), *addresses, *sizes):
         _check_ranges(source, cache, groups)  # It names the group that is out of range.
 
 

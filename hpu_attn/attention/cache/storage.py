@@ -11,10 +11,12 @@ from hpu_attn.attention.cache.fp8 import count_saturated, fp8_max, quantise
 from hpu_attn.attention.cache.grouped import is_compiled, store_kv_block, store_kv_block_metadata
 from hpu_attn.attention.cache.layout import FP8, CacheLayout, as_number, check_indices, check_tokens
 from hpu_attn.attention.cache.moves import checked_run
+from hpu_attn.attention.cache.one_pass import store_tokens
 from hpu_attn.attention.planning.tables import integers
 from hpu_attn.config.errors import InputError, positive_float
 from hpu_attn.config.profiles import Profile
 from hpu_attn.config.settings import Settings
+from hpu_attn.device.custom_ops import runs_unwatched
 from hpu_attn.device.graph_backend import readable_on_host
 from hpu_attn.device.integers import select
 from hpu_attn.device.registry import device_for, profile_for
@@ -46,6 +48,7 @@ class KVCache:
     """
 
     block_stride = 1  # Only in a `ReshapedCache` may the blocks that are used lie apart.
+    _stores_in_one_pass = False
 
     def __init__(
         self,
@@ -75,9 +78,13 @@ class KVCache:
         shape = (layout.num_slots + layout.block_size, layout.num_kv_heads, layout.head_size)
         # A cache made in inference mode could not be written outside it.
         with torch.inference_mode(False):
-            self._key = torch.zeros(shape, dtype=layout.dtype, device=layout.device)
-            self._value = None if layout.kv_lora_rank else torch.zeros_like(self.key)
+            self._key = self.device.cache_zeros(shape, layout.dtype)
+            self._value = None
+            if not layout.kv_lora_rank:
+                self._value = self.device.cache_zeros(shape, layout.dtype)
             self.saturated = torch.zeros(1, dtype=torch.int32, device=layout.device)
+        is_plain = layout.dtype != FP8 and not layout.kv_lora_rank
+        self._stores_in_one_pass = is_plain and is_compiled(self._key)
 
     @property
     def key(self) -> Tensor:
@@ -164,6 +171,9 @@ class KVCache:
 
         The slots are int64 and on the device. Padding goes to the scratch slot, `layout.num_slots`.
         """
+        if self._stores_in_one_pass and runs_unwatched(key) and key.dtype == self.layout.dtype:
+            store_tokens(key, value, self._key, self.value, slots)
+            return
         rank = self.layout.kv_lora_rank
         if rank:  # A latent is its value, and then the rotary part, which stands for the key here.
             value = key[..., :rank]

@@ -1,4 +1,4 @@
-"""Wraps the CPU's fused kernel (csrc/) in torch operators, so that graphs can hold it.
+"""Wraps the CPU's fused kernel (native/csrc) in torch operators, so that graphs can hold it.
 
 It reads each key where it lies, whichever path planned it, and skips all that is masked.
 """
@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hpu_attn.attention import native
+from hpu_attn import native
 from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.attention.kernels.scoring import Scoring
 from hpu_attn.attention.kernels.softmax import Attended
@@ -19,13 +19,13 @@ from hpu_attn.device.custom_ops import define_operator
 
 def _empty_results(query: Tensor, key: Tensor, value: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     num_tokens, num_heads, _head_size = query.shape
-    output = query.new_empty(num_tokens, num_heads, value.shape[2])
-    lse = query.new_empty(num_tokens, num_heads, dtype=torch.float32)
+    output = query.new_empty((num_tokens, num_heads, value.shape[2]))
+    lse = query.new_empty((num_tokens, num_heads), dtype=torch.float32)
     return output, lse
 
 
 def _define(name: str) -> Callable[..., tuple[Tensor, Tensor]]:
-    """Make an operator of the C function `decode` or `prefill` in csrc/baseline.cpp."""
+    """Make an operator of the C function `decode` or `prefill` in native/csrc/baseline.cpp."""
 
     def attend(
         query: Tensor,
@@ -44,13 +44,16 @@ def _define(name: str) -> Callable[..., tuple[Tensor, Tensor]]:
     ) -> tuple[Tensor, Tensor]:
         query = query.contiguous()
         output, lse = _empty_results(query, key, value)
-        # The arguments are in the order of PARAMETERS there, and the function's others follow.
-        tensors = (output, lse, query, key, value, slopes, sinks, windows)
-        geometry = (native.DTYPE_CODES[key.dtype], *query.shape, *value.shape[1:], window)
+        # These are the fields of `Problem` there, and then those of the index.
+        tensors = map(native.address, (output, lse, query, key, value, slopes, sinks, windows))
+        _slots, kv_heads, value_size = value.shape
+        geometry = (*query.shape, kv_heads, value_size, window)
         factors = (scale, softcap, value_scale)
         options = (torch.get_num_threads(), query.dtype == torch.bfloat16)
-        arguments = (*tensors, *geometry, *factors, *options, *index, *sizes)
-        if not native.call(name, *arguments, build=build):
+        problem = (*tensors, *geometry, *factors, *options)
+        dtype = native.DTYPE_CODES[key.dtype]
+        addresses = map(Tensor.data_ptr, index)
+        if not native.call(name, *problem, *addresses, *sizes, dtype, build=build):
             raise MemoryError("The fused kernel could not allocate its workspace.")
         return output, lse
 

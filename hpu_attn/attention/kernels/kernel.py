@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hpu_attn.attention import native
+from hpu_attn import native
 from hpu_attn.attention.cache.layout import CacheLayout
 from hpu_attn.attention.cache.storage import KVCache
 from hpu_attn.attention.kernels.arithmetic import Arithmetic

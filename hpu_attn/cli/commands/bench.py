@@ -174,7 +174,7 @@ def _measured(args: argparse.Namespace) -> Results:
     if expected not in (None, found := harness.device.runtime.profile_name()):
         raise InputError(f"This benchmark is for {expected}, but the device here is {found}.")
 
-    from hpu_attn.attention import native
+    from hpu_attn import native
     from hpu_attn.tools.bench.suites import SUITES
 
     profile = harness.profile

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hpu_attn.attention import native
+from hpu_attn import native
 from hpu_attn.tools.bench.cases import DTYPES, Case
 from hpu_attn.tools.bench.harness import Harness
 from hpu_attn.tools.bench.processor import l2_bytes, last_level_bytes
@@ -47,9 +47,19 @@ def kv_over_caches(case: Case) -> dict[str, float]:
     return {"kv_over_caches": distinct / caches} if caches else {}
 
 
+def floor_rivals(workload: Workload) -> dict[str, Callable[[], Any]]:
+    case = workload.case
+    layer = case.layer
+    count = 2 * case.batch * case.queries * case.context * layer.heads * layer.head_size
+    build = native.build() or "baseline"
+    return {
+        "read": workload.read,
+        "arithmetic": partial(native.multiply_adds, count, torch.get_num_threads(), build),
+    }
+
+
 def _row(harness: Harness, case: Case) -> Row:
     device = harness.device.torch_device
-    layer = case.layer
     workload = Workload(case, device)
     checked = {"fused": (workload, workload.paged("fused")), "sdpa": (workload, workload.sdpa)}
     if case.dtype == "bfloat16":
@@ -61,12 +71,7 @@ def _row(harness: Harness, case: Case) -> Row:
         times = case.context // small.case.context
         checked["in L2"] = small, small.paged("fused", sharing=False, times=times)
         figures["block_size_in_l2"] = small.case.block_size
-    count = 2 * case.batch * case.context * layer.heads * layer.head_size
-    build = native.build() or "baseline"
-    rivals: dict[str, Callable[[], Any]] = {
-        "read": workload.read,
-        "arithmetic": partial(native.multiply_adds, count, torch.get_num_threads(), build),
-    }
+    rivals = floor_rivals(workload)
     for name, (own, rival) in checked.items():
         own.check(name, rival())
         rivals[name] = rival

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpu_attn.attention import native
+from hpu_attn import native
 from hpu_attn.config.profiles import Profile
 from hpu_attn.config.settings import Settings
 from hpu_attn.device.base import Device

@@ -6,6 +6,7 @@ from functools import partial
 
 from hpu_attn.attention.paged import PagedAttention
 from hpu_attn.tools.bench.cases import BLOCK_SIZE, DTYPES, Case
+from hpu_attn.tools.bench.floors import floor_rivals
 from hpu_attn.tools.bench.harness import Harness
 from hpu_attn.tools.bench.results import Row
 from hpu_attn.tools.bench.workload import Workload
@@ -31,7 +32,7 @@ def prefixes(harness: Harness) -> Iterator[Row]:
 
 
 def drafts(harness: Harness) -> Iterator[Row]:
-    """A decode with drafts, beside the same step with none."""
+    """A decode with drafts, beside the same step with none, and beside the larger of its floors."""
     case = Case(batch=2, context=256) if harness.quick else Case(context=2048)
     plain = Workload(case, harness.device.torch_device)
     for count in (3,) if harness.quick else (1, 3, 7):
@@ -39,8 +40,13 @@ def drafts(harness: Harness) -> Iterator[Row]:
         for kernel in harness.kernels:
             rivals = plain.verified(harness, {"plain": plain.paged(kernel)})
             rivals |= drafted.verified(harness, {"drafted": drafted.paged(kernel)})
+            floors = floor_rivals(drafted) if kernel == "fused" else {}
             described = {"kernel": kernel, "drafts": count} | case.sizes()
-            yield Row.with_ratios(described, harness.race(rivals), "drafted/plain")
+            row = Row.with_ratios(described, harness.race(rivals | floors), "drafted/plain")
+            if floors:
+                floor = max(row.ms[name].median for name in floors)
+                row.figures["drafted/floor"] = row.ms["drafted"].median / floor
+            yield row
 
 
 def windows(harness: Harness) -> Iterator[Row]:

@@ -99,7 +99,8 @@ class Workload:
     def dense(self) -> Tensor:
         """[2, batch, kv_heads, context, size], or with 1 for 2 if it is latent."""
         sequences = [self._kv(i).transpose(1, 2) for i in range(self.case.batch)]
-        return torch.stack(sequences, 1).to(self.query.device)
+        dense = torch.stack(sequences, 1)
+        return self.cache.device.cache_zeros(dense.shape, dense.dtype).copy_(dense)  # on like pages
 
     def sdpa(self) -> Tensor:
         """Torch's attention on dense KV of the query's dtype, for a decode or a whole prompt."""

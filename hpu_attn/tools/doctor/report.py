@@ -89,7 +89,7 @@ def recipe_of_environment() -> Recipe:
 
 
 def _examine_device(report: Report, settings: Settings, name: str, by_argument: bool) -> None:
-    from hpu_attn.attention import native
+    from hpu_attn import native
     from hpu_attn.attention.kernels.kernel import choose_kernel
     from hpu_attn.device.registry import device_for, profile_for
     from hpu_attn.tools.doctor.collective import take_card

@@ -13,11 +13,11 @@ from hpu_attn.config.errors import InputError
 from hpu_attn.engine.drafting.models import Drafter, DraftHead
 from hpu_attn.engine.model import Activations
 from hpu_attn.engine.options import Options
+from hpu_attn.vllm_plugin.layers.cpu_layers import use_cpu_layers
 from hpu_attn.vllm_plugin.layers.head_loading import load_head
 from hpu_attn.vllm_plugin.layers.head_writer import writer_of
 from hpu_attn.vllm_plugin.layers.kv_scales import use_kv_scales
 from hpu_attn.vllm_plugin.layers.latent import absorb_latents
-from hpu_attn.vllm_plugin.layers.linears import pack_linears
 from hpu_attn.vllm_plugin.layers.model import VllmModel
 from hpu_attn.vllm_plugin.layers.model_size import measure
 from hpu_attn.vllm_plugin.layers.rotary_tables import building_tables_on_host
@@ -69,12 +69,10 @@ class VllmHead(DraftHead):
 
         self._writer = writer_of(self.module, attention)
         self.size = measure(self.module, config)
-        if not options.graphs:
-            pack_linears(self.module, device)
+        use_cpu_layers(self.module, config, options)
         with attention_without_caches(attentions):
             self._trial()
-        if options.graphs and device.graphs.by_default:
-            patches.bypass_lookup_by_name(attention)
+        patches.bypass_lookup_by_name(attention)
         device.runtime.synchronize()
 
     def buffers(self, tokens: int) -> tuple[Activations, Activations]:

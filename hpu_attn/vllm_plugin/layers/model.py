@@ -24,13 +24,13 @@ from hpu_attn.vllm_plugin.layers.all_reduce import (
     fuse_all_reduces,
     round_in_all_reduces,
 )
+from hpu_attn.vllm_plugin.layers.cpu_layers import use_cpu_layers
 from hpu_attn.vllm_plugin.layers.encoder import EncoderEmbeddings, adapt_encoder
 from hpu_attn.vllm_plugin.layers.experts import register_experts
 from hpu_attn.vllm_plugin.layers.fused import register_fused_layers
 from hpu_attn.vllm_plugin.layers.image_model import ImageModel
 from hpu_attn.vllm_plugin.layers.kv_scales import calibrate_kv_scales, use_kv_scales
 from hpu_attn.vllm_plugin.layers.latent import absorb_latents
-from hpu_attn.vllm_plugin.layers.linears import pack_linears
 from hpu_attn.vllm_plugin.layers.loading import load_whole_model
 from hpu_attn.vllm_plugin.layers.model_size import measure
 from hpu_attn.vllm_plugin.layers.pooler import check_answer_tokens, pooler_of
@@ -94,8 +94,7 @@ class VllmModel:
             across_layers = not (compiles or gives_features)
             self.fused_all_reduces = fuse_all_reduces(self.module, across_layers)
             self.fp8_all_reduces = 0 if config.lora_config else round_in_all_reduces(self.module)
-            if not options.graphs:  # A packed weight cannot be traced.
-                pack_linears(text_model, device)
+            use_cpu_layers(text_model, config, options)
             with (
                 attention_without_caches(attentions),
                 recurrence_without_state(mixers.values()),
@@ -111,9 +110,8 @@ class VllmModel:
         transformers_code.take_scales(attentions.values())
         self.layers = _engine_layers(config)
         calibrate_kv_scales(self, options, config)
-        if options.graphs and device.graphs.by_default:
-            for attention in attentions.values():
-                patches.bypass_lookup_by_name(attention)
+        for attention in attentions.values():
+            patches.bypass_lookup_by_name(attention)
         _divide_into_graphs(self.module, config, options)
         device.runtime.synchronize()
 

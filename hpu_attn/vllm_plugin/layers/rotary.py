@@ -44,11 +44,7 @@ def fused_rotary_embeddings() -> dict[Any, Any]:
     Llama 3, YaRN, linear and NTK scaling are among them. A class with a forward pass of its own,
     such as LongRoPE's, is left as it is.
     """
-    scaled = [
-        kind
-        for kind in _subclasses(RotaryEmbedding)
-        if all(getattr(kind, name) is getattr(RotaryEmbedding, name) for name in _FORWARD_METHODS)
-    ]
+    scaled = [kind for kind in _subclasses(RotaryEmbedding) if rotates_plainly(kind)]
     fused = {
         kind: type(f"Fused{kind.__name__}", (kind, FusedRotaryEmbedding), {}) for kind in scaled
     }
@@ -56,6 +52,13 @@ def fused_rotary_embeddings() -> dict[Any, Any]:
         RotaryEmbedding: FusedRotaryEmbedding,
         DeepseekScalingRotaryEmbedding: FusedDeepseekRotaryEmbedding,
     }
+
+
+def rotates_plainly(kind: type) -> bool:
+    """Whether this class of module is vLLM's plain rotary embedding, but for its table."""
+    if not issubclass(kind, RotaryEmbedding):
+        return False
+    return all(getattr(kind, name) is getattr(RotaryEmbedding, name) for name in _FORWARD_METHODS)
 
 
 def _subclasses(kind: Any) -> Iterator[Any]:

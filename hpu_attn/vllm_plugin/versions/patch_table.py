@@ -1096,9 +1096,15 @@ PATCHES: dict[When, list[Patch]] = {
         ),
         Patch(
             Way.REPLACE,
-            "LinearBase.quant_method",
-            "layers.linears",
+            ["LinearBase.quant_method", "UnquantizedEmbeddingMethod.apply"],
+            "layers.cpu_layers",
             "The CPU multiplies faster by a packed weight.",
+        ),
+        Patch(
+            Way.REPLACE,
+            ["RMSNorm.forward", "RotaryEmbedding.forward", "SiluAndMul.forward"],
+            "layers.cpu_layers",
+            "On the CPU each is one compiled loop in place of several operators.",
         ),
         Patch(
             Way.REPLACE,

@@ -3,8 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpu_attn import store_kv_block, store_kv_block_metadata
-from hpu_attn.attention import native
+from hpu_attn import native, store_kv_block, store_kv_block_metadata
 from hpu_attn.device.registry import device_for
 
 SLOTS = [6, 7, 8, 9, -1, 10, 20, 21, 3, -1]

@@ -12,8 +12,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from hpu_attn import KVCache, PagedAttention
-from hpu_attn.attention import native
+from hpu_attn import KVCache, PagedAttention, native
 from hpu_attn.config.errors import InputError
 from tests.scenes import FLOATS, Scene, forking_scenes, scenes
 
@@ -32,7 +31,7 @@ def emulated(tmp_path_factory):
         library = tmp_path_factory.mktemp("emulated") / f"{name}.so"
         flags = ["-std=c++17", "-O0", "-shared", "-fPIC", "-w", "-Wno-psabi", "-o", library]
         flags += ["-D__AVX2__", "-D__AVX512F__", EMULATED[name], f"-I{ROOT}/tests/doubles/avx512"]
-        source = ROOT / f"hpu_attn/attention/kernels/csrc/{name.removeprefix('emulated_')}.cpp"
+        source = ROOT / f"hpu_attn/native/csrc/{name.removeprefix('emulated_')}.cpp"
         subprocess.run(["c++", *flags, source], check=True)
         spec = SimpleNamespace(origin=str(library))
         with mock.patch.object(native, "find_spec", return_value=spec):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from hpu_attn.attention import native
+from hpu_attn import native
 from hpu_attn.cli.commands import calibrate
 from hpu_attn.cli.main import main
 from hpu_attn.compat import flat_pa

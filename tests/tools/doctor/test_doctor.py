@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hpu_attn.attention import native
+from hpu_attn import native
 from hpu_attn.attention.kernels import cpu_flash
 from hpu_attn.attention.kernels.arithmetic import CpuArithmetic
 from hpu_attn.cli.main import main

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 
 #include "simd.h"
+#include "tasks.h"
 
 namespace {
 
@@ -96,20 +96,5 @@ class Partials {
   Floats row_max, row_sum, values;
   int64_t size;
 };
-
-// Runs tasks 0..count on up to `threads` threads, each of which takes the next task as it falls
-// free. The workers are made beforehand, since an exception must not leave an OpenMP region.
-template <class Worker, class Run, class... More>
-void run_tasks(const Problem& problem, int64_t count, Run run, More... more) {
-  const int64_t threads = std::max<int64_t>(1, std::min(problem.threads, count));
-  std::vector<Worker> workers;
-  workers.reserve(threads);
-  for (int64_t i = 0; i < threads; ++i) workers.emplace_back(problem, more...);
-  std::atomic<int64_t> next_worker{0}, next_task{0};
-  // Always the whole team: OpenMP ends and restarts threads whenever a team's size changes.
-#pragma omp parallel num_threads(problem.threads) if (threads > 1)
-  if (const int64_t mine = next_worker++; mine < threads)
-    for (int64_t task; (task = next_task++) < count;) run(workers[mine], task);
-}
 
 }  // namespace

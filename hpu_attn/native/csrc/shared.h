@@ -44,7 +44,7 @@ template <class T, class Panel>
 void read_shared(const Problem& p, const SharedIndex& index, Partials& partials) {
   const std::vector<Prefix> prefixes = list_prefixes(p, index);
   const int64_t shares = p.kv_heads % p.threads ? p.threads : 1, group = p.group();
-  run_tasks<Panels<T, Panel>>(p, p.kv_heads * shares, [&](Panels<T, Panel>& panels, int64_t task) {
+  auto run = [&](Panels<T, Panel>& panels, int64_t task) {
     auto add = [&](int64_t token, int64_t head, float row_max, float row_sum, const float* values) {
       partials.at(token * p.heads + head).add(row_max, row_sum, values, p.padded_value_size());
     };
@@ -58,7 +58,8 @@ void read_shared(const Problem& p, const SharedIndex& index, Partials& partials)
         panels.run(task / shares, r, std::min(r + Panels<T, Panel>::kMostRows, end), prefix.slots.data(),
                    prefix.slots.size(), [&](int64_t i) { return prefix.readers[i]; }, add);
     }
-  });
+  };
+  run_tasks<Panels<T, Panel>>(p.threads, p.kv_heads * shares, run, p);
 }
 
 }  // namespace

@@ -36,7 +36,7 @@ void run_prefill(const Problem& p, const PrefillIndex& index) {
     const int64_t own = index.own_key(token);
     return Reader{token, std::max(index.first_key(token), own - p.window_of(token) + 1), own};
   };
-  run_tasks<Worker>(p, tasks.size(), [&](Worker& worker, int64_t i) {
+  auto run = [&](Worker& worker, int64_t i) {
     auto write = [&](int64_t token, int64_t head, float row_max, float row_sum, const float* values) {
       from_lanes<T>(values, p.value_size, p.finish(token, head, row_max, row_sum), worker.row);
       p.write_row(token, head, worker.row);
@@ -44,7 +44,8 @@ void run_prefill(const Problem& p, const PrefillIndex& index) {
     // Backwards: later rows see more keys, and the threads should finish on short tasks.
     const Rows& rows = tasks[tasks.size() - 1 - i];
     worker.panels.run(rows.kv_head, rows.begin, rows.end, index.slots, INT64_MAX, reader, write);
-  });
+  };
+  run_tasks<Worker>(p.threads, tasks.size(), run, p);
 }
 
 }  // namespace

@@ -11,8 +11,10 @@ namespace {
 // See DecodeIndex in planning/decode.py.
 struct DecodeIndex {
   const int64_t *gathered_blocks, *rows, *query_offsets;
-  int64_t sliced, entries, queries, block_size;
-  SharedIndex shared;
+  const int64_t *shared_blocks, *shared_offsets;
+  int64_t sliced, entries, queries, shared_count, block_size;
+
+  SharedIndex shared() const { return {shared_blocks, shared_offsets, shared_count, block_size}; }
 };
 
 // Each row's tiles, oldest first, so that a result does not depend on the path or on where the
@@ -31,8 +33,8 @@ void list_tiles(const Problem& p, const DecodeIndex& index, int64_t most, std::v
     reads.push_back({index.rows[e], offsets[last] - last, e < index.sliced ? e : index.gathered_blocks[e - index.sliced]});
   }
   for (int64_t token = 0; token < p.tokens; ++token)
-    for (int64_t block = 0; block < index.shared.count; ++block)
-      if (index.shared.offset(token, block) >= 0) {
+    for (int64_t block = 0; block < index.shared_count; ++block)
+      if (index.shared().offset(token, block) >= 0) {
         Row& row = rows[token / index.queries];
         row.queries = std::max(row.queries, token - row.token + 1);
         break;
@@ -68,22 +70,35 @@ void finish_row(const Problem& p, const Row& row, Partials* states, int64_t coun
   });
 }
 
+// The next tile should fit the L1 cache. But with one head to a KV head, or with many, the products need 16 slots.
+int64_t slots_of_tile(int64_t slot_bytes, int64_t heads_of_kv_head) {
+  constexpr int64_t kTileBytes = 16384;
+  const int64_t step = kRequestsToL1 && heads_of_kv_head > 1 && heads_of_kv_head <= 4 ? 8 : 16;
+  return std::clamp<int64_t>(kTileBytes / slot_bytes / step * step, step, kMostSlots);
+}
+
+// A row with more tiles is cut up, so that all threads help. Each piece takes a few microseconds to start
+// and to merge. So a small step has one piece for each thread, and a tiny one is not cut.
+int64_t tiles_of_task(int64_t tiles, int64_t tile_work, int64_t threads) {
+  constexpr int64_t kTinyWork = 1 << 19, kSmallWork = 1 << 22;  // in multiply-adds
+  if (threads == 1) return tiles + 1;
+  const int64_t even = round_up(tiles, threads) / threads;
+  return std::max({kTinyWork / tile_work + 1, std::min(even, kSmallWork / tile_work), even / 4});
+}
+
 template <class T, class Query = FloatQuery<T>, class Panel = VectorPanel>
 void run_decode(const Problem& p, const DecodeIndex& index) {
-  constexpr int64_t kTileBytes = 16384, kLeastTaskBytes = 262144;
-  const int64_t slot_bytes = p.slot_size() * sizeof(T), size = p.padded_size();
-  const int64_t tile_slots = std::clamp<int64_t>(kTileBytes / slot_bytes / 16 * 16, 16, kMostSlots);
+  const int64_t size = p.padded_size(), tile_slots = slots_of_tile(p.slot_size() * sizeof(T), p.group() * index.queries);
   std::vector<Row> rows;
   std::vector<Tile> tiles;
   std::vector<int64_t> starts;
   list_tiles(p, index, tile_slots, rows, tiles, starts);
   std::optional<Partials> of_shared;
-  if (index.shared.count) read_shared<T, Panel>(p, index.shared, of_shared.emplace(p.tokens * p.heads, size));
+  if (index.shared_count) read_shared<T, Panel>(p, index.shared(), of_shared.emplace(p.tokens * p.heads, size));
   Partials* shared = of_shared ? &*of_shared : nullptr;
 
-  // A row that is more than a small share of the work is cut up, so that all threads help.
-  const int64_t least = kLeastTaskBytes / (std::min(tile_slots, index.block_size) * slot_bytes) + 1;
-  const int64_t share = std::max<int64_t>(least, tiles.size() / (p.threads > 1 ? 4 * p.threads : 1));
+  const int64_t tile_work = std::min(tile_slots, index.block_size) * p.heads * index.queries * (p.size + p.value_size);
+  const int64_t share = tiles_of_task(tiles.size(), tile_work, p.threads);
   struct Task { int64_t row, begin, end, state; };  // state -1: the task is the whole row
   struct Cut { int64_t row, state, count; };
   std::vector<Task> tasks;
@@ -114,7 +129,7 @@ void run_decode(const Problem& p, const DecodeIndex& index) {
     worker.decoder.run(rows[task.row], tiles.data() + task.begin, tiles.data() + task.end, state);
     if (task.state < 0) finish_row<T>(p, rows[task.row], &state, 1, shared, worker.spare);
   };
-  run_tasks<Worker>(p, tasks.size(), run, index.queries);
+  run_tasks<Worker>(p.threads, tasks.size(), run, p, index.queries);
   for (const Cut& cut : cuts) finish_row<T>(p, rows[cut.row], &states[cut.state], cut.count, shared, spare);
 }
 

@@ -20,8 +20,15 @@ struct Slots {
   size_t count, pitch, size;
 };
 
+// A Xeon reads fastest if lines are requested only as far as its L2 cache. A Zen wants them in its L1 cache.
+#if defined(__AVX512F__) && !defined(__AVX512BF16__)
+constexpr bool kRequestsToL1 = false;
+#else
+constexpr bool kRequestsToL1 = true;
+#endif
+
 // Requests the next tile between the sums. Memory delivers two streams faster than one, so K and V
-// take turns. The lines go singly, since the core stalls on a burst, and only as far as the L2 cache.
+// take turns. The lines go singly, since the core stalls on a burst.
 struct Prefetcher {
   const char* key;
   intptr_t to_value;
@@ -33,7 +40,7 @@ struct Prefetcher {
     constexpr int Lines = (Steps * Bytes + 127) / 128 * 2;
     UNROLL for (int i = 0; i < Steps; ++i) {
       UNROLL for (int line = i * Lines / Steps; line < (i + 1) * Lines / Steps; ++line)
-        __builtin_prefetch(key + line % 2 * to_value + line / 2 * 64, 0, 1);
+        __builtin_prefetch(key + line % 2 * to_value + line / 2 * 64, 0, kRequestsToL1 ? 3 : 1);
       step(i);
     }
     key += pace * (Steps * Bytes) / 128;

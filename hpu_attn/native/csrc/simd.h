@@ -61,6 +61,11 @@ INLINE Vec in_register(Vec v) {
 #endif
   return v;
 }
+// Stops it from keeping what it has loaded through `pointer`.
+INLINE const float* unknown(const float* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
 INLINE Vec splat(float x) { return x - Vec{}; }
 // Keeps `a` where `b` is NaN. Such a logit still reaches the output, through its weight.
 INLINE Vec larger(Vec a, Vec b) { return b > a ? b : a; }

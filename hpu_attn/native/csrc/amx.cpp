@@ -2,4 +2,4 @@
 #include "baseline.cpp"
 
 // A process may be handed a kernel that another one chose, so loading the library asks for the unit.
-[[maybe_unused]] static const int kPermitted = supports_amx();
+[[maybe_unused]] static const int kPermitted = is_permitted();
