@@ -2,6 +2,7 @@
 
 import os
 import platform
+from contextlib import suppress
 from glob import glob
 from pathlib import Path
 from runpy import run_path
@@ -46,8 +47,9 @@ class BuildLibraries(build_ext):
     def _remove_outdated(self) -> None:
         last_change = max(map(os.path.getmtime, [*SOURCES, __file__]))
         for built in Path(FOLDER).glob("*.so"):
-            if built.stat().st_mtime < last_change:
-                built.unlink()
+            with suppress(FileNotFoundError):  # Another build may run beside this one.
+                if built.stat().st_mtime < last_change:
+                    built.unlink()
 
 
 libraries = [library(name, build.compiler_flags) for name, build in builds["BUILDS"].items()]
