@@ -34,10 +34,13 @@ compile() {
     printf '%s\n' "$@" | xargs -P "$(nproc)" -I{} env HPU_ATTN_CPU_BUILD={} $python setup.py build_ext --inplace
 }
 
+# Imports a module on an idle core, so that the first command finds it compiled. It may fail.
+prepare() { env -u PYTHONDONTWRITEBYTECODE nice $python -c "import $1" >/dev/null 2>&1 & }
+
 mkdir -p .venv
 if ! is_current tools scripts/setup.sh; then
     [[ -x $python ]] || step "Making .venv" "$base" -m venv .venv
-    step "Installing the build tools" $python -m pip install "setuptools>=77.0.3,<81"
+    step "Installing the build tools" $python -m pip install --upgrade pip "setuptools>=77.0.3,<81"
     mark_current tools scripts/setup.sh
 fi
 
@@ -77,7 +80,9 @@ if ! is_current vllm scripts/install_vllm.sh; then
     elif ! $python -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("torch"))'; then
         step "Installing torch" $python -m pip install torch==2.13.0
     fi
+    prepare torch._inductor.lowering
     step "Building and installing vLLM" scripts/install_vllm.sh $python
+    prepare vllm.entrypoints.llm
     mark_current vllm scripts/install_vllm.sh
 fi
 
