@@ -19,9 +19,11 @@ mark_current() { cat "${@:2}" | cksum >".venv/$1.stamp"; }
 
 has_habana() { "$base" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("habana_frameworks"))'; }
 
+say() { printf '%4d s  %s\n' "$SECONDS" "$1"; }
+
 # Says $1 and runs the rest. Its output goes to the log, whose end is shown if it fails.
 step() {
-    printf '%4d s  %s\n' "$SECONDS" "$1"
+    say "$1"
     if ! "${@:2}" >>"$log" 2>&1; then
         tail -n 30 "$log"
         echo "That step failed. All of its output is in $PWD/$log."
@@ -59,7 +61,7 @@ for build in "${builds[@]}"; do
 done
 compiler=
 if ((${#needed[@]})) && command -v "${CXX:-c++}" >/dev/null; then
-    step "Compiling the CPU's kernel in the background: ${needed[*]}" true
+    say "Compiling the CPU's kernel in the background: ${needed[*]}"
     compile "${needed[@]}" >>"$log" 2>&1 &
     compiler=$!
 fi
@@ -94,4 +96,5 @@ if ! is_current "$extras" pyproject.toml setup.py; then
     step "Installing hpu_attn[$extras]" $python -m pip install --no-build-isolation --editable ".[$extras]" \
         --constraint <($python -c 'import importlib.metadata as m; print("torch==" + m.version("torch"))')
     mark_current "$extras" pyproject.toml setup.py
+    say "The environment is ready"
 fi

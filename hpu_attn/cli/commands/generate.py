@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype",
         choices=("auto", "float32", "bfloat16", "float16"),
-        help="default: float32 on the CPU, where it is usually the fastest, and auto on a Gaudi",
+        help="default: float32 on the CPU, and auto on a Gaudi",
     )
     parser.add_argument(
         "--max-tokens", type=arguments.positive, default=32, help="default: %(default)s"

@@ -94,7 +94,7 @@ class VllmModel:
             across_layers = not (compiles or gives_features)
             self.fused_all_reduces = fuse_all_reduces(self.module, across_layers)
             self.fp8_all_reduces = 0 if config.lora_config else round_in_all_reduces(self.module)
-            use_cpu_layers(text_model, config, options)
+            use_cpu_layers(self.text_model, config, options)
             with (
                 attention_without_caches(attentions),
                 recurrence_without_state(mixers.values()),
