@@ -12,8 +12,9 @@ from setuptools.command.build_ext import build_ext
 
 PACKAGE = "hpu_attn.native.csrc"
 FOLDER = PACKAGE.replace(".", "/")
-SOURCES = [*glob(f"{FOLDER}/*.h"), *glob(f"{FOLDER}/*.cpp")]
-builds = run_path("hpu_attn/native/builds.py")
+BUILDS = "hpu_attn/native/builds.py"
+SOURCES = [*glob(f"{FOLDER}/*.h"), *glob(f"{FOLDER}/*.cpp"), BUILDS, "setup.py"]
+builds = run_path(BUILDS)
 
 
 def library(name: str, flags: list[str]) -> Extension:
@@ -45,7 +46,7 @@ class BuildLibraries(build_ext):
         super().run()
 
     def _remove_outdated(self) -> None:
-        last_change = max(map(os.path.getmtime, [*SOURCES, __file__]))
+        last_change = max(map(os.path.getmtime, SOURCES))
         for built in Path(FOLDER).glob("*.so"):
             with suppress(FileNotFoundError):  # Another build may run beside this one.
                 if built.stat().st_mtime < last_change:

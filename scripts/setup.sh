@@ -55,7 +55,7 @@ fi
 needed=()
 for build in "${builds[@]}"; do
     built=$(compgen -G "hpu_attn/native/csrc/$build.*.so" | head -n 1) || true
-    if [[ -z $built || -n $(find setup.py hpu_attn/native/csrc/*.{h,cpp} -newer "$built") ]]; then
+    if [[ -z $built || -n $(find setup.py hpu_attn/native/{builds.py,csrc/*.{h,cpp}} -newer "$built") ]]; then
         needed+=("$build")
     fi
 done

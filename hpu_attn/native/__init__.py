@@ -58,7 +58,7 @@ def runnable_builds() -> list[str]:
 def build() -> str | None:
     """Name the build that HPU_ATTN_CPU_BUILD asks for, or else the fastest, if there is any."""
     asked = Settings.from_env().cpu_build
-    runnable = runnable_builds()
+    runnable = runnable_builds() if library() else []
     if asked is None:
         return next(iter(runnable), None)
     if asked not in runnable:

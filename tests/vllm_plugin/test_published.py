@@ -43,5 +43,5 @@ def test_a_model_whose_code_imports_only_on_a_gpu_is_refused_by_name(error):
     from hpu_attn.vllm_plugin.versions import models
 
     entry = Mock(inspect_model_cls=Mock(side_effect=error("only for NVIDIA and AMD")))
-    with pytest.raises(models._ClassError, match="does not support DeepseekV4ForCausalLM"):
+    with pytest.raises(models.ClassError, match="does not support DeepseekV4ForCausalLM"):
         models.inspect_class("DeepseekV4ForCausalLM", entry)

@@ -1,5 +1,6 @@
 """Runs a loaded model's linears, norms, rotations and gates on the CPU's compiled layers."""
 
+from copy import copy
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -39,7 +40,7 @@ def use_cpu_layers(model: nn.Module, config: VllmConfig, options: Options) -> No
         return
     # Torch's own products use the matrix unit, and the wider vectors of other architectures.
     multiplies = build != "baseline" and (build, dtype) != ("amx", torch.bfloat16)
-    for module in model.modules():
+    for name, module in list(model.named_modules(remove_duplicate=False)):
         if multiplies and isinstance(module, LinearBase):
             _pack_linear(module, build)
         elif multiplies and isinstance(module, VocabParallelEmbedding) and not config.quant_config:
@@ -47,7 +48,9 @@ def use_cpu_layers(model: nn.Module, config: VllmConfig, options: Options) -> No
         elif type(module) is RMSNorm:
             _replace_norm(module, build)
         elif type(module) is SiluAndMul:
-            replace(module, "forward", partial(layers.silu_and_multiply, build=build))
+            own = copy(module)  # vLLM may give one such module to every model of the process.
+            replace(own, "forward", partial(layers.silu_and_multiply, build=build))
+            model.set_submodule(name, own)
         elif rotates_plainly(type(module)):
             _replace_rotation(module, build)
 

@@ -75,8 +75,8 @@ class VllmModel:
             self.pooler = pooler_of(self.module, config)
             tabulate_rotations(self.module, config.model_config, self._where)
             self.images = _images_of(self.module, config, options)
-            text_model = self.module.language_model if self.images else self.module
-            self.text_model: Any = text_model
+            text_model: Any = self.module.language_model if self.images else self.module
+            self.text_model = text_model
             gives_features = _give_features(text_model, config)
             parts: list[Any] = [text_model, self.module.merge] if self.images else [text_model]
             for part in parts:
@@ -94,7 +94,7 @@ class VllmModel:
             across_layers = not (compiles or gives_features)
             self.fused_all_reduces = fuse_all_reduces(self.module, across_layers)
             self.fp8_all_reduces = 0 if config.lora_config else round_in_all_reduces(self.module)
-            use_cpu_layers(self.text_model, config, options)
+            use_cpu_layers(text_model, config, options)
             with (
                 attention_without_caches(attentions),
                 recurrence_without_state(mixers.values()),
