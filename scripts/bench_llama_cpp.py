@@ -29,16 +29,11 @@ from tests.servers import Server, serving
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OURS = "hpu_attn"
+PEER = "llama.cpp"
 MOST_STREAMS = 16
 CONTEXT = 1280
 OWN_TOKENS = 32
 OUTPUT_TOKENS = 128
-# llama.cpp is timed with each of these, and its best counts.
-PEER_FLAGS = {
-    "llama.cpp": ["--flash-attn", "on"],
-    "no flash": ["--flash-attn", "off"],
-    "unified": ["--flash-attn", "on", "--kv-unified"],
-}
 # In bfloat16 two answers part at the first near tie, so only most of them can begin alike.
 COMPARED_CHARACTERS = 8
 LEAST_ALIKE = 0.8
@@ -87,13 +82,11 @@ def start_servers(stack: ExitStack, llama_server: str, threads: int) -> dict[str
     write_gguf(Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"])), weights)
     flags = {"OMP_NUM_THREADS": str(threads)}
     ours = serving(MODEL, "--max-model-len", str(CONTEXT), flags=flags)
-    servers = {OURS: stack.enter_context(ours)}
-    usual = ["--model", str(weights), "--threads", str(threads), "--parallel", str(MOST_STREAMS)]
-    usual += ["--ctx-size", str(MOST_STREAMS * CONTEXT), "--offline"]
-    for name, own in PEER_FLAGS.items():
-        peer = serving(*usual, *own, flags=flags, command=[llama_server])
-        servers[name] = stack.enter_context(peer)
-    return servers
+    arguments = ["--model", str(weights), "--threads", str(threads), "--offline"]
+    arguments += ["--parallel", str(MOST_STREAMS), "--ctx-size", str(MOST_STREAMS * CONTEXT)]
+    arguments += ["--flash-attn", "on"]  # It is slower without, and with --kv-unified.
+    peer = serving(*arguments, flags=flags, command=[llama_server])
+    return {OURS: stack.enter_context(ours), PEER: stack.enter_context(peer)}
 
 
 def race(servers: dict[str, Server], rounds: int) -> tuple[dict[str, dict[str, float]], float]:
@@ -115,8 +108,7 @@ def race(servers: dict[str, Server], rounds: int) -> tuple[dict[str, dict[str, f
                 speeds[label][name].append(speed)
                 starts[name] = [answer[:COMPARED_CHARACTERS] for answer in answers]
                 print(f"{label}, {name}: {speed:.0f} tokens/s", file=sys.stderr)
-            for name in PEER_FLAGS:
-                alike += [a == b for a, b in zip(starts[OURS], starts[name], strict=True)]
+            alike += [a == b for a, b in zip(starts[OURS], starts[PEER], strict=True)]
     medians = {
         label: {name: statistics.median(own) for name, own in by_server.items()}
         for label, by_server in speeds.items()
@@ -134,9 +126,8 @@ def main() -> int:
         speeds, alike = race(start_servers(stack, args.llama_server, threads), args.rounds)
     rows = []
     for label, by_server in speeds.items():
-        best = max(by_server[name] for name in PEER_FLAGS)
-        rows.append({"tokens/s": label, **by_server, "ours/best": by_server[OURS] / best})
-    print(tabulate(rows, "keys", "github", floatfmt=[*[".0f"] * (2 + len(PEER_FLAGS)), ".2f"]))
+        rows.append({"tokens/s": label, **by_server, "ratio": by_server[OURS] / by_server[PEER]})
+    print(tabulate(rows, "keys", "github", floatfmt=["", ".0f", ".0f", ".2f"]))
     print(f"\nOn {threads} threads. {alike:.0%} of llama.cpp's answers begin as ours do.")
     return int(alike < LEAST_ALIKE)
 
