@@ -26,6 +26,8 @@ class PackedLinear:
     """
 
     def __init__(self, weight: Tensor, build: str) -> None:
+        if not weight.numel():
+            raise ValueError(f"A weight of shape {weight.shape} cannot be packed.")
         narrow = weight.bfloat16()
         if weight.dtype != narrow.dtype and torch.equal(narrow.to(weight.dtype), weight):
             weight = narrow
@@ -135,7 +137,7 @@ def _as_rows(x: Tensor, size: int) -> Tensor:
     if shape[-1] != size or x.dtype not in DTYPES:
         raise ValueError(f"The layer takes [..., {size}] of {DTYPES}, not {shape} of {x.dtype}.")
     if len(shape) != 2:
-        x = x.reshape(-1, size)
+        x = x.reshape(shape[:-1].numel(), size)
     return x if x.stride(1) == 1 else x.contiguous()
 
 

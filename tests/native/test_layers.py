@@ -107,3 +107,9 @@ def test_a_gate_is_the_oracles(build, rows, size, dtype, scale):
     x[:, :size] *= scale
     gates, factors = x.double().chunk(2, 1)
     check(silu_and_multiply(x, build), torch.nn.functional.silu(gates) * factors, dtype)
+
+
+def test_a_layer_may_have_no_width(build):
+    empty = torch.ones(2, 3, 0)
+    assert silu_and_multiply(empty, build).shape == empty.shape
+    assert rms_norm(empty, None, torch.ones(0), 1e-3, build).shape == empty.shape

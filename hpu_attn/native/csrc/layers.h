@@ -9,6 +9,7 @@ namespace {
 // Calls `run` with each row's number and room for three rows of floats, which lie `pitch` apart.
 template <class Run>
 void for_rows(int64_t rows, int64_t size, int64_t threads, Run run) {
+  if (!size) return;  // Some models have a layer of no width.
   constexpr int64_t kTaskElements = 32768;  // For fewer, a second thread is not worth waking.
   const int64_t per_task = kTaskElements / size + 1, pitch = round_up(size, W);
   auto run_task = [&](Floats& room, int64_t task) {
