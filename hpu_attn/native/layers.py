@@ -15,7 +15,6 @@ DTYPES = (torch.float32, torch.bfloat16)
 # As in csrc/linear.h.
 _PANEL_COLUMNS = 32
 _DEPTH_STEP = 32
-_NO_ROWS = (0, 0, False)
 
 
 class PackedLinear:
@@ -46,7 +45,7 @@ class PackedLinear:
             self._build,
             *_fields(output, self._columns),
             *_fields(rows),
-            *(_NO_ROWS if bias is None else _fields(bias)),
+            *_fields(bias),
             self._packed.data_ptr(),
             self._is_narrow,
             rows.shape[0],
@@ -74,9 +73,9 @@ def rms_norm(
         "rms_norm",
         build,
         *_fields(output, size),
-        *(_NO_ROWS if added is None else _fields(added, size)),
+        *_fields(added, size),
         *_fields(rows),
-        *(_NO_ROWS if residual is None else _fields(residual)),
+        *_fields(residual),
         *_fields(weight),
         eps,
         rows.shape[0],
@@ -141,8 +140,10 @@ def _as_rows(x: Tensor, size: int) -> Tensor:
     return x if x.stride(1) == 1 else x.contiguous()
 
 
-def _fields(rows: Tensor, pitch: int | None = None) -> tuple[int, int, bool]:
+def _fields(rows: Tensor | None, pitch: int | None = None) -> tuple[int, int, bool]:
     """Give the fields of `Rows` in csrc/rows.h."""
+    if rows is None:
+        return 0, 0, False
     return rows.data_ptr(), pitch or rows.stride(0), rows.dtype == torch.bfloat16
 
 

@@ -25,8 +25,8 @@ def drafter_buckets(limits: Limits, settings: Settings, time: StepTime, prompts:
     decode = fit.decodes(budget, only_widest=True)
     if prompts:
         others = fit.beside_decodes(max(prompt_budget // _OTHERS_SHARE, 3))
-        cut = {*others.cut, PassShape(limits.max_num_batched_tokens)}
-        return in_order(others._replace(decode=decode, cut=list(cut)), time)
+        cut = [*others.cut, PassShape(limits.max_num_batched_tokens)]
+        return in_order(others._replace(decode=decode, cut=cut), time)
     # These serve the rare decode that no whole graph holds.
     parts = fit.decode_parts(max(prompt_budget // _PARTS_SHARE, 1))
     cut_passes = [PassShape(min(limits.max_num_seqs, limits.max_num_batched_tokens))]

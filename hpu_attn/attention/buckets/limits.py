@@ -20,9 +20,7 @@ class Limits:
     shared_blocks: bool = True  # whether two sequences of a step can read one block
     undeclared_drafts: bool = False  # whether steps may bring a few more queries all the same
     workload: Workload = Workload.GENERATION
-    even_drafts: bool = (
-        False  # whether all decodes of a step have as many drafts, as from a drafter
-    )
+    even_drafts: bool = False  # whether a step's decodes all have as many drafts, from a drafter
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -9,7 +9,7 @@ from torch import Tensor
 from hpu_attn.attention.buckets.limits import Limits
 from hpu_attn.attention.planning.shapes import Buckets, PassShape
 from hpu_attn.device.graphs.graph_set import Graph
-from hpu_attn.engine.drafting.models import DraftHead
+from hpu_attn.engine.drafting.models import DraftHead, features_of
 from hpu_attn.engine.drafting.passes import DrafterPasses, of_drafter
 from hpu_attn.engine.forward import Forward
 from hpu_attn.engine.lags import Lags
@@ -61,7 +61,7 @@ class HeadWrites:
         self._planner = passes.planner
         self._sizes = sizes
         self._graphs = graphs
-        features = model_results.get("features", model_results["hidden_states"])
+        features = features_of(model_results)
         self._forward = Forward(
             _Writing(head, features, passes.forward.results["states"]),
             passes.groups,

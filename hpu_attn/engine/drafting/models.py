@@ -59,6 +59,11 @@ def drafter_layers(drafter: Drafter | None) -> Layers:
     return {PREFIX + name: layer for name, layer in drafter.layers.items()}
 
 
+def features_of(model_results: Activations) -> Tensor:
+    """Give what a head's first states follow from."""
+    return model_results.get("features", model_results["hidden_states"])
+
+
 def queries_of(drafter: Drafter) -> int:
     """How many of a request's tokens a drafting pass computes.
 

@@ -14,13 +14,17 @@ from typing_extensions import NamedTuple
 
 from hpu_attn.attention.planning.batch import Array, Ints
 from hpu_attn.device.graphs.graph_set import Graph
-from hpu_attn.engine.heads.lm_head import LmHead, SampleInputs, SamplingKey, sample_inputs
+from hpu_attn.engine.heads.lm_head import (
+    LmHead,
+    SampleInputs,
+    SamplingKey,
+    idle_sample_inputs,
+    sample_inputs,
+)
 from hpu_attn.engine.lags import Lags
 from hpu_attn.engine.programs import Graphs, padded, padded_size
 from hpu_attn.engine.sampling import Variant
 from hpu_attn.engine.sampling.inputs import without_lags
-
-_NO_ROWS = np.zeros(0, np.int64)
 
 
 class _Storing(NamedTuple, Generic[Array]):
@@ -94,10 +98,7 @@ class DraftSampler:
         return graphs
 
     def _graph(self, size: int, variant: Variant, width: int) -> Graph:
-        def idle_inputs() -> SampleInputs[np.ndarray]:
-            inputs, _ = self._sampler.prepare(_NO_ROWS, _NO_ROWS, size)
-            return sample_inputs(_NO_ROWS, inputs, variant)
-
+        idle_inputs = partial(idle_sample_inputs, self._sampler, size, variant)
         key = f"drafter's {SamplingKey(size, variant)}"
         return Graph(key, partial(self._sample, variant, width), idle_inputs)
 

@@ -1,6 +1,7 @@
 """The LM head and the sampler as programs over static buffers. The logits stay on the device."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Generic
 
 import numpy as np
@@ -187,10 +188,7 @@ class LmHead:
             if output.logprobs is not None:
                 self._keep(output.logprobs)
 
-        def idle_inputs() -> SampleInputs[np.ndarray]:
-            inputs, _ = self.sampler.prepare(_NO_ROWS, _NO_ROWS, size)
-            return sample_inputs(_NO_ROWS, inputs, variant)
-
+        idle_inputs = partial(idle_sample_inputs, self.sampler, size, variant)
         return Graph(SamplingKey(size, variant), program, idle_inputs)
 
     def _scoring_graph(self, size: int) -> Graph:
@@ -229,6 +227,12 @@ class LmHead:
         """The first rows of the buffers, in the order of the fields of `Logprobs`."""
         buffers = self._logprobs if with_all else self._logprobs._replace(all_values=None)
         return [buffer[:size] for buffer in buffers if buffer is not None]
+
+
+def idle_sample_inputs(sampler: Sampler, size: int, variant: Variant) -> SampleInputs[np.ndarray]:
+    """Give those of a graph in which every row is padding."""
+    inputs, _ = sampler.prepare(_NO_ROWS, _NO_ROWS, size)
+    return sample_inputs(_NO_ROWS, inputs, variant)
 
 
 def sample_inputs(

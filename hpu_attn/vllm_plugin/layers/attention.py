@@ -73,7 +73,7 @@ class LayerAttention(AttentionImpl):
         output_shape: Any = None,
         output_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """Stands in for vLLM's Attention.forward in a graph that layers share."""
+        """Stands in for vLLM's Attention.forward, which finds its layer by name."""
         if output_shape is not None or output_dtype is not None:
             raise InputError("hpu_attn does not support attention with an output of another form.")
         query = query.reshape(len(query), -1, self.head_size)

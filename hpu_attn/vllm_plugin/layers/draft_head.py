@@ -10,7 +10,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
 
 from hpu_attn.config.errors import InputError
-from hpu_attn.engine.drafting.models import Drafter, DraftHead
+from hpu_attn.engine.drafting.models import Drafter, DraftHead, features_of
 from hpu_attn.engine.model import Activations
 from hpu_attn.engine.options import Options
 from hpu_attn.vllm_plugin.layers.cpu_layers import use_cpu_layers
@@ -115,7 +115,7 @@ class VllmHead(DraftHead):
         _, results = self._model.buffers(TRIAL_TOKENS)
         [layer] = self.layers.values()
         with patch.object(layer, "store") as store:
-            states = self.write(numbers, numbers, results.get("features", results["hidden_states"]))
+            states = self.write(numbers, numbers, features_of(results))
         require(store.called, f"{type(self.module).__name__} does not call its copied Attention")
         logits = self.logits(self.forward(numbers, numbers, {"states": states})["hidden_states"])
         needed = self._config.model_config.get_vocab_size()
