@@ -51,6 +51,17 @@ def test_a_rows_product_does_not_depend_on_the_rows_beside_it(build, dtype):
     assert torch.equal(together[1, 4], linear(x[1, 4]))
 
 
+@pytest.mark.parametrize("stored", DTYPES)
+@pytest.mark.parametrize("depth", [768, 4096, 14336])
+def test_a_long_sum_of_one_sign_is_within_three_roundings(build, depth, stored):
+    """GPT-2's logits are such sums. One running sum would be off by 5 to 24, on average."""
+    weight = random(256, depth, dtype=stored).abs().float()
+    x = random(7, depth, dtype=torch.float32).abs()
+    expected = x.double() @ weight.double().T
+    error = (PackedLinear(weight, build)(x) / expected - 1).abs().mean()
+    assert error < 3 * torch.finfo(torch.float32).eps / 2
+
+
 def test_a_linear_layer_refuses_rows_of_another_size(build):
     with pytest.raises(ValueError, match=r"takes \[\.\.\., 8\].*\[2, 9\]"):
         PackedLinear(torch.ones(4, 8), build)(torch.ones(2, 9))

@@ -6,7 +6,7 @@
 
 namespace {
 
-// Calls `run` with each row's number and room for three rows of floats, which lie `pitch` apart.
+// Calls `run` with each row's number and room for two rows of floats, which lie `pitch` apart.
 template <class Run>
 void for_rows(int64_t rows, int64_t size, int64_t threads, Run run) {
   if (!size) return;  // Some models have a layer of no width.
@@ -15,7 +15,7 @@ void for_rows(int64_t rows, int64_t size, int64_t threads, Run run) {
   auto run_task = [&](Floats& room, int64_t task) {
     for (int64_t row = task * per_task; row < std::min(rows, (task + 1) * per_task); ++row) run(row, &room[0], pitch);
   };
-  run_tasks<Floats>(threads, round_up(rows, per_task) / per_task, run_task, 3 * pitch);
+  run_tasks<Floats>(threads, round_up(rows, per_task) / per_task, run_task, 2 * pitch);
 }
 
 struct RmsNorm {

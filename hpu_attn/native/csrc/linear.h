@@ -13,6 +13,7 @@ namespace {
 constexpr int kColumns = 32;    // of a panel
 constexpr int kDepthStep = 32;  // The depth is padded to a multiple of it.
 constexpr int kLineWords = 16;  // in a cache line
+constexpr int kRunLines = 8;    // of a row, which are added up apart, since one long sum would round more
 
 struct Linear {
   Rows out, x, bias;
@@ -118,24 +119,30 @@ class Multiplier {
   INLINE void multiply(int64_t first, int64_t count, const float* tile, const float* weight, int64_t column) {
     if constexpr (Count > 1)
       if (count < Count) return multiply<Count - 1>(first, count, tile, weight, column);
-    float results[Count * kChunk];
-    sum_up<Count>(tile, weight, results);
+    float results[Count * kChunk] = {};
+    for (int64_t done = 0; done < row_words; done += kRunLines * kLineWords) {
+      const int64_t length = std::min<int64_t>(kRunLines * kLineWords, row_words - done);
+      add_run<Count>(tile + Count * done, length, weight + done / Product::kInputs * kColumns, results);
+    }
     write(first, Count, column, results);
   }
 
   template <int Count>
-  NOINLINE void sum_up(const float* x, const float* weight, float* results) {
+  NOINLINE void add_run(const float* x, int64_t length, const float* weight, float* results) {
     Chunk sums[Count] = {};
     const char* ahead = this->ahead;
     const int64_t pace = this->pace;
-    for (const float* end = x + Count * row_words; x < end; x += (Count - 1) * kLineWords)
+    for (const float* end = x + Count * length; x < end; x += (Count - 1) * kLineWords)
       _Pragma("GCC unroll 2") for (const float* stop = x + kLineWords; x < stop; x += Product::kInputs) {
         __builtin_prefetch(ahead, 0, 2);
         if (W == 16) __builtin_prefetch(ahead + 64, 0, 2);
         Product::template add<Count>(sums, weight, x);
         weight += kColumns, ahead += pace;
       }
-    UNROLL for (int r = 0; r < Count; ++r) store(results + r * kChunk, sums[r].low), store(results + r * kChunk + W, sums[r].high);
+    UNROLL for (int r = 0; r < Count; ++r, results += kChunk) {
+      store(results, load(results) + sums[r].low);
+      store(results + W, load(results + W) + sums[r].high);
+    }
     this->ahead = ahead;
   }
 

@@ -40,12 +40,10 @@ def use_cpu_layers(model: nn.Module, config: VllmConfig, options: Options) -> No
         return
     # Torch's own products use the matrix unit, and the wider vectors of other architectures.
     multiplies = build != "baseline" and (build, dtype) != ("amx", torch.bfloat16)
-    # A logit can be a large sum, which torch adds up more exactly. Only float32 shows that.
-    packs_lm_head = multiplies and dtype == torch.bfloat16 and not config.quant_config
     for name, module in list(model.named_modules(remove_duplicate=False)):
         if multiplies and isinstance(module, LinearBase):
             _pack_linear(module, build)
-        elif packs_lm_head and isinstance(module, VocabParallelEmbedding):
+        elif multiplies and isinstance(module, VocabParallelEmbedding) and not config.quant_config:
             _pack_if_lm_head(module, build)
         elif type(module) is RMSNorm:
             _replace_norm(module, build)
