@@ -15,8 +15,10 @@ from tests.fp8_oracle import CT, Checkpoint, Format
 from tests.hybrids import HYBRIDS, TWO_LAYERS, save_hybrid
 from tests.models import random_prompts, reference_logprobs, reference_model
 
-# A block grows until it holds a state, which for these models takes at most 32 tokens.
+# A block grows until it holds a state, which for these models takes at most 32 tokens in float32.
 PROMPTS = random_prompts([1, 9, 50, 23], shared=35)
+# In bfloat16 it takes more, and before vLLM 0.30 a step must hold a block.
+LONGER_STEPS = {} if since("0.30") else {"max_num_batched_tokens": 64}
 NEW_TOKENS = 8
 TOP = 5
 # Qwen leaves these unquantized, and so does --quantization fp8.
@@ -95,7 +97,7 @@ def test_prefix_caching_can_be_turned_off(engine, hybrid, family):
 def test_bfloat16_errs_at_most_twice_as_much_as_in_transformers(engine, hybrid, family):
     """These are medians, since rounding may flip an expert."""
     model = hybrid(family)
-    with engine(model, dtype="bfloat16") as running:
+    with engine(model, dtype="bfloat16", **LONGER_STEPS) as running:
         ours = torch.cat([errors_of(running, model), errors_of(running, model)])
     rounded = Family(HYBRIDS[family][0]).load(model, torch.bfloat16)
     with torch.inference_mode():

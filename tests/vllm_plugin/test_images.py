@@ -115,6 +115,10 @@ def test_preempted_requests_and_hits_within_an_image_match_transformers(
             check_images(running.llm, model, prompts, count=24, prompt_logprobs=False)
         assert vllm_metric(running, "vllm:num_preemptions") > 0
         assert vllm_metric(running, "vllm:prefix_cache_hits") > 0
+        # This prompt's last full block ends within its image, whatever the others left cached.
+        ends_with_image = prompt_with(family, 10, shared)
+        for _ in range(2):
+            check_images(running.llm, model, [ends_with_image], prompt_logprobs=False)
     assert "starts" in within
 
 

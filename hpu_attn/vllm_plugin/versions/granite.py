@@ -1,4 +1,4 @@
-"""Mends vLLM's code for Granite 4.0-H, which cannot run as a stage of a pipeline."""
+"""Mends vLLM's code for Granite 4.0-H: its pipeline stages, and the loading of single experts."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from vllm.model_executor.models.utils import PPMissingLayer
 
+from hpu_attn.vllm_plugin.versions import since
 from hpu_attn.vllm_plugin.versions.wrapping import replace
 
 _Weights = Iterable[tuple[str, Tensor]]
@@ -18,6 +19,16 @@ def mend_granite(model: Any) -> None:
     for layer in model.model.layers:
         if isinstance(layer, PPMissingLayer):
             replace(layer, "forward", _pass_on)
+    if not since("0.30"):
+        _find_routed_experts(model.model)
+
+
+def _find_routed_experts(body: Any) -> None:
+    mapping = [
+        (parameter.replace(".experts.", ".experts.routed_experts."), stored, expert, shard)
+        for parameter, stored, expert, shard in body.get_expert_mapping()
+    ]
+    replace(body, "get_expert_mapping", lambda: mapping)
 
 
 def _for_this_rank(model: Any, weights: _Weights) -> Iterator[tuple[str, Tensor]]:

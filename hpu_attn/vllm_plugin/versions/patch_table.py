@@ -1036,6 +1036,14 @@ PATCHES: dict[When, list[Patch]] = {
         ),
         Patch(
             Way.REPLACE,
+            "GraniteMoeHybridModel.get_expert_mapping",
+            "versions.granite",
+            "vLLM looks for the parameters of experts that come one by one, as FP8 ones do, under "
+            "names that they no longer have.",
+            before="0.30",
+        ),
+        Patch(
+            Way.REPLACE,
             "LagunaForCausalLM.load_weights",
             "versions.mends",
             "vLLM's loader passes over Laguna's router bias in silence.",
