@@ -37,20 +37,24 @@ FLAGS = {
     "doctor": "--json --device --recipe",
     "buckets": "--max-num-seqs --max-model-len --max-num-batched-tokens --num-blocks --block-size "
     "--num-speculative-tokens --no-prefix-caching --decode-graphs --prompt-graphs --profile --json "
-    "--recording --output",
+    "--recording --output --model --concurrency --prefix-len --prefixes --prompt-len --output-len",
     "bench": "--device --threads --repeats --quick --generation --model --output --plots "
-    "--estimate --load --compare",
+    "--estimate --load --compare --drift --tensor-parallel-size --dtype --kv-cache-dtype "
+    "--block-size --batch-sizes --contexts",
     "calibrate": "--output --dtype --device --threads --repeats --quick",
     "cost": "--max-num-seqs",
-    "plan": "--profile --json",
+    "plan": "--profile --json --memory-gib --contexts --batch-sizes --plot",
     "pool": "--model --remove --json",
     "report": "--output",
+    "traffic": "--profile --fit --drafts --json",
 }
 VARIABLES = """HPU_ATTN_DEVICE HPU_ATTN_PROFILE HPU_ATTN_KERNEL HPU_ATTN_GRAPHS HPU_ATTN_DROP_IN
     HPU_ATTN_DECODE_GRAPHS HPU_ATTN_PROMPT_GRAPHS VLLM_T_COMPILE_REGIONAL_COMPILATION
     VLLM_CONTIGUOUS_PA VLLM_DEFRAG VLLM_DEFRAG_THRESHOLD VLLM_SKIP_WARMUP VLLM_FULL_WARMUP
     VLLM_GRAPH_RESERVED_MEM VLLM_ENABLE_BUCKETING VLLM_BUCKETING_STRATEGY
-    VLLM_EXPONENTIAL_BUCKETING VLLM_BUCKETING_FROM_FILE"""
+    VLLM_EXPONENTIAL_BUCKETING VLLM_BUCKETING_FROM_FILE VLLM_FP32_SOFTMAX HPU_ATTN_EXACT_LOGITS
+    HPU_ATTN_CPU_BUILD HPU_ATTN_ALLOW_UNVERIFIED_MODEL HPU_ATTN_RECORD_STEPS
+    VLLM_HPU_FORCE_CHANNEL_FP8"""
 NUMBER = (int, float)
 
 

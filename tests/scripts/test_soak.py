@@ -26,7 +26,7 @@ def test_the_soak_notices_a_wrong_or_missing_token(tiny_model, allowed):
 def test_the_soak_notices_the_answer_to_another_picture(tmp_path, monkeypatch):
     pytest.importorskip("torchvision")
     model = KINDS["images"](tmp_path).model
-    request = ChatWithPictures([5, 6, 9], length=4)
+    request = ChatWithPictures([5, 6, 7], length=4)
     pictures = request.pictures()
     assert pictures
     for _ in range(request.length):
