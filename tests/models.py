@@ -6,6 +6,8 @@ from functools import cache
 
 import torch
 
+from tests.corrections import corrected
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 DISTILGPT2 = "distilbert/distilgpt2"
@@ -73,7 +75,7 @@ def reference_model(model):
     # SDPA has no softcap, and Falcon's eager attention adds its ALiBi twice.
     attention = "sdpa" if config.model_type == "falcon" else "eager"
     options = {"dtype": torch.float32, "attn_implementation": attention}
-    return kind.from_pretrained(model, **options).eval()
+    return corrected(kind.from_pretrained(model, **options)).eval()
 
 
 def reference_logprobs(model, tokens):

@@ -1,7 +1,6 @@
 """A tiny model of any family that transformers knows, with uneven weights."""
 
 import dataclasses
-import math
 from copy import deepcopy
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from scripts.sweep.sizes import FAMILY_SETTINGS, MULTIMODAL, SIZES
+from tests.corrections import corrected
 
 _CONSTANTS = (".eps", ".beta")  # Apertus saves these of its activation.
 
@@ -64,7 +64,7 @@ class Family:
             tensor.copy_(noise + 1 if is_about_one else noise)
             if name.endswith(".A_log"):  # Otherwise a recurrent state fades within a few tokens.
                 tensor.copy_(noise - 5)
-        return _with_publishers_scale(model).eval()
+        return corrected(model).eval()
 
     def save(self, folder, settings=None):
         self.build(settings or self.settings()).save_pretrained(folder)
@@ -84,23 +84,12 @@ class Family:
         model = self.model_class.from_pretrained(
             folder, config=config, dtype=dtype, attn_implementation=self._attention
         )
-        return _with_publishers_scale(model).eval()
+        return corrected(model).eval()
 
     @property
     def _attention(self):
         """SDPA has no softcap, and Falcon's eager attention adds its ALiBi twice."""
         return "sdpa" if self.model_type == "falcon" else "eager"
-
-
-def _with_publishers_scale(model):
-    """transformers 5.14 leaves YaRN out of DeepSeek V2's softmax. DeepSeek and 5.25 have it."""
-    config = model.config
-    if config.model_type == "deepseek_v2" and config.rope_parameters.get("mscale_all_dim"):
-        rope = config.rope_parameters
-        scale = 1 + 0.1 * rope["mscale_all_dim"] * math.log(rope["factor"])
-        for layer in model.model.layers:
-            layer.self_attn.scaling = layer.self_attn.qk_head_dim**-0.5 * scale**2
-    return model
 
 
 def all_families():

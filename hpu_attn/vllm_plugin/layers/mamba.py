@@ -60,7 +60,7 @@ class Mamba2(RecurrentMixer):
         self.A = sharded_parameter([num_heads], dtype=torch.float32)
         self.D = sharded_parameter([num_heads], dtype=torch.float32)
         self.dt_bias = sharded_parameter([num_heads], dtype=torch.float32)
-        self.norm = _GateThenNorm(intermediate_size, rms_norm_eps)
+        self.norm = _GateThenNorm(intermediate_size, n_groups, rms_norm_eps)
         self.out_proj = RowParallelLinear(
             intermediate_size,
             hidden_size,
@@ -102,19 +102,21 @@ class Mamba2(RecurrentMixer):
 
 
 class _GateThenNorm(nn.Module):
-    """Multiplies by the SiLU of a gate, and then takes one RMS norm over all ranks' channels."""
+    """Multiplies by the SiLU of a gate, and then takes the RMS norm of each group's channels."""
 
-    def __init__(self, channels: int, epsilon: float) -> None:
+    def __init__(self, channels: int, groups: int, epsilon: float) -> None:
         super().__init__()
         self.weight = sharded_parameter([channels])
-        self._channels = channels
+        self._group_size = channels // groups
         self._epsilon = epsilon
-        self._is_sharded = get_tp_group().world_size > 1
+        # A rank has whole groups, or a part of the only one.
+        self.spans_ranks = groups == 1 and get_tp_group().world_size > 1
 
     def forward(self, mixed: Tensor, gate: Tensor) -> Tensor:
         gated = mixed.float() * functional.silu(gate.float())
-        squares = (gated * gated).sum(-1, keepdim=True)
-        if self._is_sharded:
+        by_group = gated.reshape(-1, min(self._group_size, gated.shape[-1]))
+        squares = (by_group * by_group).sum(-1, keepdim=True)
+        if self.spans_ranks:
             squares = tensor_model_parallel_all_reduce(squares)
-        normed = gated * torch.rsqrt(squares / self._channels + self._epsilon)
-        return (normed * self.weight.float()).to(gate.dtype)
+        normed = by_group * torch.rsqrt(squares / self._group_size + self._epsilon)
+        return (normed.view_as(gated) * self.weight.float()).to(gate.dtype)

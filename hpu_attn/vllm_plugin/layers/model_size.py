@@ -121,7 +121,7 @@ def _lm_head(modules: Sequence[nn.Module]) -> nn.Module:
 
 def _all_reduces(modules: Sequence[Any]) -> int:
     count = sum(type(module).__name__ == _NORM_OVER_RANKS for module in modules) // 2
-    count += sum(isinstance(module, Mamba2) for module in modules)  # Its norm is over all ranks.
+    count += sum(isinstance(module, Mamba2) and module.norm.spans_ranks for module in modules)
     for module in modules:
         if isinstance(module, RowParallelLinear):
             count += module.reduce_results and module.tp_size > 1
