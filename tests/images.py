@@ -212,6 +212,7 @@ def _tokenizer(**named_tokens):
     tokenizer = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in _SPECIAL])
+    tokenizer.add_tokens(_WORDS)  # transformers may load only the tokens, into Qwen3.5's own class.
     usual = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, extra_special_tokens=named_tokens, **usual

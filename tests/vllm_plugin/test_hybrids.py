@@ -243,13 +243,17 @@ def test_what_a_hybrid_lacks_is_refused_by_its_flag(hybrid, family, flag):
         arguments.create_engine_config()
 
 
-@pytest.mark.parametrize("model_type", ["jamba", "nemotron_h"])
-def test_no_flag_lets_another_hybrid_through(tmp_path, monkeypatch, model_type):
+@pytest.mark.parametrize(
+    ("model_type", "fields"), [("jamba", {"attn_layer_offset": 1}), ("nemotron_h", {})]
+)
+def test_no_flag_lets_another_hybrid_through(tmp_path, monkeypatch, model_type, fields):
     from vllm import EngineArgs
 
     monkeypatch.setenv("HPU_ATTN_ALLOW_UNVERIFIED_MODEL", "true")
     family = Family(model_type)
     family.save_config(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | fields))
     with pytest.raises(InputError, match=f"recurrent layers.*{family.architecture}"):
         EngineArgs(str(tmp_path), skip_tokenizer_init=True).create_engine_config()
 

@@ -11,7 +11,10 @@ from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
 from vllm.model_executor.models.interfaces import SupportsLoRA, SupportsPP
 from vllm.model_executor.models.qwen3_next import Qwen3NextModel
 from vllm.model_executor.models.utils import (
@@ -56,7 +59,10 @@ class Qwen3_5(nn.Module, SupportsLoRA, SupportsPP):
             name = maybe_prefix(prefix, "lm_head")
             self.lm_head = ParallelLMHead(config.vocab_size, config.hidden_size, prefix=name)
             if config.tie_word_embeddings:
-                self.lm_head = self.model.embed_tokens  # Every stage has the embedding.
+                if isinstance(self.model.embed_tokens, PPMissingLayer):  # as in later releases
+                    sizes = (config.vocab_size, config.hidden_size)
+                    self.model.embed_tokens = VocabParallelEmbedding(*sizes)
+                self.lm_head = self.model.embed_tokens
         self.logits_processor = LogitsProcessor(config.vocab_size)
         self.make_empty_intermediate_tensors = self.model.make_empty_intermediate_tensors
 

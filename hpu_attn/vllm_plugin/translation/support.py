@@ -70,8 +70,11 @@ def _kinds_of_model(model: "ModelConfig") -> Iterator[tuple[str, object]]:
     yield "encoder-decoder models", model.is_encoder_decoder
     yield f"{model.runner_type} models", model.runner_type not in ("generate", "pooling")
     layer_types = set(getattr(text, "layer_types", None) or ())
-    only_recurrent = bool(layer_types) and layer_types <= {"linear_attention", "mamba"}
-    if model.is_hybrid and not is_of_hybrid_family(model):
+    recurrent = layer_types & {"linear_attention", "mamba"}
+    only_recurrent = bool(recurrent) and recurrent == layer_types
+    # vLLM does not call a model a hybrid if it leaves it to transformers' code.
+    is_hybrid = model.is_hybrid or (recurrent and not only_recurrent)
+    if is_hybrid and not is_of_hybrid_family(model):
         yield "the recurrent layers of this hybrid", True
     else:
         yield "state-space models without attention", model.is_attention_free or only_recurrent
