@@ -81,6 +81,7 @@ def test_an_image_is_a_mistake_of_the_client_and_the_engine_goes_on(engine, tmp_
     from PIL import Image
     from vllm import SamplingParams
     from vllm.inputs import mm_input
+    from vllm.multimodal.inputs import PlaceholderRange
 
     if since("0.35"):
         from vllm.renderers.chat_utils.chat_message import parse_chat_messages
@@ -94,7 +95,8 @@ def test_an_image_is_a_mistake_of_the_client_and_the_engine_goes_on(engine, tmp_
     model, image = save_multimodal_model(tmp_path, "Gemma 3"), Image.new("RGB", (28, 28))
     chat = [{"role": "user", "content": [{"type": "image_pil", "image_pil": image}]}]
     raw = {"prompt_token_ids": [3, 4], "multi_modal_data": {"image": image}}
-    processed = mm_input([3, 4], {"image": [None]}, {"image": ["a hash"]}, {"image": []})
+    places = {"image": [PlaceholderRange(offset=0, length=1)]}
+    processed = mm_input([3, 4], {"image": [None]}, {"image": ["a hash"]}, places)
     with engine(model, language_model_only=True) as running:
         for send in (
             lambda: parse_chat_messages(chat, running.llm.model_config, "openai"),
