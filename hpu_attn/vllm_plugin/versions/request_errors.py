@@ -53,16 +53,19 @@ def check_stream(
         process(request_id, prompt, sampling_params, ("generate",), **checked)
 
 
-def process_and_check(process: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def process_and_check(
+    process: Callable[..., Any], self: Any, request_id: str, prompt: Any, *args: Any, **kwargs: Any
+) -> Any:
     """Check the request once vLLM has tokenized it and filled in its defaults."""
+    has_media = isinstance(prompt, dict) and prompt.get("type") == "multimodal"
+    if has_media and not self.model_config.is_multimodal_model:
+        refuse_media()  # vLLM would blame the size of its encoder cache.
     try:
-        request = process(self, *args, **kwargs)
+        request = process(self, request_id, prompt, *args, **kwargs)
     except ValueError as error:  # From 0.27 vLLM answers it with a bare 500.
         if isinstance(error, VLLMValidationError):
             raise
         raise RequestError(str(error)) from error
-    if request.mm_features is not None and not self.model_config.is_multimodal_model:
-        refuse_media()
     check_origin(request.mm_features or [])
     validation.check_request(request, self.vllm_config, validation.eos_ids_of(self))
     validation.check_message(request)
