@@ -17,7 +17,15 @@ from hpu_attn.vllm_plugin.versions.restating import restate_config
 from hpu_attn.vllm_plugin.versions.target_checks import require
 from hpu_attn.vllm_plugin.versions.wrapping import edited
 
-_LLAMAS = ("LlamaForCausalLM", "Phi3ForCausalLM", "Qwen2ForCausalLM")
+# Architectures, and the classes of `llamas.py` that serve them.
+_LLAMAS = {
+    "LlamaForCausalLM": "LlamaForCausalLM",
+    "LlamaModel": "LlamaForCausalLM",
+    "MistralModel": "LlamaForCausalLM",
+    "Phi3ForCausalLM": "Phi3ForCausalLM",
+    "Qwen2ForCausalLM": "Qwen2ForCausalLM",
+    "Qwen2Model": "Qwen2ForCausalLM",
+}
 
 
 def create_checked_config(create: Callable[[Any], Any], arguments: Any) -> Any:
@@ -66,9 +74,9 @@ def has_no_processor(*args: Any, **kwargs: Any) -> bool:
 
 def register_llamas(registry: Any) -> None:
     """A class that another plugin has registered stays."""
-    for name in _LLAMAS:
-        if getattr(registry.models[name], "class_name", "") == "TransformersForCausalLM":
-            registry.register_model(name, f"{__package__}.llamas:{name}")
+    for name, ours in _LLAMAS.items():
+        if getattr(registry.models[name], "class_name", "").startswith("Transformers"):
+            registry.register_model(name, f"{__package__}.llamas:{ours}")
 
 
 def names_in(model: Any) -> Callable[[list[str]], list[str]]:
