@@ -123,12 +123,14 @@ class PoolingHead(Head):
         return _Spans(starts, np.ones_like(starts))
 
     def _graph(self, shape: _PoolingShape) -> Graph:
+        project = self._pooler.project  # Torch 2.11 cannot trace a call of a frozen class's field.
+
         def program(spans: _Spans[Tensor]) -> None:
             if self._pooler.method == "MEAN":
                 pooled = _means(self._hidden_states[: shape.tokens], spans)
             else:
                 pooled = self._hidden_states.index_select(0, spans.starts)
-            self._device.graphs.write_rows(self._results, self._pooler.project(pooled))
+            self._device.graphs.write_rows(self._results, project(pooled))
 
         return Graph(shape, program, lambda: _padded(_NO_INPUTS, _NO_INPUTS, shape))
 

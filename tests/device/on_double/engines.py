@@ -109,3 +109,4 @@ def check_outputs(engine, model, prompts, count):
         ids = torch.tensor([list(row) for row in output.logprobs])
         ours = torch.tensor([[x.logprob for x in row.values()] for row in output.logprobs])
         torch.testing.assert_close(ours, expected.gather(1, ids), atol=2e-3, rtol=0)
+    return results

@@ -9,7 +9,7 @@ from tests.device.on_double.engines import (
     engine_on_double,
     greedy_sampler_only,
 )
-from tests.engines import check_greedy, vllm_metric
+from tests.engines import check_greedy
 from tests.hybrids import HYBRIDS, TWO_LAYERS, save_hybrid
 from tests.models import random_prompts
 
@@ -24,11 +24,11 @@ def test_chunks_and_prefix_hits_give_the_logprobs_of_transformers(tmp_path, fami
     prompts = random_prompts([15, 1, 9], shared=33)
     with (
         greedy_sampler_only(logprobs=True),
-        engine_on_double(model, ON_DEMAND, disable_log_stats=False, **OPTIONS) as (engine, _),
+        engine_on_double(model, ON_DEMAND, **OPTIONS) as (engine, _),
     ):
         check_logprobs(engine, model, prompts)
-        check_outputs(engine, model, prompts, count=4)
-        assert vllm_metric(engine, "vllm:prefix_cache_hits") > 0
+        results = check_outputs(engine, model, prompts, count=4)
+    assert all(result.num_cached_tokens for result in results)
     assert not machine.eager_nodes
     assert not machine.copied_inputs
 

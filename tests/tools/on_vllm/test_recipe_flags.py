@@ -12,6 +12,7 @@ from hpu_attn.tools.doctor.recipe import review
 from hpu_attn.tools.doctor.recipe.files import read_recipe
 from hpu_attn.tools.doctor.recipe.serve_flags import RULES, judge_flag, parse_flags
 from hpu_attn.vllm_plugin import vocabulary
+from hpu_attn.vllm_plugin.versions import since
 from tests.four_bit import Int4, save_int4, save_mxfp4
 from tests.hybrids import save_hybrid
 
@@ -125,11 +126,12 @@ def test_each_model_at_hand_gets_the_verdict_of_start_up(parser, tiny_model, tmp
     hybrid = save_hybrid(tmp_path / "hybrid")
     gptq = save_int4(llama, tmp_path / "gptq", Int4("gptq")).stored
     ngram = """-sc '{"method": "ngram", "num_speculative_tokens": 3}'"""
+    with_mtp = ("served", "accepts") if since("0.30") else ("refused", "mtp")
     expected = {
         f"vllm serve {hybrid} --mamba-ssm-cache-dtype float32": ("served", "accepts"),
         f"vllm serve {hybrid} --mamba-cache-dtype float16": ("refused", "--mamba-cache-dtype"),
         f"vllm serve {hybrid} {ngram}": ("served", "accepts"),
-        f"vllm serve {hybrid} {ngram.replace('ngram', 'mtp')}": ("served", "accepts"),
+        f"vllm serve {hybrid} {ngram.replace('ngram', 'mtp')}": with_mtp,
         f"vllm serve {llama} {ngram.replace('ngram', 'mtp')}": ("refused", "by mtp"),
         f"vllm serve {llama} {ngram}": ("served", "accepts"),
         f"vllm serve {llama}": ("served", "accepts"),
