@@ -3,6 +3,7 @@
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import cache
 from typing import Any, NoReturn
 from unittest.mock import patch
@@ -44,7 +45,8 @@ def engine_arguments(flags: list[str]) -> AsyncEngineArgs:
         raise InputError(message)
 
     with replaced(FlexibleArgumentParser, "error", refuse):
-        args = _serve_parser().parse_args(["serve", *flags])
+        # A copy, since vLLM writes some flags into the parser's defaults, which the next call reads.
+        args = deepcopy(_serve_parser().parse_args(["serve", *flags]))
     args.model = args.model_tag or args.model
     if not args.model:
         raise InputError("A model is needed: a folder, or a name on Hugging Face's hub.")
