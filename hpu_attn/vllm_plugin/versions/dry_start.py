@@ -45,7 +45,7 @@ def engine_arguments(flags: list[str]) -> AsyncEngineArgs:
         raise InputError(message)
 
     with replaced(FlexibleArgumentParser, "error", refuse):
-        # A copy, since vLLM writes some flags into the parser's defaults, which the next call reads.
+        # A copy, since vLLM writes some flags into the defaults, which the next call reads.
         args = deepcopy(_serve_parser().parse_args(["serve", *flags]))
     args.model = args.model_tag or args.model
     if not args.model:
