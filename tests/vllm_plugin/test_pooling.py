@@ -314,6 +314,23 @@ def test_a_module_of_sentence_transformers_that_vllm_would_get_wrong_is_refused(
         configure(model)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "tokens"),
+    [
+        ({"runner": "pooling"}, 2048),
+        ({"runner": "pooling", "max_num_batched_tokens": 4096}, 4096),
+        ({"runner": "generate"}, 8192),
+    ],
+)
+def test_the_cpu_gives_an_offline_pooling_model_the_servers_steps(model_of, arguments, tokens):
+    from vllm import EngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+    engine = EngineArgs(model_of("Qwen3ForCausalLM"), skip_tokenizer_init=True, **arguments)
+    config = engine.create_engine_config(UsageContext.LLM_CLASS)
+    assert config.scheduler_config.max_num_batched_tokens == tokens
+
+
 def test_the_cpu_runs_a_pooling_model_in_float32_unless_float16_is_asked_for(model_of):
     model = model_of("BertModel")
     assert configure(model).model_config.dtype == torch.float32

@@ -57,6 +57,23 @@ def create_checked_config(create: Callable[[Any], Any], arguments: Any) -> Any:
     return model
 
 
+def set_default_limits(
+    set_defaults: Callable[..., None],
+    arguments: Any,
+    usage_context: Any,
+    model_config: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """On the CPU, give `vllm.LLM` the server's smaller steps for a pooling model."""
+    from vllm.platforms import current_platform
+    from vllm.usage.usage_lib import UsageContext
+
+    if is_pooling(model_config) and current_platform.device_type == "cpu":
+        usage_context = UsageContext.OPENAI_API_SERVER
+    set_defaults(arguments, usage_context, model_config, *args, **kwargs)
+
+
 def drop_forced_backends(configs_by_architecture: dict[str, type]) -> None:
     for architecture in ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"):
         require(architecture in configs_by_architecture, f"MODELS_CONFIG_MAP lacks {architecture}")

@@ -129,6 +129,13 @@ PATCHES: dict[When, list[Patch]] = {
         ),
         Patch(
             Way.WRAP,
+            "vllm.engine.arg_utils:EngineArgs._set_default_max_num_seqs_and_batched_tokens_args",
+            "versions.models:set_default_limits",
+            "Offline, every step of a pooling model would have 8,192 tokens. glibc maps tensors of "
+            "that size anew each time, and the page faults took a quarter of the CPU's time.",
+        ),
+        Patch(
+            Way.WRAP,
             "vllm.engine.arg_utils:EngineArgs.create_speculative_config",
             "versions.drafters:create_checked_config",
             "A draft model needs the corrections and checks of any model, and only once.",
