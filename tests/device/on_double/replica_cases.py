@@ -9,6 +9,8 @@ from unittest.mock import patch
 from habana_frameworks import machine
 
 from hpu_attn.vllm_plugin.launch import opt_in_quietly
+from hpu_attn.vllm_plugin.versions import since
+from tests.doubles.processes import DOUBLES, ROOT, STARTUP
 from tests.models import assert_greedy, random_prompts, save_tiny_model
 
 FLAGS = {
@@ -18,6 +20,8 @@ FLAGS = {
     "VLLM_SKIP_WARMUP": "true",
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # A fork need not import vLLM again.
 }
+if since("0.36"):  # It spawns the ranks regardless, so they must import the stand-in themselves.
+    FLAGS["PYTHONPATH"] = os.pathsep.join(map(str, (STARTUP, DOUBLES, ROOT)))
 PROMPT = random_prompts([9])[0]
 
 
