@@ -173,8 +173,9 @@ def test_three_drafts_move_at_most_2_3_bytes_warmed_or_not(monkeypatch, warm_up)
 
 
 def test_the_windowed_layers_of_long_sequences_read_little():
-    longest = next(sharing_counts.windows(PRODUCTION, GAUDI3))
-    assert longest.figures["windowed"] <= 2 * 3.28 * 9 / 256
+    of_256_blocks, of_32_blocks, _ = sharing_counts.windows(PRODUCTION, GAUDI3)
+    assert of_256_blocks.figures["windowed"] <= 2 * 3.28 * 9 / 256
+    assert of_32_blocks.figures["windowed"] <= 2 * 3.28 * 9 / 32
 
 
 def test_a_latent_decode_moves_at_most_a_tenth_more_than_the_peers(monkeypatch):

@@ -24,7 +24,7 @@ from hpu_attn.config.profiles import Profile
 from hpu_attn.config.settings import Precision, Settings
 from hpu_attn.cost.card_time import CardTime
 from hpu_attn.cost.meter import Cost, measure
-from hpu_attn.cost.model_size import LLAMA_3_8B
+from hpu_attn.cost.model_size import LLAMA_3_8B, ModelSize
 from hpu_attn.tools.bench import peer
 from hpu_attn.tools.bench.cases import BLOCK_SIZE, MODELS, Model, model_of
 from hpu_attn.tools.bench.results import Row
@@ -96,9 +96,9 @@ def decode() -> Iterator[Row]:
         yield Row({"program": name}, figures=figures)
 
 
-def default_planner(limits: Limits, profile: Profile) -> Planner:
-    """Make the planner of a server of Llama 3 8B, with its default buckets."""
-    time = StepTime(CardTime(profile, LLAMA_3_8B), BLOCK_SIZE)
+def default_planner(limits: Limits, profile: Profile, model: ModelSize = LLAMA_3_8B) -> Planner:
+    """Make the planner of a server of this model, with its default buckets."""
+    time = StepTime(CardTime(profile, model), BLOCK_SIZE)
     return Planner(time, None, design_buckets(limits, Settings(), time))
 
 

@@ -74,10 +74,12 @@ def drafts(limits: Limits, profile: Profile) -> Iterator[Row]:
 
 
 def windows(limits: Limits, profile: Profile) -> Iterator[Row]:
-    """A full layer and one with a window of 1,024: bytes per byte of the whole context."""
-    planner = default_planner(limits, profile)
-    size = replace(LLAMA_3_8B.attention[0], window=_WINDOW)
-    windowed_group = GroupTime(CardTime(profile, LLAMA_3_8B), size, BLOCK_SIZE)
+    """Every second layer has a window of 1,024. A layer's bytes per byte of the whole context."""
+    full_layers = replace(LLAMA_3_8B.attention[0], layers=LLAMA_3_8B.layers // 2)
+    windowed_layers = replace(full_layers, window=_WINDOW)
+    model = replace(LLAMA_3_8B, attention=(full_layers, windowed_layers))
+    planner = default_planner(limits, profile, model)
+    windowed_group = GroupTime(CardTime(profile, model), windowed_layers, BLOCK_SIZE)
     for sequences, length in ((16, 32768), (64, 4096), (64, 512)):
         batch = Batch.compact(np.full(sequences, length), np.ones(sequences, int), BLOCK_SIZE)
         if not is_within(batch, limits):
