@@ -323,6 +323,8 @@ def main() -> int:
         peer = driver()
     except ValueError as error:
         parser.error(f"{error}.")
+    except ImportError as error:
+        parser.error(f"The peer needs numba, and the vLLM that it was written for: {error}.")
     warnings.filterwarnings("ignore", r"index_reduce\(\) is in beta")  # The peers call it.
     torch.set_num_threads(1)
     print(f"{peer.name} at {commit_of(checkout)}, torch {torch.__version__}, one CPU thread")

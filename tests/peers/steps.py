@@ -1,6 +1,7 @@
 """Drives vllm-gaudi's own runner, bucketing and defragmenter over steps, without a model."""
 
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -117,14 +118,10 @@ class Defragmenter:
 
 @contextmanager
 def fused_softmax():
-    """Turn on the two operators of a Gaudi 3, with kernels that only give the results' shapes."""
+    """Turn on the two operators of a Gaudi 3, for shapes only. The double has the second."""
     library = torch.library.Library("hpu", "FRAGMENT")
     library.define(
         "block_softmax(Tensor x, Tensor bias, Tensor groups) -> (Tensor, Tensor, Tensor)"
-    )
-    library.define(
-        "block_softmax_adjustment(Tensor maxima, Tensor sums, Tensor groups, int rows, int[] shape)"
-        " -> Tensor"
     )
 
     def softmax(logits, bias, groups):
@@ -132,10 +129,10 @@ def fused_softmax():
         return torch.empty_like(logits), logits.new_empty(by_head), logits.new_empty(by_head)
 
     library.impl("block_softmax", softmax, "Meta")
-    library.impl("block_softmax_adjustment", lambda maxima, *_: torch.empty_like(maxima), "Meta")
     with (
-        flags(VLLM_FUSED_BLOCK_SOFTMAX="true", VLLM_FUSED_BLOCK_SOFTMAX_ADJUSTMENT="true"),
-        patch.dict("hpu_attn.cost.operators.DTYPES", block_softmax=(), block_softmax_adjustment=()),
+        flags(VLLM_FUSED_BLOCK_SOFTMAX="true"),
+        patch("hpu_attn.tools.bench.peer.configured", partial(configured, fused_softmax=True)),
+        patch.dict("hpu_attn.cost.operators.DTYPES", block_softmax=()),
     ):
         yield
 
