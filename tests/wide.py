@@ -1,8 +1,8 @@
 """The tests that `scripts/test.sh` leaves to `scripts/test.sh all`, so that CI keeps its time.
 
 Each takes seconds. Most try on another model or on more ranks what a test that stays has tried,
-and the rest run a benchmark or the soak. An entry is a file under `tests/`, with patterns for the
-names of its tests.
+and the rest run a benchmark or a release's check. An entry is a file under `tests/`, with patterns
+for the names of its tests.
 """
 
 import os
@@ -25,6 +25,7 @@ WIDE = {
         "test_the_model_runs_once_*contiguous-a table each*",
     ],
     "scripts/test_fleet.py": [
+        "test_a_deployment_gives_*",
         "test_a_step_at_batch_1_*Devstral*",
         "test_a_step_at_batch_1_*Gemma*",
         "test_a_step_at_batch_1_*Laguna*",
@@ -40,6 +41,7 @@ WIDE = {
     "tools/bench/test_constants.py": ["test_two_ranks_on_the_cpu_time_*"],
     "tools/on_vllm/test_bench_suites.py": [
         "test_placement_keeps_the_span_short_*",
+        "test_the_serving_suite_runs",
         "test_an_fp8_cache_raises_a_real_models_perplexity_*",
     ],
     "tools/on_vllm/test_traffic_loops.py": ["test_no_step_of_ours_*gaudi3*"],
@@ -51,7 +53,10 @@ WIDE = {
         "test_ranks_agree_*tp-pp-graphs*",
         "test_ranks_agree_*tp-pp-bloom*",
     ],
-    "vllm_plugin/test_pool.py": ["test_parallel_engines_share_*2-1-False*"],
+    "vllm_plugin/test_pool.py": [
+        "test_parallel_engines_share_*2-1-False*",
+        "test_loads_and_saves_follow_*flags2*",
+    ],
     "vllm_plugin/test_rank_failures.py": ["*--no-async-scheduling*"],
     "vllm_plugin/test_runner.py": [
         "test_graphs_match_transformers_*true*",
