@@ -9,8 +9,7 @@ from unittest.mock import patch
 from habana_frameworks import machine
 
 from hpu_attn.vllm_plugin.launch import opt_in_quietly
-from hpu_attn.vllm_plugin.versions import since
-from tests.doubles.processes import DOUBLES, ROOT, STARTUP
+from tests.doubles.processes import STARTUP
 from tests.models import assert_greedy, random_prompts, save_tiny_model
 
 FLAGS = {
@@ -20,8 +19,6 @@ FLAGS = {
     "VLLM_SKIP_WARMUP": "true",
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # A fork need not import vLLM again.
 }
-if since("0.36"):  # It spawns the ranks regardless, so they must import the stand-in themselves.
-    FLAGS["PYTHONPATH"] = os.pathsep.join(map(str, (STARTUP, DOUBLES, ROOT)))
 PROMPT = random_prompts([9])[0]
 
 
@@ -61,8 +58,10 @@ async def tokens_and_ranks_of_each_replica(model):
     return tokens, ranks
 
 
-def test_each_rank_of_each_replica_takes_its_own_card_and_folder_of_recipes(tmp_path):
+def test_each_rank_of_each_replica_takes_its_own_card_and_folder_of_recipes(tmp_path, monkeypatch):
     model = save_tiny_model(tmp_path)
+    # vLLM 0.36 spawns the ranks regardless, so they must import the stand-in themselves.
+    monkeypatch.setenv("PYTHONPATH", str(STARTUP), prepend=os.pathsep)
     # A fork would inherit the card that this process holds.
     with patch.dict(os.environ, FLAGS), patch.object(machine, "module_id", None):
         os.environ.pop("HLS_MODULE_ID", None)
